@@ -1,0 +1,137 @@
+"""A bundle: the folder that a runtime loads. This module owns its format."""
+
+import json
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from filelock import FileLock
+
+from remask_export.adapter import Adapter
+from remask_export.architecture import Architecture
+from remask_export.checkpoint import Checkpoint, Origin
+from remask_export.errors import ModelError
+from remask_export.files import read_json, read_text
+from remask_export.graph import GRAPH_FILE, WEIGHTS_FILE, write_graph
+from remask_export.linear import PRECISIONS
+from remask_export.vocabulary import Vocabulary
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "manifest.json"
+_TOKENIZER_FILE = "tokenizer.json"
+_TEMPLATE_FILE = "chat_template.jinja"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a bundle's contents depend on."""
+
+    origin: Origin
+    precision: str
+    adapter: str | None  # the digest of its file
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise ModelError(f"unknown precision {self.precision}: use {' or '.join(PRECISIONS)}")
+
+
+@dataclass(frozen=True)
+class Bundle:
+    FILES: ClassVar = {MANIFEST_FILE, GRAPH_FILE, WEIGHTS_FILE, _TOKENIZER_FILE, _TEMPLATE_FILE}
+
+    path: Path
+    recipe: Recipe
+    family: str
+    architecture: Architecture
+    masks: int  # the most that the adapter fills in a block; 0 without one
+    stop_ids: list[int]
+    named_tokens: dict[str, str]
+
+    @staticmethod
+    def is_at(path: str | Path) -> bool:
+        folder = Path(path).expanduser()
+        return (folder / MANIFEST_FILE).is_file() and not (folder / "config.json").exists()
+
+    @classmethod
+    def open(cls, path: str | Path) -> "Bundle":
+        folder = Path(path).expanduser().absolute()
+        manifest = read_json(folder / MANIFEST_FILE)
+        try:
+            if manifest["format_version"] > FORMAT_VERSION:
+                raise ModelError(f"{folder} was written by a newer Remask: upgrade to open it")
+            for name, size in manifest["files"].items():
+                if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+                    raise ModelError(f"{folder / name} is missing or cut short: export it again")
+            return cls(
+                folder,
+                Recipe(Origin(**manifest["origin"]), manifest["precision"], manifest["adapter"]),
+                manifest["family"],
+                Architecture(**manifest["architecture"]),
+                manifest["masks"],
+                manifest["stop_ids"],
+                manifest["named_tokens"],
+            )
+        except (KeyError, TypeError) as error:
+            raise ModelError(f"{folder / MANIFEST_FILE} is no bundle's manifest: {error}") from None
+
+    def vocabulary(self) -> Vocabulary:
+        template = self.path / _TEMPLATE_FILE
+        return Vocabulary(
+            read_text(self.path / _TOKENIZER_FILE),
+            read_text(template) if template.exists() else None,
+            self.named_tokens,
+            self.stop_ids,
+        )
+
+
+def write_bundle(
+    folder: Path, recipe: Recipe, checkpoint: Checkpoint, adapter: Adapter | None
+) -> Bundle:
+    """Write under a lock, and move into place when whole. A bundle of that recipe is kept."""
+    staging = folder.with_name(f".{folder.name}.partial")
+    try:
+        with FileLock(folder.with_name(f".{folder.name}.lock")):
+            if (found := open_intact(folder)) and found.recipe == recipe:
+                return found
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir()
+            try:
+                _write_files(staging, recipe, checkpoint, adapter)
+                if folder.exists():
+                    shutil.rmtree(folder)
+                staging.rename(folder)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+            return Bundle.open(folder)
+    except OSError as error:
+        raise ModelError(f"can't write the bundle {folder}: {error.strerror or error}") from None
+
+
+def open_intact(folder: Path) -> Bundle | None:
+    try:
+        return Bundle.open(folder)
+    except ModelError:
+        return None
+
+
+def _write_files(
+    folder: Path, recipe: Recipe, checkpoint: Checkpoint, adapter: Adapter | None
+) -> None:
+    vocabulary = checkpoint.vocabulary
+    tensors = adapter.read(checkpoint.architecture) if adapter else {}
+    write_graph(folder, checkpoint, tensors, recipe.precision)
+    (folder / _TOKENIZER_FILE).write_text(vocabulary.tokenizer_json, encoding="utf-8")
+    if vocabulary.chat_template:
+        (folder / _TEMPLATE_FILE).write_text(vocabulary.chat_template, encoding="utf-8")
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        **asdict(recipe),
+        "family": checkpoint.family.name,
+        "architecture": asdict(checkpoint.architecture),
+        "masks": adapter.masks if adapter else 0,
+        "stop_ids": vocabulary.stop_ids,
+        "named_tokens": vocabulary.named_tokens,
+        "files": {path.name: path.stat().st_size for path in sorted(folder.iterdir())},
+    }
+    (folder / MANIFEST_FILE).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")

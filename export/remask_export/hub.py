@@ -1,0 +1,52 @@
+"""Downloads from the Hugging Face hub: settings first, and weights only if we can run them."""
+
+from pathlib import Path
+
+from remask_export.architecture import Architecture
+from remask_export.errors import ModelError
+from remask_export.families import recognise
+from remask_export.files import read_json
+from remask_export.weights import INDEX_FILE, shard_names
+
+_SMALL_FILES = [
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    INDEX_FILE,
+]
+
+
+def download(model: str, revision: str | None) -> Path:
+    """Return the snapshot's folder, which is named after its commit."""
+    folder = _fetch(model, revision, ["config.json", *_SMALL_FILES])
+    config = read_json(folder / "config.json")
+    recognise(config)
+    Architecture.from_config(config)
+    return _fetch(model, folder.name, shard_names(folder))
+
+
+def _fetch(model: str, revision: str | None, files: list[str]) -> Path:
+    # Imported here because a start from a cached bundle never needs it.
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=files))
+    except errors.HFValidationError:
+        raise ModelError(f"{model} is neither a folder nor a hub id such as owner/name") from None
+    except errors.GatedRepoError:
+        raise ModelError(
+            f"{model} is gated: accept its terms at https://huggingface.co/{model} and set HF_TOKEN"
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise ModelError(f"{model} has no revision {revision}") from None
+    except errors.RepositoryNotFoundError:
+        raise ModelError(
+            f"{model} is neither a folder nor a model on the hub (if it is private, set HF_TOKEN)"
+        ) from None
+    except Exception as error:  # the hub's HTTP library changes between its releases
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise ModelError(
+            f"can't download {model}: {cause}. Check the network, or name a local folder"
+        ) from None

@@ -1,0 +1,77 @@
+"""Rotary position tables, with the frequency scalings that checkpoints use."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from remask_export.errors import ModelError
+
+Rope = Mapping[str, Any]
+
+
+def read_rope(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge the spellings of transformers 4 (`rope_scaling`) and 5 (`rope_parameters`)."""
+    given = {**(config.get("rope_scaling") or {}), **(config.get("rope_parameters") or {})}
+    rope = {key: value for key, value in given.items() if value is not None}
+    rope.setdefault("rope_theta", config.get("rope_theta") or 10000.0)
+    rope.setdefault("rope_type", rope.pop("type", "default"))
+    rope.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))
+    if rope["rope_type"] not in _SCALINGS:
+        raise ModelError(f"unsupported rope scaling {rope['rope_type']}")
+    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor") or 1) != 1:
+        raise ModelError("partial rotary embeddings are unsupported")
+    try:
+        rope_tables(rope, head_dim=2, positions=1)
+    except (KeyError, TypeError) as error:
+        raise ModelError(f"config.json has incomplete rope settings: {error}") from None
+    return rope
+
+
+def rope_tables(rope: Rope, head_dim: int, positions: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cosines and sines, each [positions, head_dim / 2]."""
+    frequencies = float(rope["rope_theta"]) ** -(np.arange(0, head_dim, 2) / head_dim)
+    slowed, gain = _SCALINGS[rope["rope_type"]](rope, frequencies)
+    frequencies = frequencies * (1 - slowed + slowed / rope.get("factor", 1))
+    # The models were trained on angles rounded to fp32.
+    angles = np.outer(np.arange(positions, dtype=np.float32), frequencies.astype(np.float32))
+    return np.cos(angles) * np.float32(gain), np.sin(angles) * np.float32(gain)
+
+
+def _llama3(rope: Rope, frequencies: np.ndarray) -> tuple[np.ndarray, float]:
+    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    return np.clip((high - turns) / (high - low), 0, 1), 1.0
+
+
+def _yarn(rope: Rope, frequencies: np.ndarray) -> tuple[np.ndarray, float]:
+    pairs = len(frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        period = rope["original_max_position_embeddings"] / (2 * math.pi * times)
+        return pairs * math.log(period) / math.log(rope["rope_theta"])
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(rope["factor"], 1))
+
+    low = pair_that_turns(rope.get("beta_fast", 32))
+    high = pair_that_turns(rope.get("beta_slow", 1))
+    if rope.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    slowed = np.clip((np.arange(pairs) - low) / ((high - low) or 1e-3), 0, 1)
+    if "attention_factor" in rope:
+        return slowed, rope["attention_factor"]
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return slowed, gain(rope["mscale"]) / gain(rope["mscale_all_dim"])
+    return slowed, gain(1)
+
+
+# Each gives how far every frequency moves toward 1/factor of itself, and the tables' gain.
+_SCALINGS: dict[str, Callable[[Rope, np.ndarray], tuple[np.ndarray, float]]] = {
+    "default": lambda _, frequencies: (np.zeros_like(frequencies), 1.0),
+    "linear": lambda _, frequencies: (np.ones_like(frequencies), 1.0),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

@@ -1,0 +1,82 @@
+"""Finds a model's bundle under `REMASK_HOME`, and exports it if it isn't there."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from remask_export.adapter import Adapter
+from remask_export.bundle import (
+    FORMAT_VERSION,
+    MANIFEST_FILE,
+    Bundle,
+    Recipe,
+    open_intact,
+    write_bundle,
+)
+from remask_export.checkpoint import Checkpoint, Origin
+from remask_export.errors import ModelError
+from remask_export.files import home, read_json, slug
+
+log = logging.getLogger(__name__)
+
+
+def export(
+    model: str | Path,
+    *,
+    revision: str | None = None,
+    precision: str = "fp32",
+    adapter_for: Callable[[Origin], Adapter | None] = lambda origin: None,
+    output: Path | None = None,
+) -> Bundle:
+    """Return the bundle of a hub id or a folder, from the cache or in `output`.
+
+    A hub model that was exported before is found without the network. A `revision` that is a
+    branch or a tag is always looked up, which is the way to update.
+    """
+
+    def recipe_for(origin: Origin) -> Recipe:
+        adapter = adapter_for(origin)
+        return Recipe(origin, precision, adapter.digest() if adapter else None)
+
+    if output is not None:
+        _check_replaceable(output := output.expanduser().resolve())
+    elif not Path(model).expanduser().exists() and (known := _last_exported(str(model), revision)):
+        if bundle := open_intact(_cached(recipe_for(known))):
+            return bundle
+        revision = known.revision
+    checkpoint = Checkpoint.open(model, revision)
+    recipe = recipe_for(checkpoint.origin)
+    folder = output or _cached(recipe)
+    if not folder.exists():
+        log.info("Exporting %s in %s", model, precision)
+    return write_bundle(folder, recipe, checkpoint, adapter_for(checkpoint.origin))
+
+
+def _cached(recipe: Recipe) -> Path:
+    origin = recipe.origin
+    parts = (FORMAT_VERSION, origin.model, origin.revision, recipe.adapter)
+    key = hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+    return home() / "bundles" / f"{slug(origin.model)}-{recipe.precision}-{key}"
+
+
+def _last_exported(model: str, revision: str | None) -> Origin | None:
+    folders = (home() / "bundles").glob("[!.]*")
+    for folder in sorted(folders, key=lambda path: path.stat().st_mtime, reverse=True):
+        if bundle := open_intact(folder):
+            origin = bundle.recipe.origin
+            if origin.model == model and revision in (None, origin.revision):
+                return origin
+    return None
+
+
+def _check_replaceable(output: Path) -> None:
+    """Exporting replaces the whole folder, so it must hold nothing but an earlier bundle."""
+    if not output.exists():
+        return
+    if not output.is_dir():
+        raise ModelError(f"{output} is a file: name a folder for the bundle")
+    present = {path.name for path in output.iterdir()}
+    is_ours = "format_version" in read_json(output / MANIFEST_FILE, required=False)
+    if others := present - (Bundle.FILES if is_ours else set()):
+        raise ModelError(f"{output} holds other files, such as {min(others)}: name a new folder")
