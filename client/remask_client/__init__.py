@@ -1,0 +1,32 @@
+"""gRPC and HTTP clients for a Remask server, and the request, reply and error types."""
+
+from remask_client.client import AsyncClient, Client
+from remask_client.errors import (
+    Cancelled,
+    ContextLengthExceeded,
+    DeadlineExceeded,
+    InternalError,
+    InvalidRequest,
+    Overloaded,
+    RemaskError,
+    Unavailable,
+)
+from remask_client.reply import Reply, Span, Update
+from remask_client.request import Request
+
+__all__ = [
+    "AsyncClient",
+    "Cancelled",
+    "Client",
+    "ContextLengthExceeded",
+    "DeadlineExceeded",
+    "InternalError",
+    "InvalidRequest",
+    "Overloaded",
+    "RemaskError",
+    "Reply",
+    "Request",
+    "Span",
+    "Unavailable",
+    "Update",
+]

@@ -1,0 +1,126 @@
+"""The clients: `generate` and `stream`, with the options of `Request`."""
+
+from collections.abc import AsyncGenerator, Generator
+from contextlib import aclosing, closing
+from typing import TYPE_CHECKING, Any, Self
+from urllib.parse import SplitResult, urlsplit
+
+from remask_client import wire
+from remask_client.errors import InvalidRequest, Unavailable
+from remask_client.reply import Reply, Update
+from remask_client.request import Request
+
+# The transports are imported on use: the server needs this package's types, but neither of them.
+if TYPE_CHECKING:
+    from remask_client.grpc_transport import AsyncGrpcTransport, GrpcTransport
+    from remask_client.http_transport import AsyncHttpTransport, HttpTransport
+
+DEFAULT_URL = "grpc://127.0.0.1:8001"
+DEFAULT_TIMEOUT = 600.0
+
+_CUT_SHORT = "the server closed the stream before the answer ended"
+
+
+class Client:
+    """Thread-safe. `url` is grpc://, grpcs://, http:// or https://, with Triton's port.
+
+    `timeout` is the deadline in seconds of each request that doesn't give its own.
+    """
+
+    def __init__(self, url: str = DEFAULT_URL, *, timeout: float = DEFAULT_TIMEOUT) -> None:
+        self._timeout = timeout
+        self._transport: GrpcTransport | HttpTransport
+        parts = _split(url)
+        if parts.scheme.startswith("grpc"):
+            from remask_client import grpc_transport
+
+            self._transport = grpc_transport.GrpcTransport(parts.netloc, parts.scheme == "grpcs")
+        else:
+            from remask_client import http_transport
+
+            self._transport = http_transport.HttpTransport(url.rstrip("/"))
+
+    def generate(self, prompt: Any = None, **options: Any) -> Reply:
+        # A stream, since Triton only notices that an HTTP client has gone while writing to it.
+        return Reply.join(self.stream(prompt, **options))
+
+    def stream(self, prompt: Any = None, **options: Any) -> Generator[Update, None, None]:
+        """The request is sent at the first read. Closing the generator cancels it."""
+        values = _encode(prompt, options, self._timeout)
+        finished = False
+        with closing(self._transport.call(values, values["timeout"])) as responses:
+            for update in map(wire.decode_update, responses):
+                finished = update.finish_reason is not None
+                yield update
+        if not finished:
+            raise Unavailable(_CUT_SHORT)
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """`Client` for asyncio. Cancelling a task cancels its request."""
+
+    def __init__(self, url: str = DEFAULT_URL, *, timeout: float = DEFAULT_TIMEOUT) -> None:
+        self._timeout = timeout
+        self._transport: AsyncGrpcTransport | AsyncHttpTransport
+        parts = _split(url)
+        if parts.scheme.startswith("grpc"):
+            from remask_client import grpc_transport
+
+            secure = parts.scheme == "grpcs"
+            self._transport = grpc_transport.AsyncGrpcTransport(parts.netloc, secure)
+        else:
+            from remask_client import http_transport
+
+            self._transport = http_transport.AsyncHttpTransport(url.rstrip("/"))
+
+    async def generate(self, prompt: Any = None, **options: Any) -> Reply:
+        return Reply.join([update async for update in self.stream(prompt, **options)])
+
+    async def stream(self, prompt: Any = None, **options: Any) -> AsyncGenerator[Update, None]:
+        values = _encode(prompt, options, self._timeout)
+        finished = False
+        async with aclosing(self._transport.call(values, values["timeout"])) as responses:
+            async for response in responses:
+                update = wire.decode_update(response)
+                finished = update.finish_reason is not None
+                yield update
+        if not finished:
+            raise Unavailable(_CUT_SHORT)
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def _split(url: str) -> SplitResult:
+    try:
+        parts = urlsplit(url)
+        if (
+            parts.scheme in ("grpc", "grpcs", "http", "https")
+            and parts.hostname
+            and parts.port != 0
+        ):
+            return parts
+    except ValueError:
+        pass
+    raise InvalidRequest(f"{url} is not a URL like {DEFAULT_URL} or http://127.0.0.1:8000")
+
+
+def _encode(prompt: Any, options: dict[str, Any], timeout: float) -> dict[str, Any]:
+    if options.get("timeout") is None:
+        options = options | {"timeout": timeout}
+    return wire.encode_request(Request.of(prompt=prompt, **options), stream=True)

@@ -1,0 +1,99 @@
+"""gRPC, on tritonclient's stubs: a stream for each request, so each can be cancelled alone."""
+
+from collections.abc import AsyncGenerator, Generator
+from typing import Any
+
+import grpc
+import numpy as np
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.utils import deserialize_bytes_tensor, serialize_byte_tensor, triton_to_np_dtype
+
+from remask_client import errors, wire
+
+Values = dict[str, Any]
+
+# gRPC would wait up to two minutes before it tried a restarted server again.
+_OPTIONS = [("grpc.max_reconnect_backoff_ms", 1000), ("grpc.max_receive_message_length", -1)]
+_ERRORS = {
+    grpc.StatusCode.DEADLINE_EXCEEDED: errors.DeadlineExceeded,
+    grpc.StatusCode.UNAVAILABLE: errors.Unavailable,
+    grpc.StatusCode.CANCELLED: errors.Unavailable,  # our own cancellations are never read
+}
+
+
+class GrpcTransport:
+    def __init__(self, address: str, secure: bool) -> None:
+        self._channel = _open_channel(grpc, address, secure)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+
+    def call(self, values: Values, timeout: float) -> Generator[Values, None, None]:
+        call = self._stub.ModelStreamInfer(iter([_to_message(values)]), timeout=timeout)
+        try:
+            yield from map(_from_message, call)
+        except grpc.RpcError as error:
+            raise _translate(error) from None
+        finally:
+            call.cancel()
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+class AsyncGrpcTransport:
+    def __init__(self, address: str, secure: bool) -> None:
+        self._target = address, secure
+        self._channel: Any = None  # opened on first use, inside the caller's event loop
+
+    async def call(self, values: Values, timeout: float) -> AsyncGenerator[Values, None]:
+        if self._channel is None:
+            self._channel = _open_channel(grpc.aio, *self._target)
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        call = stub.ModelStreamInfer(iter([_to_message(values)]), timeout=timeout)
+        try:
+            async for message in call:
+                yield _from_message(message)
+        except grpc.RpcError as error:
+            raise _translate(error) from None
+        finally:
+            call.cancel()
+
+    async def close(self) -> None:
+        if self._channel is not None:
+            await self._channel.close()
+
+
+def _open_channel(api: Any, address: str, secure: bool) -> Any:
+    if secure:
+        return api.secure_channel(address, grpc.ssl_channel_credentials(), _OPTIONS)
+    return api.insecure_channel(address, _OPTIONS)
+
+
+def _to_message(values: Values) -> Any:
+    message = service_pb2.ModelInferRequest(model_name=wire.STREAMING_MODEL)
+    for name, value in values.items():
+        tensor = wire.INPUTS[name]
+        array = wire.to_array(tensor, value)
+        message.inputs.add(name=name, datatype=tensor.datatype, shape=array.shape)
+        is_text = tensor.datatype == "BYTES"
+        content = serialize_byte_tensor(array).item() if is_text else array.tobytes()
+        message.raw_input_contents.append(content)
+    return message
+
+
+def _from_message(message: Any) -> Values:
+    if message.error_message:
+        raise errors.from_wire(message.error_message)
+    response, values = message.infer_response, {}
+    for output, content in zip(response.outputs, response.raw_output_contents, strict=True):
+        if output.name not in wire.OUTPUTS:  # from a newer server
+            continue
+        if output.datatype == "BYTES":
+            array = deserialize_bytes_tensor(content)
+        else:
+            array = np.frombuffer(content, triton_to_np_dtype(output.datatype))
+        values[output.name] = wire.from_array(output.name, wire.OUTPUTS[output.name], array)
+    return values
+
+
+def _translate(error: Any) -> errors.RemaskError:
+    return _ERRORS.get(error.code(), errors.InternalError)(error.details())

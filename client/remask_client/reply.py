@@ -1,0 +1,56 @@
+"""What comes back: updates while an answer grows, and the reply that they add up to."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Self
+
+FinishReason = Literal["stop", "length"]
+
+MASK_GLYPH = "░"
+
+
+class Span(NamedTuple):
+    """A stretch of the canvas. A guess can still be remasked; settled text never changes."""
+
+    text: str
+    state: Literal["settled", "guess", "mask"]
+
+
+@dataclass(frozen=True)
+class Update:
+    """Text, ids and logprobs are what is new, and the counts are totals so far.
+
+    With `diffusing`, `text` is the whole canvas instead, and `canvas` has it in spans.
+    """
+
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
+    canvas: list[Span] | None = None
+    finish_reason: FinishReason | None = None
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of the prompt, taken from an earlier request
+    completion_tokens: int = 0
+    passes: int = 0  # from the one that settled the first token
+
+    @classmethod
+    def join(cls, updates: "Iterable[Update]") -> Self:
+        """One update that says what all of these do."""
+        parts = list(updates)
+        last = parts[-1]
+        joined: dict[str, Any] = {
+            "text": last.text if last.canvas is not None else "".join(p.text for p in parts),
+            "token_ids": [token for part in parts for token in part.token_ids],
+            "logprobs": [logprob for part in parts for logprob in part.logprobs],
+            "top_logprobs": [top for part in parts for top in part.top_logprobs],
+        }
+        return cls(**(vars(last) | joined))
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return self.completion_tokens / max(self.passes, 1)
+
+
+class Reply(Update):
+    """A whole answer. `token_ids` leaves out the stop id, and `text` the stop string."""
