@@ -1,0 +1,115 @@
+"""Guesses at the next tokens, from the adapter's masks and from earlier text, with their odds."""
+
+from bisect import bisect_right
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from remask.decoding.sampling import Sampler, softmax
+
+# The odds that we start from. Each is replaced by measurement as guesses are checked.
+_MATCH_ODDS = {0: 0.0, 1: 0.15, 2: 0.35, 3: 0.5, 4: 0.6, 6: 0.7, 10: 0.8, 20: 0.92}
+_MASK_ODDS = 0.5
+_PRIOR_WEIGHT, _MEMORY = 8, 400  # both in guesses
+
+_CONFIDENCE_EDGES = (0.02, 0.1, 0.2, 0.35, 0.5, 0.7, 0.85, 0.95)
+_GREEDY_TEMPERATURE = 0.6  # an adapter is trained to be calibrated at this
+_HOPELESS = 0.03
+
+
+class Odds:
+    """How often each kind of guess has been right lately, over all requests of an engine."""
+
+    def __init__(self) -> None:
+        self._tallies: dict[Hashable, tuple[float, float]] = {}
+
+    def of(self, kind: Hashable, prior: float) -> float:
+        right, tried = self._tallies.get(kind, (0.0, 0.0))
+        return (right + prior * _PRIOR_WEIGHT) / (tried + _PRIOR_WEIGHT)
+
+    def record(self, kind: Hashable, was_right: bool) -> None:
+        right, tried = self._tallies.get(kind, (0.0, 0.0))
+        keep = 1 - 1 / _MEMORY
+        self._tallies[kind] = right * keep + was_right, tried * keep + 1
+
+
+class Guess(NamedTuple):
+    odds: float  # of being right, if the guesses before it are
+    token: int
+    kind: Hashable
+
+
+class Guesser:
+    def __init__(self, sampler: Sampler, odds: Odds, masks: int, may_copy: bool) -> None:
+        self._sampler, self._odds, self._masks, self._may_copy = sampler, odds, masks, may_copy
+        self._text = ""  # a character for each token, so that `rfind` does the searching
+        self._weighed: list[list[Guess]] = []  # for each guess, all that were considered
+        self._hinted = 0  # how many of them had a mask to go by
+
+    def propose(self, tokens: list[int], hints: Sequence[np.ndarray], most: int) -> list[Guess]:
+        """A run of guesses to follow `tokens`. `hints` are the logits of masks at those places."""
+        self._text += "".join(map(chr, tokens[len(self._text) :]))
+        text, tokens = self._text, tokens.copy()
+        self._weighed, self._hinted = [], len(hints)
+        guesses: list[Guess] = []
+        reach = 1.0
+        while len(guesses) < most and reach > _HOPELESS:
+            hint = hints[len(guesses)] if len(guesses) < len(hints) else None
+            candidates = self._candidates(tokens, text, hint, len(guesses))
+            if not candidates:
+                break
+            best = max(candidates, key=lambda guess: guess.odds)
+            self._weighed.append(candidates)
+            guesses.append(best)
+            tokens.append(best.token)
+            text += chr(best.token)
+            reach *= best.odds
+        return guesses
+
+    def learn(self, settled: Sequence[int]) -> None:
+        """Tally the last proposal against the tokens that followed."""
+        for slot, (candidates, token) in enumerate(zip(self._weighed, settled, strict=False)):
+            for guess in candidates:
+                self._odds.record(guess.kind, guess.token == token)
+            if self._hinted > slot:
+                self._odds.record((self._sampler.is_greedy, slot), candidates[0].token == token)
+
+    def mask_odds(self) -> list[float]:
+        """For each mask of a block, the odds of its guess if those before it are right."""
+        greedy = self._sampler.is_greedy
+        return [self._odds.of((greedy, slot), _MASK_ODDS) for slot in range(self._masks)]
+
+    def _candidates(
+        self, tokens: list[int], text: str, hint: np.ndarray | None, slot: int
+    ) -> list[Guess]:
+        """The mask's guess first, if there is one, and then the copied one, if it differs."""
+        matched, copied = find_repeat(text) if self._may_copy else (0, None)
+        greedy = self._sampler.is_greedy
+        if hint is None:
+            kind = (greedy, matched, None, slot > 0)
+            odds = self._odds.of(kind, _MATCH_ODDS[matched])
+            return [] if copied is None else [Guess(odds, copied, kind)]
+        scores = self._sampler.scores(hint, tokens)
+        confidence = softmax(scores / _GREEDY_TEMPERATURE if greedy else scores)
+        filled = int(scores.argmax())
+        guesses = []
+        for token in dict.fromkeys([filled] if copied is None else [filled, copied]):
+            length, sure = matched * (token == copied), float(confidence[token])
+            # A mask doesn't see the token just before it, and often guesses that one instead.
+            stutters = token == tokens[-1]
+            evidence = (greedy, length, bisect_right(_CONFIDENCE_EDGES, sure), slot > 0, stutters)
+            prior = 1 - (1 - sure) * (1 - _MATCH_ODDS[length])
+            guesses.append(Guess(self._odds.of(evidence, prior), token, evidence))
+        return guesses
+
+
+def find_repeat(text: str) -> tuple[int, int | None]:
+    """How much of the text's end has stood before, and the token that last followed it."""
+    found: tuple[int, int | None] = (0, None)
+    for length in list(_MATCH_ODDS)[1:]:
+        at = text.rfind(text[-length:], 0, len(text) - 1)
+        if at < 0:
+            break
+        found = length, ord(text[at + length])
+    return found

@@ -1,0 +1,50 @@
+"""Groups the passes of adjacent rows, and pads each group into one batch."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from remask.decoding.passes import Pass
+from remask.runtimes.base import Batch
+
+MOST_POSITIONS = 256  # in one batch, unless a single pass is wider
+
+
+def group_rows(
+    passes: Mapping[int, Pass], cost: Callable[[int], float], capacity: int
+) -> list[range]:
+    """Join a row to the group before it where padding costs less than a batch of its own."""
+    groups: list[range] = []
+    width = start = 0
+    for row, new in sorted(passes.items()):
+        if groups and groups[-1].stop == row:
+            count, joined = len(groups[-1]), max(width, len(new))
+            # Padding is written to the cache too, so it must fit in every row.
+            fits = max(start, new.start) + joined <= capacity
+            padded = (count + 1) * joined
+            is_cheaper = cost(padded) <= cost(count * width) + cost(len(new))
+            if fits and padded <= MOST_POSITIONS and is_cheaper:
+                groups[-1] = range(groups[-1].start, row + 1)
+                width, start = joined, max(start, new.start)
+                continue
+        groups.append(range(row, row + 1))
+        width, start = len(new), new.start
+    return groups
+
+
+def pack(first_row: int, passes: Sequence[Pass]) -> Batch:
+    """Padding follows a row's own positions, sees itself, and is seen by nothing else."""
+    width = max(map(len, passes))
+    shape = (len(passes), width)
+    ids, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+    is_mask = np.zeros(shape, bool)
+    pattern = np.tile(np.eye(width, dtype=bool), (len(passes), 1, 1))
+    read: list[int] = []
+    for row, one in enumerate(passes):
+        own = slice(len(one))
+        ids[row, own], positions[row, own], is_mask[row, own] = one.ids, one.positions, one.is_mask
+        pattern[row, own, own] = one.pattern
+        read += (row * width + index for index in one.read)
+    starts = np.array([one.start for one in passes], np.int64)
+    reads = np.array(read, np.int64)
+    return Batch(first_row, ids, positions, starts, pattern, is_mask, gate=is_mask, read=reads)

@@ -1,0 +1,132 @@
+"""The engine as callers see it."""
+
+import atexit
+import threading
+from collections.abc import Callable, Generator
+from pathlib import Path
+from typing import Any, Self, cast
+
+from remask.decoding.canvas import Canvas
+from remask.decoding.guessing import Odds
+from remask.decoding.strategies import start_decoder
+from remask.engine.admission import Admission
+from remask.engine.costs import Costs
+from remask.engine.job import Job
+from remask.engine.limits import Limits
+from remask.engine.loop import Loop
+from remask.engine.mailbox import Mailbox
+from remask.engine.prefixes import PrefixStore
+from remask.engine.rows import Rows
+from remask.models import prepare
+from remask.runtimes.base import Runtime
+from remask.runtimes.onnx_cpu import OnnxCpuRuntime
+from remask.text.codec import Codec
+from remask_client import ContextLengthExceeded, InvalidRequest, Reply, Request, Update
+from remask_export import Bundle
+
+
+class Engine:
+    """A model in this process. Thread-safe: concurrent calls share passes."""
+
+    def __init__(self, bundle: Bundle, limits: Limits, runtime: Runtime) -> None:
+        self.bundle, self.limits = bundle, limits
+        self.codec = Codec(bundle.vocabulary())
+        self._odds = Odds()
+        costs = Costs.measure(runtime)
+        bytes_a_token = runtime.save(0, 1).nbytes
+        prefixes = PrefixStore(runtime, limits.prefix_cache_mb * 2**20, bytes_a_token)
+        self._admission = Admission(costs, runtime.rows, limits.max_wait)
+        loop = Loop(runtime, costs, Rows(runtime, prefixes), self._admission)
+        self._thread = threading.Thread(target=loop.run, name="remask-loop", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)  # the interpreter must not end in the middle of a pass
+
+    @classmethod
+    def load(
+        cls,
+        model: str | Path | None = None,
+        *,
+        precision: str | None = None,
+        revision: str | None = None,
+        adapter: str | Path | bool = True,
+        **limits: Any,
+    ) -> Self:
+        """Load a hub id, a folder or a bundle, exporting it if need be; or the default model.
+
+        `adapter` is a path, True for the model's own if it has one, or False for none.
+        `limits` are the fields of `Limits`.
+        """
+        bundle = prepare(model, revision=revision, precision=precision, adapter=adapter)
+        plan = Limits.plan(bundle, **limits)
+        return cls(
+            bundle, plan, OnnxCpuRuntime(bundle, plan.max_batch, plan.capacity, plan.threads)
+        )
+
+    def generate(self, prompt: Any = None, **options: Any) -> Reply:
+        """The whole answer. The options are those of `remask_client.Request`."""
+        return Reply.join(self.stream(prompt, **options))
+
+    def stream(self, prompt: Any = None, **options: Any) -> Generator[Update, None, None]:
+        """Start now, and yield updates. Closing or dropping the generator cancels the request."""
+        updates = _follow(self.submit(Request.of(prompt=prompt, **options)))
+        next(updates)
+        return cast("Generator[Update, None, None]", updates)
+
+    def submit(self, request: Request, on_post: Callable[[], None] | None = None) -> Job:
+        """Queue a request without waiting. The loop calls `on_post` when the job has mail."""
+        prompt = self._encode(request)
+        max_tokens = min(request.max_tokens, self.limits.max_context - len(prompt))
+        canvas = Canvas(request, prompt, max_tokens, self.bundle.stop_ids, self.codec)
+        job = Job(canvas, start_decoder(canvas, self.bundle, self._odds), Mailbox(on_post))
+        self._admission.add(job)
+        return job
+
+    def close(self) -> None:
+        """Stop after the step in hand. Unfinished requests fail with `Unavailable`."""
+        atexit.unregister(self.close)
+        self._admission.close()
+        self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _encode(self, request: Request) -> list[int]:
+        context, vocab = self.limits.max_context, self.bundle.architecture.vocab
+        texts = [m["content"] for m in request.messages or ()]
+        size = len(request.prompt or ()) + sum(len(text) + 1 for text in texts)
+        # A text that can't fit, however it is tokenised, is refused without that work.
+        if size > context * self.codec.longest_token:
+            raise ContextLengthExceeded(
+                f"the prompt is far too long for the context of {context} tokens (see --max-context)"
+            )
+        if request.messages:
+            prompt = self.codec.encode_chat(request.messages)
+        elif isinstance(request.prompt, str):
+            prompt = self.codec.encode(request.prompt)
+        else:
+            prompt = list(request.prompt or ())
+        if not prompt:
+            raise InvalidRequest("the prompt is empty")
+        if len(prompt) >= context:
+            raise ContextLengthExceeded(
+                f"the prompt has {len(prompt)} tokens, and the context of {context} "
+                "must hold the answer too (see --max-context)"
+            )
+        if (largest := max([*prompt, *request.stop_ids])) >= vocab:
+            raise InvalidRequest(f"token id {largest} is outside the vocabulary of {vocab}")
+        return prompt
+
+
+def _follow(job: Job) -> Generator[Update | None, None, None]:
+    try:
+        yield None  # once past this, closing the generator runs the `finally`
+        while True:
+            for update in job.mailbox.take(wait=True):
+                yield update
+                if update.finish_reason:
+                    return
+    finally:
+        job.cancel()

@@ -1,0 +1,105 @@
+"""The one thread that owns the model: admit, collect each decoder's pass, run, hand back."""
+
+import logging
+import time
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from remask.decoding.passes import Backlog, Offer, Pass
+from remask.engine.admission import Admission
+from remask.engine.batching import MOST_POSITIONS, group_rows, pack
+from remask.engine.costs import Costs
+from remask.engine.job import Job
+from remask.engine.rows import Rows
+from remask.runtimes.base import Runtime
+from remask_client import InternalError, Unavailable
+
+log = logging.getLogger(__name__)
+
+
+class Loop:
+    def __init__(self, runtime: Runtime, costs: Costs, rows: Rows, admission: Admission) -> None:
+        self._runtime, self._costs, self._rows, self._admission = runtime, costs, rows, admission
+
+    def run(self) -> None:
+        try:
+            while self._admission.wait_for_work():
+                try:
+                    self._step()
+                except Exception as error:
+                    log.exception("A step failed")
+                    for job in self._rows.occupied().values():
+                        job.fail(InternalError(f"the step failed with {type(error).__name__}"))
+        finally:
+            self._admission.close()
+            for job in self._admission.jobs():
+                job.fail(Unavailable("the engine was closed before the answer ended"))
+
+    def _step(self) -> None:
+        began = time.monotonic()
+        self._admission.end_unwanted(began)
+        self._rows.release_ended()
+        while self._rows.has_room and (newcomer := self._admission.take()):
+            self._rows.seat(newcomer)
+        self._rows.tidy()
+        jobs = self._rows.occupied()
+        lengths = {row: len(job.canvas.tokens) for row, job in jobs.items()}
+        prefilling = {row: job for row, job in jobs.items() if isinstance(job.wants, Backlog)}
+
+        prompt_tokens = self._grant_prefill(prefilling.values(), len(jobs) > len(prefilling))
+        self._grant_width(jobs.values())
+        passes = {row: job.wants for row, job in jobs.items() if isinstance(job.wants, Pass)}
+        for row in passes.keys() - prefilling.keys():
+            if jobs[row].canvas.request.diffusing:
+                jobs[row].report()  # the canvas as it goes into this pass
+        for group in group_rows(passes, self._costs.of, self._runtime.capacity):
+            self._run(group, jobs, passes)
+
+        for row, job in prefilling.items():
+            if isinstance(job.wants, Offer | Pass):  # others can use this prompt from now on
+                self._rows.remember(row, job)
+        if not self._rows.has_room:
+            settled = sum(len(job.canvas.tokens) - lengths[row] for row, job in jobs.items())
+            self._admission.record_full_step(time.monotonic() - began, prompt_tokens, settled)
+
+    def _grant_prefill(self, jobs: Collection[Job], others_run: bool) -> int:
+        """Share a step's prompt tokens, shortest first. Running streams wait for just one chunk."""
+        budget = left = self._costs.prefill_chunk if others_run else MOST_POSITIONS
+        for job in sorted(jobs, key=lambda job: len(job.canvas.uncached)):
+            if left and isinstance(job.wants, Backlog):
+                allowed = min(left, job.wants.tokens)
+                left -= allowed
+                job.advance(allowed)
+        return budget - left
+
+    def _grant_width(self, jobs: Collection[Job]) -> None:
+        """One width for all who leave it to us, since a batch is as wide as its widest row."""
+        offers = {job: job.wants.gains for job in jobs if isinstance(job.wants, Offer)}
+        if offers:
+            rows = sum(not isinstance(job.wants, Backlog) for job in jobs)
+            extra = self._costs.choose_extra(list(offers.values()), rows)
+            for job in offers:
+                job.advance(extra)
+
+    def _run(self, rows: range, jobs: Mapping[int, Job], passes: Mapping[int, Pass]) -> None:
+        """Run one batch. A fault ends only the job whose row it is in."""
+        try:
+            logits = self._runtime.run(pack(rows.start, [passes[row] for row in rows]))
+        except Exception as error:
+            if len(rows) == 1:
+                log.exception("A pass failed")
+                jobs[rows.start].fail(InternalError(f"the pass failed with {type(error).__name__}"))
+            else:
+                for row in rows:
+                    self._run(range(row, row + 1), jobs, passes)
+            return
+        for row in rows:
+            job, reads = jobs[row], len(passes[row].read)
+            own, logits = logits[:reads], logits[reads:]
+            if not np.isfinite(own).all():
+                job.fail(InternalError("the model gave NaN or infinite logits"))
+                continue
+            job.advance(own)
+            if not job.ended and not job.canvas.request.diffusing:
+                job.report()

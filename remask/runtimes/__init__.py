@@ -1,0 +1,1 @@
+"""Runtimes run one forward pass, and hold the cache that it writes to."""

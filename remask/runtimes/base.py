@@ -1,0 +1,37 @@
+"""What the engine needs of a runtime."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One pass over adjacent cache rows. The arrays are the graph's inputs of those names."""
+
+    first_row: int
+    input_ids: np.ndarray  # [batch, new]
+    positions: np.ndarray  # [batch, new]
+    write_index: np.ndarray  # [batch]: the cache slots before it are visible
+    pattern: np.ndarray  # [batch, new, new]: who sees whom among the new positions
+    is_mask: np.ndarray  # [batch, new]
+    gate: np.ndarray  # [batch, new]: where the adapter acts
+    read: np.ndarray  # [reads], indices into batch * new
+
+
+class Runtime(Protocol):
+    rows: int
+    capacity: int  # slots a row
+
+    def run(self, batch: Batch) -> np.ndarray:
+        """Write the new keys and values in place, and return logits [reads, vocab]."""
+
+    def save(self, row: int, length: int) -> Any:
+        """A copy of the row's first slots, which has `nbytes`."""
+
+    def restore(self, row: int, saved: Any, length: int) -> None:
+        """Put the first `length` slots of a copy into the row."""
+
+    def clear(self, row: int) -> None:
+        """Zero the row: a NaN spoils attention even from a hidden slot."""

@@ -1,0 +1,42 @@
+"""Renders a checkpoint's chat template in a sandbox, in the dialect that checkpoints use."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from remask_client.errors import InvalidRequest
+from remask_export import ModelError
+
+
+class ChatTemplate:
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(
+            named_tokens, raise_exception=_refuse, strftime_now=lambda f: datetime.now().strftime(f)
+        )
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateError as error:
+            raise ModelError(f"the checkpoint's chat template is invalid: {error}") from None
+
+    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+        try:
+            return self._template.render(messages=messages, add_generation_prompt=True)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise InvalidRequest(f"the chat template refused these messages: {error}") from None
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
