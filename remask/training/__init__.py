@@ -1,0 +1,1 @@
+"""Training, on PyTorch: the `train` extra."""

@@ -1,0 +1,161 @@
+"""`remask adapt`: have the model write answers, train the adapter on them, and report."""
+
+import ctypes
+import hashlib
+import platform
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from remask.text.codec import Codec
+from remask.text.prompt_file import Prompt
+from remask.training.corpus import ANSWER_TOKENS, Author, Example
+from remask.training.network import Network, best_device
+from remask.training.trainer import Trainer
+from remask.training.workspace import Tally, Workspace
+from remask_client.errors import InvalidRequest
+from remask_export import Adapter, Checkpoint, ModelError
+from remask_export.adapter import ADAPTER_FILE
+
+_WRITING_SHARE = 0.2  # of the time budget
+_FIRST_BATCH = 8
+_SAVE_EVERY_SECONDS = 60
+_HOLD_OUT_EVERY, _MOST_HELD_OUT = 16, 48
+_LONGEST_PROMPT = 2048
+
+# Takes the seconds of the budget that are spent, and a line on the work in hand.
+Progress = Callable[[float, str], None]
+
+
+@dataclass(frozen=True)
+class Report:
+    adapter: Adapter
+    answers: int
+    held_out: int
+    tally: Tally
+    accuracy: list[float]  # on held-out answers, for each mask of a block
+
+
+def adapt(
+    checkpoint: Checkpoint,
+    folder: Path,
+    *,
+    seconds: float,
+    prompts: Sequence[Prompt] | None = None,
+    rank: int = 16,
+    masks: int = 4,
+    progress: Progress = lambda spent, status: None,
+) -> Report:
+    """Write an adapter to `folder`, going on from any earlier run there.
+
+    `seconds` is the budget of all runs together.
+    """
+    codec = Codec(checkpoint.vocabulary)
+    given = _encode(prompts, codec, checkpoint.architecture.max_positions) if prompts else None
+    identity = {
+        "weights": checkpoint.origin.fingerprint,
+        "prompts": given and hashlib.sha256(repr(given).encode()).hexdigest(),
+        "rank": rank,
+        "masks": masks,
+    }
+    try:
+        lock = FileLock(folder / "work" / "lock").acquire(blocking=False)
+    except Timeout:
+        raise ModelError(f"another `remask adapt` is writing to {folder}") from None
+    with lock:
+        work = Workspace(folder / "work", identity)
+        _keep_freed_memory()
+        network = Network(checkpoint, *best_device())
+        author = Author(network, codec, checkpoint.vocabulary.stop_ids)
+        _write_answers(author, work, given, seconds * _WRITING_SHARE, progress)
+        training, held_out = _split(work.examples)
+        trainer = Trainer(network, rank, masks)
+        tally = _train(trainer, training, work, seconds, progress)
+        # Only now, so that a server never picks up a half-trained adapter.
+        adapter = Adapter(folder / ADAPTER_FILE, checkpoint.origin, masks)
+        adapter.write({name: w.detach().cpu().numpy() for name, w in trainer.adapter.items()})
+        progress(seconds, "measuring on held-out answers")
+        return Report(adapter, len(training), len(held_out), tally, trainer.accuracy(held_out))
+
+
+def _encode(prompts: Sequence[Prompt], codec: Codec, max_positions: int) -> list[list[int]]:
+    """Each prompt once, since a repeat could be both trained on and held out."""
+    longest = min(_LONGEST_PROMPT, max(max_positions - ANSWER_TOKENS, max_positions // 2))
+    encoded: dict[tuple[int, ...], None] = {}
+    for line, chat in prompts:
+        ids = codec.encode_chat(chat) if codec.can_chat else codec.encode(chat[-1]["content"])
+        if len(ids) > longest:
+            raise InvalidRequest(f"the prompt on line {line} has {len(ids)} tokens, over {longest}")
+        encoded[tuple(ids)] = None
+    if len(encoded) < 2:
+        raise InvalidRequest("give at least two different prompts: one is held out for the report")
+    return [list(ids) for ids in encoded]
+
+
+def _write_answers(
+    author: Author,
+    work: Workspace,
+    given: list[list[int]] | None,
+    seconds: float,
+    progress: Progress,
+) -> None:
+    """Batches start small and grow while the budget has room for them."""
+    largest = author.batch_size(max(map(len, given))) if given else author.batch_size()
+    while True:
+        count = len(work.examples)
+        size = _FIRST_BATCH
+        if count:
+            affordable = int((seconds - work.writing_seconds) * count / work.writing_seconds)
+            size = min(4 * count, affordable)
+        if size < _FIRST_BATCH or (given and count == len(given)):
+            return
+        progress(work.writing_seconds, f"writing answers: {count} so far")
+        began, size = time.monotonic(), min(size, largest)
+        prompts = given[count : count + size] if given else author.invent_prompts(size, seed=count)
+        work.add_examples(author.answer(prompts, seed=count), time.monotonic() - began)
+
+
+def _split(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
+    usable = [example for example in examples if len(example.answer) > 1]
+    if len(usable) < 2:
+        raise ModelError("the model's answers are empty, so there is nothing to learn from")
+    held_out = usable[::_HOLD_OUT_EVERY][:_MOST_HELD_OUT]
+    asked = {tuple(example.prompt) for example in held_out}
+    training = [example for example in usable if tuple(example.prompt) not in asked]
+    if not training:
+        raise ModelError("the model writes just one prompt for itself: give some with --prompts")
+    return training, held_out
+
+
+def _train(
+    trainer: Trainer,
+    examples: Sequence[Example],
+    work: Workspace,
+    budget: float,
+    progress: Progress,
+) -> Tally:
+    state, tally = work.load_state()
+    trainer.restore(state)
+    seconds = max(budget - work.writing_seconds, budget / 2)
+    saved = tally.seconds
+    while tally.seconds < seconds:
+        began = time.monotonic()
+        loss, masks = trainer.step(examples, tally.steps, tally.seconds / seconds)
+        tally.steps += 1
+        tally.masks += masks
+        tally.seconds += time.monotonic() - began
+        progress(budget - seconds + tally.seconds, f"training: step {tally.steps}, loss {loss:.2f}")
+        if tally.seconds >= min(saved + _SAVE_EVERY_SECONDS, seconds):
+            work.save_state(trainer.state(), tally)
+            saved = tally.seconds
+    return tally
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands every large tensor back to the kernel, and a step then faults it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        for trim_or_mmap_threshold in (-1, -3):
+            ctypes.CDLL(None).mallopt(trim_or_mmap_threshold, 1 << 30)

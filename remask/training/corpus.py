@@ -1,0 +1,68 @@
+"""The model's own answers, to its own prompts or the user's, written a batch at a time."""
+
+import random
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from remask.text.codec import Codec
+from remask.training.network import Network
+from remask.training.openings import choose_opening
+from remask.training.rollout import roll_out
+
+ANSWER_TOKENS = 160
+_PROMPT_TOKENS = 96
+_CACHE_BYTES = 2 << 30
+_MOST_ROWS = 192
+
+
+class Example(NamedTuple):
+    prompt: list[int]
+    answer: list[int]
+
+
+class Author:
+    def __init__(self, network: Network, codec: Codec, stop_ids: Collection[int]) -> None:
+        self._network, self._codec, self._stop_ids = network, codec, stop_ids
+
+    def batch_size(self, prompt_tokens: int = 2 * _PROMPT_TOKENS) -> int:
+        network = self._network
+        token_bytes = network.architecture.cache_values_per_token * network.dtype.itemsize
+        rows = _CACHE_BYTES // (token_bytes * (prompt_tokens + ANSWER_TOKENS))
+        return max(1, min(_MOST_ROWS, rows))
+
+    def invent_prompts(self, count: int, seed: int) -> list[list[int]]:
+        chance = random.Random(seed)
+        openings = [choose_opening(chance) for _ in range(count)]
+        if not self._codec.can_chat:
+            return [self._codec.encode(opening or "The") for opening in openings]
+        starts = [self._codec.open_user_turn(opening) for opening in openings]
+        endings = self._continue(starts, [0.9] * count, _PROMPT_TOKENS, seed)
+        chats = []
+        for opening, ending in zip(openings, endings, strict=True):
+            text = opening + self._codec.decode(ending)
+            if ending[-1] not in self._stop_ids and "?" in text:  # it ran on past its question
+                text = text[: text.rindex("?") + 1]
+            chats.append([{"role": "user", "content": text.strip()}])
+        return [self._codec.encode_chat(chat) for chat in chats]
+
+    def answer(self, prompts: Sequence[list[int]], seed: int) -> list[Example]:
+        """Most answers are greedy and some sampled, as they are in service."""
+        chance = random.Random(seed)
+        prompts = sorted(prompts, key=len)
+        temperatures = [chance.choice([0.0, 0.0, 0.75]) for _ in prompts]
+        answers = self._continue(prompts, temperatures, ANSWER_TOKENS, seed)
+        examples = [Example(*pair) for pair in zip(prompts, answers, strict=True)]
+        chance.shuffle(examples)
+        return examples
+
+    def _continue(
+        self,
+        prompts: Sequence[list[int]],
+        temperatures: Sequence[float],
+        max_tokens: int,
+        seed: int,
+    ) -> list[list[int]]:
+        room = self._network.architecture.max_positions - max(map(len, prompts))
+        return roll_out(
+            self._network, prompts, temperatures, min(max_tokens, room), self._stop_ids, seed
+        )
