@@ -1,0 +1,47 @@
+"""The `remask` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from remask.cli import adapt, export, generate, serve
+from remask.serving.installation import ServerError
+from remask_client import RemaskError
+from remask_export import ModelError
+
+_COMMANDS = {"serve": serve, "generate": generate, "export": export, "adapt": adapt}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="remask", description="A server for diffusion language models."
+    )
+    parser.add_argument("--version", action="version", version=f"remask {version('remask')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    _show_our_log()
+    try:
+        arguments.run(arguments)
+    except BrokenPipeError:  # the reader has gone, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (RemaskError, ModelError, ServerError, OSError) as error:
+        print(f"remask: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _show_our_log() -> None:
+    for package in ("remask", "remask_export"):
+        logger = logging.getLogger(package)
+        logger.handlers = [logging.StreamHandler()]
+        logger.setLevel(logging.INFO)

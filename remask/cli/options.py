@@ -1,0 +1,76 @@
+"""Flags that several commands share."""
+
+import argparse
+import math
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+from remask.engine import limits
+from remask.models import DEFAULT_MODEL
+from remask_export import PRECISIONS
+
+MODEL_HELP = f"a hub id, a checkpoint's folder or a bundle (default: {DEFAULT_MODEL})"
+REVISION_HELP = "a hub commit, branch or tag; a branch is looked up anew"
+
+
+def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        if not (math.isfinite(value := kind(text)) and least <= value <= most):
+            bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+            raise argparse.ArgumentTypeError(f"must be {bounds}, not {text}")
+        return value
+
+    convert.__name__ = kind.__name__  # argparse names it in its own message
+    return convert
+
+
+def add_bundle_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument("--precision", choices=PRECISIONS, help="default: fp32")
+    group.add_argument("--revision", help=REVISION_HELP)
+    either = group.add_mutually_exclusive_group()
+    either.add_argument(
+        "--adapter", metavar="PATH", help="default: the one that was made for these weights"
+    )
+    either.add_argument("--no-adapter", action="store_true", help="leave the adapter out")
+
+
+def bundle_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    adapter = arguments.adapter or not arguments.no_adapter
+    return {"precision": arguments.precision, "revision": arguments.revision, "adapter": adapter}
+
+
+def add_limit_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("engine")
+    group.add_argument(
+        "--max-context",
+        type=number(int, 2),
+        metavar="TOKENS",
+        help=f"prompt and answer together (default: {limits.DEFAULT_CONTEXT})",
+    )
+    group.add_argument(
+        "--max-batch",
+        type=number(int, 1),
+        metavar="N",
+        help=f"requests that run at once (default: {limits.DEFAULT_BATCH}, if memory allows)",
+    )
+    group.add_argument(
+        "--max-wait",
+        type=number(float, 0),
+        metavar="SECONDS",
+        help=f"refuse a request that would queue for longer (default: {limits.DEFAULT_WAIT:g})",
+    )
+    group.add_argument(
+        "--prefix-cache-mb",
+        type=number(float, 0),
+        metavar="MB",
+        help=f"memory for reusing earlier prompts (default: {limits.DEFAULT_PREFIX_CACHE_MB})",
+    )
+    group.add_argument(
+        "--threads", type=number(int, 1), metavar="N", help="default: the cores that we may use"
+    )
+
+
+def limit_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {field.name: getattr(arguments, field.name) for field in fields(limits.Limits)}

@@ -1,0 +1,110 @@
+"""The streaming model: `execute` queues requests, and a thread of its own sends the answers."""
+
+import json
+import os
+import threading
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from remask.engine import Engine, Job
+from remask.serving import settings
+from remask.serving.responses import send, send_error
+from remask_client import Unavailable, Update, wire
+
+_POLL_SECONDS = 0.02  # between looks at whether clients have gone: each look crosses to Triton
+
+
+@dataclass(eq=False)
+class _Call:
+    sender: Any
+    job: Job
+    streams: bool
+    held: list[Update] = field(default_factory=list)  # until the end, if it doesn't stream
+
+
+class Generator:
+    def initialize(self, args: dict[str, str]) -> None:
+        if not np.__version__.startswith("1."):
+            raise RuntimeError("Triton's Python backend misreads inputs under NumPy 2: use numpy<2")
+        self._engine = Engine.load(**settings.from_environment())
+        self._drain_file = os.environ.get(settings.DRAIN_FILE)
+        self._family = pb_utils.MetricFamily(
+            name=settings.IN_FLIGHT_METRIC,
+            description="Requests that are queued or being answered",
+            kind=pb_utils.MetricFamily.GAUGE,
+        )
+        self._in_flight = self._family.Metric(labels={})
+        self._calls: set[_Call] = set()
+        self._has_mail = threading.Event()
+        self._is_closing = False
+        self._courier = threading.Thread(target=self._deliver_all, name="remask-courier")
+        self._courier.start()
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            sender = request.get_response_sender()
+            self._in_flight.increment(1)  # before the drain check, or a drain could miss it
+            try:
+                self._calls.add(self._submit(request, sender))
+                self._has_mail.set()
+            except Exception as error:
+                send_error(sender, error)
+                self._in_flight.increment(-1)
+
+    def finalize(self) -> None:
+        self._engine.close()
+        self._is_closing = True
+        self._has_mail.set()
+        self._courier.join()
+        del self._in_flight  # a metric must go before its family
+
+    def _submit(self, request: Any, sender: Any) -> _Call:
+        if self._drain_file and Path(self._drain_file).exists():
+            raise Unavailable("the server is shutting down")
+        parameters = json.loads(request.parameters() or "{}")
+        values = {name: v for name, v in parameters.items() if not name.startswith("triton_")}
+        for tensor in request.inputs():
+            name = tensor.name()
+            values[name] = wire.from_array(name, wire.INPUTS[name], tensor.as_numpy())
+        wanted, streams = wire.decode_request(values, self._engine.codec.can_chat)
+        return _Call(sender, self._engine.submit(wanted, self._has_mail.set), streams)
+
+    def _deliver_all(self) -> None:
+        polled = 0.0
+        while self._calls or not self._is_closing:
+            self._has_mail.wait(_POLL_SECONDS if self._calls else None)
+            self._has_mail.clear()
+            if polls := time.monotonic() - polled >= _POLL_SECONDS:
+                polled = time.monotonic()
+            for call in self._calls.copy():
+                try:
+                    if polls and call.sender.is_cancelled():
+                        call.job.cancel()
+                    is_done = self._deliver(call)
+                except Exception as error:
+                    call.job.cancel()
+                    send_error(call.sender, error)
+                    is_done = True
+                if is_done:
+                    self._calls.remove(call)
+                    self._in_flight.increment(-1)
+
+    def _deliver(self, call: _Call) -> bool:
+        """Send what is waiting. True once the call has had its last response."""
+        updates = call.job.mailbox.take(wait=False)
+        is_done = bool(updates and updates[-1].finish_reason)
+        if updates and not call.streams:
+            call.held = [Update.join(call.held + updates)]
+            updates = call.held if is_done else []
+        for update in updates:
+            tensors = [
+                pb_utils.Tensor(name, wire.to_array(wire.OUTPUTS[name], value))
+                for name, value in wire.encode_update(update).items()
+            ]
+            send(call.sender, tensors, final=update.finish_reason is not None)
+        return is_done

@@ -1,0 +1,39 @@
+"""Sending, for both models. This module can be imported only inside Triton."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from remask_client import InternalError, RemaskError
+
+log = logging.getLogger(__name__)
+
+# Triton turns these into statuses on /infer and unary gRPC. Elsewhere only the message arrives.
+# They go by name, since `TritonError` doesn't exist yet when this module is imported.
+_STATUSES = {
+    "invalid_request": "INVALID_ARG",
+    "context_length_exceeded": "INVALID_ARG",
+    "overloaded": "UNAVAILABLE",
+    "unavailable": "UNAVAILABLE",
+    "cancelled": "CANCELLED",
+}
+
+
+def send(sender: Any, tensors: Sequence[Any], final: bool) -> None:
+    flags = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if final else 0
+    sender.send(pb_utils.InferenceResponse(tensors), flags)
+
+
+def send_error(sender: Any, error: Exception) -> None:
+    """End a request. What we didn't foresee goes to the log, and not to the client."""
+    if not isinstance(error, RemaskError):
+        log.error("A request failed", exc_info=error)
+        error = InternalError(f"the request failed with {type(error).__name__}")
+    status = getattr(pb_utils.TritonError, _STATUSES.get(error.code, "INTERNAL"))
+    response = pb_utils.InferenceResponse(error=pb_utils.TritonError(error.to_wire(), status))
+    try:
+        sender.send(response, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+    except pb_utils.TritonModelException:
+        log.exception("An error could not be sent")

@@ -1,0 +1,38 @@
+"""The model's settings reach it through Triton's environment, as `REMASK_MODEL` and so on."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from remask_export import ModelError
+
+# While the file of this name exists, new requests are refused.
+DRAIN_FILE = "REMASK_DRAIN_FILE"
+IN_FLIGHT_METRIC = "remask_requests_in_flight"
+MOST_UNARY_CALLS = 128  # each holds a thread here, and one in Triton
+
+_SETTINGS: dict[str, Callable[[str], Any]] = {
+    "model": str,
+    "precision": str,
+    "max_context": int,
+    "max_batch": int,
+    "prefix_cache_mb": float,
+    "max_wait": float,
+    "threads": int,
+}
+
+
+def to_environment(settings: Mapping[str, Any]) -> dict[str, str]:
+    return {f"REMASK_{name.upper()}": str(settings[name]) for name in _SETTINGS}
+
+
+def from_environment() -> dict[str, Any]:
+    """Arguments for `Engine.load`."""
+    settings = {}
+    for name, convert in _SETTINGS.items():
+        if text := os.environ.get(variable := f"REMASK_{name.upper()}"):
+            try:
+                settings[name] = convert(text)
+            except ValueError:
+                raise ModelError(f"{variable} can't be {text!r}") from None
+    return settings
