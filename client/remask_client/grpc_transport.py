@@ -12,8 +12,11 @@ from remask_client import errors, wire
 
 Values = dict[str, Any]
 
-# gRPC would wait up to two minutes before it tried a restarted server again.
-_OPTIONS = [("grpc.max_reconnect_backoff_ms", 1000), ("grpc.max_receive_message_length", -1)]
+_OPTIONS = [
+    ("grpc.max_reconnect_backoff_ms", 1000),  # or a restarted server could wait two minutes
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),  # as over HTTP, where `http_proxy` is not read either
+]
 _ERRORS = {
     grpc.StatusCode.DEADLINE_EXCEEDED: errors.DeadlineExceeded,
     grpc.StatusCode.UNAVAILABLE: errors.Unavailable,
@@ -44,7 +47,7 @@ class AsyncGrpcTransport:
         self._target = address, secure
         self._channel: Any = None  # opened on first use, inside the caller's event loop
 
-    async def call(self, values: Values, timeout: float) -> AsyncGenerator[Values, None]:
+    async def call(self, values: Values, timeout: float | None) -> AsyncGenerator[Values, None]:
         if self._channel is None:
             self._channel = _open_channel(grpc.aio, *self._target)
         stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)

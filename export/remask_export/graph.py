@@ -16,6 +16,7 @@ from remask_export.rope import rope_tables
 
 GRAPH_FILE = "denoiser.onnx"
 WEIGHTS_FILE = "denoiser.weights"
+SPARE_POSITIONS = 64  # past the end of the context, for masks and padding
 
 _FLOAT, _INT, _BOOL = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL
 _NEW = ("batch", "new")
@@ -57,7 +58,7 @@ class _Denoiser:
         self.by_head = g.op(
             "Concat", g.op("Shape", self.ids), g.ints([-1, self.a.head_dim]), axis=0
         )
-        tables = rope_tables(self.a.rope, self.a.head_dim, self.a.max_positions)
+        tables = rope_tables(self.a.rope, self.a.head_dim, self.a.max_positions + SPARE_POSITIONS)
         self.rope = [g.weight(f"rope.{i}", table.shape, [table]) for i, table in enumerate(tables)]
         self.caches = iter(cache_names(self.a.layers))
         if "mask_embedding" in adapter:

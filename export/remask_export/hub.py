@@ -1,5 +1,7 @@
 """Downloads from the Hugging Face hub: settings first, and weights only if we can run them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from remask_export.architecture import Architecture
@@ -8,7 +10,9 @@ from remask_export.families import recognise
 from remask_export.files import read_json
 from remask_export.weights import INDEX_FILE, shard_names
 
+_TIMEOUT_SECONDS = 20
 _SMALL_FILES = [
+    "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -20,19 +24,43 @@ _SMALL_FILES = [
 
 def download(model: str, revision: str | None) -> Path:
     """Return the snapshot's folder, which is named after its commit."""
-    folder = _fetch(model, revision, ["config.json", *_SMALL_FILES])
-    config = read_json(folder / "config.json")
-    recognise(config)
-    Architecture.from_config(config)
-    return _fetch(model, folder.name, shard_names(folder))
-
-
-def _fetch(model: str, revision: str | None, files: list[str]) -> Path:
     # Imported here because a start from a cached bundle never needs it.
-    from huggingface_hub import errors, snapshot_download
+    import huggingface_hub as hub
+
+    with _explaining(model, revision):
+        try:
+            # Asked first since it fails at once, where a download retries for half a minute.
+            revision = hub.model_info(model, revision=revision, timeout=_TIMEOUT_SECONDS).sha
+            offline = False
+        except Exception:
+            if not isinstance(
+                hub.try_to_load_from_cache(model, "config.json", None, revision), str
+            ):
+                raise
+            offline = True
+
+        def fetch(files: list[str]) -> Path:
+            return Path(
+                hub.snapshot_download(
+                    model, revision=revision, allow_patterns=files, local_files_only=offline
+                )
+            )
+
+        folder = fetch(_SMALL_FILES)
+        config = read_json(folder / "config.json")
+        recognise(config)
+        Architecture.from_config(config)
+        return fetch(shard_names(folder))
+
+
+@contextmanager
+def _explaining(model: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
 
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=files))
+        yield
+    except ModelError:
+        raise
     except errors.HFValidationError:
         raise ModelError(f"{model} is neither a folder nor a hub id such as owner/name") from None
     except errors.GatedRepoError:

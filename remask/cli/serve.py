@@ -12,7 +12,8 @@ from remask.cli import options
 from remask.cli.display import summarise
 from remask.engine import Limits
 from remask.models import prepare
-from remask.serving.server import Addresses, TritonServer
+from remask.serving.addresses import Addresses
+from remask.serving.server import TritonServer
 from remask_client import Client, InvalidRequest, wire
 
 _SAMPLE = "Write a Python function that checks whether a number is prime."
@@ -63,9 +64,11 @@ def run(arguments: argparse.Namespace) -> None:
             time.sleep(0.1)
 
         began = time.monotonic()
-        _say(f"Finishing {server.in_flight()} requests in flight. Ctrl-C again stops at once.")
-        stops.clear()  # `make` or a shell can pass the same signal on a second time
-        server.drain(lambda: bool(stops) or time.monotonic() - began > arguments.drain_timeout)
+        stops.clear()
+        server.refuse_new_requests()
+        if count := server.addresses.in_flight():
+            _say(f"Finishing the requests in flight ({count}). Ctrl-C again stops at once.")
+        server.finish(lambda: bool(stops) or time.monotonic() - began > arguments.drain_timeout)
 
 
 def _on_stop_signals(handler: Any) -> None:

@@ -29,6 +29,7 @@ def autoregressive(canvas: Canvas, sampler: Sampler) -> Decoder:
     """One token a pass: the baseline, and the text that `self_speculation` keeps."""
     yield from prefill(canvas)
     while not canvas.finished:
+        canvas.draft = [None]
         (logits,) = yield causal_pass(canvas.cached, canvas.uncached)
         canvas.cached = len(canvas.tokens)
         canvas.passes += 1
@@ -77,9 +78,8 @@ def threshold(canvas: Canvas, sampler: Sampler, masks: int, confidence: float) -
     """Lossy: confident guesses settle unchecked, and the first doubtful one on is remasked."""
     yield from prefill(canvas)
     while not canvas.finished:
-        count = min(masks, canvas.room - 1)
-        canvas.draft = [None] * (1 + count)
-        predictions = yield causal_pass(canvas.cached, canvas.uncached, [count])
+        canvas.draft = [None] * min(1 + masks, canvas.room)
+        predictions = yield causal_pass(canvas.cached, canvas.uncached, [masks])
         canvas.cached = len(canvas.tokens)
         canvas.passes += 1
         for index, logits in enumerate(predictions):

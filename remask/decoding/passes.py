@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-WIDEST_DRAFT = 32  # positions, so a cache row needs this many slots beyond the context
+WIDEST_DRAFT = 32  # positions in a checked pass
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,6 @@ class Costs:
         for _ in range(_ROUNDS):
             for width in best:
                 batch = pack(0, [causal_pass(0, [0] * width, [0] * width)])
-                batch.positions[:] = 0  # a tiny model can have fewer positions than this
                 before = time.perf_counter()
                 runtime.run(batch)
                 best[width] = min(best[width], time.perf_counter() - before)

@@ -28,11 +28,10 @@ from remask_export import Bundle
 class Engine:
     """A model in this process. Thread-safe: concurrent calls share passes."""
 
-    def __init__(self, bundle: Bundle, limits: Limits, runtime: Runtime) -> None:
+    def __init__(self, bundle: Bundle, limits: Limits, runtime: Runtime, costs: Costs) -> None:
         self.bundle, self.limits = bundle, limits
         self.codec = Codec(bundle.vocabulary())
         self._odds = Odds()
-        costs = Costs.measure(runtime)
         bytes_a_token = runtime.save(0, 1).nbytes
         prefixes = PrefixStore(runtime, limits.prefix_cache_mb * 2**20, bytes_a_token)
         self._admission = Admission(costs, runtime.rows, limits.max_wait)
@@ -58,9 +57,8 @@ class Engine:
         """
         bundle = prepare(model, revision=revision, precision=precision, adapter=adapter)
         plan = Limits.plan(bundle, **limits)
-        return cls(
-            bundle, plan, OnnxCpuRuntime(bundle, plan.max_batch, plan.capacity, plan.threads)
-        )
+        runtime = OnnxCpuRuntime(bundle, plan.max_batch, plan.capacity, plan.threads)
+        return cls(bundle, plan, runtime, Costs.measure(runtime))
 
     def generate(self, prompt: Any = None, **options: Any) -> Reply:
         """The whole answer. The options are those of `remask_client.Request`."""
@@ -100,7 +98,7 @@ class Engine:
         # A text that can't fit, however it is tokenised, is refused without that work.
         if size > context * self.codec.longest_token:
             raise ContextLengthExceeded(
-                f"the prompt is far too long for the context of {context} tokens (see --max-context)"
+                f"the prompt is far longer than the context of {context} tokens (see --max-context)"
             )
         if request.messages:
             prompt = self.codec.encode_chat(request.messages)

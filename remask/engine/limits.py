@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from remask.decoding.passes import WIDEST_DRAFT
 from remask.runtimes.machine import usable_cores, usable_memory
 from remask_export import Bundle, ModelError
-from remask_export.graph import WEIGHTS_FILE
+from remask_export.graph import SPARE_POSITIONS, WEIGHTS_FILE
 
 DEFAULT_CONTEXT = 2048
 DEFAULT_BATCH = 8
@@ -25,7 +24,7 @@ class Limits:
     @property
     def capacity(self) -> int:
         """Slots a row: masks and padding are written after the text."""
-        return self.max_context + WIDEST_DRAFT
+        return self.max_context + SPARE_POSITIONS
 
     @classmethod
     def plan(
@@ -46,7 +45,7 @@ class Limits:
         prefix_mb = _given("prefix_cache_mb", prefix_cache_mb, float(DEFAULT_PREFIX_CACHE_MB), 0)
         memory, weights = usable_memory(), (bundle.path / WEIGHTS_FILE).stat().st_size
         spare = memory - weights - prefix_mb * 2**20
-        row = 4 * bundle.architecture.cache_values_per_token * (context + WIDEST_DRAFT)
+        row = 4 * bundle.architecture.cache_values_per_token * (context + SPARE_POSITIONS)
         fitting = max(1, min(DEFAULT_BATCH, int(spare / 2 / row)))
         rows = _given("max_batch", max_batch, fitting, least=1)
         if rows * row > spare:

@@ -1,6 +1,5 @@
 """The streaming model: `execute` queues requests, and a thread of its own sends the answers."""
 
-import json
 import os
 import threading
 import time
@@ -13,7 +12,7 @@ import triton_python_backend_utils as pb_utils
 
 from remask.engine import Engine, Job
 from remask.serving import settings
-from remask.serving.responses import send, send_error
+from remask.serving.tensors import read_inputs, send, send_error
 from remask_client import Unavailable, Update, wire
 
 _POLL_SECONDS = 0.02  # between looks at whether clients have gone: each look crosses to Triton
@@ -39,6 +38,7 @@ class Generator:
             kind=pb_utils.MetricFamily.GAUGE,
         )
         self._in_flight = self._family.Metric(labels={})
+        self._metric_lock = threading.Lock()
         self._calls: set[_Call] = set()
         self._has_mail = threading.Event()
         self._is_closing = False
@@ -48,30 +48,29 @@ class Generator:
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             sender = request.get_response_sender()
-            self._in_flight.increment(1)  # before the drain check, or a drain could miss it
+            self._count(1)  # before the drain check, or a drain could miss it
             try:
                 self._calls.add(self._submit(request, sender))
                 self._has_mail.set()
             except Exception as error:
                 send_error(sender, error)
-                self._in_flight.increment(-1)
+                self._count(-1)
 
     def finalize(self) -> None:
         self._engine.close()
         self._is_closing = True
         self._has_mail.set()
         self._courier.join()
-        del self._in_flight  # a metric must go before its family
+        del self._in_flight, self._family  # in this order, and now: later the backend crashes
+
+    def _count(self, change: int) -> None:
+        with self._metric_lock:  # two threads in one metric corrupt Triton's shared memory
+            self._in_flight.increment(change)
 
     def _submit(self, request: Any, sender: Any) -> _Call:
         if self._drain_file and Path(self._drain_file).exists():
             raise Unavailable("the server is shutting down")
-        parameters = json.loads(request.parameters() or "{}")
-        values = {name: v for name, v in parameters.items() if not name.startswith("triton_")}
-        for tensor in request.inputs():
-            name = tensor.name()
-            values[name] = wire.from_array(name, wire.INPUTS[name], tensor.as_numpy())
-        wanted, streams = wire.decode_request(values, self._engine.codec.can_chat)
+        wanted, streams = wire.decode_request(read_inputs(request), self._engine.codec.can_chat)
         return _Call(sender, self._engine.submit(wanted, self._has_mail.set), streams)
 
     def _deliver_all(self) -> None:
@@ -92,7 +91,7 @@ class Generator:
                     is_done = True
                 if is_done:
                     self._calls.remove(call)
-                    self._in_flight.increment(-1)
+                    self._count(-1)
 
     def _deliver(self, call: _Call) -> bool:
         """Send what is waiting. True once the call has had its last response."""
@@ -102,9 +101,5 @@ class Generator:
             call.held = [Update.join(call.held + updates)]
             updates = call.held if is_done else []
         for update in updates:
-            tensors = [
-                pb_utils.Tensor(name, wire.to_array(wire.OUTPUTS[name], value))
-                for name, value in wire.encode_update(update).items()
-            ]
-            send(call.sender, tensors, final=update.finish_reason is not None)
+            send(call.sender, wire.encode_update(update), final=update.finish_reason is not None)
         return is_done

@@ -1,12 +1,10 @@
 """Runs Triton as a child process: start, wait until ready, drain, and leave nothing behind."""
 
 import ctypes
-import http.client
 import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,51 +12,17 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Self
 
 from remask.serving import settings
+from remask.serving.addresses import Addresses
 from remask.serving.installation import ServerError, find_triton, model_repository
-from remask_client import wire
 
 _START_SECONDS = 600
 _EXIT_SECONDS = 3  # Triton would wait 30 for idle connections, and for ever for idle streams
 _PR_SET_PDEATHSIG = 1
-
-
-@dataclass(frozen=True)
-class Addresses:
-    host: str = "127.0.0.1"
-    http: int = 8000
-    grpc: int = 8001
-    metrics: int = 8002
-
-    @property
-    def ports(self) -> dict[str, int]:
-        return {"http": self.http, "grpc": self.grpc, "metrics": self.metrics}
-
-    @property
-    def local_host(self) -> str:
-        return "127.0.0.1" if self.host == "0.0.0.0" else self.host
-
-    def url(self, protocol: str) -> str:
-        scheme = "grpc" if protocol == "grpc" else "http"
-        return f"{scheme}://{self.local_host}:{self.ports[protocol]}"
-
-    def check_free(self) -> None:
-        if len(set(self.ports.values())) < len(self.ports):
-            raise ServerError("--http-port, --grpc-port and --metrics-port must differ")
-        for protocol, port in self.ports.items():
-            try:
-                socket.create_server((self.host, port)).close()
-            except OSError as error:
-                cause = str(error.strerror).partition(" (while")[0]
-                raise ServerError(
-                    f"can't listen on {self.host}:{port} ({cause}): "
-                    f"choose another --{protocol}-port or --host"
-                ) from None
 
 
 class TritonServer:
@@ -99,8 +63,7 @@ class TritonServer:
         )
         threading.Thread(target=self._read_log, args=[self._process.stdout], daemon=True).start()
         deadline = time.monotonic() + _START_SECONDS
-        paths = [f"/v2/models/{name}/ready" for name in (wire.STREAMING_MODEL, wire.UNARY_MODEL)]
-        while any(self._get("http", path) is None for path in paths):
+        while not self.addresses.is_ready():
             self.check_alive()
             if time.monotonic() > deadline or "error while loading shared" in "".join(self._log):
                 raise ServerError(f"Triton did not become ready{self._cause()}")
@@ -111,24 +74,21 @@ class TritonServer:
         if self._process and (status := self._process.poll()) is not None:
             raise ServerError(f"Triton ended with status {status}{self._cause()}")
 
-    def drain(self, give_up: Callable[[], bool]) -> None:
-        """Refuse new requests and finish the others, and only then ask Triton to end.
-
-        Told to end first, Triton would unload `generator` under the calls of `generator_unary`.
-        """
+    def refuse_new_requests(self) -> None:
         (self._scratch / "drain").touch()
-        while self.in_flight() and not give_up():
+
+    def finish(self, give_up: Callable[[], bool]) -> None:
+        """Wait for the requests in flight, and only then ask Triton to end.
+
+        Told to end first, Triton would give them only its exit timeout.
+        """
+        while self.addresses.in_flight() and not give_up():
             time.sleep(0.1)
         self._echoes = False
         if self._process:
             self._process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(_EXIT_SECONDS + 1)
-
-    def in_flight(self) -> int:
-        metrics = self._get("metrics", "/metrics") or ""
-        match = re.search(rf"^{settings.IN_FLIGHT_METRIC}\S* (\d+)", metrics, re.MULTILINE)
-        return int(match[1]) if match else 0
 
     def close(self) -> None:
         if self._process:
@@ -152,21 +112,10 @@ class TritonServer:
             "--log-info=false",
             f"--exit-timeout-secs={_EXIT_SECONDS}",
             f"--backend-config=python,shm-region-prefix-name={self._scratch.name}",
-            f"--backend-config=python,thread-pool-size={settings.MOST_UNARY_CALLS + 32}",
         ]
         for protocol, port in self.addresses.ports.items():
             flags += [f"--{protocol}-address={self.addresses.host}", f"--{protocol}-port={port}"]
         return flags
-
-    def _get(self, protocol: str, path: str) -> str | None:
-        host, port = self.addresses.local_host, self.addresses.ports[protocol]
-        try:
-            with closing(http.client.HTTPConnection(host, port, timeout=2)) as connection:
-                connection.request("GET", path)
-                response = connection.getresponse()
-                return response.read().decode() if response.status == 200 else None
-        except (OSError, http.client.HTTPException):
-            return None
 
     def _cause(self) -> str:
         """Why the start failed: our own error if the log has it, or else the log's end."""

@@ -9,7 +9,6 @@ from remask_export import ModelError
 # While the file of this name exists, new requests are refused.
 DRAIN_FILE = "REMASK_DRAIN_FILE"
 IN_FLIGHT_METRIC = "remask_requests_in_flight"
-MOST_UNARY_CALLS = 128  # each holds a thread here, and one in Triton
 
 _SETTINGS: dict[str, Callable[[str], Any]] = {
     "model": str,

@@ -1,59 +1,79 @@
-"""The unary model: forwards each request to the streaming one, many at once."""
+"""The unary model: forwards each request to the streaming one, over the server's own gRPC port.
 
-import json
+Triton's in-process calls (BLS) would be the usual way. In version 2.51 they can't be
+cancelled, and fifty at once crashed this process: a backend thread frees arrays without the GIL.
+"""
+
+import argparse
+import asyncio
+import os
 import threading
 from typing import Any
 
-import triton_python_backend_utils as pb_utils
+import psutil
 
-from remask.serving.responses import send, send_error
-from remask.serving.settings import MOST_UNARY_CALLS
-from remask_client import Overloaded, errors, wire
+from remask.serving.addresses import Addresses
+from remask.serving.tensors import read_inputs, send, send_error
+from remask_client import Cancelled, Unavailable, wire
+from remask_client.grpc_transport import AsyncGrpcTransport
+
+_POLL_SECONDS = 0.05  # between looks at whether a client has gone
 
 
 class Unary:
     def initialize(self, args: dict[str, str]) -> None:
-        self._places = threading.BoundedSemaphore(MOST_UNARY_CALLS)
+        self._transport = AsyncGrpcTransport(_own_grpc_address(), secure=False)
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="remask-unary")
+        self._thread.start()
 
     def execute(self, requests: list[Any]) -> None:
         """Returns at once, for Triton hands over no request while this runs."""
         for request in requests:
             sender = request.get_response_sender()
             try:
-                forwarded = _copy(request)
-                if not self._places.acquire(blocking=False):
-                    raise Overloaded(f"{MOST_UNARY_CALLS} unary calls are in flight: try later")
+                values = _forwardable(read_inputs(request))
             except Exception as error:
                 send_error(sender, error)
             else:
-                threading.Thread(target=self._forward, args=(forwarded, sender)).start()
+                asyncio.run_coroutine_threadsafe(self._answer(values, sender), self._loop)
 
     def finalize(self) -> None:
-        for _ in range(MOST_UNARY_CALLS):
-            self._places.acquire()
+        asyncio.run_coroutine_threadsafe(self._transport.close(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
 
-    def _forward(self, request: Any, sender: Any) -> None:
+    async def _answer(self, values: dict[str, Any], sender: Any) -> None:
+        call = asyncio.create_task(self._ask(values))
         try:
-            response, *_ = request.exec(decoupled=True)
-            if response.has_error():
-                raise errors.from_wire(response.error().message())
-            send(sender, response.output_tensors(), final=True)
+            while not (await asyncio.wait([call], timeout=_POLL_SECONDS))[0]:
+                if sender.is_cancelled():
+                    raise Cancelled("the request was cancelled")
+            send(sender, call.result(), final=True)
         except Exception as error:
+            call.cancel()
             send_error(sender, error)
-        finally:
-            self._places.release()
+
+    async def _ask(self, values: dict[str, Any]) -> dict[str, Any]:
+        responses = [response async for response in self._transport.call(values, timeout=None)]
+        if not responses:
+            raise Unavailable("the server is shutting down")
+        return responses[0]
 
 
-def _copy(request: Any) -> Any:
-    """The same request without `stream`, so that it gets exactly one response."""
-    parameters = json.loads(request.parameters() or "{}")
-    return pb_utils.InferenceRequest(
-        model_name=wire.STREAMING_MODEL,
-        requested_output_names=list(wire.OUTPUTS),
-        inputs=[
-            pb_utils.Tensor(tensor.name(), tensor.as_numpy().copy())
-            for tensor in request.inputs()
-            if tensor.name() != "stream"
-        ],
-        parameters={name: value for name, value in parameters.items() if name != "stream"},
-    )
+def _forwardable(values: dict[str, Any]) -> dict[str, Any]:
+    """Checked, with parameters turned into inputs, and asking for exactly one response."""
+    request, _ = wire.decode_request(values, can_chat=False)
+    forwarded = wire.encode_request(request, stream=False)
+    if "text_input" in values:
+        forwarded["raw"] = values.get("raw", False)
+    return forwarded
+
+
+def _own_grpc_address() -> str:
+    """Read from the command line of `tritonserver`, which is this process's parent."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--grpc-address", default=Addresses.host)
+    parser.add_argument("--grpc-port", default=Addresses.grpc)
+    flags, _ = parser.parse_known_args(psutil.Process(os.getppid()).cmdline()[1:])
+    return f"{Addresses(flags.grpc_address).local_host}:{flags.grpc_port}"

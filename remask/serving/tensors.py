@@ -1,12 +1,13 @@
-"""Sending, for both models. This module can be imported only inside Triton."""
+"""Reading requests and sending responses, for both models. Works only inside Triton."""
 
+import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from remask_client import InternalError, RemaskError
+from remask_client import InternalError, RemaskError, wire
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,21 @@ _STATUSES = {
 }
 
 
-def send(sender: Any, tensors: Sequence[Any], final: bool) -> None:
+def read_inputs(request: Any) -> dict[str, Any]:
+    """Inputs and request parameters alike. Triton files a misspelt JSON key under the latter."""
+    parameters = json.loads(request.parameters() or "{}")
+    values = {name: v for name, v in parameters.items() if not name.startswith("triton_")}
+    for tensor in request.inputs():
+        name = tensor.name()
+        values[name] = wire.from_array(name, wire.INPUTS[name], tensor.as_numpy())
+    return values
+
+
+def send(sender: Any, values: Mapping[str, Any], final: bool) -> None:
+    tensors = [
+        pb_utils.Tensor(name, wire.to_array(wire.OUTPUTS[name], value))
+        for name, value in values.items()
+    ]
     flags = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if final else 0
     sender.send(pb_utils.InferenceResponse(tensors), flags)
 

@@ -1,0 +1,62 @@
+"""Where Triton listens, and what the launcher asks it there."""
+
+import re
+import socket
+from contextlib import closing
+from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException
+
+from remask.serving.installation import ServerError
+from remask.serving.settings import IN_FLIGHT_METRIC
+from remask_client import wire
+
+
+@dataclass(frozen=True)
+class Addresses:
+    host: str = "127.0.0.1"
+    http: int = 8000
+    grpc: int = 8001
+    metrics: int = 8002
+
+    @property
+    def ports(self) -> dict[str, int]:
+        return {"http": self.http, "grpc": self.grpc, "metrics": self.metrics}
+
+    @property
+    def local_host(self) -> str:
+        return "127.0.0.1" if self.host == "0.0.0.0" else self.host
+
+    def url(self, protocol: str) -> str:
+        scheme = "grpc" if protocol == "grpc" else "http"
+        return f"{scheme}://{self.local_host}:{self.ports[protocol]}"
+
+    def check_free(self) -> None:
+        if len(set(self.ports.values())) < len(self.ports):
+            raise ServerError("--http-port, --grpc-port and --metrics-port must differ")
+        for protocol, port in self.ports.items():
+            try:
+                socket.create_server((self.host, port)).close()
+            except OSError as error:
+                cause = str(error.strerror).partition(" (while")[0]
+                raise ServerError(
+                    f"can't listen on {self.host}:{port} ({cause}): "
+                    f"choose another --{protocol}-port or --host"
+                ) from None
+
+    def is_ready(self) -> bool:
+        models = (wire.STREAMING_MODEL, wire.UNARY_MODEL)
+        return all(self._get(self.http, f"/v2/models/{name}/ready") is not None for name in models)
+
+    def in_flight(self) -> int:
+        metrics = self._get(self.metrics, "/metrics") or ""
+        match = re.search(rf"^{IN_FLIGHT_METRIC}\S* (\d+)", metrics, re.MULTILINE)
+        return int(match[1]) if match else 0
+
+    def _get(self, port: int, path: str) -> str | None:
+        try:
+            with closing(HTTPConnection(self.local_host, port, timeout=10)) as connection:
+                connection.request("GET", path)
+                response = connection.getresponse()
+                return response.read().decode() if response.status == 200 else None
+        except (OSError, HTTPException):
+            return None

@@ -1,0 +1,64 @@
+import os
+import shutil
+
+import pytest
+
+from remask import Engine
+from remask.models import prepare
+from tests import tiny
+from tests.probe import probed_engine
+
+
+@pytest.fixture(scope="session", autouse=True)
+def remask_home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    os.environ["REMASK_HOME"] = str(home)
+    yield home
+    shutil.rmtree(home)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return tiny.write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_adapter(tmp_path_factory, tiny_model):
+    return tiny.write_adapter(tmp_path_factory.mktemp("adapter"), tiny_model)
+
+
+@pytest.fixture(scope="session")
+def tiny_bundle(tiny_model, tiny_adapter):
+    return prepare(tiny_model, adapter=tiny_adapter)
+
+
+@pytest.fixture(scope="session")
+def tiny_oracle(tiny_model):
+    return tiny.load_oracle(tiny_model)
+
+
+@pytest.fixture
+def probed(tiny_bundle):
+    """Makes an engine on the tiny model with the given limits, and gives its runtime too."""
+    engines = []
+
+    def make(**limits):
+        engine, runtime = probed_engine(tiny_bundle, **limits)
+        engines.append((engine, runtime))
+        return engine, runtime
+
+    yield make
+    for engine, runtime in engines:
+        runtime.may_run.set()
+        engine.close()
+
+
+@pytest.fixture
+def engine(probed):
+    return probed()[0]
+
+
+@pytest.fixture(scope="session")
+def default_engine():
+    with Engine.load() as engine:
+        yield engine

@@ -1,0 +1,96 @@
+import numpy as np
+import onnx
+import pytest
+
+from remask.decoding.passes import causal_pass
+from remask.engine.batching import pack
+from remask.models import prepare
+from remask.runtimes.onnx_cpu import OnnxCpuRuntime
+from remask_export.graph import GRAPH_FILE
+from tests import tiny
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+BODIES = {
+    "llama": ("Llama", {}),
+    "llama-tied": ("Llama", {"tie_word_embeddings": True, "num_key_value_heads": 6}),
+    "llama-biases": ("Llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama3-rope": ("Llama", {"rope_parameters": {"rope_theta": 500.0, **LLAMA3}}),
+    "linear-rope": ("Llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
+    "qwen2-sharded": ("Qwen2", {"shard_size": "30KB"}),
+    "qwen3": ("Qwen3", {"head_dim": 16}),
+    "qwen3-yarn": ("Qwen3", {"head_dim": 16, "rope_parameters": {"rope_theta": 1e3, **YARN}}),
+}
+
+
+def read_all(start, ids):
+    return causal_pass(start, ids, [0] * len(ids))
+
+
+@pytest.mark.parametrize(("body", "overrides"), BODIES.values(), ids=BODIES)
+def test_logits_match_transformers_in_a_padded_batch_over_a_cache(tmp_path, body, overrides):
+    model = tiny.write_checkpoint(tmp_path, body, **overrides)
+    runtime = OnnxCpuRuntime(prepare(model), rows=3, capacity=128, threads=1)
+    oracle = tiny.load_oracle(model)
+    long, short = tiny.random_ids(90, 1), tiny.random_ids(12, 2)
+
+    runtime.run(pack(1, [read_all(0, long[:80]), read_all(0, short[:9])]))
+    logits = runtime.run(pack(1, [read_all(80, long[80:]), read_all(9, short[9:])]))
+
+    expected = [tiny.oracle_logits(oracle, long)[80:], tiny.oracle_logits(oracle, short)[9:]]
+    np.testing.assert_allclose(logits, np.concatenate(expected), atol=2e-4)
+
+
+def test_the_adapter_and_the_masks_leave_the_text_alone(tiny_bundle, tiny_oracle):
+    runtime = OnnxCpuRuntime(tiny_bundle, rows=1, capacity=64, threads=1)
+    ids = tiny.random_ids(10)
+    logits = runtime.run(pack(0, [causal_pass(0, ids, [3, 1, 2])]))
+    np.testing.assert_allclose(logits[:3], tiny.oracle_logits(tiny_oracle, ids)[-3:], atol=2e-4)
+
+
+def test_a_block_of_masks_sees_only_the_text_before_it(tiny_bundle):
+    runtime = OnnxCpuRuntime(tiny_bundle, rows=1, capacity=64, threads=1)
+    ids = tiny.random_ids(10)
+    among_others = runtime.run(pack(0, [causal_pass(0, ids, [3, 2, 1])]))[6:8]
+    alone = runtime.run(pack(0, [causal_pass(0, ids[:-1], [2])]))[1:]
+    np.testing.assert_allclose(among_others, alone, atol=2e-4)
+
+
+def test_int8_is_close_and_independent_of_its_neighbours(tiny_model, tiny_oracle):
+    runtime = OnnxCpuRuntime(prepare(tiny_model, precision="int8"), 2, capacity=64, threads=1)
+    ids = tiny.random_ids(40)
+    one, other = (
+        runtime.run(pack(0, [read_all(0, ids), read_all(0, tiny.random_ids(40, seed))]))[:40]
+        for seed in (1, 2)
+    )
+    exact = tiny.oracle_logits(tiny_oracle, ids)
+    assert 0 < np.linalg.norm(one - exact) / np.linalg.norm(exact) < 0.05
+    np.testing.assert_array_equal(one, other)
+
+
+def test_the_graph_has_the_form_that_tensorrt_needs(tiny_bundle):
+    path = tiny_bundle.path / GRAPH_FILE
+    onnx.checker.check_model(path, full_check=True)
+    model = onnx.load(path, load_external_data=False)
+    graph = model.graph
+    inputs, outputs = ({value.name for value in side} for side in (graph.input, graph.output))
+    maker = {name: node for node in graph.node for name in node.output}
+
+    assert [(opset.domain, opset.version) for opset in model.opset_import] == [("", 24)]
+    assert model.ir_version == 11
+    assert inputs <= {name for node in graph.node for name in node.input}
+    attentions = [node for node in graph.node if node.op_type == "Attention"]
+    assert len(attentions) == tiny_bundle.architecture.layers
+    for node in attentions:
+        assert (len(node.input), len(node.output), len(node.attribute)) == (4, 1, 0)
+        for window in (maker[name] for name in node.input[1:3]):
+            write = maker[window.input[0]]
+            assert (window.op_type, write.op_type) == ("Slice", "TensorScatter")
+            assert write.input[0] in inputs
+            assert write.output[0] in outputs

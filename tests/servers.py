@@ -1,0 +1,73 @@
+"""Runs the real `remask serve` for tests."""
+
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import psutil
+
+from remask.serving.addresses import Addresses
+
+REMASK = str(Path(sys.executable).with_name("remask"))
+
+
+def free_addresses():
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
+        return Addresses("127.0.0.1", *(each.getsockname()[1] for each in sockets))
+
+
+def port_flags(addresses):
+    return [f"--{protocol}-port={port}" for protocol, port in addresses.ports.items()]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Server:
+    def __init__(self, process, addresses, output):
+        self.process, self.addresses, self._output = process, addresses, output
+        self.url, self.in_flight = addresses.url, addresses.in_flight
+
+    def output(self):
+        return self._output.read_text()
+
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+
+@contextmanager
+def serving(folder, *arguments, command=(REMASK,), **popen):
+    addresses, output = free_addresses(), folder / "serve.log"
+    with output.open("w") as log:
+        process = subprocess.Popen(
+            [*command, "serve", *map(str, arguments), *port_flags(addresses)],
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            **popen,
+        )
+    server = Server(process, addresses, output)
+    try:
+        wait_until(lambda: "Ready" in server.output() or process.poll() is not None, 240)
+        assert process.poll() is None, server.output()
+        yield server
+    finally:
+        process.terminate()
+        try:
+            process.wait(90)
+        finally:
+            process.kill()

@@ -1,0 +1,119 @@
+"""Starting and stopping `remask serve`."""
+
+import os
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import urllib3
+
+from remask.serving.installation import find_triton
+from remask_client import Client, Reply, Unavailable
+from tests.servers import REMASK, free_addresses, is_gone, port_flags, serving, wait_until
+
+SLOW = {"max_tokens": 120, "strategy": "autoregressive"}
+
+
+def fail_to_serve(*arguments):
+    result = subprocess.run([REMASK, "serve", *map(str, arguments)], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    return result.stderr
+
+
+def test_ctrl_c_finishes_what_is_in_flight_and_leaves_nothing(tmp_path):
+    regions = set(Path("/dev/shm").iterdir())
+    with (
+        serving(tmp_path, start_new_session=True) as server,
+        Client(server.url("grpc")) as grpc,
+        Client(server.url("http")) as http,
+        ThreadPoolExecutor() as pool,
+    ):
+        children = server.children()
+        listening = [c.laddr.ip for p in children for c in p.net_connections() if not c.raddr]
+        assert {ip.removeprefix("::ffff:") for ip in listening} == {"127.0.0.1"}
+        streams = [pool.submit(Reply.join, c.stream("1, 2, 3,", **SLOW)) for c in (grpc, http)]
+        route = f"{server.url('http')}/v2/models/generator_unary/generate"
+        body = {"text_input": "1, 2, 3,", "raw": True, **SLOW}
+        unary = pool.submit(urllib3.request, "POST", route, json=body, timeout=90)
+        wait_until(lambda: server.in_flight() == 3)
+
+        os.killpg(server.process.pid, signal.SIGINT)
+        wait_until(lambda: "Finishing" in server.output())
+        with pytest.raises(Unavailable, match="shutting down"):
+            grpc.generate("too late")
+
+        assert [stream.result().completion_tokens for stream in streams] == [120, 120]
+        assert unary.result().json()["completion_tokens"] == 120
+        assert server.process.wait(30) == 0
+    wait_until(lambda: all(map(is_gone, children)), 5)
+    assert set(Path("/dev/shm").iterdir()) <= regions
+
+
+def test_triton_does_not_outlive_a_killed_launcher(tmp_path, tiny_bundle):
+    with serving(tmp_path, tiny_bundle.path, env=os.environ | {"TMPDIR": str(tmp_path)}) as server:
+        children = server.children()
+        server.process.kill()
+        wait_until(lambda: all(map(is_gone, children)), 20)
+    (scratch,) = tmp_path.glob("remask-*")
+    for region in Path("/dev/shm").glob(f"{scratch.name}*"):
+        region.unlink()
+
+
+def test_the_launcher_ends_when_triton_does(tmp_path, tiny_bundle):
+    with serving(tmp_path, tiny_bundle.path) as server:
+        triton, *stubs = server.children()
+        triton.kill()
+        assert server.process.wait(20) == 1
+    assert "Triton ended with status -9" in server.output()
+    wait_until(lambda: all(map(is_gone, stubs)), 5)
+
+
+def test_a_busy_port_is_named():
+    addresses = free_addresses()
+    with socket.create_server(("127.0.0.1", addresses.grpc)):
+        error = fail_to_serve(*port_flags(addresses))
+    assert f":{addresses.grpc} (Address already in use): choose another --grpc-port" in error
+
+
+def test_a_model_that_fails_inside_triton_is_named(tmp_path, tiny_bundle):
+    bundle = shutil.copytree(tiny_bundle.path, tmp_path / "bundle")
+    graph = bundle / "denoiser.onnx"
+    graph.write_bytes(b"\xff" * graph.stat().st_size)
+    assert "ONNX Runtime can't load" in fail_to_serve(bundle, *port_flags(free_addresses()))
+
+
+def test_a_tritonserver_on_the_path_serves_without_the_wheel(tmp_path, tiny_bundle):
+    command, environment = find_triton(tmp_path)
+    libraries = shlex.quote(environment.get("LD_LIBRARY_PATH", ""))
+    script = tmp_path / "tritonserver"
+    script.write_text(f'#!/bin/sh\nLD_LIBRARY_PATH={libraries} exec {shlex.join(command)} "$@"\n')
+    script.chmod(0o755)
+    hide_wheel = "import sys, remask.cli; sys.modules['pytriton'] = None; remask.cli.main()"
+    launch = {
+        "command": [sys.executable, "-c", hide_wheel],
+        "env": os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"},
+    }
+    with serving(tmp_path, tiny_bundle.path, **launch) as server, Client(server.url("grpc")) as c:
+        assert c.generate([1, 2], max_tokens=5).completion_tokens == 5
+
+
+def test_the_wheel_holds_all_that_serving_needs(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=Path(__file__).parents[2], check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        sizes = {entry.filename: entry.file_size for entry in wheel.infolist()}
+    assert sizes["remask/adapters/smollm2-135m-instruct/adapter.safetensors"] < 10**7
+    assert sizes.keys() >= {
+        "remask/model_repository/generator/config.pbtxt",
+        "remask/model_repository/generator_unary/1/model.py",
+        "remask_client/client.py",
+        "remask_export/graph.py",
+    }

@@ -1,0 +1,53 @@
+import json
+
+import pytest
+
+from remask.text.prompt_file import read_prompts
+from remask_client import InvalidRequest
+
+PROMPTS = ["Café, s'il vous plaît", "[1, 2] 你好\u2028again"]
+ROWS = [{"prompt": prompt, "kind": "chat"} for prompt in PROMPTS]
+CHATS = [
+    {"messages": [{"role": "user", "content": p}, {"role": "assistant", "content": "an answer"}]}
+    for p in PROMPTS
+]
+
+
+def lines(rows):
+    return "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+
+
+FORMS = {
+    "plain.txt": "\n".join(PROMPTS),
+    "blank-rows.txt": "\n\n" + " \n\n".join(PROMPTS) + "\n\n",
+    "rows.jsonl": lines(ROWS),
+    "rows.txt": lines(ROWS),
+    "chats.jsonl": lines(CHATS),
+    "array.json": json.dumps(ROWS, indent=2),
+    "strings.json": json.dumps(PROMPTS),
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_same_prompts(tmp_path, name, newline, encoding):
+    (tmp_path / name).write_text(FORMS[name], encoding, newline=newline)
+    chats = [prompt.messages for prompt in read_prompts(tmp_path / name)]
+    assert chats == [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b'{"prompt": "a"}\n\n{"prompt": "b"\n', "line 3: not valid JSON"),
+        (b'{"prompt": "a"}\n{"text": "b"}', 'line 2: expected a "prompt"'),
+        (b'{"prompt": " "}', "line 1: the prompt is empty"),
+        (b"one\ncaf\xe9", "line 2: not UTF-8"),
+        (b"\n \n", "holds no prompts"),
+    ],
+)
+def test_a_bad_file_is_named_by_line(tmp_path, data, message):
+    (tmp_path / "prompts").write_bytes(data)
+    with pytest.raises(InvalidRequest, match=message):
+        read_prompts(tmp_path / "prompts")
