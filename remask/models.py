@@ -1,10 +1,17 @@
 """From what a user names (nothing, a hub id, a folder or a bundle) to a bundle."""
 
+import logging
+from functools import partial
 from pathlib import Path
 
-from remask_export import Adapter, Bundle, ModelError, Origin, export
+from remask.runtimes.machine import usable_memory
+from remask_export import PRECISIONS, Adapter, Bundle, ModelError, Origin, export
 from remask_export.adapter import ADAPTER_FILE
+from remask_export.families import CAUSAL
 from remask_export.files import home, slug
+from remask_export.recognition import Recognised
+
+log = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
@@ -38,24 +45,50 @@ def prepare(
     revision: str | None = None,
     precision: str | None = None,
     adapter: str | Path | bool = True,
+    family: str | None = None,
     output: Path | None = None,
+    must_fit: bool = False,
 ) -> Bundle:
-    """`adapter` is a path, True for the model's own if it has one, or False for none."""
+    """`adapter` is a path, True for the model's own if it has one, or False for none.
+
+    With `must_fit`, a model that this machine can't hold is refused before it is downloaded.
+    """
     model = model or DEFAULT_MODEL
     if Bundle.is_at(model):
         bundle = Bundle.open(model)
-        same_precision = precision in (None, bundle.recipe.precision)
-        if revision or output or adapter is not True or not same_precision:
+        agrees = precision in (None, bundle.recipe.precision) and family in (None, bundle.family)
+        if revision or output or adapter is not True or not agrees:
             raise ModelError(
                 f"{model} is a finished {bundle.recipe.precision} bundle: "
                 "to export with other options, name the checkpoint"
             )
-        return bundle
-    named = None if isinstance(adapter, bool) else Adapter.open(adapter)
-    return export(
-        model,
-        revision=pinned(model, revision),
-        precision=precision or "fp32",
-        adapter_for=find_adapter if adapter is True else lambda origin: named,
-        output=output,
-    )
+    else:
+        named = None if isinstance(adapter, bool) else Adapter.open(adapter)
+        precision = precision or "fp32"
+        bundle = export(
+            model,
+            revision=pinned(model, revision),
+            precision=precision,
+            family=family,
+            draft_lora=adapter is not False,
+            vet=partial(_check_fit, model, precision) if must_fit else lambda recognised: None,
+            adapter_for=find_adapter if adapter is True else lambda origin: named,
+            output=output,
+        )
+    if adapter is True and bundle.family == CAUSAL.name and not bundle.masks:
+        log.warning(
+            "This is an autoregressive model without an adapter, so it guesses only by copying. "
+            "`remask adapt %s` turns it into a denoiser.",
+            bundle.recipe.origin.model,
+        )
+    return bundle
+
+
+def _check_fit(model: str | Path, precision: str, recognised: Recognised) -> None:
+    needed = recognised.architecture.parameters * PRECISIONS[precision].bytes_a_weight
+    if needed > (memory := usable_memory()):
+        advice = "Try --precision int8, or" if precision == "fp32" else "Try"
+        raise ModelError(
+            f"not enough memory: {model} takes {needed / 1e9:.1f} GB in {precision}, "
+            f"of {memory / 1e9:.1f} GB. {advice} a smaller model"
+        )

@@ -1,6 +1,8 @@
 import os
 import shutil
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 
 from remask import Engine
@@ -42,8 +44,8 @@ def probed(tiny_bundle):
     """Makes an engine on the tiny model with the given limits, and gives its runtime too."""
     engines = []
 
-    def make(**limits):
-        engine, runtime = probed_engine(tiny_bundle, **limits)
+    def make(bundle=tiny_bundle, **limits):
+        engine, runtime = probed_engine(bundle, **limits)
         engines.append((engine, runtime))
         return engine, runtime
 
@@ -51,6 +53,26 @@ def probed(tiny_bundle):
     for engine, runtime in engines:
         runtime.may_run.set()
         engine.close()
+
+
+@pytest.fixture
+def fake_hub(monkeypatch):
+    """Makes a folder the hub's answer to every id. Gives the list of files that are asked for."""
+
+    def hold(folder):
+        asked = []
+
+        def download(name, revision, allow_patterns, **_):
+            assert revision == folder.name
+            asked.extend(allow_patterns)
+            return folder
+
+        info = SimpleNamespace(sha=folder.name)
+        monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: info)
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+        return asked
+
+    return hold
 
 
 @pytest.fixture

@@ -30,7 +30,11 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "seed": (int, 0, 2**64 - 1),
     "top_logprobs": (int, 0, 20),
     "block_size": (int, 1, 1024),
+    "sub_block_size": (int, 1, 1024),
+    "steps_per_block": (int, 1, 4096),
+    "steps": (int, 1, 4096),
     "threshold": (float, 0, 1),
+    "remask_threshold": (float, 0, 1),
     "width": (int, 1, 32),
     "timeout": (float, 0.001, 86400),
 }
@@ -42,6 +46,7 @@ class Request:
 
     prompt: str | Sequence[int] | None = None
     messages: Sequence[Message] | None = None
+    suffix: str | Sequence[int] | None = None
     max_tokens: int = 256
     temperature: float = 0.0
     top_k: int = 0
@@ -56,7 +61,11 @@ class Request:
     top_logprobs: int = 0
     strategy: str | None = None
     block_size: int | None = None
+    sub_block_size: int | None = None
+    steps_per_block: int | None = None
+    steps: int | None = None
     threshold: float | None = None
+    remask_threshold: float = 0.0
     width: int | None = None
     copy_guesses: bool = True
     diffusing: bool = False
@@ -78,6 +87,10 @@ class Request:
             value = getattr(self, field.name)
             if value is not None or field.default is not None:
                 object.__setattr__(self, field.name, _read(field.name, value))
+        if self.messages and self.suffix is not None:
+            raise InvalidRequest("a suffix goes with a prompt, not with messages")
+        if not (self.messages or self.prompt or self.suffix):
+            raise InvalidRequest("the prompt is empty")
 
 
 def read_messages(messages: Any) -> list[Message]:
@@ -95,11 +108,8 @@ def _read(name: str, value: Any) -> Any:
     match name:
         case "messages":
             return read_messages(value)
-        case "prompt":
-            prompt = _read_text(name, value) if isinstance(value, str) else _read_ids(name, value)
-            if not prompt:
-                raise InvalidRequest("the prompt is empty")
-            return prompt
+        case "prompt" | "suffix":
+            return _read_text(name, value) if isinstance(value, str) else _read_ids(name, value)
         case "stop":
             return _read_stops(value)
         case "stop_ids":
@@ -132,7 +142,7 @@ def _read_text(name: str, value: Any) -> str:
 def _read_ids(name: str, value: Any) -> tuple[int, ...]:
     ids = value.tolist() if isinstance(value, np.ndarray) else value
     if not isinstance(ids, list | tuple):
-        wanted = "a string or a list" if name == "prompt" else "a list"
+        wanted = "a list" if name == "stop_ids" else "a string or a list"
         raise InvalidRequest(f"{name} must be {wanted} of token ids, not {_brief(value)}")
     return tuple(_read_number(f"a token id in {name}", id_, int, 0, _INT32) for id_ in ids)
 

@@ -36,6 +36,8 @@ INPUTS = {
     "raw": Tensor("BOOL"),
     "messages": Tensor("BYTES"),
     "input_ids": Tensor("INT32", is_list=True),
+    "suffix": Tensor("BYTES"),
+    "suffix_ids": Tensor("INT32", is_list=True),
     "stream": Tensor("BOOL"),
     "max_tokens": Tensor("INT32"),
     "temperature": Tensor("FP32"),
@@ -51,7 +53,11 @@ INPUTS = {
     "top_logprobs": Tensor("INT32"),
     "strategy": Tensor("BYTES"),
     "block_size": Tensor("INT32"),
+    "sub_block_size": Tensor("INT32"),
+    "steps_per_block": Tensor("INT32"),
+    "steps": Tensor("INT32"),
     "threshold": Tensor("FP32"),
+    "remask_threshold": Tensor("FP32"),
     "width": Tensor("INT32"),
     "copy_guesses": Tensor("BOOL"),
     "diffusing": Tensor("BOOL"),
@@ -105,6 +111,8 @@ def encode_request(request: Request, stream: bool) -> dict[str, Any]:
         values |= {"text_input": prompt, "raw": True}
     else:
         values["input_ids"] = prompt
+    if not isinstance(values.get("suffix", ""), str):
+        values["suffix_ids"] = values.pop("suffix")
     return values | {"stream": stream}
 
 
@@ -116,12 +124,16 @@ def decode_request(values: Mapping[str, Any], can_chat: bool) -> tuple[Request, 
         raise InvalidRequest("stream and raw must be true or false")
     if len(options.keys() & {"text_input", "messages", "input_ids", "prompt"}) != 1:
         raise InvalidRequest("give exactly one of text_input, messages and input_ids")
+    if "suffix_ids" in options:
+        if "suffix" in options:
+            raise InvalidRequest("give suffix or suffix_ids, not both")
+        options["suffix"] = options.pop("suffix_ids")
     if "messages" in options:
         try:
             options["messages"] = json.loads(options["messages"])
         except (ValueError, TypeError, RecursionError) as error:
             raise InvalidRequest(f"messages is not valid JSON: {error}") from None
-    elif "text_input" in options and can_chat and not raw:
+    elif "text_input" in options and can_chat and not raw and "suffix" not in options:
         options["messages"] = [{"role": "user", "content": options.pop("text_input")}]
     elif "prompt" not in options:
         options["prompt"] = options.pop("text_input" if "text_input" in options else "input_ids")

@@ -57,6 +57,12 @@ class Architecture:
         }
 
     @property
+    def parameters(self) -> int:
+        """Those of the matrices, which are all but a few."""
+        layer = sum(outputs * inputs for outputs, inputs in self.projections.values())
+        return self.layers * layer + self.vocab * self.hidden * (1 if self.tied else 2)
+
+    @property
     def cache_values_per_token(self) -> int:
         return 2 * self.layers * self.kv_heads * self.head_dim
 

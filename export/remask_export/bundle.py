@@ -4,17 +4,18 @@ import json
 import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from filelock import FileLock
 
 from remask_export.adapter import Adapter
 from remask_export.architecture import Architecture
 from remask_export.checkpoint import Checkpoint, Origin
+from remask_export.draft_lora import read_draft_lora
 from remask_export.errors import ModelError
+from remask_export.families import Decoding
 from remask_export.files import read_json, read_text
 from remask_export.graph import GRAPH_FILE, WEIGHTS_FILE, write_graph
-from remask_export.linear import PRECISIONS
 from remask_export.vocabulary import Vocabulary
 
 FORMAT_VERSION = 1
@@ -30,10 +31,8 @@ class Recipe:
     origin: Origin
     precision: str
     adapter: str | None  # the digest of its file
-
-    def __post_init__(self) -> None:
-        if self.precision not in PRECISIONS:
-            raise ModelError(f"unknown precision {self.precision}: use {' or '.join(PRECISIONS)}")
+    named_family: str | None  # if the user named one
+    draft_lora: bool  # whether to include the checkpoint's own, should it have one
 
 
 @dataclass(frozen=True)
@@ -44,9 +43,10 @@ class Bundle:
     recipe: Recipe
     family: str
     architecture: Architecture
+    decoding: Decoding
     masks: int  # the most that the adapter fills in a block; 0 without one
     stop_ids: list[int]
-    named_tokens: dict[str, str]
+    template_variables: dict[str, Any]
 
     @staticmethod
     def is_at(path: str | Path) -> bool:
@@ -63,14 +63,16 @@ class Bundle:
             for name, size in manifest["files"].items():
                 if not (folder / name).is_file() or (folder / name).stat().st_size != size:
                     raise ModelError(f"{folder / name} is missing or cut short: export it again")
+            recipe, decoding = manifest["recipe"], manifest["decoding"]
             return cls(
                 folder,
-                Recipe(Origin(**manifest["origin"]), manifest["precision"], manifest["adapter"]),
+                Recipe(**recipe | {"origin": Origin(**recipe["origin"])}),
                 manifest["family"],
                 Architecture(**manifest["architecture"]),
+                Decoding(**decoding | {"strategies": tuple(decoding["strategies"])}),
                 manifest["masks"],
                 manifest["stop_ids"],
-                manifest["named_tokens"],
+                manifest["template_variables"],
             )
         except (KeyError, TypeError) as error:
             raise ModelError(f"{folder / MANIFEST_FILE} is no bundle's manifest: {error}") from None
@@ -80,8 +82,9 @@ class Bundle:
         return Vocabulary(
             read_text(self.path / _TOKENIZER_FILE),
             read_text(template) if template.exists() else None,
-            self.named_tokens,
+            self.template_variables,
             self.stop_ids,
+            self.decoding.mask_id,
         )
 
 
@@ -120,18 +123,21 @@ def _write_files(
 ) -> None:
     vocabulary = checkpoint.vocabulary
     tensors = adapter.read(checkpoint.architecture) if adapter else {}
+    if recipe.draft_lora and checkpoint.draft_lora:
+        tensors = read_draft_lora(checkpoint.draft_lora, checkpoint.family, checkpoint.architecture)
     write_graph(folder, checkpoint, tensors, recipe.precision)
     (folder / _TOKENIZER_FILE).write_text(vocabulary.tokenizer_json, encoding="utf-8")
     if vocabulary.chat_template:
         (folder / _TEMPLATE_FILE).write_text(vocabulary.chat_template, encoding="utf-8")
     manifest = {
         "format_version": FORMAT_VERSION,
-        **asdict(recipe),
+        "recipe": asdict(recipe),
         "family": checkpoint.family.name,
         "architecture": asdict(checkpoint.architecture),
+        "decoding": asdict(checkpoint.decoding),
         "masks": adapter.masks if adapter else 0,
         "stop_ids": vocabulary.stop_ids,
-        "named_tokens": vocabulary.named_tokens,
+        "template_variables": vocabulary.template_variables,
         "files": {path.name: path.stat().st_size for path in sorted(folder.iterdir())},
     }
     (folder / MANIFEST_FILE).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")

@@ -1,14 +1,15 @@
 """A checkpoint, from a folder or the hub. None of its code is run, and no pickle is read."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from remask_export.architecture import Architecture
 from remask_export.errors import ModelError
-from remask_export.families import Family, recognise
-from remask_export.files import read_json
+from remask_export.families import Decoding, Family
 from remask_export.hub import download
+from remask_export.recognition import Recognised, recognise
 from remask_export.vocabulary import Vocabulary
 from remask_export.weights import Weights
 
@@ -25,31 +26,57 @@ class Checkpoint:
     origin: Origin
     family: Family
     architecture: Architecture
+    decoding: Decoding  # the family's, with this checkpoint's block size and mask
     vocabulary: Vocabulary
     weights: Weights
+    draft_lora: Path | None
 
     @classmethod
-    def open(cls, model: str | Path, revision: str | None = None) -> "Checkpoint":
+    def open(
+        cls,
+        model: str | Path,
+        revision: str | None = None,
+        family: str | None = None,
+        vet: Callable[[Recognised], None] = lambda recognised: None,
+    ) -> "Checkpoint":
+        """`vet` can refuse the model, by raising, before any weights are downloaded."""
         folder = Path(model).expanduser()
+        name = str(folder.resolve()) if folder.is_dir() else str(model)
+
+        def inspect(small_files: Path) -> Recognised:
+            vet(recognised := recognise(small_files, name, family))
+            return recognised
+
         if folder.is_dir():
             if revision:
                 raise ModelError(f"a revision applies to a hub id, and {model} is a folder")
-            name, revision = str(folder.resolve()), _folder_revision(folder)
+            recognised = inspect(folder)
+            revision = _folder_revision(folder, recognised.family)
         elif folder.exists():
             raise ModelError(f"{model} is a file: name the folder that holds config.json")
         else:
-            folder = download(str(model), revision)
-            name, revision = str(model), folder.name
-        config = read_json(folder / "config.json")
-        family = recognise(config)
-        architecture = Architecture.from_config(config)
+            folder, recognised = download(name, revision, inspect)
+            revision = folder.name
+        return cls._read(folder, recognised, name, revision)
+
+    @classmethod
+    def _read(cls, folder: Path, recognised: Recognised, name: str, revision: str) -> "Checkpoint":
+        family, architecture, config = recognised
         weights = Weights(folder, family, architecture)
-        vocabulary = Vocabulary.from_checkpoint(folder, config)
+        vocabulary = Vocabulary.from_checkpoint(folder, recognised)
+        block_size = config.get("block_size") or family.decoding.block_size
+        decoding = replace(family.decoding, block_size=block_size, mask_id=vocabulary.mask_id)
+        lora = folder / family.draft_lora if family.draft_lora else None
         origin = Origin(name, revision, weights.fingerprint())
-        return cls(origin, family, architecture, vocabulary, weights)
+        lora = lora if lora and lora.is_dir() else None
+        return cls(origin, family, architecture, decoding, vocabulary, weights, lora)
 
 
-def _folder_revision(folder: Path) -> str:
-    files = sorted(path for path in folder.iterdir() if path.is_file())
+def _folder_revision(folder: Path, family: Family) -> str:
+    paths = [
+        *folder.iterdir(),
+        *(folder.glob(f"{family.draft_lora}/*") if family.draft_lora else ()),
+    ]
+    files = sorted(path for path in paths if path.is_file())
     state = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     return hashlib.sha256(repr(state).encode()).hexdigest()[:16]

@@ -1,42 +1,168 @@
 """The table of model families: everything that differs between checkpoints is data here."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
-from remask_export.errors import ModelError
+Tensors = Mapping[str, tuple[str, ...]]
 
-# Our name for a weight, and the tensors that are stacked to make it. `{}` is the layer.
-STANDARD_TENSORS = {
-    "embedding": ("model.embed_tokens",),
-    "norm": ("model.norm",),
-    "head": ("lm_head",),
-    "attention_norm": ("model.layers.{}.input_layernorm",),
-    "qkv": tuple(f"model.layers.{{}}.self_attn.{part}_proj" for part in "qkv"),
-    "q_norm": ("model.layers.{}.self_attn.q_norm",),
-    "k_norm": ("model.layers.{}.self_attn.k_norm",),
-    "out": ("model.layers.{}.self_attn.o_proj",),
-    "mlp_norm": ("model.layers.{}.post_attention_layernorm",),
-    "gate_up": ("model.layers.{}.mlp.gate_proj", "model.layers.{}.mlp.up_proj"),
-    "down": ("model.layers.{}.mlp.down_proj",),
-}
+
+@dataclass(frozen=True)
+class Decoding:
+    """How a family decodes, with its authors' defaults. A bundle's manifest has a copy."""
+
+    strategies: tuple[str, ...]  # the first is the default
+    # What settled text sees: earlier tokens, its own block as well, or the whole canvas.
+    attention: Literal["causal", "block", "full"]
+    # Blocks start where the prompt ends. Otherwise they are counted from position 0, and the
+    # prompt's tail shares the first block with the answer.
+    blocks_follow_prompt: bool = True
+    shifted: bool = False  # a mask's token is read from the output before it
+    seeded: bool = False  # a block's first token comes from the commit of the one before
+    whole_blocks: bool = True  # otherwise the last block ends at `max_tokens`
+    block_size: int = 32
+    sub_block_size: int | None = None
+    threshold: float = 0.9
+    mask_id: int | None = None  # None where an adapter supplies the masks
+
+
+def _standard_tensors(body: str = "model", head: str = "lm_head") -> Tensors:
+    """Our name for a weight, and the tensors that are stacked to make it. `{}` is the layer."""
+    attention, mlp = f"{body}.layers.{{}}.self_attn", f"{body}.layers.{{}}.mlp"
+    return {
+        "embedding": (f"{body}.embed_tokens",),
+        "norm": (f"{body}.norm",),
+        "head": (head,),
+        "attention_norm": (f"{body}.layers.{{}}.input_layernorm",),
+        "qkv": (f"{attention}.q_proj", f"{attention}.k_proj", f"{attention}.v_proj"),
+        "q_norm": (f"{attention}.q_norm",),
+        "k_norm": (f"{attention}.k_norm",),
+        "out": (f"{attention}.o_proj",),
+        "mlp_norm": (f"{body}.layers.{{}}.post_attention_layernorm",),
+        "gate_up": (f"{mlp}.gate_proj", f"{mlp}.up_proj"),
+        "down": (f"{mlp}.down_proj",),
+    }
 
 
 @dataclass(frozen=True)
 class Family:
     name: str
     architectures: tuple[str, ...]
-    tensors: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: STANDARD_TENSORS)
+    decoding: Decoding
+    name_hint: str = ""  # in the model's name, where families have the same files
+    tensors: Tensors = field(default_factory=_standard_tensors)
+    config_keys: Mapping[str, str] = field(default_factory=dict)  # the usual key: this family's
+    config_flags: Mapping[str, Any] = field(default_factory=dict)  # the only values that we build
+    mask_tokens: tuple[str, ...] = ()  # looked up if the config has no id, before `mask_id`
+    stop_tokens: tuple[str, ...] = ()  # besides the config's and the tokenizer's
+    trusts_generation_config: bool = True  # for more stop ids
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+    draft_lora: str | None = None  # a folder that the checkpoint may have
 
 
-FAMILIES = (Family("causal", ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")),)
+_BY_BLOCK = ("threshold", "low_confidence")
+_FULL = Decoding(("low_confidence", "threshold", "threshold_dual_cache", "entropy"), "full")
+_SDAR = Decoding(_BY_BLOCK, "block", blocks_follow_prompt=False, block_size=4, mask_id=151669)
+_A2D: dict[str, Any] = {
+    "architectures": ("A2DQwen3LMHeadModel", "A2DQwen2LMHeadModel"),
+    "mask_tokens": ("<|mask|>",),
+    "stop_tokens": ("<|im_end|>",),
+    "trusts_generation_config": False,
+    "template_options": {"enable_thinking": False},
+}
+_LLADA_BLOCK = "model.transformer.blocks.{}"
 
-
-def recognise(config: Mapping[str, Any]) -> Family:
-    """Go by `architectures`: several diffusion models give their parent's `model_type`."""
-    architecture = (config.get("architectures") or ["(none given)"])[0]
-    for family in FAMILIES:
-        if architecture in family.architectures:
-            return family
-    known = ", ".join(name for family in FAMILIES for name in family.architectures)
-    raise ModelError(f"unsupported architecture {architecture}; Remask runs {known}")
+CAUSAL = Family(
+    "causal",
+    ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"),
+    Decoding(("self_speculation", "autoregressive", "threshold"), "causal", shifted=True),
+)
+FAMILIES = (
+    CAUSAL,
+    Family(
+        "nemotron",
+        ("NemotronLabsDiffusionModel",),
+        Decoding(
+            ("self_speculation", "autoregressive", *_BY_BLOCK), "causal", seeded=True, mask_id=100
+        ),
+        tensors=_standard_tensors("encoder", "diffusion_head"),
+        config_flags={"sliding_window": None},
+        draft_lora="linear_spec_lora",
+    ),
+    Family(
+        "sdar",
+        ("SDARForCausalLM",),
+        _SDAR,
+        config_flags={"use_regular_causal": False},  # set by I-DLM, which borrows this class
+        mask_tokens=("<|MASK|>", "<MASK>"),
+        stop_tokens=("<|im_end|>",),
+    ),
+    Family(
+        "stable-diffcoder",
+        ("StableDiffcoderForCausalLM",),
+        replace(_SDAR, threshold=0.95, mask_id=5),
+    ),
+    Family(
+        "fast-dllm-v2",
+        ("Fast_dLLM_QwenForCausalLM",),
+        replace(_SDAR, shifted=True, seeded=True, block_size=32, sub_block_size=8, mask_id=151665),
+        config_keys={"block_size": "bd_size"},
+        mask_tokens=("|<MASK>|",),
+        trusts_generation_config=False,
+    ),
+    Family(
+        "a2d-bd3lm",
+        decoding=Decoding(("low_confidence", "threshold"), "block", whole_blocks=False),
+        name_hint="bd3lm",
+        **_A2D,
+    ),
+    Family("a2d-mdlm", decoding=_FULL, name_hint="mdlm", **_A2D),
+    Family(
+        "dream",
+        ("DreamModel",),
+        Decoding(
+            ("entropy", "low_confidence", "threshold", "threshold_dual_cache"), "full", shifted=True
+        ),
+        mask_tokens=("<|mask|>",),
+        stop_tokens=("<|im_end|>", "<|dlm_pad|>"),
+    ),
+    Family(
+        "llada",
+        ("LLaDAModelLM",),
+        _FULL,
+        tensors={
+            "embedding": ("model.transformer.wte",),
+            "norm": ("model.transformer.ln_f",),
+            "head": ("model.transformer.ff_out",),
+            "attention_norm": (f"{_LLADA_BLOCK}.attn_norm",),
+            "qkv": tuple(f"{_LLADA_BLOCK}.{part}_proj" for part in "qkv"),
+            "out": (f"{_LLADA_BLOCK}.attn_out",),
+            "mlp_norm": (f"{_LLADA_BLOCK}.ff_norm",),
+            "gate_up": (f"{_LLADA_BLOCK}.ff_proj", f"{_LLADA_BLOCK}.up_proj"),
+            "down": (f"{_LLADA_BLOCK}.ff_out",),
+        },
+        config_keys={
+            "hidden_size": "d_model",
+            "num_hidden_layers": "n_layers",
+            "num_attention_heads": "n_heads",
+            "num_key_value_heads": "n_kv_heads",
+            "intermediate_size": "mlp_hidden_size",
+            "vocab_size": "embedding_size",
+            "max_position_embeddings": "max_sequence_length",
+            "tie_word_embeddings": "weight_tying",
+            "hidden_act": "activation_type",
+        },
+        config_flags={
+            "block_type": "llama",
+            "layer_norm_type": "rms",
+            "rope": True,
+            "alibi": False,
+            "clip_qkv": None,
+            "attention_layer_norm": False,
+            "input_emb_norm": False,
+            "scale_logits": False,
+        },
+        mask_tokens=("<|mdm_mask|>",),
+        stop_tokens=("<|eot_id|>",),
+    ),
+)

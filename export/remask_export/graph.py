@@ -12,7 +12,7 @@ import onnx_ir as ir
 from remask_export.builder import Builder
 from remask_export.checkpoint import Checkpoint
 from remask_export.linear import PRECISIONS
-from remask_export.rope import rope_tables
+from remask_export.rope import query_gains, rope_tables
 
 GRAPH_FILE = "denoiser.onnx"
 WEIGHTS_FILE = "denoiser.weights"
@@ -46,7 +46,7 @@ class _Denoiser:
     ) -> None:
         self.g, self.adapter = g, adapter
         self.a, self.weights = checkpoint.architecture, checkpoint.weights
-        self.linear = PRECISIONS[precision]
+        self.linear = PRECISIONS[precision].linear
         self.ids = g.input("input_ids", _INT, _NEW)
         self.positions = g.input("positions", _INT, _NEW)
         self.write_index = g.input("write_index", _INT, ["batch"])
@@ -58,8 +58,7 @@ class _Denoiser:
         self.by_head = g.op(
             "Concat", g.op("Shape", self.ids), g.ints([-1, self.a.head_dim]), axis=0
         )
-        tables = rope_tables(self.a.rope, self.a.head_dim, self.a.max_positions + SPARE_POSITIONS)
-        self.rope = [g.weight(f"rope.{i}", table.shape, [table]) for i, table in enumerate(tables)]
+        self.query_rope, self.key_rope = self._rope()
         self.caches = iter(cache_names(self.a.layers))
         if "mask_embedding" in adapter:
             self.is_mask = self._column(g.input("is_mask", _BOOL, _NEW))
@@ -79,6 +78,17 @@ class _Denoiser:
         logits = self.linear(g, self.weights, self.weights.head, x, None)
         g.output(logits, "logits", _FLOAT, ["reads", self.a.vocab])
 
+    def _rope(self) -> tuple[list[ir.Value], list[ir.Value]]:
+        """The tables for queries and for keys. A gain on queries is folded into theirs."""
+        positions = self.a.max_positions + SPARE_POSITIONS
+        tables = rope_tables(self.a.rope, self.a.head_dim, positions)
+        keys = [self.g.weight(f"rope.{i}", t.shape, [t]) for i, t in enumerate(tables)]
+        if (gains := query_gains(self.a.rope, positions)) is None:
+            return keys, keys
+        return [
+            self.g.weight(f"rope.q{i}", t.shape, [t * gains]) for i, t in enumerate(tables)
+        ], keys
+
     def _visibility(self, pattern: ir.Value, window: ir.Value) -> ir.Value:
         """[batch, 1, new, attended]: open before the write index, then the pattern, then shut."""
         g = self.g
@@ -97,7 +107,8 @@ class _Denoiser:
         qkv = self._project(layer + "qkv", self._norm(layer + "attention_norm", x))
         heads = g.op("Transpose", g.op("Reshape", qkv, self.by_head), perm=[0, 2, 1, 3])
         q, k, v = g.split(heads, [a.heads, a.kv_heads, a.kv_heads], axis=1)
-        q, k = self._rotate(layer + "q_norm", q), self._rotate(layer + "k_norm", k)
+        q = self._rotate(layer + "q_norm", q, self.query_rope)
+        k = self._rotate(layer + "k_norm", k, self.key_rope)
         mixed = g.op("Attention", q, self._store(k), self._store(v), self.visibility)
         mixed = g.op("Transpose", mixed, perm=[0, 2, 1, 3])
         mixed = g.op("Reshape", mixed, g.ints([-1, a.heads * a.head_dim]))
@@ -110,10 +121,10 @@ class _Denoiser:
         inner = g.op("Mul", g.op("Mul", gate, g.op("Sigmoid", gate)), up)
         return self._project(layer + "down", inner, residual=x)
 
-    def _rotate(self, norm: str, heads: ir.Value) -> ir.Value:
+    def _rotate(self, norm: str, heads: ir.Value, tables: list[ir.Value]) -> ir.Value:
         if norm + ".weight" in self.weights:
             heads = self._norm(norm, heads)
-        return self.g.op("RotaryEmbedding", heads, *self.rope, self.positions)
+        return self.g.op("RotaryEmbedding", heads, *tables, self.positions)
 
     def _store(self, new: ir.Value) -> ir.Value:
         """Write to the next cache in place, and return the part of it that is attended to."""

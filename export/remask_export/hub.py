@@ -1,13 +1,12 @@
 """Downloads from the Hugging Face hub: settings first, and weights only if we can run them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from remask_export.architecture import Architecture
+from remask_export.draft_lora import CONFIG_FILE, TENSOR_FILE
 from remask_export.errors import ModelError
-from remask_export.families import recognise
-from remask_export.files import read_json
+from remask_export.recognition import LOOPED_MODEL_FILE, Recognised
 from remask_export.weights import INDEX_FILE, shard_names
 
 _TIMEOUT_SECONDS = 20
@@ -18,12 +17,18 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
     INDEX_FILE,
+    LOOPED_MODEL_FILE,
 ]
 
 
-def download(model: str, revision: str | None) -> Path:
-    """Return the snapshot's folder, which is named after its commit."""
+def download(
+    model: str, revision: str | None, inspect: Callable[[Path], Recognised]
+) -> tuple[Path, Recognised]:
+    """Return the snapshot's folder, which is named after its commit, and what `inspect` found."""
     # Imported here because a start from a cached bundle never needs it.
     import huggingface_hub as hub
 
@@ -33,9 +38,8 @@ def download(model: str, revision: str | None) -> Path:
             revision = hub.model_info(model, revision=revision, timeout=_TIMEOUT_SECONDS).sha
             offline = False
         except Exception:
-            if not isinstance(
-                hub.try_to_load_from_cache(model, "config.json", None, revision), str
-            ):
+            cached = hub.try_to_load_from_cache(model, "config.json", revision=revision)
+            if not isinstance(cached, str):
                 raise
             offline = True
 
@@ -47,10 +51,10 @@ def download(model: str, revision: str | None) -> Path:
             )
 
         folder = fetch(_SMALL_FILES)
-        config = read_json(folder / "config.json")
-        recognise(config)
-        Architecture.from_config(config)
-        return fetch(shard_names(folder))
+        recognised = inspect(folder)
+        lora = recognised.family.draft_lora
+        extras = [f"{lora}/{name}" for name in (CONFIG_FILE, TENSOR_FILE)] if lora else []
+        return fetch([*shard_names(folder), *extras]), recognised
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The matrix product `x Wᵀ + addend`, in each precision."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -54,4 +55,9 @@ def _int8(
     return y if addend is None else g.op("Add", y, addend)
 
 
-PRECISIONS: dict[str, Linear] = {"fp32": _fp32, "int8": _int8}
+class Precision(NamedTuple):
+    linear: Linear
+    bytes_a_weight: float
+
+
+PRECISIONS = {"fp32": Precision(_fp32, 4), "int8": Precision(_int8, 1 + 4 / _BLOCK)}

@@ -39,6 +39,14 @@ def rope_tables(rope: Rope, head_dim: int, positions: int) -> tuple[np.ndarray, 
     return np.cos(angles) * np.float32(gain), np.sin(angles) * np.float32(gain)
 
 
+def query_gains(rope: Rope, positions: int) -> np.ndarray | None:
+    """[positions, 1]: Ministral's factor on queries, which grows beyond the trained length."""
+    if not rope.get("llama_4_scaling_beta"):
+        return None
+    spans = np.arange(positions)[:, None] // rope["original_max_position_embeddings"]
+    return (1 + rope["llama_4_scaling_beta"] * np.log1p(spans)).astype(np.float32)
+
+
 def _llama3(rope: Rope, frequencies: np.ndarray) -> tuple[np.ndarray, float]:
     turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]

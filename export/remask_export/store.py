@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Callable
+from dataclasses import astuple
 from pathlib import Path
 
 from remask_export.adapter import Adapter
@@ -16,7 +17,10 @@ from remask_export.bundle import (
 )
 from remask_export.checkpoint import Checkpoint, Origin
 from remask_export.errors import ModelError
+from remask_export.families import CAUSAL
 from remask_export.files import home, read_json, slug
+from remask_export.linear import PRECISIONS
+from remask_export.recognition import Recognised
 
 log = logging.getLogger(__name__)
 
@@ -26,18 +30,24 @@ def export(
     *,
     revision: str | None = None,
     precision: str = "fp32",
+    family: str | None = None,
+    draft_lora: bool = True,
+    vet: Callable[[Recognised], None] = lambda recognised: None,
     adapter_for: Callable[[Origin], Adapter | None] = lambda origin: None,
     output: Path | None = None,
 ) -> Bundle:
     """Return the bundle of a hub id or a folder, from the cache or in `output`.
 
     A hub model that was exported before is found without the network. A `revision` that is a
-    branch or a tag is always looked up, which is the way to update.
+    branch or a tag is always looked up, which is the way to update. `vet` can refuse a model
+    before its weights are downloaded.
     """
+    if precision not in PRECISIONS:
+        raise ModelError(f"unknown precision {precision}: use {' or '.join(PRECISIONS)}")
 
     def recipe_for(origin: Origin) -> Recipe:
         adapter = adapter_for(origin)
-        return Recipe(origin, precision, adapter.digest() if adapter else None)
+        return Recipe(origin, precision, adapter.digest() if adapter else None, family, draft_lora)
 
     if output is not None:
         _check_replaceable(output := output.expanduser().resolve())
@@ -45,8 +55,10 @@ def export(
         if bundle := open_intact(_cached(recipe_for(known))):
             return bundle
         revision = known.revision
-    checkpoint = Checkpoint.open(model, revision)
+    checkpoint = Checkpoint.open(model, revision, family, vet)
     recipe = recipe_for(checkpoint.origin)
+    if recipe.adapter and checkpoint.family is not CAUSAL:
+        raise ModelError(f"{model} is a diffusion model already, and takes no adapter")
     folder = output or _cached(recipe)
     if not folder.exists():
         log.info("Exporting %s in %s", model, precision)
@@ -54,10 +66,8 @@ def export(
 
 
 def _cached(recipe: Recipe) -> Path:
-    origin = recipe.origin
-    parts = (FORMAT_VERSION, origin.model, origin.revision, recipe.adapter)
-    key = hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
-    return home() / "bundles" / f"{slug(origin.model)}-{recipe.precision}-{key}"
+    key = hashlib.sha256(repr((FORMAT_VERSION, astuple(recipe))).encode()).hexdigest()[:12]
+    return home() / "bundles" / f"{slug(recipe.origin.model)}-{recipe.precision}-{key}"
 
 
 def _last_exported(model: str, revision: str | None) -> Origin | None:

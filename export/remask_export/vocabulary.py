@@ -1,52 +1,77 @@
-"""A checkpoint's tokenizer, chat template and stop ids."""
+"""A checkpoint's tokenizer, chat template, and mask and stop ids."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from remask_export.errors import ModelError
+from remask_export.families import CAUSAL, Family
 from remask_export.files import read_json, read_text
+from remask_export.recognition import Recognised
+from remask_export.tokenizer import read_tokenizer
 
-_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "mask_token")
 
 
 @dataclass(frozen=True)
 class Vocabulary:
     tokenizer_json: str
     chat_template: str | None
-    named_tokens: dict[str, str]  # what a template knows as `bos_token` and so on
+    template_variables: dict[str, Any]  # `bos_token` and its like, and the family's options
     stop_ids: list[int]
+    mask_id: int | None = None
 
     @classmethod
-    def from_checkpoint(cls, folder: Path, config: Mapping[str, Any]) -> "Vocabulary":
+    def from_checkpoint(cls, folder: Path, recognised: Recognised) -> "Vocabulary":
+        family, architecture, config = recognised
         settings = {
             **read_json(folder / "special_tokens_map.json", required=False),
             **read_json(folder / "tokenizer_config.json", required=False),
         }
-        tokenizer = _read_tokenizer(folder)
+        tokenizer = read_tokenizer(folder, settings)
         named = {name: _spelling(settings[name]) for name in _NAMED_TOKENS if settings.get(name)}
-        # The id that ends a turn is often in just one of these three places.
-        generation = read_json(folder / "generation_config.json", required=False)
-        stop_ids = {
-            *_as_list(config.get("eos_token_id")),
-            *_as_list(generation.get("eos_token_id")),
-            *_as_list(tokenizer.token_to_id(named.get("eos_token", ""))),
-        }
-        return cls(tokenizer.to_str(), _read_template(folder, settings), named, sorted(stop_ids))
+
+        # The id that ends a turn is often in just one of these places.
+        stop_ids = _as_list(config.get("eos_token_id"))
+        stop_ids += _ids(tokenizer, named.get("eos_token", ""), *family.stop_tokens)
+        if family.trusts_generation_config:
+            generation = read_json(folder / "generation_config.json", required=False)
+            stop_ids += _as_list(generation.get("eos_token_id"))
+
+        mask_id = None
+        if family is not CAUSAL:
+            mask_id = _find_mask(tokenizer, family, config, named, architecture.vocab)
+        return cls(
+            tokenizer.to_str(),
+            _read_template(folder, settings),
+            {**named, **family.template_options},
+            sorted(set(stop_ids)),
+            mask_id,
+        )
 
 
-def _read_tokenizer(folder: Path) -> Tokenizer:
-    text = read_text(folder / "tokenizer.json")
-    try:
-        tokenizer = Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
-        raise ModelError(f"{folder / 'tokenizer.json'} is damaged: {error}") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
+def _find_mask(
+    tokenizer: Tokenizer,
+    family: Family,
+    config: Mapping[str, Any],
+    named: Mapping[str, str],
+    vocab: int,
+) -> int:
+    """The mask also becomes a special token, so that its spelling in a message stays text."""
+    candidates = [
+        *_as_list(config.get("mask_token_id")),
+        *_ids(tokenizer, *family.mask_tokens),
+        *_as_list(family.decoding.mask_id),
+        *_ids(tokenizer, named.get("mask_token", "")),
+    ]
+    if not candidates or not 0 <= candidates[0] < vocab:
+        raise ModelError(f"found no mask token for {family.name}: set mask_token_id in config.json")
+    if token := tokenizer.get_added_tokens_decoder().get(candidates[0]):
+        tokenizer.add_special_tokens([AddedToken(token.content, special=True, normalized=False)])
+    return candidates[0]
 
 
 def _read_template(folder: Path, settings: Mapping[str, Any]) -> str | None:
@@ -58,9 +83,13 @@ def _read_template(folder: Path, settings: Mapping[str, Any]) -> str | None:
     return template
 
 
+def _ids(tokenizer: Tokenizer, *spellings: str) -> list[int]:
+    return [id_ for id_ in map(tokenizer.token_to_id, spellings) if id_ is not None]
+
+
 def _spelling(token: str | Mapping[str, Any]) -> str:
     return token if isinstance(token, str) else token["content"]
 
 
 def _as_list(ids: int | list[int] | None) -> list[int]:
-    return [] if ids is None else [ids] if isinstance(ids, int) else ids
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)

@@ -1,6 +1,8 @@
 """A checkpoint's safetensors files, checked against its architecture and read piece by piece."""
 
 import hashlib
+import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,9 +17,11 @@ from remask_export.errors import ModelError
 from remask_export.families import Family
 from remask_export.files import read_json
 
+log = logging.getLogger(__name__)
+
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-_ROWS_A_PIECE = 4096
+_VALUES_A_PIECE = 1 << 22
 
 
 class _Stored(NamedTuple):
@@ -59,19 +63,23 @@ class Weights:
         unused = [n for n in self._stored if n not in claimed and not n.endswith(".inv_freq")]
         if unused:
             raise ModelError(f"the checkpoint has tensors that Remask can't use: {unused[:3]}")
+        self.head = "embedding.weight" if architecture.tied else "head.weight"
+        if architecture.tied and "head.weight" in self:
+            pairs = zip(self.pieces("head.weight"), self.pieces(self.head), strict=True)
+            if not all(np.array_equal(*pair) for pair in pairs):
+                log.warning("The stored head differs from the tied embedding, and is left out")
+            del self.shapes["head.weight"]
 
     def __contains__(self, name: str) -> bool:
         return name in self.shapes
 
-    @property
-    def head(self) -> str:
-        return "head.weight" if "head.weight" in self else "embedding.weight"
-
     def pieces(self, name: str) -> Iterator[np.ndarray]:
         """The weight in fp32, some rows at a time, so that memory use stays small."""
         for part in self._parts[name]:
-            for start in range(0, self._stored[part].shape[0], _ROWS_A_PIECE):
-                piece = self._rows(part, start, start + _ROWS_A_PIECE)
+            rows, *others = self._stored[part].shape
+            step = max(1, _VALUES_A_PIECE // math.prod(others))
+            for start in range(0, rows, step):
+                piece = self._rows(part, start, start + step)
                 if not np.isfinite(piece).all():
                     raise ModelError(f"tensor {part} holds NaN or infinity")
                 yield piece
@@ -146,5 +154,5 @@ def _expected(
     for index in (None, *range(a.layers)):
         prefix = "" if index is None else f"layers.{index}."
         for module, kind, dims, required in top if index is None else layer:
-            parts = [f"{part.format(index)}.{kind}" for part in family.tensors[module]]
+            parts = [f"{part.format(index)}.{kind}" for part in family.tensors.get(module, ())]
             yield f"{prefix}{module}.{kind}", parts, dims, required

@@ -16,6 +16,8 @@ from remask.cli import options
 from remask.models import adapter_home, pinned
 from remask.text.prompt_file import read_prompts
 from remask_export import Bundle, Checkpoint, ModelError
+from remask_export.families import CAUSAL
+from remask_export.recognition import Recognised
 
 _LOG_EVERY_SECONDS = 20
 
@@ -70,7 +72,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
-    checkpoint = Checkpoint.open(arguments.model, pinned(arguments.model, arguments.revision))
+    checkpoint = Checkpoint.open(
+        arguments.model, pinned(arguments.model, arguments.revision), vet=_require_causal
+    )
     folder = arguments.output or adapter_home(checkpoint.origin)
     seconds = 60 * arguments.minutes
     print(f"Working in {folder}. If this is stopped, the same command resumes.", flush=True)
@@ -87,6 +91,13 @@ def run(arguments: argparse.Namespace) -> None:
     print(write_card(report, _command(arguments)))
     flag = ["--adapter", str(folder)] if arguments.output else []
     print(f"Serve it with: {shlex.join(['remask', 'serve', arguments.model, *flag])}")
+
+
+def _require_causal(recognised: Recognised) -> None:
+    if recognised.family is not CAUSAL:
+        raise ModelError(
+            f"a {recognised.family.name} model is a denoiser already: serve it as it is"
+        )
 
 
 def _command(arguments: argparse.Namespace) -> str:

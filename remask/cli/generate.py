@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from remask.cli import display, options
-from remask.decoding.strategies import DEFAULT_THRESHOLD, STRATEGIES
+from remask.decoding.strategies import STRATEGIES
 from remask.engine import Engine
 from remask_client import Client, InvalidRequest, Request
 
@@ -21,8 +21,12 @@ _NUMBERS = {
     "presence_penalty": (float, "discourages tokens that the answer has"),
     "frequency_penalty": (float, "the same, by how often it has them"),
     "seed": (int, "the same seed gives the same text"),
-    "threshold": (float, f"the confidence that `threshold` trusts (default: {DEFAULT_THRESHOLD})"),
-    "block_size": (int, "masks in a block"),
+    "threshold": (float, "the confidence that `threshold` trusts"),
+    "remask_threshold": (float, "remask tokens revealed with less confidence, and try them again"),
+    "block_size": (int, "positions in a block"),
+    "sub_block_size": (int, "finish a block this many positions at a time"),
+    "steps_per_block": (int, "the most passes for a block (default: one a position)"),
+    "steps": (int, "the same, for the whole answer"),
     "width": (int, "the most positions in a checked pass (default: by measured cost)"),
     "timeout": (float, "give up after this many seconds"),
 }
@@ -36,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--system", metavar="TEXT", help="a system message")
     form.add_argument("--raw", action="store_true", help="continue PROMPT, with no chat template")
+    form.add_argument("--suffix", metavar="TEXT", help="fill in between PROMPT and this")
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--watch", action="store_true", help="show the masks filling in")
     output.add_argument("--json", action="store_true", help="print the whole reply, with logprobs")
@@ -71,10 +76,10 @@ def _request(arguments: argparse.Namespace) -> dict[str, Any]:
     if text == "-":
         text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
     system = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    request = {name: getattr(arguments, name) for name in (*_NUMBERS, "strategy", "stop")}
+    request = {name: getattr(arguments, name) for name in (*_NUMBERS, "strategy", "stop", "suffix")}
     request |= {"diffusing": arguments.watch, "logprobs": arguments.json}
     request["messages"] = [*system, {"role": "user", "content": text}]
-    return _as_raw(request) if arguments.raw else request
+    return _as_raw(request) if arguments.raw or arguments.suffix is not None else request
 
 
 def _as_raw(request: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from remask.engine import limits
 from remask.models import DEFAULT_MODEL
-from remask_export import PRECISIONS
+from remask_export import FAMILIES, PRECISIONS
 
 MODEL_HELP = f"a hub id, a checkpoint's folder or a bundle (default: {DEFAULT_MODEL})"
 REVISION_HELP = "a hub commit, branch or tag; a branch is looked up anew"
@@ -29,16 +29,25 @@ def add_bundle_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     group.add_argument("--precision", choices=PRECISIONS, help="default: fp32")
     group.add_argument("--revision", help=REVISION_HELP)
+    group.add_argument(
+        "--family",
+        choices=[family.name for family in FAMILIES],
+        metavar="NAME",
+        help="where the files don't say: %(choices)s",
+    )
     either = group.add_mutually_exclusive_group()
     either.add_argument(
         "--adapter", metavar="PATH", help="default: the one that was made for these weights"
     )
-    either.add_argument("--no-adapter", action="store_true", help="leave the adapter out")
+    either.add_argument(
+        "--no-adapter", action="store_true", help="leave out the adapter or draft LoRA"
+    )
 
 
 def bundle_options(arguments: argparse.Namespace) -> dict[str, Any]:
     adapter = arguments.adapter or not arguments.no_adapter
-    return {"precision": arguments.precision, "revision": arguments.revision, "adapter": adapter}
+    named = {name: getattr(arguments, name) for name in ("precision", "revision", "family")}
+    return named | {"adapter": adapter}
 
 
 def add_limit_flags(parser: argparse.ArgumentParser) -> None:

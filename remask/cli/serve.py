@@ -47,11 +47,9 @@ def run(arguments: argparse.Namespace) -> None:
     ports = arguments.http_port, arguments.grpc_port, arguments.metrics_port
     _on_stop_signals(signal.default_int_handler)
     with TritonServer(Addresses(arguments.host, *ports)) as server:
-        bundle = prepare(arguments.model, **options.bundle_options(arguments))
+        bundle = prepare(arguments.model, must_fit=True, **options.bundle_options(arguments))
         limits = Limits.plan(bundle, **options.limit_options(arguments))
         _say(f"Starting Triton with {bundle.recipe.origin.model} in {bundle.recipe.precision}")
-        if not bundle.masks:
-            _say("It has no adapter, so it only guesses by copying: `remask adapt` makes one.")
         server.start({"model": bundle.path, "precision": bundle.recipe.precision, **asdict(limits)})
 
         stops: list[int] = []

@@ -1,6 +1,7 @@
 """One request's text: the prompt, what has settled after it, and what is still in doubt."""
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,12 @@ from remask_client import Request, Span, Update
 from remask_client.reply import MASK_GLYPH, FinishReason
 
 
+class Token(NamedTuple):
+    id: int
+    logprob: float | None = None
+    top_logprobs: list[tuple[int, float]] | None = None
+
+
 class Canvas:
     def __init__(
         self,
@@ -19,11 +26,13 @@ class Canvas:
         max_tokens: int,
         stop_ids: Collection[int],
         codec: Codec,
+        suffix: Sequence[int] = (),
     ) -> None:
         self.request = request
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
-        self.cached = 0  # leading tokens whose keys and values are committed
+        self.suffix = list(suffix)
+        self.cached = 0  # cache slots in use: but for the dual cache, the leading tokens'
         self.reused = 0  # of those, the ones that an earlier request computed
         self.passes = 0
         self.draft: Sequence[int | None] = ()  # after the settled text: guesses, None for a mask
@@ -50,15 +59,27 @@ class Canvas:
     def uncached(self) -> list[int]:
         return self.tokens[self.cached :]
 
-    def settle(self, token: int, logits: np.ndarray) -> None:
-        """Append a token for good. `logits` are those that it was chosen from."""
-        if token in self._stop_ids:
+    def score(self, id_: int, logits: np.ndarray) -> Token:
+        """The token, with what the request wants to know of the logits that it came from."""
+        if not (self.request.logprobs or self.request.top_logprobs):
+            return Token(id_)
+        logprobs = log_softmax(logits)
+        count = min(self.request.top_logprobs, len(logprobs))
+        best = np.argpartition(logprobs, -count)[-count:].tolist() if count else []
+        top = sorted(((other, float(logprobs[other])) for other in best), key=lambda top: -top[1])
+        return Token(id_, float(logprobs[id_]), top)
+
+    def settle(self, token: Token) -> None:
+        """Append a token for good."""
+        if token.id in self._stop_ids:
             self._finish("stop")
             return
-        self.tokens.append(token)
-        if self.request.logprobs or self.request.top_logprobs:
-            self._record_logprobs(token, log_softmax(logits))
-        self._text += self._stream.push(token)
+        self.tokens.append(token.id)
+        if token.logprob is not None:
+            self._logprobs.append(token.logprob)
+        if token.top_logprobs:
+            self._top_logprobs.append(token.top_logprobs)
+        self._text += self._stream.push(token.id)
         if self._stream.stopped:
             self._finish("stop")
         elif not self.room:
@@ -89,12 +110,6 @@ class Canvas:
     def _finish(self, reason: FinishReason) -> None:
         self.finish_reason, self.draft = reason, ()
         self._text += self._stream.flush()
-
-    def _record_logprobs(self, token: int, logprobs: np.ndarray) -> None:
-        self._logprobs.append(float(logprobs[token]))
-        if count := min(self.request.top_logprobs, len(logprobs)):
-            best = sorted(np.argpartition(logprobs, -count)[-count:], key=lambda t: -logprobs[t])
-            self._top_logprobs.append([(int(t), float(logprobs[t])) for t in best])
 
     def _spans(self) -> list[Span]:
         spans = [Span(self._text, "settled")]

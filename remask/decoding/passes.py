@@ -2,11 +2,31 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 WIDEST_DRAFT = 32  # positions in a checked pass
+
+
+class Grid(NamedTuple):
+    """The blocks within which settled text sees ahead. They start at `offset`, `size` apart."""
+
+    size: int = 1
+    offset: int = 0
+
+    def index_of(self, positions: np.ndarray) -> np.ndarray:
+        return (positions - self.offset) // self.size
+
+    def floor(self, position: int) -> int:
+        """The start of the block that holds `position`."""
+        return max(position - (position - self.offset) % self.size, 0)
+
+    def next_start(self, position: int) -> int:
+        return position + self.size - (position - self.offset) % self.size
+
+
+CAUSAL_GRID = Grid()
 
 
 @dataclass(frozen=True)
@@ -35,8 +55,9 @@ class Pass:
     ids: Sequence[int]
     positions: Sequence[int]
     pattern: np.ndarray  # [new, new]: whether row i sees column j
-    is_mask: Sequence[bool]
     read: Sequence[int]
+    adapter_masks: int = 0  # trailing positions that take the adapter's mask embedding
+    gated: int = 0  # trailing positions at which the adapter's weights act
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -62,5 +83,19 @@ def causal_pass(start: int, tokens: Sequence[int], masks: Sequence[int] = (0,)) 
         pattern[at : at + width, at : at + width] = True
         positions += range(start + anchor + 1, start + anchor + 1 + width)
     ids = [*tokens, *[0] * sum(masks)]
-    is_mask = [index >= count for index in range(total)]
-    return Pass(start, ids, positions, pattern, is_mask, range(first_read, total))
+    return Pass(start, ids, positions, pattern, range(first_read, total), sum(masks), sum(masks))
+
+
+def block_pass(
+    start: int, tokens: Sequence[int], grid: Grid, block: Sequence[int], read: Sequence[int]
+) -> Pass:
+    """Settled `tokens`, which see as far as their block on `grid`, then an open `block`.
+
+    `read` counts from the open block's first position, so -1 is the last settled token.
+    """
+    count, total = len(tokens), len(tokens) + len(block)
+    blocks = grid.index_of(np.arange(start, start + total))
+    pattern = blocks[:, None] >= blocks
+    pattern[count:], pattern[:count, count:] = True, False
+    reads = [count + index for index in read]
+    return Pass(start, [*tokens, *block], range(start, start + total), pattern, reads)

@@ -15,10 +15,11 @@ _COLDEST = 1e-5  # any temperature below this is greedy
 
 
 class Sampler:
-    def __init__(self, request: Request, prompt_length: int) -> None:
-        self._request, self._prompt_length = request, prompt_length
+    def __init__(self, request: Request, prompt_length: int, mask_id: int | None = None) -> None:
+        self._request, self._prompt_length, self._mask_id = request, prompt_length, mask_id
         self._seed = secrets.randbits(64) if request.seed is None else request.seed
         self._noise: dict[int, np.ndarray] = {}
+        self._chance = np.random.default_rng(self._seed)
         self.is_greedy = request.temperature < _COLDEST
 
     def choose(self, logits: np.ndarray, tokens: Sequence[int]) -> int:
@@ -26,12 +27,28 @@ class Sampler:
         return int(self.scores(logits, tokens).argmax())
 
     def scores(self, logits: np.ndarray, tokens: Sequence[int]) -> np.ndarray:
-        request = self._request
-        logits = penalise(logits, tokens, self._prompt_length, request)
+        logits = self._process(logits, tokens)
         if self.is_greedy:
             return logits
-        kept = truncate(logits / np.float32(request.temperature), request.top_k, request.top_p)
-        return kept + self._gumbel(len(tokens) - self._prompt_length, len(logits))
+        return logits + self._gumbel(len(tokens) - self._prompt_length, len(logits))
+
+    def draw(self, logits: np.ndarray, tokens: Sequence[int]) -> int:
+        """A fresh draw each time, for unchecked strategies: a mask that stays is drawn again."""
+        logits = self._process(logits, tokens)
+        if self.is_greedy:
+            return int(logits.argmax())
+        totals = np.where(logits > -np.inf, softmax(logits), 0).cumsum(dtype=float)
+        return int(np.searchsorted(totals, self._chance.random() * totals[-1], side="right"))
+
+    def _process(self, logits: np.ndarray, tokens: Sequence[int]) -> np.ndarray:
+        request = self._request
+        logits = penalise(logits, tokens, self._prompt_length, request)
+        if self._mask_id is not None:
+            logits = logits.copy()
+            logits[self._mask_id] = -np.inf
+        if self.is_greedy:
+            return logits
+        return truncate(logits / np.float32(request.temperature), request.top_k, request.top_p)
 
     def _gumbel(self, n: int, size: int) -> np.ndarray:
         """Kept for a while: a guess that shares the noise of its check is right more often."""

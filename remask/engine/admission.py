@@ -9,6 +9,7 @@ from remask_client import Overloaded, Unavailable
 
 _MOST_WAITING = 4096  # a bound on memory, should the estimates be far too low
 _FIRST_ANSWER_LENGTH = 256.0
+_DECAY = 0.995
 
 
 class Admission:
@@ -16,8 +17,10 @@ class Admission:
         self._rows, self._max_wait = rows, max_wait
         self._per_prompt_token = costs.per_position
         self._per_answer_token = costs.of(rows) / rows
-        self._answer_length = _FIRST_ANSWER_LENGTH  # this and the next are running means
-        self._slowdown = 1.0
+        self._answer_length = _FIRST_ANSWER_LENGTH  # a running mean
+        # Recent seconds, as they were and as estimated. Their ratio corrects for the strategy,
+        # the length of contexts and the machine's other work.
+        self._taken = self._estimated = costs.of(rows)
         self._changed = threading.Condition()
         self._waiting: deque[Job] = deque()
         self._seated: list[Job] = []
@@ -68,15 +71,15 @@ class Admission:
 
     def record_full_step(self, seconds: float, prompt_tokens: int, answer_tokens: int) -> None:
         """Correct the estimates by a step in which every row was busy."""
-        if expected := self._work(prompt_tokens, answer_tokens):
-            self._slowdown += 0.02 * (seconds / expected - self._slowdown)
+        self._taken = _DECAY * self._taken + seconds
+        self._estimated = _DECAY * self._estimated + self._work(prompt_tokens, answer_tokens)
 
     def _estimate_wait(self) -> float:
         """A new job starts when all but `rows - 1` of those before it have ended."""
         ahead = [job.canvas for job in self.jobs() if not job.ended][self._rows - 1 :]
         prompts = sum(canvas.prompt_length for canvas in ahead)
         answers = sum(min(canvas.room, self._answer_length) for canvas in ahead)
-        return self._slowdown * self._work(prompts, answers)
+        return self._work(prompts, answers) * self._taken / self._estimated
 
     def _work(self, prompt_tokens: float, answer_tokens: float) -> float:
         return prompt_tokens * self._per_prompt_token + answer_tokens * self._per_answer_token

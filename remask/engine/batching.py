@@ -37,14 +37,16 @@ def pack(first_row: int, passes: Sequence[Pass]) -> Batch:
     width = max(map(len, passes))
     shape = (len(passes), width)
     ids, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
-    is_mask = np.zeros(shape, bool)
+    is_mask, gate = np.zeros(shape, bool), np.zeros(shape, bool)
     pattern = np.tile(np.eye(width, dtype=bool), (len(passes), 1, 1))
     read: list[int] = []
     for row, one in enumerate(passes):
         own = slice(len(one))
-        ids[row, own], positions[row, own], is_mask[row, own] = one.ids, one.positions, one.is_mask
+        ids[row, own], positions[row, own] = one.ids, one.positions
+        is_mask[row, len(one) - one.adapter_masks : len(one)] = True
+        gate[row, len(one) - one.gated : len(one)] = True
         pattern[row, own, own] = one.pattern
         read += (row * width + index for index in one.read)
     starts = np.array([one.start for one in passes], np.int64)
     reads = np.array(read, np.int64)
-    return Batch(first_row, ids, positions, starts, pattern, is_mask, gate=is_mask, read=reads)
+    return Batch(first_row, ids, positions, starts, pattern, is_mask, gate, reads)

@@ -6,11 +6,11 @@ from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any, Self, cast
 
-from remask.decoding.canvas import Canvas
 from remask.decoding.guessing import Odds
 from remask.decoding.strategies import start_decoder
 from remask.engine.admission import Admission
 from remask.engine.costs import Costs
+from remask.engine.intake import lay_canvas
 from remask.engine.job import Job
 from remask.engine.limits import Limits
 from remask.engine.loop import Loop
@@ -21,7 +21,7 @@ from remask.models import prepare
 from remask.runtimes.base import Runtime
 from remask.runtimes.onnx_cpu import OnnxCpuRuntime
 from remask.text.codec import Codec
-from remask_client import ContextLengthExceeded, InvalidRequest, Reply, Request, Update
+from remask_client import Reply, Request, Update
 from remask_export import Bundle
 
 
@@ -48,14 +48,22 @@ class Engine:
         precision: str | None = None,
         revision: str | None = None,
         adapter: str | Path | bool = True,
+        family: str | None = None,
         **limits: Any,
     ) -> Self:
         """Load a hub id, a folder or a bundle, exporting it if need be; or the default model.
 
         `adapter` is a path, True for the model's own if it has one, or False for none.
-        `limits` are the fields of `Limits`.
+        `family` is needed only where the files don't say. `limits` are the fields of `Limits`.
         """
-        bundle = prepare(model, revision=revision, precision=precision, adapter=adapter)
+        bundle = prepare(
+            model,
+            revision=revision,
+            precision=precision,
+            adapter=adapter,
+            family=family,
+            must_fit=True,
+        )
         plan = Limits.plan(bundle, **limits)
         runtime = OnnxCpuRuntime(bundle, plan.max_batch, plan.capacity, plan.threads)
         return cls(bundle, plan, runtime, Costs.measure(runtime))
@@ -72,10 +80,8 @@ class Engine:
 
     def submit(self, request: Request, on_post: Callable[[], None] | None = None) -> Job:
         """Queue a request without waiting. The loop calls `on_post` when the job has mail."""
-        prompt = self._encode(request)
-        max_tokens = min(request.max_tokens, self.limits.max_context - len(prompt))
-        canvas = Canvas(request, prompt, max_tokens, self.bundle.stop_ids, self.codec)
-        job = Job(canvas, start_decoder(canvas, self.bundle, self._odds), Mailbox(on_post))
+        canvas = lay_canvas(request, self.codec, self.bundle, self.limits.max_context)
+        job = Job(canvas, *start_decoder(canvas, self.bundle, self._odds), Mailbox(on_post))
         self._admission.add(job)
         return job
 
@@ -90,32 +96,6 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _encode(self, request: Request) -> list[int]:
-        context, vocab = self.limits.max_context, self.bundle.architecture.vocab
-        texts = [m["content"] for m in request.messages or ()]
-        size = len(request.prompt or ()) + sum(len(text) + 1 for text in texts)
-        # A text that can't fit, however it is tokenised, is refused without that work.
-        if size > context * self.codec.longest_token:
-            raise ContextLengthExceeded(
-                f"the prompt is far longer than the context of {context} tokens (see --max-context)"
-            )
-        if request.messages:
-            prompt = self.codec.encode_chat(request.messages)
-        elif isinstance(request.prompt, str):
-            prompt = self.codec.encode(request.prompt)
-        else:
-            prompt = list(request.prompt or ())
-        if not prompt:
-            raise InvalidRequest("the prompt is empty")
-        if len(prompt) >= context:
-            raise ContextLengthExceeded(
-                f"the prompt has {len(prompt)} tokens, and the context of {context} "
-                "must hold the answer too (see --max-context)"
-            )
-        if (largest := max([*prompt, *request.stop_ids])) >= vocab:
-            raise InvalidRequest(f"token id {largest} is outside the vocabulary of {vocab}")
-        return prompt
 
 
 def _follow(job: Job) -> Generator[Update | None, None, None]:

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from remask.decoding.canvas import Canvas
-from remask.decoding.passes import Decoder, Want
+from remask.decoding.passes import Decoder, Grid, Want
 from remask.engine.mailbox import Mailbox
 from remask_client import Cancelled, DeadlineExceeded, InternalError, RemaskError
 
@@ -16,8 +16,11 @@ log = logging.getLogger(__name__)
 class Job:
     """Any thread may read `mailbox` and call `cancel`. The rest belongs to the loop."""
 
-    def __init__(self, canvas: Canvas, decoder: Decoder, mailbox: Mailbox) -> None:
-        self.canvas, self.mailbox = canvas, mailbox
+    def __init__(
+        self, canvas: Canvas, decoder: Decoder, grid: Grid | None, mailbox: Mailbox
+    ) -> None:
+        """Jobs on one `grid` can share a cached prefix. Under full attention there is none."""
+        self.canvas, self.grid, self.mailbox = canvas, grid, mailbox
         self.wants: Want | None = None
         self.ended = False
         self.is_sound = True  # whether what it left in its cache row can be trusted

@@ -21,12 +21,15 @@ class Rows:
     def seat(self, job: Job) -> None:
         row, canvas = self._jobs.index(None), job.canvas
         self._jobs[row] = job
-        # The last token is always run, for its logits.
-        canvas.cached = canvas.reused = self._prefixes.restore(row, canvas.tokens[:-1])
+        if job.grid:
+            # The last token is always run, for its logits.
+            canvas.cached = self._prefixes.restore(row, canvas.tokens[:-1], job.grid)
+            canvas.reused = canvas.cached
         job.advance(None)
 
     def remember(self, row: int, job: Job) -> None:
-        self._prefixes.keep(row, job.canvas.tokens[: job.canvas.cached])
+        if job.grid:
+            self._prefixes.keep(row, job.canvas.tokens[: job.canvas.cached], job.grid)
 
     def release_ended(self) -> None:
         for row, job in self.occupied().items():

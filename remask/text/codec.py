@@ -18,7 +18,7 @@ class Codec:
         self._tokenizer = Tokenizer.from_str(vocabulary.tokenizer_json)
         self._template = None
         if vocabulary.chat_template:
-            self._template = ChatTemplate(vocabulary.chat_template, vocabulary.named_tokens)
+            self._template = ChatTemplate(vocabulary.chat_template, vocabulary.template_variables)
         added = self._tokenizer.get_added_tokens_decoder()
         self._special_ids = {token.content: id_ for id_, token in added.items() if token.special}
         spellings = sorted(self._special_ids, key=len, reverse=True)
@@ -32,6 +32,14 @@ class Codec:
     def encode(self, prompt: str) -> list[int]:
         """A raw prompt: special tokens' spellings are those tokens."""
         return self._tokenizer.encode(prompt).ids
+
+    def encode_suffix(self, suffix: str) -> list[int]:
+        return self._tokenizer.encode(suffix, add_special_tokens=False).ids
+
+    def start_of_text(self) -> list[int]:
+        """What stands in for an empty prompt."""
+        start = self._vocabulary.template_variables.get("bos_token") or ""
+        return self.encode_suffix(start)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=True)

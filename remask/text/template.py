@@ -1,6 +1,7 @@
 """Renders a checkpoint's chat template in a sandbox, in the dialect that checkpoints use."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -11,18 +12,21 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from remask_client.errors import InvalidRequest
 from remask_export import ModelError
 
+# These mark the assistant's text for training, and write nothing.
+_TRAINING_TAGS = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+
 
 class ChatTemplate:
-    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(
-            named_tokens, raise_exception=_refuse, strftime_now=lambda f: datetime.now().strftime(f)
+            variables, raise_exception=_refuse, strftime_now=lambda f: datetime.now().strftime(f)
         )
         try:
-            self._template = environment.from_string(source)
+            self._template = environment.from_string(_TRAINING_TAGS.sub(_as_if, source))
         except jinja2.TemplateError as error:
             raise ModelError(f"the checkpoint's chat template is invalid: {error}") from None
 
@@ -31,6 +35,10 @@ class ChatTemplate:
             return self._template.render(messages=messages, add_generation_prompt=True)
         except (jinja2.TemplateError, TypeError) as error:
             raise InvalidRequest(f"the chat template refused these messages: {error}") from None
+
+
+def _as_if(tag: re.Match[str]) -> str:
+    return tag[1] + ("endif" if tag[2] else "if true") + tag[3]
 
 
 def _refuse(message: str) -> NoReturn:

@@ -6,8 +6,8 @@ from scipy import special
 
 from remask.decoding.guessing import find_repeat
 from remask.decoding.layout import lay_out, rank_additions
-from remask.decoding.strategies import STRATEGIES
 from remask_client import Reply
+from remask_export.families import CAUSAL
 from tests import tiny
 
 PROMPT = tiny.random_ids(20)
@@ -43,7 +43,7 @@ def test_other_seeds_and_no_seed_give_other_texts(engine):
     assert len({tuple(reply.token_ids) for reply in replies}) == 4
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", CAUSAL.decoding.strategies)
 def test_max_tokens_is_exact_and_does_not_change_the_text(engine, strategy):
     options = {"strategy": strategy, "threshold": 0, "repetition_penalty": 0.3}
     longest = engine.generate(PROMPT, max_tokens=30, **options).token_ids
@@ -52,14 +52,14 @@ def test_max_tokens_is_exact_and_does_not_change_the_text(engine, strategy):
         assert (reply.token_ids, reply.finish_reason) == (longest[:count], "length")
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", CAUSAL.decoding.strategies)
 def test_an_answer_ends_where_the_context_does(probed, strategy):
     engine, _ = probed(max_context=1024)
     reply = engine.generate(tiny.random_ids(1015), strategy=strategy, threshold=0, width=32)
     assert (reply.completion_tokens, reply.finish_reason) == (9, "length")
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", CAUSAL.decoding.strategies)
 def test_stop_ids_and_strings_end_the_answer(engine, strategy):
     options = {"strategy": strategy, "threshold": 0, "max_tokens": 80}
     whole = engine.generate(PROMPT, **options)
@@ -93,7 +93,7 @@ def test_threshold_runs_from_every_guess_trusted_to_none(engine):
     assert engine.generate(PROMPT, threshold=0, block_size=1, **options).passes == 12
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", CAUSAL.decoding.strategies)
 def test_diffusing_shows_the_whole_canvas_at_each_pass(engine, strategy):
     options = {"strategy": strategy, "max_tokens": 40, "repetition_penalty": 0.5}
     frames = list(engine.stream(PROMPT, diffusing=True, **options))

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from remask.decoding.strategies import STRATEGIES
 from remask.engine.costs import Costs
 from remask_client import Reply
+from remask_export.families import CAUSAL
 from tests import tiny
 from tests.probe import FIXED_COSTS, start_together
 
@@ -15,7 +15,7 @@ def random_request(chance, context):
     return {
         "prompt": shared + own,
         "max_tokens": chance.randint(1, 80),
-        "strategy": chance.choice(STRATEGIES),
+        "strategy": chance.choice(CAUSAL.decoding.strategies),
         "threshold": 0.02,
         "temperature": chance.choice([0, 0.4]),
         "repetition_penalty": chance.choice([1, 0.5]),

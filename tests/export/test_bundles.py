@@ -1,9 +1,6 @@
-import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -13,6 +10,7 @@ from remask.models import prepare
 from remask_export import Bundle, ModelError
 from remask_export.graph import WEIGHTS_FILE
 from tests import tiny
+from tests.files import edit_json
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -20,10 +18,6 @@ UP = "model.layers.1.mlp.up_proj.weight"
 @pytest.fixture
 def model(tiny_model, tmp_path):
     return shutil.copytree(tiny_model, tmp_path / "model")
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def configure(**changes):
@@ -142,21 +136,8 @@ def test_an_adapter_of_another_shape_is_refused(tmp_path, tiny_adapter):
         prepare(other, adapter=tiny_adapter)
 
 
-@pytest.fixture
-def hub(monkeypatch, model):
-    """A hub that holds the tiny model. Gives the list of files that were asked for."""
-    asked = []
-
-    def download(name, revision, allow_patterns, **_):
-        asked.extend(allow_patterns)
-        return model
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: SimpleNamespace(sha="1"))
-    return asked
-
-
-def test_a_hub_model_starts_again_without_the_hub(hub, model):
+def test_a_hub_model_starts_again_without_the_hub(fake_hub, model):
+    hub = fake_hub(model)
     bundle = prepare("someone/tiny")
     hub.clear()
     shutil.rmtree(model)
@@ -164,7 +145,8 @@ def test_a_hub_model_starts_again_without_the_hub(hub, model):
     assert not hub
 
 
-def test_an_unsupported_model_is_refused_before_its_weights_download(hub, model):
+def test_an_unsupported_model_is_refused_before_its_weights_download(fake_hub, model):
+    hub = fake_hub(model)
     configure(architectures=["GPT2LMHeadModel"])(model)
     with pytest.raises(ModelError, match="unsupported architecture"):
         prepare("someone/other")

@@ -1,0 +1,108 @@
+"""Fills a window of masks by a rule, whatever kind of pass shows them to the model."""
+
+import math
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from remask.decoding.canvas import Canvas, Token
+from remask.decoding.passes import Decoder, Pass
+from remask.decoding.rules import Rule, confidence
+from remask.decoding.sampling import Sampler
+
+# Runs a pass, and returns the logits that predict the given positions.
+Look = Callable[[Sequence[int]], Generator[Pass, np.ndarray, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One request's settings, with its family's defaults filled in."""
+
+    rule: Rule
+    mask_id: int
+    block_size: int
+    sub_block_size: int
+    steps_per_block: int
+    remask_threshold: float
+
+
+class _Revealed(NamedTuple):
+    token: Token
+    doubt: float  # how far its confidence fell short, while it can still be remasked; or 0
+
+
+class Denoiser:
+    """Holds what is revealed but not settled. A mask is a gap here, never an id to compare with."""
+
+    def __init__(self, canvas: Canvas, sampler: Sampler, plan: Plan) -> None:
+        self._canvas, self._sampler, self._plan = canvas, sampler, plan
+        self._revealed: dict[int, _Revealed] = {}
+
+    def ids(self, positions: range) -> list[int]:
+        """The model's input at these positions."""
+        settled = self._canvas.tokens[positions.start : positions.stop]
+        rest = map(self._revealed.get, positions[len(settled) :])
+        return settled + [self._plan.mask_id if each is None else each.token.id for each in rest]
+
+    def fill(self, block: range, look: Look, shown: range) -> Decoder:
+        """Settle `block`, a sub-block at a time. `shown` is what a watcher sees of the canvas."""
+        plan = self._plan
+        for first in range(block.start, block.stop, plan.sub_block_size):
+            window = range(first, min(first + plan.sub_block_size, block.stop))
+            yield from self._round(window, len(window), plan.remask_threshold, look, shown)
+            if remasked := self._remask():
+                yield from self._round(window, remasked, 0, look, shown)
+
+    def _round(
+        self, window: range, positions: int, doubt_below: float, look: Look, shown: range
+    ) -> Decoder:
+        canvas, plan = self._canvas, self._plan
+        steps = math.ceil(plan.steps_per_block * positions / plan.block_size)
+        quotas = plan.rule.schedule(len(self._masks(window)), positions, steps)
+        while not canvas.finished and (masks := self._masks(window)):
+            self._show(shown)
+            logits = yield from look(masks)
+            canvas.passes += 1
+            known = canvas.tokens + [each.token.id for each in self._revealed.values()]
+            tokens = [self._sampler.draw(row, known) for row in logits]
+            ranks = list(map(plan.rule.rank, logits, tokens))
+            for index in plan.rule.reveal(ranks, next(quotas)):
+                token, row = tokens[index], logits[index]
+                doubt = max(doubt_below - confidence(row, token), 0) if doubt_below else 0
+                self._revealed[masks[index]] = _Revealed(canvas.score(token, row), doubt)
+            self._settle()
+
+    def _remask(self) -> int:
+        """Take back the most doubtful tokens, once. Some must stay, or nothing new is known."""
+        doubtful = [at for at, each in self._revealed.items() if each.doubt]
+        doubtful.sort(key=lambda at: -self._revealed[at].doubt)
+        remasked = set(doubtful[: max(1, self._plan.sub_block_size // 2)])
+        self._revealed = {
+            at: _Revealed(each.token, 0)
+            for at, each in self._revealed.items()
+            if at not in remasked
+        }
+        self._settle()
+        return len(remasked)
+
+    def _settle(self) -> None:
+        """A token is final, and a stop token ends the answer, once all to its left is final."""
+        canvas = self._canvas
+        while not canvas.finished:
+            following = self._revealed.get(len(canvas.tokens))
+            if following is None or following.doubt:
+                return
+            del self._revealed[len(canvas.tokens)]
+            canvas.settle(following.token)
+
+    def _masks(self, window: range) -> list[int]:
+        unsettled = range(max(window.start, len(self._canvas.tokens)), window.stop)
+        return [position for position in unsettled if position not in self._revealed]
+
+    def _show(self, shown: range) -> None:
+        canvas = self._canvas
+        if canvas.request.diffusing:
+            ahead = map(self._revealed.get, range(len(canvas.tokens), shown.stop)[: canvas.room])
+            canvas.draft = [None if each is None else each.token.id for each in ahead]

@@ -1,0 +1,78 @@
+"""Decoders for models with a mask token: block after block over a cache, or over a whole canvas."""
+
+from collections.abc import Generator, Sequence
+from functools import partial
+
+import numpy as np
+
+from remask.decoding.canvas import Canvas
+from remask.decoding.denoising import Denoiser, Plan
+from remask.decoding.passes import CAUSAL_GRID, Decoder, Grid, Pass, block_pass
+from remask.decoding.prefill import prefill
+from remask.decoding.sampling import Sampler
+from remask_export import Decoding
+
+_Logits = Generator[Pass, np.ndarray, np.ndarray]
+
+
+def grids(decoding: Decoding, block_size: int, prompt_length: int) -> tuple[Grid, Grid]:
+    """The grid of the blocks that are filled, and that on which settled text sees itself."""
+    blocks = Grid(block_size, prompt_length % block_size if decoding.blocks_follow_prompt else 0)
+    return blocks, CAUSAL_GRID if decoding.attention == "causal" else blocks
+
+
+def by_blocks(canvas: Canvas, sampler: Sampler, plan: Plan, decoding: Decoding) -> Decoder:
+    """The cache is exact. A finished block is committed in the next block's first pass."""
+    blocks, settled = grids(decoding, plan.block_size, canvas.prompt_length)
+    denoiser = Denoiser(canvas, sampler, plan)
+    end = len(canvas.tokens) + canvas.room
+
+    def look(block: range, masks: Sequence[int]) -> _Logits:
+        read = [position - block.start - decoding.shifted for position in masks]
+        uncommitted = canvas.tokens[canvas.cached : block.start]
+        logits = yield block_pass(canvas.cached, uncommitted, settled, denoiser.ids(block), read)
+        canvas.cached = block.start
+        return logits
+
+    yield from prefill(canvas, settled)
+    while not canvas.finished:
+        start = blocks.floor(len(canvas.tokens))
+        stop = start + plan.block_size
+        block = range(start, stop if decoding.whole_blocks else min(stop, end))
+        if decoding.seeded and start == len(canvas.tokens):
+            # The block needs the commit's output, so here the commit is a pass of its own.
+            canvas.draft = [None]
+            (logits,) = yield block_pass(canvas.cached, canvas.uncached, settled, [], read=[-1])
+            canvas.cached = start
+            canvas.passes += 1
+            canvas.settle(canvas.score(sampler.draw(logits, canvas.tokens), logits))
+        yield from denoiser.fill(block, partial(look, block), shown=block)
+
+
+def whole_canvas(
+    canvas: Canvas, sampler: Sampler, plan: Plan, decoding: Decoding, dual_cache: bool
+) -> Decoder:
+    """Every pass sees the prompt, all masks and the suffix, so no cache is exact.
+
+    With `dual_cache`, only a block's first pass feeds them all. Its later ones feed the block
+    alone, against the first one's keys and values. Those have their positions built in, so the
+    block is fed last, which makes all the rest a prefix of the cache.
+    """
+    denoiser = Denoiser(canvas, sampler, plan)
+    answer = range(len(canvas.tokens), len(canvas.tokens) + canvas.room)
+
+    def look(fed: range, masks: Sequence[int]) -> _Logits:
+        ids = denoiser.ids(range(answer.stop)) + canvas.suffix
+        others = [] if canvas.cached else [*range(fed.start), *range(fed.stop, len(ids))]
+        positions = [*others, *fed]
+        read = [len(others) + max(at - decoding.shifted, 0) - fed.start for at in masks]
+        pattern = np.ones((len(positions), len(positions)), bool)
+        logits = yield Pass(canvas.cached, [ids[at] for at in positions], positions, pattern, read)
+        canvas.cached = len(ids) - len(fed) if dual_cache else 0
+        return logits
+
+    for start in answer[:: plan.block_size]:
+        block = range(start, min(start + plan.block_size, answer.stop))
+        fed = range(max(start - decoding.shifted, 0), block.stop)
+        canvas.cached = 0
+        yield from denoiser.fill(block, partial(look, fed), shown=answer)

@@ -1,0 +1,17 @@
+"""Commits a prompt in chunks, between the passes of other requests."""
+
+from remask.decoding.canvas import Canvas
+from remask.decoding.passes import Backlog, Decoder, Grid, block_pass
+
+
+def prefill(canvas: Canvas, grid: Grid) -> Decoder:
+    """Commit whole blocks, until the rest of the prompt fits into the decoder's first pass."""
+    while True:
+        start, length = canvas.cached, len(canvas.tokens)
+        allowed = yield Backlog(length - start)
+        end = max(grid.floor(start + allowed), grid.next_start(start))
+        if start + allowed >= length or end >= length:
+            return
+        # Its last logits are read only so that a fault shows before the keys are trusted.
+        yield block_pass(start, canvas.tokens[start:end], grid, [], read=[-1])
+        canvas.cached = end
