@@ -1,0 +1,61 @@
+import pytest
+
+from remask_client import Client, Reply
+from remask_export import FAMILIES
+from tests.goldens import GOLDENS, ROOT, expected_of, request_of, result_of
+from tests.probe import start_together
+from tests.servers import serving
+
+each_family = pytest.mark.parametrize("family", GOLDENS)
+
+
+def test_every_family_has_a_golden():
+    """Of the two that don't, one has `transformers` as its oracle, and one runs SDAR's loop."""
+    assert {family.name for family in FAMILIES} - GOLDENS.keys() == {"causal", "stable-diffcoder"}
+
+
+@each_family
+def test_the_family_and_its_ids_are_read_from_the_files(golden_engine, family):
+    bundle, golden = golden_engine(family)[0].bundle, GOLDENS[family]
+    assert (bundle.family, bundle.decoding.mask_id) == (golden["family"], golden["mask_id"])
+    assert bundle.stop_ids == sorted(golden["stop_ids"])
+
+
+@each_family
+def test_each_case_alone(golden_engine, family):
+    engine, runtime = golden_engine(family, prefix_cache_mb=0)
+    for case in GOLDENS[family]["cases"]:
+        runtime.batches.clear()
+        assert result_of(engine.generate(**request_of(case))) == expected_of(case)
+        assert len(runtime.batches) <= case["passes"]
+
+
+@each_family
+def test_all_cases_at_once_and_again_from_cached_prefixes(golden_engine, family):
+    engine, runtime = golden_engine(family)
+    cases = GOLDENS[family]["cases"] * 2
+    streams = start_together(engine, runtime, map(request_of, cases))
+    assert [result_of(Reply.join(stream)) for stream in streams] == list(map(expected_of, cases))
+    assert max(len(batch.input_ids) for batch in runtime.batches) > 1
+
+
+@each_family
+def test_texts_and_chats_become_the_authors_prompts(golden_engine, family):
+    engine, _ = golden_engine(family)
+    for case in GOLDENS[family]["cases"]:
+        given = {"prompt": None if "messages" in case else case["prompt_text"]}
+        reply = engine.generate(**request_of(case, messages=case.get("messages"), **given))
+        assert reply.prompt_tokens == len(case["prompt_ids"])
+        assert result_of(reply) == expected_of(case)
+
+
+@each_family
+def test_through_triton(tmp_path, family):
+    with (
+        serving(tmp_path, ROOT / family, "--threads=1") as server,
+        Client(server.url("grpc")) as grpc,
+        Client(server.url("http")) as http,
+    ):
+        for index, case in enumerate(GOLDENS[family]["cases"]):
+            reply = (http if index % 2 else grpc).generate(**request_of(case))
+            assert result_of(reply) == expected_of(case)

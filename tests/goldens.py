@@ -1,0 +1,22 @@
+"""Tiny checkpoints in the published layouts, with what their authors' code made of them."""
+
+import json
+from pathlib import Path
+
+ROOT = Path(__file__).parent / "golden"
+GOLDENS = {
+    path.parent.name: json.loads(path.read_text()) for path in sorted(ROOT.glob("*/golden.json"))
+}
+
+
+def request_of(case, **changes):
+    request = {"prompt": case["prompt_ids"], "max_tokens": case["max_tokens"]}
+    return request | {"strategy": case["strategy"], **case["params"], **changes}
+
+
+def expected_of(case):
+    return case["output_ids"], case["output_text"], case["finish"]
+
+
+def result_of(reply):
+    return reply.token_ids, reply.text, reply.finish_reason
