@@ -1,0 +1,46 @@
+"""Runs `remask serve` on loopback for a benchmark."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from remask.serving.addresses import Addresses
+
+
+class Server(NamedTuple):
+    addresses: Addresses
+    launcher: psutil.Process
+
+    def resident_bytes(self) -> int:
+        """Pages that the processes share count once for each, so this errs on the high side."""
+        processes = [self.launcher, *self.launcher.children(recursive=True)]
+        return sum(process.memory_info().rss for process in processes)
+
+
+@contextmanager
+def serving(model: str | None) -> Iterator[Server]:
+    addresses = Addresses("127.0.0.1", 18000, 18001, 18002)
+    addresses.check_free()
+    command = [str(Path(sys.executable).with_name("remask")), "serve", *([model] if model else [])]
+    command += [f"--{protocol}-port={port}" for protocol, port in addresses.ports.items()]
+    began = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        try:
+            while not addresses.is_ready():
+                if process.poll() is not None:
+                    sys.exit("the server did not start")
+                time.sleep(0.05)
+            server, seconds = (
+                Server(addresses, psutil.Process(process.pid)),
+                time.perf_counter() - began,
+            )
+            print(f"ready in {seconds:.1f} s, in {server.resident_bytes() / 1e9:.2f} GB")
+            yield server
+        finally:
+            process.terminate()
