@@ -54,7 +54,8 @@ def write_adapter(folder, model, masks=3):
     chance = np.random.default_rng(0)
     shapes = adapter_shapes(checkpoint.architecture, rank=4)
     adapter = Adapter(folder / ADAPTER_FILE, checkpoint.origin, masks)
-    adapter.write({name: chance.normal(0, 0.1, shape) for name, shape in shapes.items()})
+    pairs = np.array([(first, chance.integers(256), 3) for first in range(0, 256, 2)])
+    adapter.write({name: chance.normal(0, 0.1, shape) for name, shape in shapes.items()}, pairs)
     return adapter.path
 
 

@@ -1,4 +1,4 @@
-"""The adapter's file format: a mask embedding and low-rank weights, in one safetensors file."""
+"""The adapter's file format: a mask embedding, low-rank weights and token pairs, as safetensors."""
 
 import hashlib
 import json
@@ -17,6 +17,7 @@ from remask_export.weights import open_safetensors
 
 ADAPTER_FILE = "adapter.safetensors"
 FORMAT_VERSION = 1
+PAIRS = "pairs"  # int32 rows of (token, next token, count), from the answers that it learned from
 
 
 @dataclass(frozen=True)
@@ -41,19 +42,27 @@ class Adapter:
             raise ModelError(f"{path} was written by a newer Remask: upgrade to open it")
         return cls(path, Origin(**header["base"]), header["masks"])
 
-    def write(self, tensors: dict[str, np.ndarray]) -> None:
+    def write(self, tensors: dict[str, np.ndarray], pairs: np.ndarray) -> None:
         header = {"format_version": FORMAT_VERSION, "base": asdict(self.base), "masks": self.masks}
         halved = {name: tensor.astype(ml_dtypes.bfloat16) for name, tensor in tensors.items()}
         with replacing(self.path) as partial:
-            save_file(halved, partial, metadata={"remask": json.dumps(header)})
+            save_file(
+                halved | {PAIRS: pairs.astype(np.int32)},
+                partial,
+                metadata={"remask": json.dumps(header)},
+            )
             partial.chmod(0o644)  # the library makes it private to its owner
 
     def digest(self) -> str:
         return hashlib.sha256(self.path.read_bytes()).hexdigest()[:16]
 
+    def pairs(self) -> np.ndarray:
+        with open_safetensors(self.path) as file:
+            return file.get_tensor(PAIRS)
+
     def read(self, architecture: Architecture) -> dict[str, np.ndarray]:
         with open_safetensors(self.path) as file:
-            names = file.keys()
+            names = set(file.keys()) - {PAIRS}
             tensors = {name: file.get_tensor(name).astype(np.float32) for name in names}
         rank = len(tensors.get("layers.0.qkv.a", ()))
         if {name: t.shape for name, t in tensors.items()} != adapter_shapes(architecture, rank):

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 from filelock import FileLock
 
 from remask_export.adapter import Adapter
@@ -22,6 +23,7 @@ FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 _TOKENIZER_FILE = "tokenizer.json"
 _TEMPLATE_FILE = "chat_template.jinja"
+_PAIRS_FILE = "pairs.npy"
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,14 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Bundle:
-    FILES: ClassVar = {MANIFEST_FILE, GRAPH_FILE, WEIGHTS_FILE, _TOKENIZER_FILE, _TEMPLATE_FILE}
+    FILES: ClassVar = {
+        MANIFEST_FILE,
+        GRAPH_FILE,
+        WEIGHTS_FILE,
+        _TOKENIZER_FILE,
+        _TEMPLATE_FILE,
+        _PAIRS_FILE,
+    }
 
     path: Path
     recipe: Recipe
@@ -76,6 +85,10 @@ class Bundle:
             )
         except (KeyError, TypeError) as error:
             raise ModelError(f"{folder / MANIFEST_FILE} is no bundle's manifest: {error}") from None
+
+    def pairs(self) -> np.ndarray:
+        """The adapter's counts of token pairs, or none."""
+        return np.load(self.path / _PAIRS_FILE) if self.masks else np.zeros((0, 3), np.int32)
 
     def vocabulary(self) -> Vocabulary:
         template = self.path / _TEMPLATE_FILE
@@ -129,6 +142,8 @@ def _write_files(
     (folder / _TOKENIZER_FILE).write_text(vocabulary.tokenizer_json, encoding="utf-8")
     if vocabulary.chat_template:
         (folder / _TEMPLATE_FILE).write_text(vocabulary.chat_template, encoding="utf-8")
+    if adapter:
+        np.save(folder / _PAIRS_FILE, adapter.pairs())
     manifest = {
         "format_version": FORMAT_VERSION,
         "recipe": asdict(recipe),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from remask.decoding.pairs import Pairs
 from remask.decoding.sampling import Sampler, softmax
 
 # The odds that we start from. Each is replaced by measurement as guesses are checked.
@@ -19,7 +20,7 @@ _HOPELESS = 0.03
 
 
 class Odds:
-    """How often each kind of guess has been right lately, over all requests of an engine."""
+    """How often each kind of guess has been right lately."""
 
     def __init__(self) -> None:
         self._tallies: dict[Hashable, tuple[float, float]] = {}
@@ -34,6 +35,13 @@ class Odds:
         self._tallies[kind] = right * keep + was_right, tried * keep + 1
 
 
+class Lore(NamedTuple):
+    """What all of an engine's guessers know."""
+
+    pairs: Pairs
+    odds: Odds
+
+
 class Guess(NamedTuple):
     odds: float  # of being right, if the guesses before it are
     token: int
@@ -41,8 +49,9 @@ class Guess(NamedTuple):
 
 
 class Guesser:
-    def __init__(self, sampler: Sampler, odds: Odds, masks: int, may_copy: bool) -> None:
-        self._sampler, self._odds, self._masks, self._may_copy = sampler, odds, masks, may_copy
+    def __init__(self, sampler: Sampler, lore: Lore, masks: int, may_copy: bool) -> None:
+        self._sampler, self._masks, self._may_copy = sampler, masks, may_copy
+        self._pairs, self._odds = lore
         self._text = ""  # a character for each token, so that `rfind` does the searching
         self._weighed: list[list[Guess]] = []  # for each guess, all that were considered
         self._hinted = 0  # how many of them had a mask to go by
@@ -83,25 +92,28 @@ class Guesser:
     def _candidates(
         self, tokens: list[int], text: str, hint: np.ndarray | None, slot: int
     ) -> list[Guess]:
-        """The mask's guess first, if there is one, and then the copied one, if it differs."""
+        """The adapter's guess and the copied one. With a hint, the adapter's comes first."""
         matched, copied = find_repeat(text) if self._may_copy else (0, None)
-        greedy = self._sampler.is_greedy
-        if hint is None:
-            kind = (greedy, matched, None, slot > 0)
-            odds = self._odds.of(kind, _MATCH_ODDS[matched])
-            return [] if copied is None else [Guess(odds, copied, kind)]
-        scores = self._sampler.scores(hint, tokens)
-        confidence = softmax(scores / _GREEDY_TEMPERATURE if greedy else scores)
-        filled = int(scores.argmax())
+        confidences = self._confidences(tokens, hint, copied)
         guesses = []
-        for token in dict.fromkeys([filled] if copied is None else [filled, copied]):
-            length, sure = matched * (token == copied), float(confidence[token])
-            # A mask doesn't see the token just before it, and often guesses that one instead.
-            stutters = token == tokens[-1]
-            evidence = (greedy, length, bisect_right(_CONFIDENCE_EDGES, sure), slot > 0, stutters)
+        for token, sure in confidences.items():
+            length, level = matched * (token == copied), bisect_right(_CONFIDENCE_EDGES, sure)
+            kind = (self._sampler.is_greedy, length, level, hint is None, slot > 0)
             prior = 1 - (1 - sure) * (1 - _MATCH_ODDS[length])
-            guesses.append(Guess(self._odds.of(evidence, prior), token, evidence))
+            guesses.append(Guess(self._odds.of(kind, prior), token, kind))
         return guesses
+
+    def _confidences(
+        self, tokens: list[int], hint: np.ndarray | None, copied: int | None
+    ) -> dict[int, float]:
+        """How sure the adapter is of its own guess, and of the copied one."""
+        others = [] if copied is None else [copied]
+        if hint is None:
+            follower = self._pairs.likeliest_after(tokens[-1])
+            return dict.fromkeys(others, 0.0) | dict([follower] if follower else [])
+        scores = self._sampler.scores(self._pairs.correct(hint, tokens[-1]), tokens)
+        confidence = softmax(scores / _GREEDY_TEMPERATURE if self._sampler.is_greedy else scores)
+        return {token: float(confidence[token]) for token in (int(scores.argmax()), *others)}
 
 
 def find_repeat(text: str) -> tuple[int, int | None]:

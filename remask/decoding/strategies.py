@@ -5,7 +5,7 @@ import math
 from remask.decoding import causal, masked
 from remask.decoding.canvas import Canvas
 from remask.decoding.denoising import Plan
-from remask.decoding.guessing import Guesser, Odds
+from remask.decoding.guessing import Guesser, Lore
 from remask.decoding.passes import CAUSAL_GRID, Decoder, Grid
 from remask.decoding.rules import Rule, certainty, confidence, even_schedule, time_schedule
 from remask.decoding.sampling import Sampler
@@ -16,7 +16,7 @@ from remask_export.graph import SPARE_POSITIONS
 STRATEGIES = tuple(dict.fromkeys(s for family in FAMILIES for s in family.decoding.strategies))
 
 
-def start_decoder(canvas: Canvas, bundle: Bundle, odds: Odds) -> tuple[Decoder, Grid | None]:
+def start_decoder(canvas: Canvas, bundle: Bundle, lore: Lore) -> tuple[Decoder, Grid | None]:
     """The decoder, and the grid of what it commits: None if nothing is worth keeping."""
     request, decoding = canvas.request, bundle.decoding
     strategy = decoding.strategies[0] if request.strategy is None else request.strategy
@@ -28,7 +28,7 @@ def start_decoder(canvas: Canvas, bundle: Bundle, odds: Odds) -> tuple[Decoder, 
     if strategy == "autoregressive":
         return causal.autoregressive(canvas, sampler), CAUSAL_GRID
     if decoding.mask_id is None:
-        return _adapted(canvas, sampler, strategy, bundle, odds), CAUSAL_GRID
+        return _adapted(canvas, sampler, strategy, bundle, lore), CAUSAL_GRID
 
     plan = _plan(canvas, strategy, decoding, decoding.mask_id)
     if decoding.attention == "full":
@@ -44,12 +44,12 @@ def start_decoder(canvas: Canvas, bundle: Bundle, odds: Odds) -> tuple[Decoder, 
 
 
 def _adapted(
-    canvas: Canvas, sampler: Sampler, strategy: str, bundle: Bundle, odds: Odds
+    canvas: Canvas, sampler: Sampler, strategy: str, bundle: Bundle, lore: Lore
 ) -> Decoder:
     request = canvas.request
     masks = min(request.block_size or bundle.masks, bundle.masks)
     if strategy == "self_speculation":
-        guesser = Guesser(sampler, odds, masks, request.copy_guesses)
+        guesser = Guesser(sampler, lore, masks, request.copy_guesses)
         return causal.self_speculation(canvas, sampler, guesser, request.width)
     if not masks:
         raise InvalidRequest("threshold needs an adapter: `remask adapt` makes one")

@@ -6,7 +6,8 @@ from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any, Self, cast
 
-from remask.decoding.guessing import Odds
+from remask.decoding.guessing import Lore, Odds
+from remask.decoding.pairs import Pairs
 from remask.decoding.strategies import start_decoder
 from remask.engine.admission import Admission
 from remask.engine.costs import Costs
@@ -31,7 +32,7 @@ class Engine:
     def __init__(self, bundle: Bundle, limits: Limits, runtime: Runtime, costs: Costs) -> None:
         self.bundle, self.limits = bundle, limits
         self.codec = Codec(bundle.vocabulary())
-        self._odds = Odds()
+        self._lore = Lore(Pairs(bundle.pairs()), Odds())
         bytes_a_token = runtime.save(0, 1).nbytes
         prefixes = PrefixStore(runtime, limits.prefix_cache_mb * 2**20, bytes_a_token)
         self._admission = Admission(costs, runtime.rows, limits.max_wait)
@@ -81,7 +82,7 @@ class Engine:
     def submit(self, request: Request, on_post: Callable[[], None] | None = None) -> Job:
         """Queue a request without waiting. The loop calls `on_post` when the job has mail."""
         canvas = lay_canvas(request, self.codec, self.bundle, self.limits.max_context)
-        job = Job(canvas, *start_decoder(canvas, self.bundle, self._odds), Mailbox(on_post))
+        job = Job(canvas, *start_decoder(canvas, self.bundle, self._lore), Mailbox(on_post))
         self._admission.add(job)
         return job
 

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from remask.text.codec import Codec
 from remask.text.prompt_file import Prompt
-from remask.training.corpus import ANSWER_TOKENS, Author, Example
+from remask.training.corpus import ANSWER_TOKENS, Author, Example, count_pairs
 from remask.training.network import Network, best_device
 from remask.training.trainer import Trainer
 from remask.training.workspace import Tally, Workspace
@@ -76,7 +76,8 @@ def adapt(
         tally = _train(trainer, training, work, seconds, progress)
         # Only now, so that a server never picks up a half-trained adapter.
         adapter = Adapter(folder / ADAPTER_FILE, checkpoint.origin, masks)
-        adapter.write({name: w.detach().cpu().numpy() for name, w in trainer.adapter.items()})
+        weights = {name: w.detach().cpu().numpy() for name, w in trainer.adapter.items()}
+        adapter.write(weights, count_pairs(training))
         progress(seconds, "measuring on held-out answers")
         return Report(adapter, len(training), len(held_out), tally, trainer.accuracy(held_out))
 

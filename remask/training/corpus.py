@@ -1,8 +1,12 @@
 """The model's own answers, to its own prompts or the user's, written a batch at a time."""
 
 import random
+from collections import Counter
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 from typing import NamedTuple
+
+import numpy as np
 
 from remask.text.codec import Codec
 from remask.training.network import Network
@@ -13,11 +17,18 @@ ANSWER_TOKENS = 160
 _PROMPT_TOKENS = 96
 _CACHE_BYTES = 2 << 30
 _MOST_ROWS = 192
+_MOST_PAIRS = 120_000
 
 
 class Example(NamedTuple):
     prompt: list[int]
     answer: list[int]
+
+
+def count_pairs(examples: Sequence[Example]) -> np.ndarray:
+    """Rows of (token, next token, count), for the commonest pairs in the answers."""
+    counts = Counter(pair for example in examples for pair in pairwise(example.answer))
+    return np.array([(*pair, count) for pair, count in counts.most_common(_MOST_PAIRS)])
 
 
 class Author:

@@ -6,6 +6,7 @@ from scipy import special
 
 from remask.decoding.guessing import find_repeat
 from remask.decoding.layout import lay_out, rank_additions
+from remask.decoding.pairs import Pairs
 from remask_client import Reply
 from remask_export.families import CAUSAL
 from tests import tiny
@@ -113,6 +114,15 @@ def test_a_copied_guess_follows_the_longest_and_latest_match():
     assert find_repeat("cX.cY,c") == (1, ord("Y"))
     assert find_repeat("abc") == (0, None)
     assert find_repeat("aaa") == (2, ord("a"))
+
+
+def test_pairs_settle_what_a_mask_could_not_know():
+    new, york, los, angeles, unseen = range(5)
+    pairs = Pairs(np.array([(los, angeles, 9), (new, los, 1), (new, york, 9)]))
+    undecided = np.float32([0, 2, 0, 2, 0])
+    assert [pairs.correct(undecided, first).argmax() for first in (new, los)] == [york, angeles]
+    assert pairs.likeliest_after(new)[0] == york
+    assert pairs.likeliest_after(unseen) is None
 
 
 def test_positions_go_where_they_win_most():
