@@ -14,8 +14,8 @@ Shape = Sequence[int | str]
 
 
 class Builder:
-    def __init__(self, weights_file: BinaryIO) -> None:
-        self._file = weights_file
+    def __init__(self, weights_file: BinaryIO, dtype: ir.DataType) -> None:
+        self._file, self.dtype = weights_file, dtype
         self._graph = ir.Graph([], [], nodes=[], opset_imports={"": _OPSET}, name="denoiser")
 
     def input(self, name: str, dtype: ir.DataType, shape: Shape) -> ir.Value:
@@ -41,8 +41,8 @@ class Builder:
     def ints(self, values: int | Sequence[int]) -> ir.Value:
         return self.constant(np.array(values, np.int64))
 
-    def constant(self, array: np.ndarray) -> ir.Value:
-        name = f"{array.dtype}:{array.tolist()}"
+    def constant(self, array: np.ndarray, name: str | None = None) -> ir.Value:
+        name = name or f"{array.dtype}:{array.tolist()}"
         known = self._graph.initializers.get(name)
         return self._register(ir.tensor(array, name=name)) if known is None else known
 
@@ -51,11 +51,12 @@ class Builder:
         name: str,
         shape: Sequence[int],
         pieces: Iterable[np.ndarray],
-        dtype: ir.DataType = ir.DataType.FLOAT,
+        dtype: ir.DataType | None = None,
     ) -> ir.Value:
         """A weight that is asked for twice is written once."""
         if name in self._graph.initializers:
             return self._graph.initializers[name]
+        dtype = dtype or self.dtype
         self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
         offset = self._file.tell()
         for piece in pieces:

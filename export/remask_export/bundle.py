@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import onnx_ir as ir
 from filelock import FileLock
 
 from remask_export.adapter import Adapter
@@ -25,6 +27,9 @@ _TOKENIZER_FILE = "tokenizer.json"
 _TEMPLATE_FILE = "chat_template.jinja"
 _PAIRS_FILE = "pairs.npy"
 
+# Runs the model, which this package can't, and gives each matrix's largest input, by weight.
+Calibrate = Callable[[], Mapping[str, float]]
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -34,7 +39,7 @@ class Recipe:
     precision: str
     adapter: str | None  # the digest of its file
     named_family: str | None  # if the user named one
-    draft_lora: bool  # whether to include the checkpoint's own, should it have one
+    wants_adapter: bool  # False leaves out even the checkpoint's own draft LoRA
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,15 @@ class Bundle:
         except (KeyError, TypeError) as error:
             raise ModelError(f"{folder / MANIFEST_FILE} is no bundle's manifest: {error}") from None
 
+    def weights(self) -> Iterator[tuple[str, np.ndarray]]:
+        """The graph's weights and scales by name, one at a time."""
+        for name, value in ir.load(self.path / GRAPH_FILE).graph.initializers.items():
+            if (tensor := value.const_value) is not None and ":" not in name:  # not a mere constant
+                array = tensor.numpy().copy()
+                if isinstance(tensor, ir.ExternalTensor):
+                    tensor.release()
+                yield name, array
+
     def pairs(self) -> np.ndarray:
         """The adapter's counts of token pairs, or none."""
         return np.load(self.path / _PAIRS_FILE) if self.masks else np.zeros((0, 3), np.int32)
@@ -102,7 +116,11 @@ class Bundle:
 
 
 def write_bundle(
-    folder: Path, recipe: Recipe, checkpoint: Checkpoint, adapter: Adapter | None
+    folder: Path,
+    recipe: Recipe,
+    checkpoint: Checkpoint,
+    adapter: Adapter | None,
+    calibrate: Calibrate,
 ) -> Bundle:
     """Write under a lock, and move into place when whole. A bundle of that recipe is kept."""
     staging = folder.with_name(f".{folder.name}.partial")
@@ -113,7 +131,7 @@ def write_bundle(
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir()
             try:
-                _write_files(staging, recipe, checkpoint, adapter)
+                _write_files(staging, recipe, checkpoint, adapter, calibrate)
                 if folder.exists():
                     shutil.rmtree(folder)
                 staging.rename(folder)
@@ -132,13 +150,18 @@ def open_intact(folder: Path) -> Bundle | None:
 
 
 def _write_files(
-    folder: Path, recipe: Recipe, checkpoint: Checkpoint, adapter: Adapter | None
+    folder: Path,
+    recipe: Recipe,
+    checkpoint: Checkpoint,
+    adapter: Adapter | None,
+    calibrate: Calibrate,
 ) -> None:
     vocabulary = checkpoint.vocabulary
     tensors = adapter.read(checkpoint.architecture) if adapter else {}
-    if recipe.draft_lora and checkpoint.draft_lora:
+    if recipe.wants_adapter and checkpoint.draft_lora:
         tensors = read_draft_lora(checkpoint.draft_lora, checkpoint.family, checkpoint.architecture)
-    write_graph(folder, checkpoint, tensors, recipe.precision)
+    peaks = calibrate() if recipe.precision == "fp8" else {}
+    write_graph(folder, checkpoint, tensors, recipe.precision, peaks)
     (folder / _TOKENIZER_FILE).write_text(vocabulary.tokenizer_json, encoding="utf-8")
     if vocabulary.chat_template:
         (folder / _TEMPLATE_FILE).write_text(vocabulary.chat_template, encoding="utf-8")

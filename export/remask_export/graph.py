@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from remask_export.architecture import Architecture
 from remask_export.builder import Builder
 from remask_export.checkpoint import Checkpoint
-from remask_export.linear import PRECISIONS
+from remask_export.linear import PRECISIONS, Linear
 from remask_export.rope import query_gains, rope_tables
 
 GRAPH_FILE = "denoiser.onnx"
@@ -20,7 +21,6 @@ SPARE_POSITIONS = 64  # past the end of the context, for masks and padding
 
 _FLOAT, _INT, _BOOL = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL
 _NEW = ("batch", "new")
-_HIDDEN_SCORE = -1e30  # finite, so that no softmax can give NaN
 
 
 def cache_names(layers: int) -> list[tuple[str, str]]:
@@ -29,12 +29,27 @@ def cache_names(layers: int) -> list[tuple[str, str]]:
     return [(name, f"{name}.updated") for name in names]
 
 
+def rope_weights(a: Architecture) -> dict[str, np.ndarray]:
+    """Cosines and sines. Where queries have a gain, it is folded into a pair of their own."""
+    positions = a.max_positions + SPARE_POSITIONS
+    tables = rope_tables(a.rope, a.head_dim, positions)
+    weights = {f"rope.{index}": table for index, table in enumerate(tables)}
+    if (gains := query_gains(a.rope, positions)) is not None:
+        weights |= {f"rope.q{index}": table * gains for index, table in enumerate(tables)}
+    return weights
+
+
 def write_graph(
-    folder: Path, checkpoint: Checkpoint, adapter: Mapping[str, np.ndarray], precision: str
+    folder: Path,
+    checkpoint: Checkpoint,
+    adapter: Mapping[str, np.ndarray],
+    precision: str,
+    peaks: Mapping[str, float],
 ) -> None:
     with (folder / WEIGHTS_FILE).open("wb") as file:
-        builder = Builder(file)
-        _Denoiser(builder, checkpoint, adapter, precision).build()
+        builder = Builder(file, PRECISIONS[precision].dtype)
+        linear = Linear(builder, checkpoint.weights, precision, peaks)
+        _Denoiser(builder, checkpoint, adapter, linear).build()
     builder.save(folder / GRAPH_FILE)
 
 
@@ -42,11 +57,11 @@ class _Denoiser:
     """Hidden states are [batch * new, hidden] throughout, so that sums fold into products."""
 
     def __init__(
-        self, g: Builder, checkpoint: Checkpoint, adapter: Mapping[str, np.ndarray], precision: str
+        self, g: Builder, checkpoint: Checkpoint, adapter: Mapping[str, np.ndarray], linear: Linear
     ) -> None:
         self.g, self.adapter = g, adapter
         self.a, self.weights = checkpoint.architecture, checkpoint.weights
-        self.linear = PRECISIONS[precision].linear
+        self.linear = linear
         self.ids = g.input("input_ids", _INT, _NEW)
         self.positions = g.input("positions", _INT, _NEW)
         self.write_index = g.input("write_index", _INT, ["batch"])
@@ -58,12 +73,15 @@ class _Denoiser:
         self.by_head = g.op(
             "Concat", g.op("Shape", self.ids), g.ints([-1, self.a.head_dim]), axis=0
         )
-        self.query_rope, self.key_rope = self._rope()
+        rope = [
+            g.weight(name, table.shape, [table]) for name, table in rope_weights(self.a).items()
+        ]
+        self.key_rope, self.query_rope = rope[:2], rope[-2:]
         self.caches = iter(cache_names(self.a.layers))
         if "mask_embedding" in adapter:
             self.is_mask = self._column(g.input("is_mask", _BOOL, _NEW))
         if adapter:
-            self.gate = g.op("Cast", self._column(g.input("gate", _BOOL, _NEW)), to=_FLOAT)
+            self.gate = g.op("Cast", self._column(g.input("gate", _BOOL, _NEW)), to=g.dtype)
 
     def build(self) -> None:
         g = self.g
@@ -75,24 +93,17 @@ class _Denoiser:
             layer = f"layers.{index}."
             x = self._feed_forward(layer, self._attention(layer, x))
         x = self._norm("norm", g.op("Gather", x, self.read))
-        logits = self.linear(g, self.weights, self.weights.head, x, None)
+        logits = self.linear(self.weights.head, x)
+        if g.dtype != _FLOAT:
+            logits = g.op("Cast", logits, to=_FLOAT)
         g.output(logits, "logits", _FLOAT, ["reads", self.a.vocab])
-
-    def _rope(self) -> tuple[list[ir.Value], list[ir.Value]]:
-        """The tables for queries and for keys. A gain on queries is folded into theirs."""
-        positions = self.a.max_positions + SPARE_POSITIONS
-        tables = rope_tables(self.a.rope, self.a.head_dim, positions)
-        keys = [self.g.weight(f"rope.{i}", t.shape, [t]) for i, t in enumerate(tables)]
-        if (gains := query_gains(self.a.rope, positions)) is None:
-            return keys, keys
-        return [
-            self.g.weight(f"rope.q{i}", t.shape, [t * gains]) for i, t in enumerate(tables)
-        ], keys
 
     def _visibility(self, pattern: ir.Value, window: ir.Value) -> ir.Value:
         """[batch, 1, new, attended]: open before the write index, then the pattern, then shut."""
         g = self.g
-        seen, hidden = (g.constant(np.array(score, np.float32)) for score in (0, _HIDDEN_SCORE))
+        # Finite, so that no softmax can give NaN, and with room for a score to be added.
+        lowest = -3e4 if g.dtype == ir.DataType.FLOAT16 else -1e30
+        seen, hidden = (g.constant(np.array(score, g.dtype.numpy())) for score in (0, lowest))
         scores = g.op("Where", pattern, seen, hidden)
         scores = g.op("Pad", scores, g.ints([0, 0, 1, 0, 0, 0]), seen)
         scores = g.op("Pad", scores, g.ints([0, 0, 0, 0, 0, 1]), hidden)
@@ -131,8 +142,10 @@ class _Denoiser:
         g = self.g
         name, updated_name = next(self.caches)
         shape: list[int | str] = ["batch", self.a.kv_heads, "capacity", self.a.head_dim]
-        updated = g.op("TensorScatter", g.input(name, _FLOAT, shape), new, self.write_index, axis=2)
-        g.output(updated, updated_name, _FLOAT, shape)
+        updated = g.op(
+            "TensorScatter", g.input(name, g.dtype, shape), new, self.write_index, axis=2
+        )
+        g.output(updated, updated_name, g.dtype, shape)
         return g.op("Slice", updated, g.ints([0]), self.attended, g.ints([2]))
 
     def _project(self, name: str, x: ir.Value, residual: ir.Value | None = None) -> ir.Value:
@@ -140,7 +153,7 @@ class _Denoiser:
         if name + ".bias" in self.weights:
             bias = self._weight(name + ".bias")
             addend = bias if residual is None else g.op("Add", residual, bias)
-        y = self.linear(g, self.weights, name + ".weight", x, addend)
+        y = self.linear(name + ".weight", x, addend)
         if name + ".a" not in self.adapter:
             return y
         low = g.op("Gemm", x, self._adapter_weight(name + ".a"), transB=1)

@@ -11,6 +11,7 @@ from remask_export.bundle import (
     FORMAT_VERSION,
     MANIFEST_FILE,
     Bundle,
+    Calibrate,
     Recipe,
     open_intact,
     write_bundle,
@@ -31,10 +32,11 @@ def export(
     revision: str | None = None,
     precision: str = "fp32",
     family: str | None = None,
-    draft_lora: bool = True,
+    wants_adapter: bool = True,
     vet: Callable[[Recognised], None] = lambda recognised: None,
     adapter_for: Callable[[Origin], Adapter | None] = lambda origin: None,
     output: Path | None = None,
+    calibrate: Calibrate | None = None,
 ) -> Bundle:
     """Return the bundle of a hub id or a folder, from the cache or in `output`.
 
@@ -44,10 +46,14 @@ def export(
     """
     if precision not in PRECISIONS:
         raise ModelError(f"unknown precision {precision}: use {' or '.join(PRECISIONS)}")
+    if precision == "fp8" and calibrate is None:
+        raise ModelError("fp8 needs calibration: use `remask export`")
 
     def recipe_for(origin: Origin) -> Recipe:
         adapter = adapter_for(origin)
-        return Recipe(origin, precision, adapter.digest() if adapter else None, family, draft_lora)
+        return Recipe(
+            origin, precision, adapter.digest() if adapter else None, family, wants_adapter
+        )
 
     if output is not None:
         _check_replaceable(output := output.expanduser().resolve())
@@ -62,7 +68,9 @@ def export(
     folder = output or _cached(recipe)
     if not folder.exists():
         log.info("Exporting %s in %s", model, precision)
-    return write_bundle(folder, recipe, checkpoint, adapter_for(checkpoint.origin))
+    return write_bundle(
+        folder, recipe, checkpoint, adapter_for(checkpoint.origin), calibrate or dict
+    )
 
 
 def _cached(recipe: Recipe) -> Path:
