@@ -1,0 +1,83 @@
+"""Engines under `REMASK_HOME`, named after all that they depend on: a stale one is never found."""
+
+import hashlib
+import logging
+import platform
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from remask_build.compiler import BuildError, compile_bundle
+from remask_build.profiles import Profiles
+from remask_export import Bundle
+from remask_export.files import home, slug
+from remask_export.graph import GRAPH_FILE
+
+log = logging.getLogger(__name__)
+
+_PROGRESS_EVERY_SECONDS = 5
+
+
+def ensure_engine(
+    trt: Any,
+    bundle: Bundle,
+    profiles: Profiles,
+    gpu: str,
+    accept: Callable[[Path], None],
+    rebuild: bool = False,
+) -> Path:
+    """The engine's file, built if need be. `accept` rejects a new one by raising `BuildError`.
+
+    A rejection is remembered, so that each start doesn't spend minutes on the same result.
+    """
+    machine = (trt.__version__, gpu, platform.machine())
+    graph = hashlib.sha256((bundle.path / GRAPH_FILE).read_bytes()).hexdigest()
+    # The graph holds no weights, so the recipe stands for them.
+    key = _digest(machine, graph, bundle.recipe, profiles)
+    folder = home() / "engines"
+    path = folder / f"{slug(bundle.recipe.origin.model)}-{bundle.recipe.precision}-{key}.engine"
+    partial, verdict = path.with_suffix(".partial"), path.with_suffix(".rejected")
+    with FileLock(folder / "lock"):  # one build at a time: they share the timing cache and the GPU
+        if path.exists() and not rebuild:
+            return path
+        if verdict.exists() and not rebuild:
+            raise BuildError(f"{verdict.read_text('utf-8')} (`remask build --rebuild` tries again)")
+        log.info("Building a TensorRT engine for %s, which can take minutes", gpu)
+        try:
+            timings = folder / f"timings-{_digest(machine)}"
+            report = compile_bundle(
+                trt, bundle, profiles, partial, timing_cache=timings, progress=_now_and_then()
+            )
+            attention = "fused" if report.fused_attention else "unfused, which is slower"
+            log.info(
+                "Scratch memory: %d MiB. Attention is %s", report.scratch_bytes >> 20, attention
+            )
+            try:
+                accept(partial)
+            except BuildError as error:
+                verdict.write_text(str(error), "utf-8")
+                path.unlink(missing_ok=True)
+                raise
+            verdict.unlink(missing_ok=True)
+            return partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _now_and_then() -> Callable[[str], None]:
+    shown = -float("inf")
+
+    def show(status: str) -> None:
+        nonlocal shown
+        if time.monotonic() - shown > _PROGRESS_EVERY_SECONDS:
+            shown = time.monotonic()
+            log.info("%s", status)
+
+    return show
