@@ -4,9 +4,9 @@ import logging
 from functools import partial
 from pathlib import Path
 
-from remask.runtimes.machine import usable_memory
 from remask_export import PRECISIONS, Adapter, Bundle, ModelError, Origin, export
 from remask_export.adapter import ADAPTER_FILE
+from remask_export.bundle import Calibrate
 from remask_export.families import CAUSAL
 from remask_export.files import home, slug
 from remask_export.recognition import Recognised
@@ -47,11 +47,12 @@ def prepare(
     adapter: str | Path | bool = True,
     family: str | None = None,
     output: Path | None = None,
-    must_fit: bool = False,
+    memory: int | None = None,
+    calibrate: Calibrate | None = None,
 ) -> Bundle:
     """`adapter` is a path, True for the model's own if it has one, or False for none.
 
-    With `must_fit`, a model that this machine can't hold is refused before it is downloaded.
+    A model that wouldn't fit in `memory` bytes is refused before it is downloaded.
     """
     model = model or DEFAULT_MODEL
     if Bundle.is_at(model):
@@ -70,23 +71,29 @@ def prepare(
             revision=pinned(model, revision),
             precision=precision,
             family=family,
-            draft_lora=adapter is not False,
-            vet=partial(_check_fit, model, precision) if must_fit else lambda recognised: None,
+            wants_adapter=adapter is not False,
+            vet=partial(_check_fit, model, precision, memory),
+            calibrate=calibrate,
             adapter_for=find_adapter if adapter is True else lambda origin: named,
             output=output,
         )
-    if adapter is True and bundle.family == CAUSAL.name and not bundle.masks:
+    return bundle
+
+
+def mention_adapt(bundle: Bundle) -> None:
+    if bundle.family == CAUSAL.name and not bundle.masks and bundle.recipe.wants_adapter:
         log.warning(
             "This is an autoregressive model without an adapter, so it guesses only by copying. "
             "`remask adapt %s` turns it into a denoiser.",
             bundle.recipe.origin.model,
         )
-    return bundle
 
 
-def _check_fit(model: str | Path, precision: str, recognised: Recognised) -> None:
+def _check_fit(
+    model: str | Path, precision: str, memory: int | None, recognised: Recognised
+) -> None:
     needed = recognised.architecture.parameters * PRECISIONS[precision].bytes_a_weight
-    if needed > (memory := usable_memory()):
+    if memory is not None and needed > memory:
         advice = "Try --precision int8, or" if precision == "fp32" else "Try"
         raise ModelError(
             f"not enough memory: {model} takes {needed / 1e9:.1f} GB in {precision}, "

@@ -5,10 +5,11 @@ import threading
 from remask import Engine
 from remask.engine import Limits
 from remask.engine.costs import Costs
+from remask.runtimes.base import Extent
 from remask.runtimes.onnx_cpu import OnnxCpuRuntime
 
 # Wide passes are nearly free, so batches and guesses are as wide as they can be.
-FIXED_COSTS = Costs({1: 0.020, 32: 0.040})
+FIXED_COSTS = Costs({1: 0.020, 32: 0.040}, 256)
 
 
 class ProbedRuntime(OnnxCpuRuntime):
@@ -26,9 +27,13 @@ class ProbedRuntime(OnnxCpuRuntime):
         return super().run(batch)
 
 
+def cpu_runtime(bundle, rows):
+    return OnnxCpuRuntime(bundle, Extent(rows, 128, 256, 128), threads=1)
+
+
 def probed_engine(bundle, **limits):
     plan = Limits.plan(bundle, threads=1, **limits)
-    runtime = ProbedRuntime(bundle, plan.max_batch, plan.capacity, plan.threads)
+    runtime = ProbedRuntime(bundle, plan.extent(bundle, 256), plan.threads)
     return Engine(bundle, plan, runtime, FIXED_COSTS), runtime
 
 

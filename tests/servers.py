@@ -51,7 +51,7 @@ class Server:
 
 
 @contextmanager
-def serving(folder, *arguments, command=(REMASK,), **popen):
+def serving(folder, *arguments, command=(REMASK,), seconds=240, **popen):
     addresses, output = free_addresses(), folder / "serve.log"
     with output.open("w") as log:
         process = subprocess.Popen(
@@ -62,7 +62,7 @@ def serving(folder, *arguments, command=(REMASK,), **popen):
         )
     server = Server(process, addresses, output)
     try:
-        wait_until(lambda: "Ready" in server.output() or process.poll() is not None, 240)
+        wait_until(lambda: "Ready" in server.output() or process.poll() is not None, seconds)
         assert process.poll() is None, server.output()
         yield server
     finally:

@@ -1,18 +1,25 @@
 """The `remask` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
-import logging
 import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from remask.cli import adapt, export, generate, serve
+from remask.cli import adapt, build, doctor, export, generate, serve
+from remask.logs import show_our_log
 from remask.serving.installation import ServerError
 from remask_client import RemaskError
 from remask_export import ModelError
 
-_COMMANDS = {"serve": serve, "generate": generate, "export": export, "adapt": adapt}
+_COMMANDS = {
+    "serve": serve,
+    "generate": generate,
+    "export": export,
+    "build": build,
+    "adapt": adapt,
+    "doctor": doctor,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
-    _show_our_log()
+    show_our_log()
     try:
         arguments.run(arguments)
     except BrokenPipeError:  # the reader has gone, as `head` does
@@ -38,10 +45,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
-
-
-def _show_our_log() -> None:
-    for package in ("remask", "remask_export"):
-        logger = logging.getLogger(package)
-        logger.handlers = [logging.StreamHandler()]
-        logger.setLevel(logging.INFO)

@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 
 from remask.cli import options
-from remask.models import prepare
+from remask.engine.setup.calibration import prepare_calibrated
+from remask.models import mention_adapt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,5 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    bundle = prepare(arguments.model, output=arguments.output, **options.bundle_options(arguments))
+    bundle = prepare_calibrated(
+        arguments.model, output=arguments.output, **options.bundle_options(arguments)
+    )
+    mention_adapt(bundle)
     print(bundle.path)

@@ -10,6 +10,7 @@ from typing import Any
 from remask.cli import display, options
 from remask.decoding.strategies import STRATEGIES
 from remask.engine import Engine
+from remask.engine.setup.devices import gpus_for
 from remask_client import Client, InvalidRequest, Request
 
 _NUMBERS = {
@@ -50,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, (kind, help_text) in _NUMBERS.items():
         decoding.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=help_text)
     options.add_bundle_flags(parser)
-    options.add_limit_flags(parser)
+    options.add_engine_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -88,9 +89,10 @@ def _as_raw(request: dict[str, Any]) -> dict[str, Any]:
 
 
 def _open(arguments: argparse.Namespace) -> Engine | Client:
-    loading = options.bundle_options(arguments) | options.limit_options(arguments)
+    loading = options.bundle_options(arguments) | options.engine_options(arguments)
     if not arguments.url:
-        loading["max_batch"] = 1
+        if not gpus_for(arguments.device):  # a GPU's engine is built for its rows, so keep those
+            loading["max_batch"] = loading["max_batch"] or 1
         return Engine.load(arguments.model, **loading)
     if given := [
         name for name, value in loading.items() if value is not None and value is not True

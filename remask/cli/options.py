@@ -7,6 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from remask.engine import limits
+from remask.engine.setup.selection import RUNTIMES
 from remask.models import DEFAULT_MODEL
 from remask_export import FAMILIES, PRECISIONS
 
@@ -27,7 +28,9 @@ def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], 
 
 def add_bundle_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
-    group.add_argument("--precision", choices=PRECISIONS, help="default: fp32")
+    group.add_argument(
+        "--precision", choices=PRECISIONS, help="default: fp32 on a CPU, and a GPU's fastest"
+    )
     group.add_argument("--revision", help=REVISION_HELP)
     group.add_argument(
         "--family",
@@ -50,19 +53,22 @@ def bundle_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return named | {"adapter": adapter}
 
 
-def add_limit_flags(parser: argparse.ArgumentParser) -> None:
+def add_engine_flags(parser: argparse.ArgumentParser, runtime: bool = True) -> None:
     group = parser.add_argument_group("engine")
+    if runtime:
+        group.add_argument("--runtime", choices=RUNTIMES, help="default: auto, the best that works")
+    group.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU, if there is one)")
     group.add_argument(
         "--max-context",
         type=number(int, 2),
         metavar="TOKENS",
-        help=f"prompt and answer together (default: {limits.DEFAULT_CONTEXT})",
+        help=f"prompt and answer together ({_defaults('context')})",
     )
     group.add_argument(
         "--max-batch",
         type=number(int, 1),
         metavar="N",
-        help=f"requests that run at once (default: {limits.DEFAULT_BATCH}, if memory allows)",
+        help=f"requests that run at once, if memory allows ({_defaults('batch')})",
     )
     group.add_argument(
         "--max-wait",
@@ -74,12 +80,17 @@ def add_limit_flags(parser: argparse.ArgumentParser) -> None:
         "--prefix-cache-mb",
         type=number(float, 0),
         metavar="MB",
-        help=f"memory for reusing earlier prompts (default: {limits.DEFAULT_PREFIX_CACHE_MB})",
+        help=f"memory for reusing earlier prompts ({_defaults('prefix_cache_mb')})",
     )
     group.add_argument(
         "--threads", type=number(int, 1), metavar="N", help="default: the cores that we may use"
     )
 
 
-def limit_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {field.name: getattr(arguments, field.name) for field in fields(limits.Limits)}
+def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = ["runtime", "device", *(field.name for field in fields(limits.Limits))]
+    return {name: getattr(arguments, name, None) for name in names}
+
+
+def _defaults(name: str) -> str:
+    return f"default: {getattr(limits.CPU, name):g}, or {getattr(limits.GPU, name):g} on a GPU"

@@ -5,14 +5,12 @@ import json
 import signal
 import time
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
 
 from remask.cli import options
 from remask.cli.display import summarise
-from remask.engine import Limits
-from remask.models import prepare
 from remask.serving.addresses import Addresses
+from remask.serving.launch import plan_launch
 from remask.serving.server import TritonServer
 from remask_client import Client, InvalidRequest, wire
 
@@ -40,23 +38,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--sample", action="store_true", help="print one answer once ready")
     options.add_bundle_flags(parser)
-    options.add_limit_flags(parser)
+    options.add_engine_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     ports = arguments.http_port, arguments.grpc_port, arguments.metrics_port
     _on_stop_signals(signal.default_int_handler)
     with TritonServer(Addresses(arguments.host, *ports)) as server:
-        bundle = prepare(arguments.model, must_fit=True, **options.bundle_options(arguments))
-        limits = Limits.plan(bundle, **options.limit_options(arguments))
-        _say(f"Starting Triton with {bundle.recipe.origin.model} in {bundle.recipe.precision}")
-        server.start({"model": bundle.path, "precision": bundle.recipe.precision, **asdict(limits)})
+        wanted = options.bundle_options(arguments) | options.engine_options(arguments)
+        launch = plan_launch(arguments.model, wanted)
+        _say(f"Starting Triton with {launch.description}")
+        server.start(launch.settings, launch.gpus)
 
         stops: list[int] = []
         _on_stop_signals(lambda number, frame: stops.append(number))
         if arguments.sample:
             _show_sample(server.addresses)
-        _announce(server.addresses, limits)
+        _announce(server.addresses, launch.settings)
         while not stops:
             server.check_alive()
             time.sleep(0.1)
@@ -88,11 +86,12 @@ def _show_sample(addresses: Addresses) -> None:
     _say(f"\n> {_SAMPLE}\n\n{reply.text}\n\n{summarise(reply, time.monotonic() - began)}\n")
 
 
-def _announce(addresses: Addresses, limits: Limits) -> None:
+def _announce(addresses: Addresses, settings: dict[str, Any]) -> None:
     body = json.dumps({"text_input": "What is the capital of France?", "max_tokens": 64})
+    rows, context = settings["max_batch"], settings["max_context"]
     _say(
-        f"Ready at {addresses.url('http')} and {addresses.url('grpc')}, for {limits.max_batch} "
-        f"requests at once of up to {limits.max_context} tokens. Ctrl-C stops it. Try:\n\n"
+        f"Ready at {addresses.url('http')} and {addresses.url('grpc')}, for {rows} "
+        f"requests at once of up to {context} tokens. Ctrl-C stops it. Try:\n\n"
         f"  curl {addresses.url('http')}/v2/models/{wire.STREAMING_MODEL}/generate -d '{body}'\n"
     )
 

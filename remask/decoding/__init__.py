@@ -1,1 +1,1 @@
-"""Decoders: generators that yield the pass they want, and receive its logits."""
+"""Decoders: generators that yield the pass they want, and receive its predictions."""

@@ -3,9 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from remask.decoding.sampling import log_softmax
+from remask.decoding.predictions import Predictions
 from remask.text.codec import Codec
 from remask.text.stream import TextStream
 from remask_client import Request, Span, Update
@@ -41,7 +39,7 @@ class Canvas:
         self._stop_ids = {*stop_ids, *request.stop_ids}
         self._decode = codec.decode
         self._stream = TextStream(codec.decode, request.stop, prompt if request.prompt else ())
-        self._text = ""
+        self._text, self._decoded = "", len(prompt)  # and the tokens that have gone into it
         self._logprobs: list[float] = []
         self._top_logprobs: list[list[tuple[int, float]]] = []
         self._reported_text = self._reported_tokens = 0
@@ -59,15 +57,13 @@ class Canvas:
     def uncached(self) -> list[int]:
         return self.tokens[self.cached :]
 
-    def score(self, id_: int, logits: np.ndarray) -> Token:
-        """The token, with what the request wants to know of the logits that it came from."""
+    def read(self, predictions: Predictions, read: int) -> Token:
+        """A predicted token, with what the request wants to know of it."""
         if not (self.request.logprobs or self.request.top_logprobs):
-            return Token(id_)
-        logprobs = log_softmax(logits)
-        count = min(self.request.top_logprobs, len(logprobs))
-        best = np.argpartition(logprobs, -count)[-count:].tolist() if count else []
-        top = sorted(((other, float(logprobs[other])) for other in best), key=lambda top: -top[1])
-        return Token(id_, float(logprobs[id_]), top)
+            return Token(predictions.token(read))
+        return Token(
+            predictions.token(read), predictions.logprob(read), predictions.top_logprobs(read)
+        )
 
     def settle(self, token: Token) -> None:
         """Append a token for good."""
@@ -79,37 +75,46 @@ class Canvas:
             self._logprobs.append(token.logprob)
         if token.top_logprobs:
             self._top_logprobs.append(token.top_logprobs)
-        self._text += self._stream.push(token.id)
+        if self.request.stop:  # otherwise the text can wait, and be decoded a pass at a time
+            self._decode_new()
         if self._stream.stopped:
             self._finish("stop")
-        elif not self.room:
+        elif len(self.tokens) == self._end:
             self._finish("length")
 
     def report(self) -> Update | None:
         """What has happened since the last report, if a client would want to know."""
-        answer = self.tokens[self.prompt_length :]
-        new = slice(self._reported_tokens, None)
-        spans = self._spans() if self.request.diffusing and self.passes else None
-        if not (answer[new] or self.finished or spans):
+        ids = self.tokens[self.prompt_length + self._reported_tokens :]
+        is_shown = self.request.diffusing and self.passes
+        if not (ids or self.finished or is_shown):
             return None
-        text = self._text[self._reported_text :]
-        self._reported_text, self._reported_tokens = len(self._text), len(answer)
+        self._decode_new()
+        spans = self._spans() if is_shown else None
+        text, new = self._text[self._reported_text :], slice(self._reported_tokens, None)
+        self._reported_text = len(self._text)
+        self._reported_tokens += len(ids)
         return Update(
             text=text if spans is None else "".join(span.text for span in spans),
-            token_ids=answer[new],
+            token_ids=ids,
             logprobs=self._logprobs[new],
             top_logprobs=self._top_logprobs[new],
             canvas=spans,
             finish_reason=self.finish_reason,
             prompt_tokens=self.prompt_length,
             cached_tokens=self.reused,
-            completion_tokens=len(answer),
+            completion_tokens=self._reported_tokens,
             passes=self.passes,
         )
 
     def _finish(self, reason: FinishReason) -> None:
         self.finish_reason, self.draft = reason, ()
+        self._decode_new()
         self._text += self._stream.flush()
+
+    def _decode_new(self) -> None:
+        if self._decoded < len(self.tokens):
+            self._text += self._stream.push(self.tokens[self._decoded :])
+            self._decoded = len(self.tokens)
 
     def _spans(self) -> list[Span]:
         spans = [Span(self._text, "settled")]

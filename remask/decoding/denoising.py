@@ -5,15 +5,14 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from remask.decoding.canvas import Canvas, Token
 from remask.decoding.passes import Decoder, Pass
-from remask.decoding.rules import Rule, confidence
-from remask.decoding.sampling import Sampler
+from remask.decoding.predictions import Predictions, Question, Sampler
+from remask.decoding.rules import Rule, certainty, confidence
 
-# Runs a pass, and returns the logits that predict the given positions.
-Look = Callable[[Sequence[int]], Generator[Pass, np.ndarray, np.ndarray]]
+# Runs a pass, and returns what it predicts for the given positions.
+Looking = Generator[Pass, Predictions, Predictions]
+Look = Callable[[Sequence[int], Question], Looking]
 
 
 @dataclass(frozen=True)
@@ -63,15 +62,15 @@ class Denoiser:
         quotas = plan.rule.schedule(len(self._masks(window)), positions, steps)
         while not canvas.finished and (masks := self._masks(window)):
             self._show(shown)
-            logits = yield from look(masks)
+            others = [each.token.id for each in self._revealed.values()]
+            by_entropy = plan.rule.rank is certainty
+            question = self._sampler.ask_afresh(canvas.tokens, others, len(masks), by_entropy)
+            predictions = yield from look(masks, question)
             canvas.passes += 1
-            known = canvas.tokens + [each.token.id for each in self._revealed.values()]
-            tokens = [self._sampler.draw(row, known) for row in logits]
-            ranks = list(map(plan.rule.rank, logits, tokens))
-            for index in plan.rule.reveal(ranks, next(quotas)):
-                token, row = tokens[index], logits[index]
-                doubt = max(doubt_below - confidence(row, token), 0) if doubt_below else 0
-                self._revealed[masks[index]] = _Revealed(canvas.score(token, row), doubt)
+            ranks = [plan.rule.rank(predictions, read) for read in range(len(masks))]
+            for read in plan.rule.reveal(ranks, next(quotas)):
+                doubt = max(doubt_below - confidence(predictions, read), 0)
+                self._revealed[masks[read]] = _Revealed(canvas.read(predictions, read), doubt)
             self._settle()
 
     def _remask(self) -> int:

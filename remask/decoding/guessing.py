@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from remask.decoding.pairs import Pairs
-from remask.decoding.sampling import Sampler, softmax
+from remask.decoding.predictions import Sampler
 
 # The odds that we start from. Each is replaced by measurement as guesses are checked.
 _MATCH_ODDS = {0: 0.0, 1: 0.15, 2: 0.35, 3: 0.5, 4: 0.6, 6: 0.7, 10: 0.8, 20: 0.92}
@@ -17,6 +17,8 @@ _PRIOR_WEIGHT, _MEMORY = 8, 400  # both in guesses
 _CONFIDENCE_EDGES = (0.02, 0.1, 0.2, 0.35, 0.5, 0.7, 0.85, 0.95)
 _GREEDY_TEMPERATURE = 0.6  # an adapter is trained to be calibrated at this
 _HOPELESS = 0.03
+
+Hint = tuple[np.ndarray, np.ndarray]  # a mask's best tokens, and their scores
 
 
 class Odds:
@@ -56,8 +58,8 @@ class Guesser:
         self._weighed: list[list[Guess]] = []  # for each guess, all that were considered
         self._hinted = 0  # how many of them had a mask to go by
 
-    def propose(self, tokens: list[int], hints: Sequence[np.ndarray], most: int) -> list[Guess]:
-        """A run of guesses to follow `tokens`. `hints` are the logits of masks at those places."""
+    def propose(self, tokens: list[int], hints: Sequence[Hint], most: int) -> list[Guess]:
+        """A run of guesses to follow `tokens`. `hints` come from masks at those places."""
         self._text += "".join(map(chr, tokens[len(self._text) :]))
         text, tokens = self._text, tokens.copy()
         self._weighed, self._hinted = [], len(hints)
@@ -90,7 +92,7 @@ class Guesser:
         return [self._odds.of((greedy, slot), _MASK_ODDS) for slot in range(self._masks)]
 
     def _candidates(
-        self, tokens: list[int], text: str, hint: np.ndarray | None, slot: int
+        self, tokens: list[int], text: str, hint: Hint | None, slot: int
     ) -> list[Guess]:
         """The adapter's guess and the copied one. With a hint, the adapter's comes first."""
         matched, copied = find_repeat(text) if self._may_copy else (0, None)
@@ -104,16 +106,22 @@ class Guesser:
         return guesses
 
     def _confidences(
-        self, tokens: list[int], hint: np.ndarray | None, copied: int | None
+        self, tokens: list[int], hint: Hint | None, copied: int | None
     ) -> dict[int, float]:
         """How sure the adapter is of its own guess, and of the copied one."""
         others = [] if copied is None else [copied]
         if hint is None:
             follower = self._pairs.likeliest_after(tokens[-1])
             return dict.fromkeys(others, 0.0) | dict([follower] if follower else [])
-        scores = self._sampler.scores(self._pairs.correct(hint, tokens[-1]), tokens)
-        confidence = softmax(scores / _GREEDY_TEMPERATURE if self._sampler.is_greedy else scores)
-        return {token: float(confidence[token]) for token in (int(scores.argmax()), *others)}
+        (ids, scores), sampler = hint, self._sampler
+        lifts = self._pairs.lifts(tokens[-1], ids)
+        if sampler.is_greedy:
+            scores = (scores + lifts) / _GREEDY_TEMPERATURE
+        else:
+            scores = scores + lifts / sampler.request.temperature
+        weights = np.exp(scores - scores.max())
+        shares = dict(zip(ids.tolist(), (weights / weights.sum()).tolist(), strict=True))
+        return {token: shares.get(token, 0.0) for token in (int(ids[scores.argmax()]), *others)}
 
 
 def find_repeat(text: str) -> tuple[int, int | None]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 # A mask wins less than its guess's odds: that guess needs a position in the next pass too,
 # and a copied guess might have done as well.
-_MASK_DISCOUNT = 0.7
+_MASK_DISCOUNT = 0.85
 _NEGLIGIBLE = 0.01
 
 

@@ -1,18 +1,16 @@
 """Decoders for models with a mask token: block after block over a cache, or over a whole canvas."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
 from remask.decoding.canvas import Canvas
-from remask.decoding.denoising import Denoiser, Plan
+from remask.decoding.denoising import Denoiser, Looking, Plan
 from remask.decoding.passes import CAUSAL_GRID, Decoder, Grid, Pass, block_pass
+from remask.decoding.predictions import Question, Sampler
 from remask.decoding.prefill import prefill
-from remask.decoding.sampling import Sampler
 from remask_export import Decoding
-
-_Logits = Generator[Pass, np.ndarray, np.ndarray]
 
 
 def grids(decoding: Decoding, block_size: int, prompt_length: int) -> tuple[Grid, Grid]:
@@ -27,14 +25,15 @@ def by_blocks(canvas: Canvas, sampler: Sampler, plan: Plan, decoding: Decoding) 
     denoiser = Denoiser(canvas, sampler, plan)
     end = len(canvas.tokens) + canvas.room
 
-    def look(block: range, masks: Sequence[int]) -> _Logits:
+    def look(block: range, masks: Sequence[int], question: Question) -> Looking:
         read = [position - block.start - decoding.shifted for position in masks]
         uncommitted = canvas.tokens[canvas.cached : block.start]
-        logits = yield block_pass(canvas.cached, uncommitted, settled, denoiser.ids(block), read)
+        step = block_pass(canvas.cached, uncommitted, settled, denoiser.ids(block), read)
+        predictions = yield step.asking(question)
         canvas.cached = block.start
-        return logits
+        return predictions
 
-    yield from prefill(canvas, settled)
+    yield from prefill(canvas, sampler, settled)
     while not canvas.finished:
         start = blocks.floor(len(canvas.tokens))
         stop = start + plan.block_size
@@ -42,10 +41,11 @@ def by_blocks(canvas: Canvas, sampler: Sampler, plan: Plan, decoding: Decoding) 
         if decoding.seeded and start == len(canvas.tokens):
             # The block needs the commit's output, so here the commit is a pass of its own.
             canvas.draft = [None]
-            (logits,) = yield block_pass(canvas.cached, canvas.uncached, settled, [], read=[-1])
+            commit = block_pass(canvas.cached, canvas.uncached, settled, [], read=[-1])
+            predictions = yield commit.asking(sampler.ask(canvas.tokens, [], [0]))
             canvas.cached = start
             canvas.passes += 1
-            canvas.settle(canvas.score(sampler.draw(logits, canvas.tokens), logits))
+            canvas.settle(canvas.read(predictions, 0))
         yield from denoiser.fill(block, partial(look, block), shown=block)
 
 
@@ -61,15 +61,16 @@ def whole_canvas(
     denoiser = Denoiser(canvas, sampler, plan)
     answer = range(len(canvas.tokens), len(canvas.tokens) + canvas.room)
 
-    def look(fed: range, masks: Sequence[int]) -> _Logits:
+    def look(fed: range, masks: Sequence[int], question: Question) -> Looking:
         ids = denoiser.ids(range(answer.stop)) + canvas.suffix
         others = [] if canvas.cached else [*range(fed.start), *range(fed.stop, len(ids))]
         positions = [*others, *fed]
         read = [len(others) + max(at - decoding.shifted, 0) - fed.start for at in masks]
         pattern = np.ones((len(positions), len(positions)), bool)
-        logits = yield Pass(canvas.cached, [ids[at] for at in positions], positions, pattern, read)
+        step = Pass(canvas.cached, [ids[at] for at in positions], positions, pattern, read)
+        predictions = yield step.asking(question)
         canvas.cached = len(ids) - len(fed) if dual_cache else 0
-        return logits
+        return predictions
 
     for start in answer[:: plan.block_size]:
         block = range(start, min(start + plan.block_size, answer.stop))

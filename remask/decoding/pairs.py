@@ -24,11 +24,11 @@ class Pairs:
         self._lifts = lifts.astype(np.float32)
         self._shares = counts / (np.bincount(self._firsts, counts)[self._firsts] + kinds)
 
-    def correct(self, logits: np.ndarray, previous: int) -> np.ndarray:
-        rows, logits = self._rows(previous), logits.copy()
-        logits[previous] -= _STUTTER
-        logits[self._seconds[rows]] += self._lifts[rows]
-        return logits
+    def lifts(self, previous: int, tokens: np.ndarray) -> np.ndarray:
+        """What to add to the logits of `tokens`, now that they are known to follow `previous`."""
+        rows = self._rows(previous)
+        known = dict(zip(self._seconds[rows].tolist(), self._lifts[rows].tolist(), strict=True))
+        return np.array([known.get(t, 0.0) - _STUTTER * (t == previous) for t in tokens.tolist()])
 
     def likeliest_after(self, previous: int) -> tuple[int, float] | None:
         """The commonest follower, and its share."""

@@ -1,10 +1,13 @@
 """What a decoder can yield. The engine answers each with what its docstring names."""
 
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from remask.decoding.predictions import Question
 
 WIDEST_DRAFT = 32  # positions in a checked pass
 
@@ -43,9 +46,9 @@ class Offer:
     gains: Sequence[float]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Pass:
-    """New positions, which see the first `start` cache slots. Answer: logits [reads, vocab].
+    """New positions, which see the first `start` cache slots. Answer: `Predictions`.
 
     Their keys and values go to the slots from `start`, and count only if the decoder then
     advances its canvas's `cached` over them.
@@ -58,9 +61,14 @@ class Pass:
     read: Sequence[int]
     adapter_masks: int = 0  # trailing positions that take the adapter's mask embedding
     gated: int = 0  # trailing positions at which the adapter's weights act
+    question: Question = field(init=False)
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def asking(self, question: Question) -> "Pass":
+        self.question = question
+        return self
 
 
 Want = Backlog | Offer | Pass
@@ -76,7 +84,9 @@ def causal_pass(start: int, tokens: Sequence[int], masks: Sequence[int] = (0,)) 
     count, total = len(tokens), len(tokens) + sum(masks)
     first_read = count - len(masks)
     positions = list(range(start, start + count))
-    pattern = np.tri(total, dtype=bool)
+    if total == count:
+        return Pass(start, tokens, positions, _triangle(count), range(first_read, total))
+    pattern = _triangle(total).copy()
     for anchor, width in enumerate(masks, first_read):
         at = len(positions)
         pattern[at : at + width, anchor + 1 :] = False
@@ -84,6 +94,11 @@ def causal_pass(start: int, tokens: Sequence[int], masks: Sequence[int] = (0,)) 
         positions += range(start + anchor + 1, start + anchor + 1 + width)
     ids = [*tokens, *[0] * sum(masks)]
     return Pass(start, ids, positions, pattern, range(first_read, total), sum(masks), sum(masks))
+
+
+@lru_cache(maxsize=64)
+def _triangle(size: int) -> np.ndarray:
+    return np.tri(size, dtype=bool)
 
 
 def block_pass(
@@ -94,8 +109,9 @@ def block_pass(
     `read` counts from the open block's first position, so -1 is the last settled token.
     """
     count, total = len(tokens), len(tokens) + len(block)
-    blocks = grid.index_of(np.arange(start, start + total))
-    pattern = blocks[:, None] >= blocks
-    pattern[count:], pattern[:count, count:] = True, False
+    pattern = np.ones((total, total), bool)
+    if count:
+        blocks = grid.index_of(np.arange(start, start + count))
+        pattern[:count, :count], pattern[:count, count:] = blocks[:, None] >= blocks, False
     reads = [count + index for index in read]
     return Pass(start, [*tokens, *block], range(start, start + total), pattern, reads)

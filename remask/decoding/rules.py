@@ -1,11 +1,12 @@
 """Which masks a pass reveals. A rule ranks the masks, and a schedule says how many must go."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from remask.decoding.sampling import softmax
+from remask.decoding.predictions import Predictions
 
 _LAST_TIME = 0.001  # where Dream's schedule ends
 
@@ -30,19 +31,16 @@ def time_schedule(masks: int, positions: int, steps: int) -> Iterator[int]:
     yield masks
 
 
-def confidence(logits: np.ndarray, token: int) -> float:
-    """Taken before temperature and filtering: after a `top_k` of 1, every token would be sure."""
-    return float(softmax(logits)[token])
+def confidence(predictions: Predictions, read: int) -> float:
+    return math.exp(predictions.logprob(read))
 
 
-def certainty(logits: np.ndarray, token: int) -> float:
-    """Minus the entropy."""
-    probabilities = softmax(logits)
-    return float((probabilities * np.log(probabilities)).sum())
+def certainty(predictions: Predictions, read: int) -> float:
+    return -predictions.entropy(read)
 
 
 class Rule(NamedTuple):
-    rank: Callable[[np.ndarray, int], float]
+    rank: Callable[[Predictions, int], float]
     schedule: Schedule
     threshold: float = np.inf  # all masks that rank above it are revealed, beyond the quota
 

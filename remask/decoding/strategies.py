@@ -7,8 +7,8 @@ from remask.decoding.canvas import Canvas
 from remask.decoding.denoising import Plan
 from remask.decoding.guessing import Guesser, Lore
 from remask.decoding.passes import CAUSAL_GRID, Decoder, Grid
+from remask.decoding.predictions import Sampler
 from remask.decoding.rules import Rule, certainty, confidence, even_schedule, time_schedule
-from remask.decoding.sampling import Sampler
 from remask_client import InvalidRequest
 from remask_export import FAMILIES, Bundle, Decoding
 from remask_export.graph import SPARE_POSITIONS

@@ -5,13 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from remask.decoding.passes import Pass
-from remask.runtimes.base import Batch
-
-MOST_POSITIONS = 256  # in one batch, unless a single pass is wider
+from remask.runtimes.base import NARROW, Batch, Extent
 
 
 def group_rows(
-    passes: Mapping[int, Pass], cost: Callable[[int], float], capacity: int
+    passes: Mapping[int, Pass], cost: Callable[[int], float], extent: Extent
 ) -> list[range]:
     """Join a row to the group before it where padding costs less than a batch of its own."""
     groups: list[range] = []
@@ -20,10 +18,10 @@ def group_rows(
         if groups and groups[-1].stop == row:
             count, joined = len(groups[-1]), max(width, len(new))
             # Padding is written to the cache too, so it must fit in every row.
-            fits = max(start, new.start) + joined <= capacity
+            fits = max(start, new.start) + joined <= extent.capacity and joined <= NARROW
             padded = (count + 1) * joined
             is_cheaper = cost(padded) <= cost(count * width) + cost(len(new))
-            if fits and padded <= MOST_POSITIONS and is_cheaper:
+            if fits and padded <= extent.positions and is_cheaper:
                 groups[-1] = range(groups[-1].start, row + 1)
                 width, start = joined, max(start, new.start)
                 continue

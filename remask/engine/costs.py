@@ -6,16 +6,19 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from remask.decoding.passes import WIDEST_DRAFT, causal_pass
-from remask.engine.batching import MOST_POSITIONS, pack
+from remask.decoding.predictions import Sampler
+from remask.engine.batching import pack
 from remask.runtimes.base import Runtime
+from remask_client import Request
 
-_MEASURED_WIDTHS = (1, 2, 4, 6, 8, 12, 16, 32)
-_ROUNDS, _ENOUGH_SECONDS = 3, 2.0
+_MEASURED_WIDTHS = (1, 2, 4, 8, 12, 16, WIDEST_DRAFT)
+_MEASURED_CONTEXT = 256
+_ROUNDS, _ENOUGH_SECONDS = 7, 1.5
 _PREFILL_SLOWDOWN = 4  # a prompt's chunk may take as long as this many of the narrowest passes
 
 
 class Costs:
-    def __init__(self, seconds: Mapping[int, float]) -> None:
+    def __init__(self, seconds: Mapping[int, float], most_positions: int) -> None:
         """`seconds` has a pass's time by its positions. Beyond the widest it grows in line."""
         widths = sorted(seconds)
         # Noise only ever adds time, so a wider pass bounds the narrower ones.
@@ -23,25 +26,28 @@ class Costs:
         self._table = np.interp(range(widths[-1] + 1), widths, times).tolist()
         half = widths[-1] // 2
         self.per_position = max((times[-1] - self._table[half]) / (widths[-1] - half), 1e-9)
-        chunks = range(MOST_POSITIONS, WIDEST_DRAFT, -1)
+        chunks = range(most_positions, WIDEST_DRAFT, -1)
         bearable = _PREFILL_SLOWDOWN * self.of(1)
         self.prefill_chunk = next((n for n in chunks if self.of(n) <= bearable), WIDEST_DRAFT)
 
     @classmethod
     def measure(cls, runtime: Runtime) -> "Costs":
         """Time passes of several widths, in turns. This warms the runtime up as well."""
-        best = dict.fromkeys(_MEASURED_WIDTHS, float("inf"))
-        began = time.perf_counter()
-        for _ in range(_ROUNDS):
-            for width in best:
-                batch = pack(0, [causal_pass(0, [0] * width, [0] * width)])
-                before = time.perf_counter()
-                runtime.run(batch)
-                best[width] = min(best[width], time.perf_counter() - before)
-            if time.perf_counter() - began > _ENOUGH_SECONDS:
-                break
+        began, extent = time.perf_counter(), runtime.extent
+        rounds: list[list[float]] = []
+        while len(rounds) < _ROUNDS and time.perf_counter() - began < _ENOUGH_SECONDS:
+            rounds.append([_time_pass(runtime, width) for width in _MEASURED_WIDTHS])
+        single, *others = np.median(rounds, axis=0)
+        # One position has a kernel of its own. From two on, a line is truer than the points,
+        # whose noise would look like a sweet spot.
+        line = np.poly1d(np.polyfit(_MEASURED_WIDTHS[1:], others, 1))
+        seconds = {1: single, **{width: max(line(width), single) for width in (2, WIDEST_DRAFT)}}
+        # On a GPU, positions are still nearly free well beyond those.
+        width, widest = WIDEST_DRAFT, min(extent.positions, extent.widest)
+        while seconds[width] < 1.5 * single and (width := 2 * width) <= widest:
+            seconds[width] = min(_time_pass(runtime, width) for _ in range(3))
         runtime.clear(0)
-        return cls(best)
+        return cls(seconds, extent.positions)
 
     def of(self, positions: int) -> float:
         beyond = positions - len(self._table) + 1
@@ -59,3 +65,13 @@ class Costs:
             if rate > best_rate:
                 best, best_rate = extra, rate
         return best
+
+
+def _time_pass(runtime: Runtime, width: int) -> float:
+    start = min(_MEASURED_CONTEXT, runtime.extent.capacity - width)
+    batch = pack(0, [causal_pass(start, [0] * width, [0] * width)])
+    batch.positions[:] = 0  # the widest can be longer than a tiny model's context
+    question = Sampler(Request(prompt=[0]), 0).ask([], [], range(width))
+    began = time.perf_counter()
+    runtime.predict(runtime.run(batch), [question])
+    return time.perf_counter() - began

@@ -18,9 +18,7 @@ from remask.engine.loop import Loop
 from remask.engine.mailbox import Mailbox
 from remask.engine.prefixes import PrefixStore
 from remask.engine.rows import Rows
-from remask.models import prepare
 from remask.runtimes.base import Runtime
-from remask.runtimes.onnx_cpu import OnnxCpuRuntime
 from remask.text.codec import Codec
 from remask_client import Reply, Request, Update
 from remask_export import Bundle
@@ -35,39 +33,23 @@ class Engine:
         self._lore = Lore(Pairs(bundle.pairs()), Odds())
         bytes_a_token = runtime.save(0, 1).nbytes
         prefixes = PrefixStore(runtime, limits.prefix_cache_mb * 2**20, bytes_a_token)
-        self._admission = Admission(costs, runtime.rows, limits.max_wait)
+        self._admission = Admission(costs, runtime.extent.rows, limits.max_wait)
         loop = Loop(runtime, costs, Rows(runtime, prefixes), self._admission)
         self._thread = threading.Thread(target=loop.run, name="remask-loop", daemon=True)
         self._thread.start()
         atexit.register(self.close)  # the interpreter must not end in the middle of a pass
 
     @classmethod
-    def load(
-        cls,
-        model: str | Path | None = None,
-        *,
-        precision: str | None = None,
-        revision: str | None = None,
-        adapter: str | Path | bool = True,
-        family: str | None = None,
-        **limits: Any,
-    ) -> Self:
+    def load(cls, model: str | Path | None = None, **options: Any) -> Self:
         """Load a hub id, a folder or a bundle, exporting it if need be; or the default model.
 
-        `adapter` is a path, True for the model's own if it has one, or False for none.
-        `family` is needed only where the files don't say. `limits` are the fields of `Limits`.
+        The options are `precision`, `runtime`, `device`, `revision`, `family`, `adapter` (a path,
+        or False for none), and the fields of `Limits`.
         """
-        bundle = prepare(
-            model,
-            revision=revision,
-            precision=precision,
-            adapter=adapter,
-            family=family,
-            must_fit=True,
-        )
-        plan = Limits.plan(bundle, **limits)
-        runtime = OnnxCpuRuntime(bundle, plan.max_batch, plan.capacity, plan.threads)
-        return cls(bundle, plan, runtime, Costs.measure(runtime))
+        from remask.engine.setup.selection import choose  # it runs engines of its own
+
+        setup = choose(model, **options)
+        return cls(setup.bundle, setup.limits, setup.runtime, Costs.measure(setup.runtime))
 
     def generate(self, prompt: Any = None, **options: Any) -> Reply:
         """The whole answer. The options are those of `remask_client.Request`."""

@@ -4,11 +4,9 @@ import logging
 import time
 from collections.abc import Collection, Mapping
 
-import numpy as np
-
 from remask.decoding.passes import Backlog, Offer, Pass
 from remask.engine.admission import Admission
-from remask.engine.batching import MOST_POSITIONS, group_rows, pack
+from remask.engine.batching import group_rows, pack
 from remask.engine.costs import Costs
 from remask.engine.job import Job
 from remask.engine.rows import Rows
@@ -53,7 +51,7 @@ class Loop:
         for row in passes.keys() - prefilling.keys():
             if jobs[row].canvas.request.diffusing:
                 jobs[row].report()  # the canvas as it goes into this pass
-        for group in group_rows(passes, self._costs.of, self._runtime.capacity):
+        for group in group_rows(passes, self._costs.of, self._runtime.extent):
             self._run(group, jobs, passes)
 
         for row, job in prefilling.items():
@@ -65,7 +63,7 @@ class Loop:
 
     def _grant_prefill(self, jobs: Collection[Job], others_run: bool) -> int:
         """Share a step's prompt tokens, shortest first. Running streams wait for just one chunk."""
-        budget = left = self._costs.prefill_chunk if others_run else MOST_POSITIONS
+        budget = left = self._costs.prefill_chunk if others_run else self._runtime.extent.positions
         for job in sorted(jobs, key=lambda job: len(job.canvas.uncached)):
             if left and isinstance(job.wants, Backlog):
                 allowed = min(left, job.wants.tokens)
@@ -86,6 +84,7 @@ class Loop:
         """Run one batch. A fault ends only the job whose row it is in."""
         try:
             logits = self._runtime.run(pack(rows.start, [passes[row] for row in rows]))
+            answers = self._runtime.predict(logits, [passes[row].question for row in rows])
         except Exception as error:
             if len(rows) == 1:
                 log.exception("A pass failed")
@@ -94,12 +93,11 @@ class Loop:
                 for row in rows:
                     self._run(range(row, row + 1), jobs, passes)
             return
-        for row in rows:
-            job, reads = jobs[row], len(passes[row].read)
-            own, logits = logits[:reads], logits[reads:]
-            if not np.isfinite(own).all():
+        for row, predictions in zip(rows, answers, strict=True):
+            job = jobs[row]
+            if not predictions.is_finite:
                 job.fail(InternalError("the model gave NaN or infinite logits"))
                 continue
-            job.advance(own)
+            job.advance(predictions)
             if not job.ended and not job.canvas.request.diffusing:
                 job.report()

@@ -9,7 +9,7 @@ from remask.runtimes.base import Runtime
 class Rows:
     def __init__(self, runtime: Runtime, prefixes: PrefixStore) -> None:
         self._runtime, self._prefixes = runtime, prefixes
-        self._jobs: list[Job | None] = [None] * runtime.rows
+        self._jobs: list[Job | None] = [None] * runtime.extent.rows
 
     @property
     def has_room(self) -> bool:

@@ -1,9 +1,14 @@
 """What the engine needs of a runtime."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+
+from remask.decoding.predictions import Predictions, Question
+
+NARROW = 64  # a row with more new positions than this has a batch to itself
 
 
 @dataclass(frozen=True)
@@ -20,12 +25,23 @@ class Batch:
     read: np.ndarray  # [reads], indices into batch * new
 
 
-class Runtime(Protocol):
+class Extent(NamedTuple):
+    """What a runtime holds, and the largest batches that it takes."""
+
     rows: int
     capacity: int  # slots a row
+    positions: int  # in a batch of several rows
+    widest: int  # in a batch of one
 
-    def run(self, batch: Batch) -> np.ndarray:
+
+class Runtime(Protocol):
+    extent: Extent
+
+    def run(self, batch: Batch) -> Any:
         """Write the new keys and values in place, and return logits [reads, vocab]."""
+
+    def predict(self, logits: Any, questions: Sequence[Question]) -> list[Predictions]:
+        """Answer each row's question from the logits of the last batch."""
 
     def save(self, row: int, length: int) -> Any:
         """A copy of the row's first slots, which has `nbytes`."""

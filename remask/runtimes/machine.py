@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-import psutil
-
 _CGROUP = Path("/sys/fs/cgroup")
 
 
 def usable_cores() -> int:
+    import psutil  # on use, so that a GPU benchmark runs without it
+
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
@@ -17,6 +17,8 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int:
+    import psutil
+
     limit = _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes")
     return min([psutil.virtual_memory().total, *limit])
 

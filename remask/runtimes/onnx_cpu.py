@@ -3,19 +3,23 @@
 import numpy as np
 import onnxruntime as ort
 
-from remask.runtimes.base import Batch
+from remask.runtimes import host_sampling
+from remask.runtimes.base import Batch, Extent
 from remask_export import Bundle, ModelError
 from remask_export.graph import GRAPH_FILE, cache_names
 
 
 class OnnxCpuRuntime:
-    def __init__(self, bundle: Bundle, rows: int, capacity: int, threads: int) -> None:
+    predict = staticmethod(host_sampling.predict)
+
+    def __init__(self, bundle: Bundle, extent: Extent, threads: int) -> None:
         a = bundle.architecture
-        self.rows, self.capacity = rows, capacity
+        self.extent = extent
         self._vocab = a.vocab
-        self._session = _open_session(bundle, threads)
+        self._session = open_session(bundle, threads, ("CPUExecutionProvider", {}))
         self._cache_names = cache_names(a.layers)
-        self._cache = np.zeros((2 * a.layers, rows, a.kv_heads, capacity, a.head_dim), np.float32)
+        shape = (2 * a.layers, extent.rows, a.kv_heads, extent.capacity, a.head_dim)
+        self._cache = np.zeros(shape, np.float32)
         declared = {value.name for value in self._session.get_inputs()}
         self._inputs = declared & Batch.__annotations__.keys()
         self._bindings: dict[tuple[int, int], ort.IOBinding] = {}
@@ -51,7 +55,9 @@ class OnnxCpuRuntime:
         return self._bindings[first_row, count]
 
 
-def _open_session(bundle: Bundle, threads: int) -> ort.InferenceSession:
+def open_session(
+    bundle: Bundle, threads: int, provider: tuple[str, dict[str, str]]
+) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     # Spinning between operators is worth having. Between passes it would starve Triton.
@@ -59,6 +65,6 @@ def _open_session(bundle: Bundle, threads: int) -> ort.InferenceSession:
     # A memory pattern is planned and kept for each input shape, and ours change every pass.
     options.enable_mem_pattern = False
     try:
-        return ort.InferenceSession(bundle.path / GRAPH_FILE, options, ["CPUExecutionProvider"])
+        return ort.InferenceSession(bundle.path / GRAPH_FILE, options, [provider])
     except Exception as error:  # its errors share no narrower base
         raise ModelError(f"ONNX Runtime can't load {bundle.path}: {error}") from None

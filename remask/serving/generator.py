@@ -30,7 +30,7 @@ class Generator:
     def initialize(self, args: dict[str, str]) -> None:
         if not np.__version__.startswith("1."):
             raise RuntimeError("Triton's Python backend misreads inputs under NumPy 2: use numpy<2")
-        self._engine = Engine.load(**settings.from_environment())
+        self._engine = self._load_engine(args)
         self._drain_file = os.environ.get(settings.DRAIN_FILE)
         self._family = pb_utils.MetricFamily(
             name=settings.IN_FLIGHT_METRIC,
@@ -62,6 +62,12 @@ class Generator:
         self._has_mail.set()
         self._courier.join()
         del self._in_flight, self._family  # in this order, and now: later the backend crashes
+
+    def _load_engine(self, args: dict[str, str]) -> Engine:
+        options = settings.from_environment()
+        if args["model_instance_kind"] == "GPU":
+            options["device"] = f"cuda:{args['model_instance_device_id']}"
+        return Engine.load(**options)
 
     def _count(self, change: int) -> None:
         with self._metric_lock:  # two threads in one metric corrupt Triton's shared memory

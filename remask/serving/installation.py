@@ -6,10 +6,13 @@ import os
 import shutil
 import sys
 import sysconfig
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+
+from remask_client import wire
 
 _VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 
@@ -28,6 +31,15 @@ def model_repository() -> Path:
     package = Path(__file__).parents[1]
     inside = package / "model_repository"
     return inside if inside.is_dir() else package.parent / "model_repository"
+
+
+def copy_models(source: Path, target: Path, gpus: Sequence[int]) -> None:
+    """With an instance of the streaming model on each of `gpus`, if there are any."""
+    shutil.copytree(source, target, copy_function=shutil.copyfile)
+    if gpus:
+        config = target / wire.STREAMING_MODEL / "config.pbtxt"
+        placed = f"kind: KIND_GPU, gpus: {list(gpus)}"
+        config.write_text(config.read_text("utf-8").replace("kind: KIND_CPU", placed), "utf-8")
 
 
 def find_triton(scratch: Path) -> Installation:

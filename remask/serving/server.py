@@ -11,14 +11,14 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Self
 
 from remask.serving import settings
 from remask.serving.addresses import Addresses
-from remask.serving.installation import ServerError, find_triton, model_repository
+from remask.serving.installation import ServerError, copy_models, find_triton, model_repository
 
 _START_SECONDS = 600
 _EXIT_SECONDS = 3  # Triton would wait 30 for idle connections, and for ever for idle streams
@@ -28,8 +28,8 @@ _PR_SET_PDEATHSIG = 1
 class TritonServer:
     """Use it in a `with`, from a thread that lives as long as the server should."""
 
-    def __init__(self, addresses: Addresses) -> None:
-        self.addresses = addresses
+    def __init__(self, addresses: Addresses, repository: Path | None = None) -> None:
+        self.addresses, self._repository = addresses, repository or model_repository()
         self._scratch = Path(tempfile.mkdtemp(prefix="remask-"))
         self._process: subprocess.Popen[str] | None = None
         self._log: deque[str] = deque(maxlen=20)
@@ -41,8 +41,9 @@ class TritonServer:
             self.close()
             raise
 
-    def start(self, engine_settings: Mapping[str, Any]) -> None:
-        """Returns once both models are ready."""
+    def start(self, engine_settings: Mapping[str, Any], gpus: Sequence[int] = ()) -> None:
+        """Returns once both models are ready. Each of `gpus` gets an engine of its own."""
+        copy_models(self._repository, self._scratch / "models", gpus)
         environment = {
             **os.environ,
             **self._triton.environment,
@@ -107,7 +108,7 @@ class TritonServer:
 
     def _flags(self) -> list[str]:
         flags = [
-            f"--model-repository={model_repository()}",
+            f"--model-repository={self._scratch / 'models'}",
             "--disable-auto-complete-config",
             "--log-info=false",
             f"--exit-timeout-secs={_EXIT_SECONDS}",

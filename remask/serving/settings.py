@@ -13,6 +13,8 @@ IN_FLIGHT_METRIC = "remask_requests_in_flight"
 _SETTINGS: dict[str, Callable[[str], Any]] = {
     "model": str,
     "precision": str,
+    "runtime": str,
+    "device": str,
     "max_context": int,
     "max_batch": int,
     "prefix_cache_mb": float,
@@ -22,7 +24,7 @@ _SETTINGS: dict[str, Callable[[str], Any]] = {
 
 
 def to_environment(settings: Mapping[str, Any]) -> dict[str, str]:
-    return {f"REMASK_{name.upper()}": str(settings[name]) for name in _SETTINGS}
+    return {f"REMASK_{name.upper()}": str(settings.get(name, "")) for name in _SETTINGS}
 
 
 def from_environment() -> dict[str, Any]:

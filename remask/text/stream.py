@@ -22,9 +22,9 @@ class TextStream:
         self.held = ""  # decoded, but perhaps the start of a stop string
         self.stopped = False
 
-    def push(self, token: int) -> str:
-        """The text that this token releases."""
-        self._window.append(token)
+    def push(self, tokens: Sequence[int]) -> str:
+        """The text that these tokens release."""
+        self._window += tokens
         text = self._decode(self._window)
         whole = text.rstrip(_PARTIAL)
         new = whole[self._taken :]
@@ -32,7 +32,7 @@ class TextStream:
         if new and whole == text:
             self._window = self._window[self._context :]
             self._context, self._taken = len(self._window), len(self._decode(self._window))
-        return self._release(new)
+        return self._release(new) if self._stops else new
 
     def flush(self) -> str:
         """What is left when the answer ends. A character that was cut off is dropped."""

@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from filelock import FileLock, Timeout
 
+from remask.runtimes.network import Network
 from remask.text.codec import Codec
 from remask.text.prompt_file import Prompt
 from remask.training.corpus import ANSWER_TOKENS, Author, Example, count_pairs
-from remask.training.network import Network, best_device
 from remask.training.trainer import Trainer
 from remask.training.workspace import Tally, Workspace
 from remask_client.errors import InvalidRequest
@@ -68,7 +69,7 @@ def adapt(
     with lock:
         work = Workspace(folder / "work", identity)
         _keep_freed_memory()
-        network = Network(checkpoint, *best_device())
+        network = Network.from_checkpoint(checkpoint, *_best_device())
         author = Author(network, codec, checkpoint.vocabulary.stop_ids)
         _write_answers(author, work, given, seconds * _WRITING_SHARE, progress)
         training, held_out = _split(work.examples)
@@ -153,6 +154,15 @@ def _train(
             work.save_state(trainer.state(), tally)
             saved = tally.seconds
     return tally
+
+
+def _best_device() -> tuple[torch.device, torch.dtype]:
+    """bf16 is several times faster where the hardware has it, and far slower where not."""
+    if torch.cuda.is_available():
+        fast = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.device("cuda"), torch.bfloat16 if fast else torch.float32
+    fast = torch.cpu._is_avx512_bf16_supported()
+    return torch.device("cpu"), torch.bfloat16 if fast else torch.float32
 
 
 def _keep_freed_memory() -> None:

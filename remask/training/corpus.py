@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from remask.runtimes.network import Network
 from remask.text.codec import Codec
-from remask.training.network import Network
 from remask.training.openings import choose_opening
 from remask.training.rollout import roll_out
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from remask.runtimes.network import AdapterWeights, Network
 from remask.training.corpus import Example
-from remask.training.network import AdapterWeights, Network
 
 # Sharper than the backbone's own distribution, since a guess only counts if it is the choice.
 TEMPERATURE = 0.6

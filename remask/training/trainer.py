@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from remask.runtimes.network import Network
 from remask.training import objective
 from remask.training.corpus import Example
-from remask.training.network import Network
+from remask_export.adapter import adapter_shapes
 
 _PEAK_RATE = 3e-3
 _WARM_UP_STEPS = 20
@@ -19,7 +20,7 @@ _BLOCKS_AN_EXAMPLE = 96
 class Trainer:
     def __init__(self, network: Network, rank: int, masks: int) -> None:
         self._network, self._masks = network, masks
-        self.adapter = {name: w.requires_grad_() for name, w in network.new_adapter(rank).items()}
+        self.adapter = {name: w.requires_grad_() for name, w in _new_adapter(network, rank).items()}
         self._optimiser = torch.optim.AdamW(
             self.adapter.values(), betas=(0.9, 0.98), weight_decay=0.01, fused=True
         )
@@ -69,3 +70,14 @@ class Trainer:
                 self.adapter[name].data.copy_(tensor)
             else:
                 self._optimiser.state[self.adapter[name]][part] = tensor.to(self._network.device)
+
+
+def _new_adapter(network: Network, rank: int) -> dict[str, Tensor]:
+    """An adapter that changes nothing yet, with the average token as its mask."""
+    generator = torch.Generator().manual_seed(0)
+    adapter = {}
+    for name, shape in adapter_shapes(network.architecture, rank).items():
+        noise = torch.randn(shape, generator=generator) / (3 * shape[-1]) ** 0.5
+        adapter[name] = (noise if name.endswith(".a") else torch.zeros(shape)).to(network.device)
+    adapter["mask_embedding"] = network.weights["embedding.weight"].float().mean(0)
+    return adapter

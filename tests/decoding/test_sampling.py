@@ -6,7 +6,8 @@ import torch
 from scipy import special, stats
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from remask.decoding.sampling import Sampler, penalise, truncate
+from remask.decoding.predictions import Sampler
+from remask.runtimes.host_sampling import HostPredictions, penalise, truncate
 from remask_client import Request
 from tests import tiny
 
@@ -31,7 +32,8 @@ def test_the_noise_never_lifts_a_hopeless_token():
     logits = np.full(150_000, -50, np.float32)
     logits[7] = 0
     sampler = Sampler(Request(prompt=[0], temperature=1, seed=0), 0)
-    assert {sampler.choose(logits, [0] * n) for n in range(400)} == {7}
+    questions = (sampler.ask([], [], [n]) for n in range(400))
+    assert {HostPredictions(logits[None], question).token(0) for question in questions} == {7}
 
 
 def exact_distribution(oracle, prompt, length, temperature, top_k):

@@ -120,7 +120,8 @@ def test_pairs_settle_what_a_mask_could_not_know():
     new, york, los, angeles, unseen = range(5)
     pairs = Pairs(np.array([(los, angeles, 9), (new, los, 1), (new, york, 9)]))
     undecided = np.float32([0, 2, 0, 2, 0])
-    assert [pairs.correct(undecided, first).argmax() for first in (new, los)] == [york, angeles]
+    corrected = [undecided + pairs.lifts(first, np.arange(5)) for first in (new, los)]
+    assert np.argmax(corrected, axis=1).tolist() == [york, angeles]
     assert pairs.likeliest_after(new)[0] == york
     assert pairs.likeliest_after(unseen) is None
 

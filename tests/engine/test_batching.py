@@ -82,6 +82,6 @@ def test_the_prefix_store_drops_the_least_recently_used(probed, tiny_bundle):
 
 
 def test_passes_narrow_as_load_makes_positions_dear():
-    costs = Costs({1: 0.020, 8: 0.022, 16: 0.044, 32: 0.088})
+    costs = Costs({1: 0.020, 8: 0.022, 16: 0.044, 32: 0.088}, 256)
     gains = [0.5, 0.3, 0.2, 0.1, 0.1, 0.05, 0.05, 0.05, 0.05]
     assert [costs.choose_extra([gains] * rows, rows) for rows in (1, 2, 8)] == [7, 3, 0]

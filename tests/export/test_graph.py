@@ -5,9 +5,9 @@ import pytest
 from remask.decoding.passes import causal_pass
 from remask.engine.batching import pack
 from remask.models import prepare
-from remask.runtimes.onnx_cpu import OnnxCpuRuntime
 from remask_export.graph import GRAPH_FILE
 from tests import tiny
+from tests.probe import cpu_runtime
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -36,7 +36,7 @@ def read_all(start, ids):
 @pytest.mark.parametrize(("body", "overrides"), BODIES.values(), ids=BODIES)
 def test_logits_match_transformers_in_a_padded_batch_over_a_cache(tmp_path, body, overrides):
     model = tiny.write_checkpoint(tmp_path, body, **overrides)
-    runtime = OnnxCpuRuntime(prepare(model), rows=3, capacity=128, threads=1)
+    runtime = cpu_runtime(prepare(model), 3)
     oracle = tiny.load_oracle(model)
     long, short = tiny.random_ids(90, 1), tiny.random_ids(12, 2)
 
@@ -48,14 +48,14 @@ def test_logits_match_transformers_in_a_padded_batch_over_a_cache(tmp_path, body
 
 
 def test_the_adapter_and_the_masks_leave_the_text_alone(tiny_bundle, tiny_oracle):
-    runtime = OnnxCpuRuntime(tiny_bundle, rows=1, capacity=64, threads=1)
+    runtime = cpu_runtime(tiny_bundle, 1)
     ids = tiny.random_ids(10)
     logits = runtime.run(pack(0, [causal_pass(0, ids, [3, 1, 2])]))
     np.testing.assert_allclose(logits[:3], tiny.oracle_logits(tiny_oracle, ids)[-3:], atol=2e-4)
 
 
 def test_a_block_of_masks_sees_only_the_text_before_it(tiny_bundle):
-    runtime = OnnxCpuRuntime(tiny_bundle, rows=1, capacity=64, threads=1)
+    runtime = cpu_runtime(tiny_bundle, 1)
     ids = tiny.random_ids(10)
     among_others = runtime.run(pack(0, [causal_pass(0, ids, [3, 2, 1])]))[6:8]
     alone = runtime.run(pack(0, [causal_pass(0, ids[:-1], [2])]))[1:]
@@ -63,7 +63,7 @@ def test_a_block_of_masks_sees_only_the_text_before_it(tiny_bundle):
 
 
 def test_int8_is_close_and_independent_of_its_neighbours(tiny_model, tiny_oracle):
-    runtime = OnnxCpuRuntime(prepare(tiny_model, precision="int8"), 2, capacity=64, threads=1)
+    runtime = cpu_runtime(prepare(tiny_model, precision="int8"), 2)
     ids = tiny.random_ids(40)
     one, other = (
         runtime.run(pack(0, [read_all(0, ids), read_all(0, tiny.random_ids(40, seed))]))[:40]

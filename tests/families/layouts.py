@@ -49,7 +49,7 @@ _NEMOTRON_TENSORS = {"model.": "encoder.", "lm_head": "diffusion_head"}
 # The folder's name: the architecture, the oracle's body and settings, and renames of tensors.
 LAYOUTS = {
     "llada": ("LLaDAModelLM", "Llama", {}, _LLADA_TENSORS),
-    "stable-diffcoder": ("StableDiffcoderForCausalLM", "Llama", {}, {}),
+    "stable-diffcoder": ("StableDiffcoderForCausalLM", "Llama", {"head_dim": 16}, {}),
     "dream": ("DreamModel", "Qwen2", {}, {}),
     "fast-dllm-v2": ("Fast_dLLM_QwenForCausalLM", "Qwen2", {"tie_word_embeddings": True}, {}),
     "coder-bd3lm": ("A2DQwen2LMHeadModel", "Qwen2", {}, {}),

@@ -11,8 +11,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
-from remask import Engine, models
+from remask import Engine
 from remask.cli import main
+from remask.engine.setup import selection
 from remask.models import DEFAULT_MODEL, DEFAULT_REVISION, prepare
 from remask.text.codec import Codec
 from remask_export import Checkpoint, ModelError
@@ -77,7 +78,7 @@ def test_sparse_experts_are_refused_by_name_before_any_download(tmp_path, fake_h
 
 def test_a_model_too_big_for_memory_is_refused_before_any_download(fake_hub, monkeypatch):
     asked = fake_hub(ROOT / "sdar")
-    monkeypatch.setattr(models, "usable_memory", lambda: 1000)
+    monkeypatch.setattr(selection, "usable_memory", lambda: 1000)
     with pytest.raises(ModelError, match=r"not enough memory.*int8"):
         Engine.load("someone/big")
     assert not [file for file in asked if file.endswith("safetensors")]

@@ -6,17 +6,17 @@ import pytest
 from remask.decoding.passes import Grid, block_pass
 from remask.engine.batching import pack
 from remask.models import prepare
-from remask.runtimes.onnx_cpu import OnnxCpuRuntime
 from remask_client import Reply
 from tests import tiny
 from tests.families.layouts import LAYOUTS, MASK, logits_under, write_layout
+from tests.probe import cpu_runtime
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.parametrize("block", [1, 8, 80], ids=["causal", "blocks", "full"])
 def test_logits_match_transformers(tmp_path, name, block):
     folder, oracle = write_layout(tmp_path, name)
-    runtime = OnnxCpuRuntime(prepare(folder), rows=1, capacity=128, threads=1)
+    runtime = cpu_runtime(prepare(folder), 1)
     ids = tiny.random_ids(80)
     logits = runtime.run(pack(0, [block_pass(0, ids, Grid(block), [], range(-80, 0))]))
     expected = logits_under(oracle, ids, [at // block for at in range(80)])

@@ -22,7 +22,7 @@ def stream_pieces(text, stops=()):
     codec = make_codec()
     stream, pieces = TextStream(codec.decode, stops), []
     for token in codec.encode(text):
-        pieces.append(stream.push(token))
+        pieces.append(stream.push([token]))
         if stream.stopped:
             break
     return [*pieces, stream.flush()]
@@ -74,4 +74,4 @@ def test_a_continuation_keeps_the_space_that_sentencepiece_would_drop():
     tokenizer = Tokenizer(models.WordLevel({"▁one": 0, "▁two": 1, "?": 2}, unk_token="?"))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     stream = TextStream(tokenizer.decode, before=[0])
-    assert [stream.push(token) for token in (1, 0, 1)] == [" two", " one", " two"]
+    assert [stream.push([token]) for token in (1, 0, 1)] == [" two", " one", " two"]

@@ -8,15 +8,15 @@ from remask import Engine
 from remask.cli import main
 from remask.decoding.passes import causal_pass
 from remask.engine.batching import pack
-from remask.runtimes.onnx_cpu import OnnxCpuRuntime
+from remask.runtimes.network import Network
 from remask.training import objective
 from remask.training.adapt import adapt
 from remask.training.corpus import Example
-from remask.training.network import Network
 from remask.training.rollout import roll_out
 from remask.training.trainer import Trainer
 from remask_export import Adapter, Checkpoint, ModelError
 from tests import tiny
+from tests.probe import cpu_runtime
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +28,7 @@ def one_thread():
 
 
 def load_network(model):
-    return Network(Checkpoint.open(model), torch.device("cpu"), torch.float32)
+    return Network.from_checkpoint(Checkpoint.open(model), torch.device("cpu"), torch.float32)
 
 
 def test_training_computes_what_serving_does(tiny_model, tiny_adapter, tiny_bundle, tiny_oracle):
@@ -40,7 +40,7 @@ def test_training_computes_what_serving_does(tiny_model, tiny_adapter, tiny_bund
         network, adapter, Example(ids[:5], ids[5:]), blocks=[(9, 2), (19, 3)]
     )
 
-    runtime = OnnxCpuRuntime(tiny_bundle, rows=1, capacity=64, threads=1)
+    runtime = cpu_runtime(tiny_bundle, 1)
     served = runtime.run(pack(0, [causal_pass(0, ids[:20], [3])]))[1:]
     np.testing.assert_allclose(guess[2:], served, atol=2e-4)
     np.testing.assert_allclose(target[2:], tiny.oracle_logits(tiny_oracle, ids)[20:23], atol=2e-4)

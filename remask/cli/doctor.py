@@ -1,0 +1,73 @@
+"""Report this machine's driver, libraries and memory, and what Remask would use."""
+
+import argparse
+import platform
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+from remask.engine.setup.devices import open_device, require
+from remask.runtimes.gpus import Gpu, find_gpus
+from remask.runtimes.machine import usable_cores, usable_memory
+from remask.serving.installation import ServerError, find_triton
+from remask_export import ModelError
+from remask_export.files import home
+
+_LIBRARIES = ("remask", "numpy", "onnxruntime", "onnxruntime-gpu", "torch", "tensorrt-cu13")
+_DRIVER_VERSION = Path("/sys/module/nvidia/version")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def run(arguments: argparse.Namespace) -> None:
+    gpus = find_gpus()
+    facts = {
+        "Python": f"{platform.python_version()} on {platform.platform()}",
+        "CPU": f"{usable_cores()} cores and {usable_memory() / 1e9:.1f} GB of memory to use",
+        "REMASK_HOME": str(home()),
+        **{name: _version(name) for name in _LIBRARIES},
+        "Triton": _triton(),
+        "NVIDIA driver": _driver(gpus),
+        **{f"GPU {gpu.number}": _describe(gpu) for gpu in gpus},
+    }
+    if not gpus:
+        facts["First choice"] = "onnxruntime in fp32 on the CPU"
+    for name, fact in facts.items():
+        print(f"{name:<16} {fact}")
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _triton() -> str:
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            return find_triton(Path(scratch)).command[0]
+        except ServerError as error:
+            return str(error)
+
+
+def _driver(gpus: list[Gpu]) -> str:
+    if not gpus:
+        return "none that shows a GPU"
+    version = _DRIVER_VERSION.read_text("ascii").strip() if _DRIVER_VERSION.exists() else "present"
+    return f"{version}, for CUDA up to {gpus[0].cuda}"
+
+
+def _describe(gpu: Gpu) -> str:
+    about = "{}, SM {}.{}, {:.0f} GB".format(gpu.name, *gpu.capability, gpu.memory / 1e9)
+    try:
+        about += f", {open_device(gpu).free_memory() / 1e9:.0f} GB free"
+    except (ModelError, RuntimeError) as error:
+        return f"{about}. Unusable: {error}"
+    try:
+        version = require("tensorrt", "gpu").__version__
+    except ModelError as error:
+        return f"{about}. First choice: torch in {gpu.best_plain_precision}, since we {error}"
+    return f"{about}. First choice: TensorRT {version} in {gpu.best_precision}"

@@ -1,0 +1,104 @@
+"""Answers a batch's questions where its logits are, so that only a few numbers a read come back."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from remask.decoding.predictions import CANDIDATES, Predictions, Question
+from remask.runtimes.device import Device
+from remask.runtimes.packed import split_table
+
+_WORD = 0xFFFFFFFF
+
+
+def predict(device: Device, logits: Tensor, questions: Sequence[Question]) -> list[Predictions]:
+    """The one download at the end is the pass's only wait for the device."""
+    vocab = logits.shape[1]
+    tops = min(max(q.sampler.request.top_logprobs for q in questions), vocab)
+    scores = _score(device, logits, questions)
+    logprobs = logits.log_softmax(-1)
+    tokens = scores.argmax(-1, keepdim=True)
+    total = entropy = logits.mean(-1, keepdim=True)  # not finite if any logit isn't
+    if any(question.entropy for question in questions):
+        entropy = -(logprobs.exp() * logprobs).sum(-1, keepdim=True)
+    columns = [tokens, logprobs.gather(1, tokens), entropy, total]
+    if tops:
+        columns += reversed(logprobs.topk(tops))
+    if any(question.hints for question in questions):
+        columns += reversed(scores.topk(min(CANDIDATES, vocab)))
+    table = device.download(torch.cat([column.float() for column in columns], 1))
+    return split_table(table, tops, questions)
+
+
+def _score(device: Device, logits: Tensor, questions: Sequence[Question]) -> Tensor:
+    def by_read(values: Sequence[Any], dtype: type) -> Tensor:
+        counts = [len(question.numbers) for question in questions]
+        return device.upload(np.repeat(np.array(values, dtype), counts)[:, None])
+
+    samplers = [question.sampler for question in questions]
+    scores = logits.clone()
+    if any(sampler.has_penalties for sampler in samplers):
+        _penalise(device, scores, questions)
+    if samplers[0].mask_id is not None:
+        scores[:, samplers[0].mask_id].fill_(-math.inf)
+    if all(sampler.is_greedy for sampler in samplers):
+        return scores
+    scores /= by_read([1 if s.is_greedy else s.request.temperature for s in samplers], np.float32)
+    vocab = logits.shape[1]
+    top_k = [s.request.top_k if 0 < s.request.top_k < vocab else vocab for s in samplers]
+    top_p = [s.request.top_p if s.request.top_p < 1 else 2 for s in samplers]
+    if min(top_k) < vocab or min(top_p) < 1:
+        scores = _truncate(scores, by_read(top_k, np.int64), by_read(top_p, np.float32))
+    keys = [_key(q.sampler.seed, number) for q in questions for number in q.numbers]
+    noise = _gumbel(device.upload(np.array(keys, np.int64)), vocab)
+    return scores + noise * by_read([not s.is_greedy for s in samplers], np.float32)
+
+
+def _penalise(device: Device, scores: Tensor, questions: Sequence[Question]) -> None:
+    """In place, as `host_sampling.penalise` does."""
+    places, changes = [], []
+    reads = ((q, read) for q in questions for read in range(len(q.numbers)))
+    for row, (question, read) in enumerate(reads):
+        sampler, request = question.sampler, question.sampler.request
+        if not sampler.has_penalties:
+            continue
+        history = np.array(question.history_of(read), np.int64)
+        seen, index = np.unique(history, return_inverse=True)
+        counts = np.bincount(index[sampler.prompt_length :], minlength=len(seen))
+        minus = request.presence_penalty * (counts > 0) + request.frequency_penalty * counts
+        places.append(row * scores.shape[1] + seen)
+        changes.append([np.full(len(seen), request.repetition_penalty), minus])
+    at = device.upload(np.concatenate(places))
+    factor, subtrahend = device.upload(np.concatenate(changes, axis=1).astype(np.float32))
+    old = scores.view(-1)[at]
+    scores.view(-1)[at] = torch.where(old > 0, old / factor, old * factor) - subtrahend
+
+
+def _truncate(scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    ranked = scores.sort(descending=True).values
+    ranked = ranked.masked_fill(ranked < ranked.gather(1, top_k - 1), -math.inf)
+    short = (ranked.softmax(-1).cumsum(-1) < top_p).sum(-1, keepdim=True)
+    return scores.masked_fill(scores < ranked.gather(1, short.minimum(top_k - 1)), -math.inf)
+
+
+def _key(seed: int, number: int) -> tuple[int, int]:
+    """Two well-mixed 32-bit words."""
+    digest = hashlib.blake2b(f"{seed} {number}".encode(), digest_size=8).digest()
+    return divmod(int.from_bytes(digest), 1 << 32)
+
+
+def _gumbel(keys: Tensor, vocab: int) -> Tensor:
+    """Noise from a hash of the key and the token, so that it has no state to keep apart."""
+    x = torch.arange(vocab, device=keys.device)[None]
+    for word in keys.T[:, :, None]:
+        x = x ^ word
+        for shift, multiplier in ((16, 0x21F0AAAD), (15, 0x735A2D97)):  # both fit 31 bits
+            x = ((x ^ (x >> shift)) * multiplier) & _WORD
+    # Small waits decide the draw, and `log1p` keeps all 32 bits of those.
+    uniform = ((x.float() + 0.5) / 2**32).clamp(max=1 - 2**-24)
+    return -torch.log(-torch.log1p(-uniform))

@@ -1,0 +1,121 @@
+"""Answers a pass's question with NumPy, and works out only the answers that are read."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from remask.decoding.predictions import CANDIDATES, Predictions, Question, Sampler
+from remask_client import Request
+
+_NEAR = 10.0  # a token that scores this far below the best is no candidate
+
+
+class HostPredictions:
+    def __init__(self, logits: np.ndarray, question: Question) -> None:
+        self._logits, self._question = logits, question
+        self._tokens: dict[int, int] = {}
+        self.is_finite = bool(np.isfinite(logits).all())
+
+    def token(self, read: int) -> int:
+        if read not in self._tokens:
+            self._tokens[read] = int(self._scores(read).argmax())
+        return self._tokens[read]
+
+    def logprob(self, read: int) -> float:
+        logits = self._logits[read]
+        return float(logits[self.token(read)] - _log_total(logits))
+
+    def entropy(self, read: int) -> float:
+        probabilities = softmax(self._logits[read])
+        return -float((probabilities * np.log(probabilities)).sum())
+
+    def top_logprobs(self, read: int) -> list[tuple[int, float]]:
+        if not (count := self._question.sampler.request.top_logprobs):
+            return []
+        ids, logits = _best(self._logits[read], count)
+        logprobs = logits - _log_total(self._logits[read])
+        return list(zip(ids.tolist(), logprobs.tolist(), strict=True))
+
+    def candidates(self, read: int) -> tuple[np.ndarray, np.ndarray]:
+        scores = self._scores(read)
+        near = np.flatnonzero(scores > scores.max() - _NEAR)  # far quicker than ranking them all
+        best, best_scores = _best(scores[near], CANDIDATES)
+        return near[best], best_scores
+
+    def _scores(self, read: int) -> np.ndarray:
+        question, logits = self._question, self._logits[read]
+        sampler, request = question.sampler, question.sampler.request
+        if sampler.has_penalties:
+            logits = penalise(logits, question.history_of(read), sampler.prompt_length, request)
+        if sampler.mask_id is not None:
+            logits = logits.copy()
+            logits[sampler.mask_id] = -np.inf
+        if sampler.is_greedy:
+            return logits
+        kept = truncate(logits / np.float32(request.temperature), request.top_k, request.top_p)
+        return kept + _gumbel(sampler, question.numbers[read], len(logits))
+
+
+def predict(logits: np.ndarray, questions: Sequence[Question]) -> list[Predictions]:
+    answers: list[Predictions] = []
+    for question in questions:
+        own, logits = logits[: len(question.numbers)], logits[len(question.numbers) :]
+        answers.append(HostPredictions(own, question))
+    return answers
+
+
+def _gumbel(sampler: Sampler, number: int, size: int) -> np.ndarray:
+    """Kept for a while, since a guess and its check share their noise."""
+    if number not in sampler.noise:
+        sampler.noise = {n: noise for n, noise in sampler.noise.items() if abs(n - number) < 8}
+        # Drawn in fp64: in fp32 about one token in 200 would meet a zero, and infinite noise.
+        waits = np.random.default_rng(
+            [*divmod(number, 1 << 32), sampler.seed]
+        ).standard_exponential(size)
+        sampler.noise[number] = -np.log(waits.astype(np.float32))
+    return sampler.noise[number]
+
+
+def _best(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    count = min(count, len(values))
+    ids = np.argpartition(values, -count)[-count:]
+    ids = ids[np.argsort(-values[ids])]
+    return ids, values[ids]
+
+
+def penalise(
+    logits: np.ndarray, tokens: Sequence[int], prompt_length: int, request: Request
+) -> np.ndarray:
+    """Repetition counts the prompt, as in transformers. The other two don't, as at OpenAI."""
+    if (factor := request.repetition_penalty) != 1:
+        logits, seen = logits.copy(), np.unique(tokens)
+        logits[seen] = np.where(logits[seen] > 0, logits[seen] / factor, logits[seen] * factor)
+    if (request.presence_penalty or request.frequency_penalty) and len(tokens) > prompt_length:
+        logits = logits.copy()
+        seen, counts = np.unique(tokens[prompt_length:], return_counts=True)
+        logits[seen] -= request.presence_penalty + request.frequency_penalty * counts
+    return logits
+
+
+def truncate(logits: np.ndarray, top_k: int, top_p: float) -> np.ndarray:
+    """Keep the `top_k` likeliest tokens, and of those the fewest that hold `top_p` of the mass."""
+    if 0 < top_k < len(logits):
+        logits = np.where(logits >= np.partition(logits, -top_k)[-top_k], logits, -np.inf)
+    if top_p < 1:
+        probabilities = softmax(logits)
+        # All tokens below this floor hold less than 1 - top_p together, so they need no sorting.
+        floor = (1 - top_p) / (2 * len(logits))
+        ranked = np.sort(probabilities[probabilities >= floor])[::-1]
+        last = min(int(np.searchsorted(ranked.cumsum(dtype=float), top_p)), len(ranked) - 1)
+        logits = np.where(probabilities >= ranked[last], logits, -np.inf)
+    return logits
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    # The floor keeps `exp` away from subnormal results, which are a hundred times slower.
+    weights = np.exp(np.maximum(logits - logits.max(), -60))
+    return weights / weights.sum()
+
+
+def _log_total(logits: np.ndarray) -> float:
+    return logits.max() - np.log(softmax(logits).max())

@@ -1,0 +1,58 @@
+"""ONNX Runtime's CUDA provider, on the buffers and the stream that the other GPU runtimes use."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import onnxruntime as ort
+import torch
+from torch import Tensor
+
+from remask.runtimes.base import Extent
+from remask.runtimes.buffered import BufferedRuntime
+from remask.runtimes.device import Device, Launch
+from remask.runtimes.onnx_cpu import open_session
+from remask_export import Bundle, ModelError
+
+_CUDA = "CUDAExecutionProvider"
+_ONNX_TYPES = {
+    torch.float32: 1,
+    torch.int64: 7,
+    torch.bool: 9,
+    torch.float16: 10,
+    torch.bfloat16: 16,
+}
+
+
+class OnnxGpuRuntime(BufferedRuntime):
+    captures = False  # it computes shapes on the host, in the middle of a pass
+
+    def __init__(self, bundle: Bundle, extent: Extent, device: Device) -> None:
+        provider, settings = "CPUExecutionProvider", {}
+        if device.torch.type == "cuda":
+            provider = _CUDA
+            settings = {
+                "device_id": device.torch.index,
+                "user_compute_stream": device.stream_handle,
+            }
+        if provider not in ort.get_available_providers():
+            raise ModelError("onnxruntime-gpu is not installed in place of onnxruntime")
+        self._session = open_session(
+            bundle, 1, (provider, {k: str(v) for k, v in settings.items()})
+        )
+        if provider not in self._session.get_providers():  # it falls back with only a warning
+            raise ModelError("ONNX Runtime can't load its CUDA libraries")
+        self._options = ort.RunOptions()
+        self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        super().__init__(bundle, extent, device)
+
+    def _bind(self, tensors: Mapping[str, Tensor]) -> Launch:
+        session, binding = self._session, self._session.io_binding()
+        place = self.device.torch.type, self.device.torch.index or 0
+        for bind, values in (
+            (binding.bind_input, session.get_inputs()),
+            (binding.bind_output, session.get_outputs()),
+        ):
+            for value in values:
+                t = tensors[value.name]
+                bind(value.name, *place, _ONNX_TYPES[t.dtype], tuple(t.shape), t.data_ptr())
+        return partial(session.run_with_iobinding, binding, self._options)

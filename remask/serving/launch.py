@@ -1,0 +1,38 @@
+"""Does the slow and fallible part of loading before Triton starts, where the user can watch it."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from remask.engine.setup.devices import gpus_for
+from remask.engine.setup.selection import choose
+from remask.logs import show_our_log
+from remask.serving.installation import ServerError
+
+
+class Launch(NamedTuple):
+    description: str
+    settings: dict[str, Any]  # which lead `Engine.load` straight to the same result
+    gpus: list[int]
+
+
+def plan_launch(model: str | None, options: dict[str, Any]) -> Launch:
+    if not gpus_for(options["device"]):
+        return plan_here(model, options)
+    # In a process of its own, since only its end gives all of the GPU's memory back.
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), show_our_log) as pool:
+            return pool.submit(plan_here, model, options).result()
+    except BrokenProcessPool:
+        raise ServerError("setting up the GPU crashed: try --runtime torch") from None
+
+
+def plan_here(model: str | None, options: dict[str, Any]) -> Launch:
+    setup = choose(model, **options)
+    bundle, choice = setup.bundle, setup.choice
+    gpus = gpus_for(options["device"]) if choice.gpu else []
+    settings = {"model": bundle.path, "runtime": choice.runtime, **asdict(setup.limits)}
+    settings["device"] = "cuda" if gpus else "cpu"
+    return Launch(f"{bundle.recipe.origin.model}: {choice}", settings, [gpu.number for gpu in gpus])

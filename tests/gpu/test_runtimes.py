@@ -1,0 +1,88 @@
+"""The GPU runtimes' own code, on a CPU."""
+
+import random
+
+import numpy as np
+import pytest
+
+from remask import Engine
+from remask.decoding.passes import causal_pass
+from remask.engine.batching import pack
+from remask.engine.setup.selection import choose
+from remask.runtimes import buffered
+from remask_client import Reply
+from tests import tiny
+from tests.engine.test_batching import random_request
+from tests.goldens import GOLDENS, ROOT, expected_of, request_of, result_of
+from tests.probe import FIXED_COSTS
+
+each_runtime = pytest.mark.parametrize("runtime", ["tensorrt", "torch", "onnxruntime-gpu"])
+
+
+def load(model, runtime, **options):
+    options = {"precision": "fp32", "max_context": 192, "max_batch": 5} | options
+    setup = choose(model, runtime=runtime, **options)
+    return Engine(setup.bundle, setup.limits, setup.runtime, FIXED_COSTS), setup.runtime
+
+
+@each_runtime
+@pytest.mark.parametrize("family", GOLDENS)
+def test_the_goldens_alone_and_at_once(gpus, runtime, family):
+    cases = GOLDENS[family]["cases"]
+    with load(ROOT / family, runtime)[0] as engine:
+        alone = [engine.generate(**request_of(case)) for case in cases]
+        together = [Reply.join(s) for s in [engine.stream(**request_of(case)) for case in cases]]
+    for replies in (alone, together):
+        assert list(map(result_of, replies)) == list(map(expected_of, cases))
+
+
+def test_the_pytorch_runtime_needs_no_gpu():
+    case = GOLDENS["sdar"]["cases"][0]
+    with Engine.load(ROOT / "sdar", runtime="torch", device="cpu") as engine:
+        assert result_of(engine.generate(**request_of(case))) == expected_of(case)
+
+
+@each_runtime
+def test_an_adapted_model_keeps_its_text_up_to_the_end_of_the_context(
+    gpus, monkeypatch, runtime, tiny_bundle, tiny_oracle
+):
+    monkeypatch.setattr(buffered, "_MOST_BUCKETS", 6)
+    chance = random.Random(0)
+    requests = [random_request(chance, 192) | {"strategy": None} for _ in range(16)]
+    with load(tiny_bundle.path, runtime)[0] as engine:
+        replies = [Reply.join(stream) for stream in [engine.stream(**r) for r in requests]]
+        plain = [engine.generate(**r | {"strategy": "autoregressive"}) for r in requests]
+        greedy = engine.generate([1, 2, 3], max_tokens=999, width=32)
+    assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in plain]
+    assert greedy.token_ids == tiny.oracle_greedy(tiny_oracle, [1, 2, 3], 189)
+    assert greedy.passes < len(greedy.token_ids)
+
+
+@pytest.mark.parametrize("runtime", ["tensorrt", "torch"])
+def test_a_pass_waits_once_and_a_repeated_shape_is_replayed(gpus, runtime):
+    engine, opened = load(ROOT / "nemotron", runtime)
+    opened.device.downloads = opened.device.replays = 0
+    with engine:
+        options = {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.2, "top_logprobs": 3}
+        reply = engine.generate([70, 71], max_tokens=40, seed=0, **options)
+    assert opened.device.downloads == reply.passes > 20
+    assert opened.device.replays >= reply.passes - 12
+
+
+def test_a_write_past_the_cache_is_refused_on_the_host(gpus):
+    engine, runtime = load(ROOT / "nemotron", "tensorrt")
+    with engine, pytest.raises(ValueError, match="is outside"):
+        runtime.run(pack(0, [causal_pass(runtime.extent.capacity - 3, [1, 2, 3, 4])]))
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 0.01), ("bf16", 0.05), ("fp8", 0.2)])
+@pytest.mark.parametrize("runtime", ["tensorrt", "torch"])
+def test_low_precisions_are_close_to_transformers(
+    gpus, runtime, precision, tolerance, tiny_model, tiny_adapter, tiny_oracle
+):
+    engine, opened = load(tiny_model, runtime, precision=precision, adapter=tiny_adapter)
+    ids = tiny.random_ids(40)
+    with engine:
+        logits = opened.run(pack(0, [causal_pass(0, ids, [0] * 39 + [2])])).numpy()[:40]
+    exact = tiny.oracle_logits(tiny_oracle, ids)
+    assert tolerance / 20 < np.linalg.norm(logits - exact) / np.linalg.norm(exact) < tolerance

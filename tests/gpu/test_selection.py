@@ -1,0 +1,147 @@
+"""Choosing, building, keeping and rejecting engines."""
+
+import sys
+
+import pytest
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
+
+from remask import Engine
+from remask.cli import main
+from remask.engine.limits import Limits
+from remask.engine.setup.selection import choose
+from remask.models import prepare
+from remask.serving.installation import copy_models, model_repository
+from remask.serving.launch import plan_here
+from remask_export import ModelError
+from remask_export.files import home
+from tests.gpu import fake_tensorrt
+from tests.gpu.conftest import H100
+
+SMALL = {"max_context": 64, "max_batch": 2}
+
+
+def chosen(model, **options):
+    return choose(model, **SMALL | options).choice[:2]
+
+
+@pytest.mark.parametrize(
+    ("capability", "precision"), [((9, 0), "fp8"), ((8, 0), "bf16"), ((7, 5), "fp16")]
+)
+def test_each_gpu_gets_its_best_precision(gpus, tiny_model, capability, precision):
+    gpus[0] = H100._replace(capability=capability)
+    assert chosen(tiny_model) == ("tensorrt", precision)
+
+
+@pytest.mark.parametrize(
+    ("faults", "expected", "reason"),
+    [
+        ({"fp8": "parse"}, ("tensorrt", "bf16"), "an injected parse error"),
+        ({"fp8": "wrong"}, ("tensorrt", "bf16"), "the fp8 engine was rejected"),
+        ({"fp8": "build", "bf16": "wrong"}, ("torch", "bf16"), "an injected build error"),
+        ({"fp8": "copies", "bf16": "copies"}, ("torch", "bf16"), "doesn't update keys.0 in place"),
+    ],
+)
+def test_auto_falls_back_and_says_why(gpus, tiny_model, caplog, faults, expected, reason):
+    fake_tensorrt._faults.update(faults)
+    assert chosen(tiny_model) == expected
+    assert reason in caplog.text
+    assert "Using {} in {} on Pretend H100".format(*expected) in caplog.text
+
+
+def test_auto_without_tensorrt_or_without_pytorch(gpus, tiny_model, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+    assert chosen(tiny_model) == ("torch", "bf16")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert chosen(tiny_model) == ("onnxruntime", "fp32")
+    assert "install the `gpu` extra" in caplog.text
+    with pytest.raises(ModelError, match="can't import torch"):
+        chosen(tiny_model, device="cuda")
+
+
+def test_a_bad_checkpoint_is_not_tried_on_every_runtime(gpus, tmp_path, caplog):
+    with pytest.raises(ModelError, match=r"config\.json is missing"):
+        chosen(tmp_path)
+    assert not caplog.text
+
+
+def test_attention_without_a_fused_kernel_is_built_unfused(gpus, tiny_model):
+    fake_tensorrt._faults["fp32"] = "unfused"
+    assert chosen(tiny_model, precision="fp32") == ("tensorrt", "fp32")
+
+
+def test_an_engine_is_kept_until_what_it_depends_on_changes(
+    gpus, tiny_model, tiny_adapter, monkeypatch
+):
+    def builds(**options):
+        assert chosen(tiny_model, precision="fp32", **options)[0] == "tensorrt"
+        return len(fake_tensorrt._built)
+
+    assert [builds(), builds(), builds(max_batch=3), builds(adapter=tiny_adapter)] == [1, 1, 2, 3]
+    (timings,) = home().glob("engines/timings-*")
+    assert timings.read_bytes() == b"..."
+    gpus[0] = H100._replace(name="Another")
+    assert builds() == 4
+    monkeypatch.setattr(fake_tensorrt, "__version__", "11.5.0")
+    assert [builds(), builds(), builds(rebuild=True)] == [5, 5, 6]
+
+
+def test_a_rejected_engine_is_not_kept_nor_built_again_unasked(gpus, tiny_model, capsys):
+    fake_tensorrt._faults["fp32"] = "wrong"
+    command = ["build", str(tiny_model), "--precision=fp32", "--max-context=64"]
+    assert [main(command), main(command), len(fake_tensorrt._built)] == [1, 1, 1]
+    assert "--rebuild" in capsys.readouterr().err
+    assert not list(home().glob("engines/*.engine"))
+    fake_tensorrt._faults.clear()
+    assert main([*command, "--rebuild"]) == 0
+    captured = capsys.readouterr()
+    assert "100.0% are within 0.01" in captured.err
+    assert "Scratch memory" in captured.out
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "cuda"}, "no such GPU"),
+        ({"runtime": "tensorrt"}, "tensorrt needs a GPU"),
+        ({"runtime": "onnxruntime-gpu"}, "onnxruntime-gpu needs a GPU"),
+        ({"precision": "fp8"}, "fp8 needs a GPU"),
+        ({"device": "gpu"}, "unknown device"),
+        ({"runtime": "vllm"}, "unknown runtime"),
+        ({"runtime": "torch", "precision": "int8"}, "only on ONNX Runtime"),
+    ],
+)
+def test_what_was_asked_for_and_is_missing_is_an_error(gpus, tiny_model, options, message):
+    gpus.clear()
+    with pytest.raises(ModelError, match=message):
+        Engine.load(tiny_model, **options)
+
+
+def test_the_cache_is_planned_from_free_memory(tiny_model):
+    bundle = prepare(tiny_model, precision="bf16")
+    spare_rows = lambda n: (2 << 30) + 10 * 1024 * 258 * 4 + 10**6 + n * 1088 * 128  # noqa: E731
+    rows = [Limits.plan(bundle, spare_rows(n), prefix_cache_mb=0).max_batch for n in (4, 18, 999)]
+    assert rows == [8, 16, 32]
+    with pytest.raises(ModelError, match="not enough memory"):
+        Limits.plan(bundle, 10**9)
+
+
+def test_serving_takes_every_gpu_and_finds_the_engine_again(gpus, tiny_model):
+    gpus.append(H100._replace(number=1))
+    launch = plan_here(str(tiny_model), {"device": None, "precision": "fp32", **SMALL})
+    assert launch.gpus == [0, 1]
+    assert choose(**launch.settings | {"device": "cuda:1"}).choice == ("tensorrt", "fp32", gpus[1])
+    assert fake_tensorrt._built == ["fp32"]
+
+
+def test_triton_gets_an_instance_on_each_gpu(tmp_path):
+    copy_models(model_repository(), tmp_path / "models", gpus=[0, 2])
+    text = (tmp_path / "models" / "generator" / "config.pbtxt").read_text()
+    (group,) = text_format.Parse(text, model_config_pb2.ModelConfig()).instance_group
+    assert (group.count, group.kind, group.gpus) == (1, group.KIND_GPU, [0, 2])
+
+
+def test_doctor_reports_the_gpu(gpus, monkeypatch, capsys):
+    monkeypatch.setattr("remask.cli.doctor.find_gpus", lambda: gpus)
+    assert main(["doctor"]) == 0
+    assert "80 GB free. First choice: TensorRT 11.4.0.106 in fp8" in capsys.readouterr().out
