@@ -2,11 +2,13 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
-import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from remask_export.recognition import recognise
 
 MASK_ID = 151669
 
@@ -22,7 +24,17 @@ _QWEN3 = {
     "mask_token_id": MASK_ID,
     "model_type": "qwen3",  # so that `transformers` can load it too
 }
-SHAPES = {
+_NEMOTRON = {
+    "architectures": ["NemotronLabsDiffusionModel"],
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 131072,
+    "rope_theta": 1e6,
+    "max_position_embeddings": 32768,
+    "mask_token_id": 100,
+}
+SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-0.6b-bd3lm": {
         **_QWEN3,
         "architectures": ["A2DQwen3LMHeadModel"],
@@ -37,6 +49,22 @@ SHAPES = {
         "intermediate_size": 6144,
         "tie_word_embeddings": False,
     },
+    "nemotron-8b": {
+        **_NEMOTRON,
+        "num_hidden_layers": 34,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+    },
+    "nemotron-toy": {
+        **_NEMOTRON,
+        "num_hidden_layers": 1,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 16,
+        "vocab_size": 256,
+    },
 }
 
 
@@ -45,12 +73,10 @@ def write_random_checkpoint(parent: Path, shape: str) -> Path:
     folder = parent / shape
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(SHAPES[shape]), encoding="utf-8")
-    with torch.device("meta"):
-        model = transformers.Qwen3ForCausalLM(transformers.AutoConfig.from_pretrained(folder))
     torch.manual_seed(0)
     tensors = {
-        name: (torch.randn(weight.shape) * 0.02 + ("norm" in name)).to(torch.bfloat16)
-        for name, weight in model.named_parameters()
+        name: torch.empty(size, dtype=torch.bfloat16).normal_(float(len(size) == 1), 0.02)
+        for name, size in _tensor_shapes(folder).items()
     }
     save_file(tensors, folder / "model.safetensors")
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -59,3 +85,25 @@ def write_random_checkpoint(parent: Path, shape: str) -> Path:
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
+
+
+def _tensor_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+    family, a, config = recognise(folder, folder.name)
+    keys = (a.kv_heads * a.head_dim, a.hidden)
+    modules: dict[str, list[tuple[int, ...]]] = {
+        "embedding": [(a.vocab, a.hidden)],
+        "head": [] if a.tied else [(a.vocab, a.hidden)],
+        **{norm: [(a.hidden,)] for norm in ("norm", "attention_norm", "mlp_norm")},
+        "qkv": [(a.heads * a.head_dim, a.hidden), keys, keys],
+        "out": [a.projections["out"]],
+        "gate_up": [(a.mlp, a.hidden)] * 2,
+        "down": [a.projections["down"]],
+    }
+    if config.get("model_type") == "qwen3":
+        modules |= {"q_norm": [(a.head_dim,)], "k_norm": [(a.head_dim,)]}
+    return {
+        f"{name.format(layer)}.weight": size
+        for module, sizes in modules.items()
+        for name, size in zip(family.tensors[module], sizes, strict=False)
+        for layer in range(a.layers)
+    }

@@ -1,0 +1,47 @@
+"""Compiles a published shape with TensorRT-RTX, which needs no GPU, and reports scratch memory.
+
+That sibling of TensorRT can't target an H100, or load what it builds.
+"""
+
+import argparse
+import importlib
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.random_checkpoint import SHAPES, write_random_checkpoint
+from remask.engine.limits import GPU, Limits
+from remask.engine.setup.calibration import prepare_calibrated
+from remask.runtimes.tensorrt import profiles_for
+from remask_build import BuildReport, Profiles, compile_bundle
+from remask_export import Bundle
+
+
+def compile_without_a_gpu(trt: Any, bundle: Bundle, profiles: Profiles, path: Path) -> BuildReport:
+    def for_ada(config: Any) -> None:  # the oldest target that has FP8
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(trt.ComputeCapability.SM89, 0)
+
+    return compile_bundle(trt, bundle, profiles, path, configure=for_ada)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="sdar-1.7b")
+    parser.add_argument("--precision", default="bf16")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        folder = write_random_checkpoint(scratch, arguments.shape)
+        bundle = prepare_calibrated(folder, arguments.precision, output=scratch / "bundle")
+        profiles = profiles_for(Limits.plan(bundle, 80 * 10**9).extent(bundle, GPU.positions))
+        began = time.perf_counter()
+        trt = importlib.import_module("tensorrt_rtx")
+        report = compile_without_a_gpu(trt, bundle, profiles, scratch / "engine")
+        seconds, size = time.perf_counter() - began, (scratch / "engine").stat().st_size
+    print(f"{profiles}\n{size / 1e9:.2f} GB in {seconds:.0f} s: {report}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""The host's time a step, in process and through Triton, with a runtime that returns at once.
+
+Streams are read in full, on the same cores, so the readers' work is in the figures too.
+"""
+
+import argparse
+import shutil
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks.instant import instant_engine
+from benchmarks.random_checkpoint import write_random_checkpoint
+from remask import Engine
+from remask.models import prepare
+from remask.serving.addresses import Addresses
+from remask.serving.installation import model_repository
+from remask.serving.server import TritonServer
+from remask_client import Client
+
+_MODEL_PY = """
+import os
+from benchmarks.instant import instant_engine
+from remask.serving.generator import Generator
+from remask_export import Bundle
+
+class TritonPythonModel(Generator):
+    def _load_engine(self, args):
+        return instant_engine(Bundle.open(os.environ["REMASK_MODEL"]))
+"""
+
+
+def step_ms(source: Engine | Client, streams: int, tokens: int) -> float:
+    """Every stream is in every step, so the steps are one stream's passes."""
+    with ThreadPoolExecutor(streams) as pool:
+        began = time.perf_counter()
+        calls = [pool.submit(source.generate, [n] * 64, max_tokens=tokens) for n in range(streams)]
+        passes = max(call.result().passes for call in calls)
+    return 1000 * (time.perf_counter() - began) / passes
+
+
+def report(name: str, source: Engine | Client, tokens: int) -> None:
+    for streams in (1, 32):
+        times = [step_ms(source, streams, tokens) for _ in range(5)]
+        median, spread = statistics.median(times), f"{min(times):.2f} to {max(times):.2f}"
+        print(f"| {name} | {streams} | {median:.2f} | {spread} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--max-tokens", type=int, default=2048)
+    arguments = parser.parse_args()
+    print("| | Streams | ms a step | Range of 5 runs |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        bundle = prepare(
+            write_random_checkpoint(scratch, "nemotron-toy"), output=scratch / "bundle"
+        )
+        with instant_engine(bundle) as engine:
+            report("In process", engine, arguments.max_tokens)
+
+        models = shutil.copytree(model_repository(), scratch / "models")
+        (models / "generator" / "1" / "model.py").write_text(_MODEL_PY, encoding="utf-8")
+        with TritonServer(Addresses("127.0.0.1", 18000, 18001, 18002), models) as server:
+            server.start({"model": bundle.path})
+            with Client(server.addresses.url("grpc")) as client:
+                report("Through Triton, gRPC", client, arguments.max_tokens)
+
+
+if __name__ == "__main__":
+    main()
