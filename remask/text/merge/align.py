@@ -1,0 +1,140 @@
+"""Finds which lines of a hunk are context, and the lines of the file that they may be."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from math import log2
+from typing import NamedTuple
+
+from remask.text.merge.hunks import Hunk
+from remask.text.merge.lines import Lines
+from remask.text.merge.syntax import first_word, is_closer, is_preamble
+
+Pair = tuple[int, int]  # a line of the hunk, and the line of the file that it stands for
+_MARGIN = 2.5  # chains further behind the best than this cannot catch up
+
+
+class _Link(NamedTuple):
+    score: float
+    line: int
+    place: int
+    shift: int  # the indentation that the first line of the chain lacks
+    previous: "_Link | None"
+
+
+def chains(hunk: Hunk, file: Lines, after: int, beam: int) -> Iterator[tuple[float, list[Pair]]]:
+    """Scored ways to read the hunk, best first. Of equals, those from `after` on come first."""
+    new = _new_definitions(hunk, file)
+    places = {at: found for at in hunk.filled if at not in new and (found := _find(hunk, at, file))}
+    _drop_new_closers(hunk, places)
+    seeds = _from(min(places.values(), key=len, default=[]), after, beam)
+    links: list[_Link] = []
+    for line, found in places.items():
+        weight = _weight(hunk, line, places)
+        starts = found if len(found) <= beam else _near(found, seeds)
+        grown = {at: _start(weight, line, at, file.widths[at] - hunk.widths[line]) for at in starts}
+        for link in links:
+            nearest = bisect_right(found, link.place)
+            for at in found[nearest : nearest + (6 if is_closer(hunk.keys[line]) else 2)]:
+                score = link.score + weight - _gap(hunk, file, link, line, at)
+                if at not in grown or score > grown[at].score:
+                    grown[at] = _Link(score, line, at, link.shift, link)
+        links += grown.values()
+        links.sort(key=lambda link: (-round(link.score, 6), link.place < after, link.place))
+        del links[beam:]
+    for link in links:
+        if link.score >= links[0].score - _MARGIN:
+            yield link.score, _pairs(link)
+
+
+def _find(hunk: Hunk, line: int, file: Lines) -> list[int]:
+    """A definition is the same one under a new signature."""
+    return file.places.get(hunk.keys[line]) or file.definitions.get(hunk.names[line] or "", [])
+
+
+def _drop_new_closers(hunk: Hunk, places: dict[int, list[int]]) -> None:
+    """The bracket that closes a wholly new block is new too."""
+    known = -1
+    for line in list(places):
+        if hunk.opener(line) > known:
+            del places[line]
+        else:
+            known = line
+
+
+def _new_definitions(hunk: Hunk, file: Lines) -> set[int]:
+    """The lines of definitions that the file lacks: what they share with it is chance."""
+    new: set[int] = set()
+    for at in hunk.filled:
+        name = hunk.names[at]
+        if name and name not in file.definitions and at not in new and not _renames(hunk, at, file):
+            new.update(range(at, hunk.block_end(at)))
+            while at > 0 and hunk.keys[at - 1].startswith("@"):
+                at -= 1
+                new.add(at)
+    return new
+
+
+def _renames(hunk: Hunk, header: int, file: Lines) -> bool:
+    """Whether the body under a new name is that of a definition which the hunk leaves out."""
+    body = [hunk.keys[at] for at in hunk.between(header + 1, hunk.ends[header], 40)]
+    for at in file.places.get(body[0], [])[:40] if body else []:
+        old = file.parents[at]
+        if old >= 0 and file.names[old] and file.names[old] not in hunk.definitions:
+            known = {file.keys[line] for line in file.between(old + 1, file.ends[old], 60)}
+            if sum(key in known for key in body) > 0.8 * len(body):
+                return True
+    return False
+
+
+def _weight(hunk: Hunk, line: int, places: dict[int, list[int]]) -> float:
+    key = hunk.keys[line]
+    if is_closer(key):
+        # A bracket that closes a block of the file has to be one of the file's.
+        opener = hunk.opener(line)
+        return 1.0 if opener >= 0 and opener not in places else 2.0
+    if hunk.names[line]:
+        return 3.0
+    common = key.rstrip(":;") == first_word(key) or (len(key) < 4 and is_preamble(key))
+    return (1.0 if common else 1.5) + 0.5 / len(places[line])
+
+
+def _start(weight: float, line: int, place: int, shift: int) -> _Link:
+    """A snippet may have lost indentation, but seldom has too much."""
+    cost = 0.0 if shift == 0 else 0.2 if shift > 0 else 0.3
+    return _Link(weight - cost, line, place, shift, None)
+
+
+def _gap(hunk: Hunk, file: Lines, link: _Link, line: int, place: int) -> float:
+    """The cost of what must have changed for this match to follow the last."""
+    removed = file.rank[place] - file.rank[link.place] - 1
+    added = hunk.rank[line] - hunk.rank[link.line] - 1
+    shift = file.widths[place] - hunk.widths[line]
+    cost = 0.0 if shift in (link.shift, file.widths[link.place] - hunk.widths[link.line]) else 0.6
+    if removed and shift != link.shift and is_closer(hunk.keys[line]):
+        cost += 1  # it would take the bracket of an outer block
+    if not removed:
+        return cost + (0.2 if added else 0.1 * (place - link.place != line - link.line))
+    cost += 0.2 + 0.25 * log2(1 + max(0, removed - added)) + 0.002 * min(removed, 500)
+    if file.owners[place] > link.place and hunk.owners[line] <= link.line and removed > 1:
+        return cost + 6  # it would join the top of one definition to the bottom of another
+    if file.parents[place] > link.place and hunk.parents[line] <= link.line and removed > 1:
+        return cost + 0.4
+    return cost
+
+
+def _from(places: list[int], after: int, most: int) -> list[int]:
+    at = bisect_left(places, after)
+    return (places[at : at + most] + places[max(0, at - most) : at][::-1])[:most]
+
+
+def _near(places: list[int], seeds: list[int]) -> list[int]:
+    return [places[max(0, bisect_right(places, seed) - 1)] for seed in seeds]
+
+
+def _pairs(last: _Link) -> list[Pair]:
+    pairs = []
+    link: _Link | None = last
+    while link:
+        pairs.append((link.line, link.place))
+        link = link.previous
+    return pairs[::-1]

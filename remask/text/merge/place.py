@@ -1,0 +1,77 @@
+"""Lists the places where a hunk's context fits, best first."""
+
+from itertools import islice, pairwise
+
+from remask.text.merge import syntax
+from remask.text.merge.align import Pair, chains
+from remask.text.merge.edits import Edit, Placement, edits_for
+from remask.text.merge.ends import with_head, with_tail
+from remask.text.merge.hunks import Hunk
+from remask.text.merge.lines import Lines
+
+_MOST = 16  # places kept for a hunk
+
+
+def placements(hunk: Hunk, file: Lines, after: int, beam: int) -> list[Placement]:
+    """Empty for a hunk with no context. `beam` bounds the work done for each of its lines."""
+    found = list(islice(chains(hunk, file, after, beam), 1 + beam // 4))
+    found = found or [(0, [pair]) for pair in _lookalikes(hunk, file, 20 * beam)]
+    placed = [_place(hunk, file, score, pairs) for score, pairs in found]
+    placed.sort(key=lambda one: (-round(one.score, 6), one.start < after, one.start))
+    distinct: dict[tuple[Edit, ...] | int, Placement] = {}
+    for one in placed:
+        rival = any(one.start < o.end and o.start < one.end for o in distinct.values())
+        # Of readings of one place only the best counts, or hunk order would pick a worse one.
+        if len(distinct) < _MOST and not (rival and one.score < placed[0].score - 0.01):
+            distinct.setdefault(one.edits or one.start, one)
+    return list(distinct.values())
+
+
+def _place(hunk: Hunk, file: Lines, score: float, context: list[Pair]) -> Placement:
+    pairs = _balanced(hunk, file, with_tail(hunk, file, with_head(hunk, file, context)))
+    score -= max(0, len(context) - len(pairs))
+    edits = edits_for(hunk, file, pairs)
+    changed = [(line, place) for line, place in pairs if hunk.keys[line] != file.keys[place]]
+    for (line, place), (next_line, next_place) in pairwise(pairs):
+        if next_line - line > 1 and next_place - place > 1:
+            changed.append((line + 1, place + 1))
+    score += sum(syntax.likeness(hunk.keys[line], file.keys[place]) for line, place in changed[:8])
+    if not edits and len(pairs) > 1 and not hunk.definitions:
+        score -= 0.7  # it was sent to change something, and this is a twin that needs no change
+    start, end = pairs[0][1], pairs[-1][1] + 1
+    score += 0.05 * (hunk.first and not file.rank[start])
+    score += 0.05 * (hunk.last and file.rank[end] == len(file.filled))
+    return Placement(score, start, end, edits)
+
+
+def _balanced(hunk: Hunk, file: Lines, pairs: list[Pair]) -> list[Pair]:
+    """Leaves a block of the file its closing bracket when a new block has claimed it."""
+    lines, places = (set(side) for side in zip(*pairs, strict=True))
+
+    def claimed(line: int, place: int) -> bool:
+        ours = hunk.opener(line)
+        if ours < 0 or ours in lines:
+            return False
+        theirs = file.opener(place)
+        return theirs in places or theirs < pairs[0][1]
+
+    return [pair for pair in pairs if not claimed(*pair)] or pairs
+
+
+def _lookalikes(hunk: Hunk, file: Lines, budget: int) -> list[Pair]:
+    """The lines that the first of a hunk may be a new version of."""
+    line = hunk.filled[0]
+    new = hunk.keys[line]
+    if hunk.definitions or new.startswith("import "):
+        return []
+    word = max(sorted(syntax.tokens(new)), key=len, default="")
+    words = (word, syntax.first_word(new) or word)
+    keys = [key for key in islice(file.places, 10 * budget) if words[0] in key or words[1] in key]
+    scored = []
+    for key in keys[:budget]:
+        alike = syntax.likeness(new, key)
+        same = syntax.same_subject(new, key) and (alike >= 0.5 or not syntax.leaves(new))
+        if same or (alike >= 0.75 and not syntax.is_import(new)):
+            scored.append((alike, key))
+    places = (at for _, key in sorted(scored, reverse=True)[:4] for at in file.places[key][:4])
+    return [(line, at) for at in places if hunk.widths[line] in (0, file.widths[at])]
