@@ -37,7 +37,7 @@ class Timed:
     """A runtime that notes when each pass ends, and the cache that it read."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self.extent = runtime, runtime.extent
+        self._runtime, self.name, self.extent = runtime, runtime.name, runtime.extent
         self.save, self.restore, self.clear = runtime.save, runtime.restore, runtime.clear
         self.ends: list[float] = []
         self.cached: list[int] = []

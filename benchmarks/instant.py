@@ -17,6 +17,8 @@ _RIGHT_GUESSES = 11  # with the check's own token, 12 in a draft pass and a chec
 
 
 class InstantRuntime:
+    name = "instant"
+
     def __init__(self, extent: Extent) -> None:
         self.extent = extent
         self._text = np.zeros((CONTEXT + 64, 4), np.float32)

@@ -11,7 +11,7 @@ from remask_client.errors import (
     RemaskError,
     Unavailable,
 )
-from remask_client.reply import Reply, Span, Update
+from remask_client.reply import Reply, Span, ToolCall, Update
 from remask_client.request import Request
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "Reply",
     "Request",
     "Span",
+    "ToolCall",
     "Unavailable",
     "Update",
 ]

@@ -1,5 +1,6 @@
 """The clients: `generate` and `stream`, with the options of `Request`."""
 
+import json
 from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing, closing
 from typing import TYPE_CHECKING, Any, Self
@@ -31,6 +32,7 @@ class Client:
         self._timeout = timeout
         self._transport: GrpcTransport | HttpTransport
         parts = _split(url)
+        self._must_stream = _misses_disconnects(parts)
         if parts.scheme.startswith("grpc"):
             from remask_client import grpc_transport
 
@@ -41,12 +43,20 @@ class Client:
             self._transport = http_transport.HttpTransport(url.rstrip("/"))
 
     def generate(self, prompt: Any = None, **options: Any) -> Reply:
-        # A stream, since Triton only notices that an HTTP client has gone while writing to it.
-        return Reply.join(self.stream(prompt, **options))
+        return Reply.join(self._call(_encode(prompt, options, self._timeout, self._must_stream)))
 
     def stream(self, prompt: Any = None, **options: Any) -> Generator[Update, None, None]:
         """The request is sent at the first read. Closing the generator cancels it."""
-        values = _encode(prompt, options, self._timeout)
+        yield from self._call(_encode(prompt, options, self._timeout, stream=True))
+
+    def describe(self, timeout: float = 10) -> dict[str, Any]:
+        """The model and its limits. The loop itself answers, however full its queue."""
+        return json.loads(Reply.join(self._call(wire.PROBE | {"timeout": timeout})).text)
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def _call(self, values: dict[str, Any]) -> Generator[Update, None, None]:
         finished = False
         with closing(self._transport.call(values, values["timeout"])) as responses:
             for update in map(wire.decode_update, responses):
@@ -54,9 +64,6 @@ class Client:
                 yield update
         if not finished:
             raise Unavailable(_CUT_SHORT)
-
-    def close(self) -> None:
-        self._transport.close()
 
     def __enter__(self) -> Self:
         return self
@@ -72,6 +79,7 @@ class AsyncClient:
         self._timeout = timeout
         self._transport: AsyncGrpcTransport | AsyncHttpTransport
         parts = _split(url)
+        self._must_stream = _misses_disconnects(parts)
         if parts.scheme.startswith("grpc"):
             from remask_client import grpc_transport
 
@@ -83,10 +91,20 @@ class AsyncClient:
             self._transport = http_transport.AsyncHttpTransport(url.rstrip("/"))
 
     async def generate(self, prompt: Any = None, **options: Any) -> Reply:
-        return Reply.join([update async for update in self.stream(prompt, **options)])
+        values = _encode(prompt, options, self._timeout, self._must_stream)
+        return Reply.join([update async for update in self.call(values)])
 
     async def stream(self, prompt: Any = None, **options: Any) -> AsyncGenerator[Update, None]:
-        values = _encode(prompt, options, self._timeout)
+        async with aclosing(self.call(_encode(prompt, options, self._timeout, True))) as updates:
+            async for update in updates:
+                yield update
+
+    async def describe(self, timeout: float = 10) -> dict[str, Any]:
+        updates = [update async for update in self.call(wire.PROBE | {"timeout": timeout})]
+        return json.loads(updates[0].text)
+
+    async def call(self, values: dict[str, Any]) -> AsyncGenerator[Update, None]:
+        """Send a request that `wire` has encoded, with its `timeout`."""
         finished = False
         async with aclosing(self._transport.call(values, values["timeout"])) as responses:
             async for response in responses:
@@ -120,7 +138,12 @@ def _split(url: str) -> SplitResult:
     raise InvalidRequest(f"{url} is not a URL like {DEFAULT_URL} or http://127.0.0.1:8000")
 
 
-def _encode(prompt: Any, options: dict[str, Any], timeout: float) -> dict[str, Any]:
+def _misses_disconnects(parts: SplitResult) -> bool:
+    """Triton notices that an HTTP client has gone only while writing to it."""
+    return parts.scheme.startswith("http")
+
+
+def _encode(prompt: Any, options: dict[str, Any], timeout: float, stream: bool) -> dict[str, Any]:
     if options.get("timeout") is None:
         options = options | {"timeout": timeout}
-    return wire.encode_request(Request.of(prompt=prompt, **options), stream=True)
+    return wire.encode_request(Request.of(prompt=prompt, **options), stream)

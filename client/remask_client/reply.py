@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 MASK_GLYPH = "░"
 
@@ -16,9 +16,17 @@ class Span(NamedTuple):
     state: Literal["settled", "guess", "mask"]
 
 
+class ToolCall(NamedTuple):
+    """In an update, `arguments` is what is new of them, and only a call's first piece is named."""
+
+    number: int
+    name: str
+    arguments: str
+
+
 @dataclass(frozen=True)
 class Update:
-    """Text, ids and logprobs are what is new, and the counts are totals so far.
+    """Texts, calls, ids and logprobs are what is new, and the counts are totals so far.
 
     With `diffusing`, `text` is the whole canvas instead, and `canvas` has it in spans.
     """
@@ -33,6 +41,12 @@ class Update:
     cached_tokens: int = 0  # of the prompt, taken from an earlier request
     completion_tokens: int = 0
     passes: int = 0  # from the one that settled the first token
+    reasoning: str = ""
+    reasoning_tokens: int = 0  # of the completion's
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    token_bytes: dict[int, bytes] = field(default_factory=dict)  # of the ids that have logprobs
+    progress: float = 0.0  # the settled share of the tokens allowed; 1 in the last update only
+    warning: str | None = None  # in the last update
 
     @classmethod
     def join(cls, updates: "Iterable[Update]") -> Self:
@@ -44,6 +58,9 @@ class Update:
             "token_ids": [token for part in parts for token in part.token_ids],
             "logprobs": [logprob for part in parts for logprob in part.logprobs],
             "top_logprobs": [top for part in parts for top in part.top_logprobs],
+            "reasoning": "".join(part.reasoning for part in parts),
+            "tool_calls": _join_calls(call for part in parts for call in part.tool_calls),
+            "token_bytes": {id_: b for part in parts for id_, b in part.token_bytes.items()},
         }
         return cls(**(vars(last) | joined))
 
@@ -54,3 +71,11 @@ class Update:
 
 class Reply(Update):
     """A whole answer. `token_ids` leaves out the stop id, and `text` the stop string."""
+
+
+def _join_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
+    calls: dict[int, ToolCall] = {}
+    for piece in pieces:
+        so_far = calls.get(piece.number, piece._replace(arguments=""))
+        calls[piece.number] = so_far._replace(arguments=so_far.arguments + piece.arguments)
+    return list(calls.values())

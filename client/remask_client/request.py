@@ -1,28 +1,25 @@
 """What a caller can ask for. A `Request` that exists is well formed."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
-from numbers import Integral, Real
 from typing import Any
 
-import numpy as np
-
+from remask_client import chat, values
+from remask_client.chat import Message, Tool
 from remask_client.errors import InvalidRequest
+from remask_client.values import INT32
 
-Message = dict[str, str]
+EFFORTS = ("instant", "low", "medium", "high")
+TASKS = ("fim", "edit", "apply")
+MOST_STOPS, LONGEST_STOP = 32, 256
+MOST_CHOICES, LONGEST_CHOICE = 1024, 4096
 
-ROLES = ("system", "user", "assistant", "tool")
-MOST_STOPS = 32
-LONGEST_STOP = 256
-
-_INT32 = 2**31 - 1
 # Each numeric option's type, and its least and greatest value.
 _RANGES: dict[str, tuple[type, float, float]] = {
-    "max_tokens": (int, 1, _INT32),
+    "max_tokens": (int, 1, INT32),
     "temperature": (float, 0, 100),
-    "top_k": (int, -1, _INT32),
+    "top_k": (int, -1, INT32),
     "top_p": (float, 0, 1),
     "presence_penalty": (float, -2, 2),
     "frequency_penalty": (float, -2, 2),
@@ -47,7 +44,9 @@ class Request:
     prompt: str | Sequence[int] | None = None
     messages: Sequence[Message] | None = None
     suffix: str | Sequence[int] | None = None
+    task: str | None = None
     max_tokens: int = 256
+    open_ended: bool = False
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -59,6 +58,14 @@ class Request:
     stop_ids: Sequence[int] = ()
     logprobs: bool = False
     top_logprobs: int = 0
+    json_schema: Mapping[str, Any] | None = None
+    regex: str | None = None
+    choices: Sequence[str] = ()
+    tools: Sequence[Tool] = ()
+    tool_choice: str | Tool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    prediction: str | None = None
     strategy: str | None = None
     block_size: int | None = None
     sub_block_size: int | None = None
@@ -89,81 +96,62 @@ class Request:
                 object.__setattr__(self, field.name, _read(field.name, value))
         if self.messages and self.suffix is not None:
             raise InvalidRequest("a suffix goes with a prompt, not with messages")
-        if not (self.messages or self.prompt or self.suffix):
+        if not (self.messages or self.prompt or self.suffix or self.task == "fim"):
             raise InvalidRequest("the prompt is empty")
+        self._check_together()
 
+    @property
+    def is_structured(self) -> bool:
+        return self.json_schema is not None or self.regex is not None or bool(self.choices)
 
-def read_messages(messages: Any) -> list[Message]:
-    if not isinstance(messages, list | tuple) or not messages:
-        raise InvalidRequest("messages must be a list of at least one {role, content} object")
-    chat = [_read_message(f"messages[{index}]", item) for index, item in enumerate(messages)]
-    if not any(message["content"].strip() for message in chat):
-        raise InvalidRequest("the prompt is empty")
-    return chat
+    @property
+    def callable_tools(self) -> list[Tool]:
+        if isinstance(self.tool_choice, str):
+            return [] if self.tool_choice == "none" else list(self.tools)
+        name = self.tool_choice["function"]["name"]
+        return [tool for tool in self.tools if tool["function"]["name"] == name]
+
+    def _check_together(self) -> None:
+        if (self.json_schema is not None) + (self.regex is not None) + bool(self.choices) > 1:
+            raise InvalidRequest("give at most one of json_schema, regex and choices")
+        if self.tools and not self.messages:
+            raise InvalidRequest("tools go with messages, not with a prompt")
+        if self.tools and self.tool_choice != "none" and not self.callable_tools:
+            raise InvalidRequest("tool_choice names a function that is not in tools")
+        if self.task and (self.is_structured or self.tools):
+            raise InvalidRequest(f"the task {self.task} takes no tools, schema, regex or choices")
+        if self.task == "fim":
+            if not isinstance(self.prompt, str) or not isinstance(self.suffix or "", str):
+                raise InvalidRequest("the task fim takes a prompt and a suffix of text")
+        elif self.task and not self.messages:
+            raise InvalidRequest(f"the task {self.task} takes messages")
 
 
 def _read(name: str, value: Any) -> Any:
     if name in _RANGES:
-        return _read_number(name, value, *_RANGES[name])
+        return values.read_number(name, value, *_RANGES[name])
     match name:
         case "messages":
-            return read_messages(value)
+            return chat.read_messages(value)
+        case "tools":
+            return chat.read_tools(value)
+        case "tool_choice":
+            return chat.read_tool_choice(value)
         case "prompt" | "suffix":
-            return _read_text(name, value) if isinstance(value, str) else _read_ids(name, value)
+            return (values.read_text if isinstance(value, str) else values.read_ids)(name, value)
         case "stop":
-            return _read_stops(value)
+            stops = [value] if isinstance(value, str) else value
+            return values.read_texts(name, stops, MOST_STOPS, LONGEST_STOP)
+        case "choices":
+            return values.read_texts(name, value, MOST_CHOICES, LONGEST_CHOICE)
         case "stop_ids":
-            return _read_ids(name, value)
-        case "strategy":
-            return _read_text(name, value)
-    if not isinstance(value, bool | np.bool_):
-        raise InvalidRequest(f"{name} must be true or false, not {_brief(value)}")
-    return bool(value)
-
-
-def _read_number(name: str, value: Any, kind: type, least: float, most: float) -> Any:
-    fits = isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
-    if not fits or not least <= value <= most or not math.isfinite(value):
-        noun = "an integer" if kind is int else "a number"
-        raise InvalidRequest(f"{name} must be {noun} from {least} to {most}, not {_brief(value)}")
-    return kind(value)
-
-
-def _read_text(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise InvalidRequest(f"{name} must be a string, not {_brief(value)}")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise InvalidRequest(f"{name} is not valid UTF-8 at character {error.start}") from None
-    return value
-
-
-def _read_ids(name: str, value: Any) -> tuple[int, ...]:
-    ids = value.tolist() if isinstance(value, np.ndarray) else value
-    if not isinstance(ids, list | tuple):
-        wanted = "a list" if name == "stop_ids" else "a string or a list"
-        raise InvalidRequest(f"{name} must be {wanted} of token ids, not {_brief(value)}")
-    return tuple(_read_number(f"a token id in {name}", id_, int, 0, _INT32) for id_ in ids)
-
-
-def _read_stops(value: Any) -> tuple[str, ...]:
-    stops = [value] if isinstance(value, str) else value
-    if not isinstance(stops, list | tuple) or len(stops) > MOST_STOPS:
-        raise InvalidRequest(f"stop must be a string, or a list of at most {MOST_STOPS}")
-    if not all(0 < len(_read_text("stop", stop)) <= LONGEST_STOP for stop in stops):
-        raise InvalidRequest(f"each stop string must have 1 to {LONGEST_STOP} characters")
-    return tuple(stops)
-
-
-def _read_message(name: str, message: Any) -> Message:
-    if not isinstance(message, Mapping):
-        raise InvalidRequest(f"{name} must be a {{role, content}} object, not {_brief(message)}")
-    role, content = message.get("role"), message.get("content")
-    if role not in ROLES:
-        raise InvalidRequest(f"{name}.role must be one of {', '.join(ROLES)}, not {_brief(role)}")
-    return {"role": role, "content": _read_text(f"{name}.content", content)}
-
-
-def _brief(value: Any) -> str:
-    return ascii(value)[:40]
+            return values.read_ids(name, value)
+        case "json_schema":
+            return values.read_schema(name, value)
+        case "strategy" | "regex" | "prediction":
+            return values.read_text(name, value)
+        case "reasoning_effort":
+            return values.read_word(name, value, EFFORTS)
+        case "task":
+            return values.read_word(name, value, TASKS)
+    return values.read_flag(name, value)

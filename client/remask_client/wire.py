@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from remask_client.chat import TOOL_MODES
 from remask_client.errors import InvalidRequest
-from remask_client.reply import Span, Update
+from remask_client.reply import Span, ToolCall, Update
 from remask_client.request import Request
 
 STREAMING_MODEL = "generator"
@@ -39,7 +40,9 @@ INPUTS = {
     "suffix": Tensor("BYTES"),
     "suffix_ids": Tensor("INT32", is_list=True),
     "stream": Tensor("BOOL"),
+    "task": Tensor("BYTES"),
     "max_tokens": Tensor("INT32"),
+    "open_ended": Tensor("BOOL"),
     "temperature": Tensor("FP32"),
     "top_k": Tensor("INT32"),
     "top_p": Tensor("FP32"),
@@ -51,6 +54,14 @@ INPUTS = {
     "stop_ids": Tensor("INT32", is_list=True),
     "logprobs": Tensor("BOOL"),
     "top_logprobs": Tensor("INT32"),
+    "json_schema": Tensor("BYTES"),
+    "regex": Tensor("BYTES"),
+    "choices": Tensor("BYTES", is_list=True),
+    "tools": Tensor("BYTES"),
+    "tool_choice": Tensor("BYTES"),
+    "parallel_tool_calls": Tensor("BOOL"),
+    "reasoning_effort": Tensor("BYTES"),
+    "prediction": Tensor("BYTES"),
     "strategy": Tensor("BYTES"),
     "block_size": Tensor("INT32"),
     "sub_block_size": Tensor("INT32"),
@@ -62,6 +73,7 @@ INPUTS = {
     "copy_guesses": Tensor("BOOL"),
     "diffusing": Tensor("BOOL"),
     "timeout": Tensor("FP32"),
+    "probe": Tensor("BOOL"),
 }
 OUTPUTS = {
     "text_output": Tensor("BYTES"),
@@ -74,7 +86,13 @@ OUTPUTS = {
     "cached_tokens": Tensor("INT32"),
     "completion_tokens": Tensor("INT32"),
     "passes": Tensor("INT32"),
+    "details": Tensor("BYTES"),
 }
+PROBE = {"probe": True}  # the answer's text describes the model, in JSON
+
+_AS_JSON = ("messages", "json_schema", "tools", "tool_choice")
+# An update's rarer fields share the tensor `details`, since each tensor slows every response.
+_DETAILS = ("reasoning", "reasoning_tokens", "tool_calls", "token_bytes", "progress", "warning")
 _COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens", "passes")
 
 
@@ -104,12 +122,13 @@ def encode_request(request: Request, stream: bool) -> dict[str, Any]:
         for field in fields(request)
         if (value := getattr(request, field.name)) != field.default
     }
+    for name in values.keys() & _AS_JSON:
+        if not isinstance(values[name], str):
+            values[name] = json.dumps(values[name], ensure_ascii=False)
     prompt = values.pop("prompt", None)
-    if prompt is None:
-        values["messages"] = json.dumps(request.messages, ensure_ascii=False)
-    elif isinstance(prompt, str):
+    if isinstance(prompt, str):
         values |= {"text_input": prompt, "raw": True}
-    else:
+    elif prompt is not None:
         values["input_ids"] = prompt
     if not isinstance(values.get("suffix", ""), str):
         values["suffix_ids"] = values.pop("suffix")
@@ -120,6 +139,7 @@ def decode_request(values: Mapping[str, Any], can_chat: bool) -> tuple[Request, 
     """The request, and whether to stream it. `text_input` is a user's turn unless `raw`."""
     options = dict(values)
     stream, raw = options.pop("stream", False), options.pop("raw", False)
+    options.pop("probe", None)
     if not isinstance(stream, bool) or not isinstance(raw, bool):
         raise InvalidRequest("stream and raw must be true or false")
     if len(options.keys() & {"text_input", "messages", "input_ids", "prompt"}) != 1:
@@ -128,20 +148,20 @@ def decode_request(values: Mapping[str, Any], can_chat: bool) -> tuple[Request, 
         if "suffix" in options:
             raise InvalidRequest("give suffix or suffix_ids, not both")
         options["suffix"] = options.pop("suffix_ids")
-    if "messages" in options:
-        try:
-            options["messages"] = json.loads(options["messages"])
-        except (ValueError, TypeError, RecursionError) as error:
-            raise InvalidRequest(f"messages is not valid JSON: {error}") from None
-    elif "text_input" in options and can_chat and not raw and "suffix" not in options:
+    for name in options.keys() & _AS_JSON:
+        if options[name] not in TOOL_MODES:
+            options[name] = _parse(name, options[name])
+    raw = raw or "suffix" in options or options.get("task") == "fim"
+    if "text_input" in options and can_chat and not raw:
         options["messages"] = [{"role": "user", "content": options.pop("text_input")}]
-    elif "prompt" not in options:
+    elif not options.keys() & {"prompt", "messages"}:
         options["prompt"] = options.pop("text_input" if "text_input" in options else "input_ids")
     return Request.of(**options), stream
 
 
 def encode_update(update: Update) -> dict[str, Any]:
     """Every output is always there, so a client may ask for any: what has no value is empty."""
+    details = {name: value for name in _DETAILS if (value := getattr(update, name))}
     return {
         "text_output": update.text,
         "finish_reason": update.finish_reason or "",
@@ -150,11 +170,15 @@ def encode_update(update: Update) -> dict[str, Any]:
         "token_top_logprobs": json.dumps(update.top_logprobs) if update.top_logprobs else "",
         "canvas": "" if update.canvas is None else json.dumps(update.canvas, ensure_ascii=False),
         **{name: getattr(update, name) for name in _COUNTS},
+        "details": json.dumps(details, ensure_ascii=False, default=list) if details else "",
     }
 
 
 def decode_update(values: Mapping[str, Any]) -> Update:
     tops, canvas = values["token_top_logprobs"], values["canvas"]
+    details = json.loads(values.get("details") or "{}")
+    details["tool_calls"] = [ToolCall(*call) for call in details.get("tool_calls", ())]
+    details["token_bytes"] = {int(i): bytes(b) for i, b in details.get("token_bytes", {}).items()}
     return Update(
         text=values["text_output"],
         finish_reason=values["finish_reason"] or None,
@@ -163,7 +187,15 @@ def decode_update(values: Mapping[str, Any]) -> Update:
         top_logprobs=[[(id_, p) for id_, p in top] for top in json.loads(tops or "[]")],
         canvas=[Span(*span) for span in json.loads(canvas)] if canvas else None,
         **{name: values[name] for name in _COUNTS},
+        **{name: details[name] for name in details.keys() & _DETAILS},
     )
+
+
+def _parse(name: str, text: Any) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InvalidRequest(f"{name} is not valid JSON: {error}") from None
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from remask.decoding.canvas import Canvas
 from remask.decoding.guessing import Guesser, Hint
 from remask.decoding.layout import lay_out, rank_additions
+from remask.decoding.old_text import SOLID
 from remask.decoding.passes import (
     CAUSAL_GRID,
     WIDEST_DRAFT,
@@ -18,63 +19,71 @@ from remask.decoding.passes import (
     block_pass,
     causal_pass,
 )
-from remask.decoding.predictions import Predictions, Sampler
-from remask.decoding.prefill import prefill
+from remask.decoding.predictions import Allowed, Predictions, Sampler
+from remask.decoding.prefill import catch_up, prefill
 
 
 def autoregressive(canvas: Canvas, sampler: Sampler) -> Decoder:
     """One token a pass: the baseline, and the text that `self_speculation` keeps."""
-    yield from prefill(canvas, sampler, CAUSAL_GRID)
+    yield from prefill(canvas, sampler)
     while not canvas.finished:
-        _check(canvas, [], (yield _checking(canvas, sampler, [], [0])))
+        _check(canvas, [], (yield _checking(canvas, sampler, *canvas.vet([]), [0])))
+        yield from catch_up(canvas, sampler)
 
 
 def self_speculation(
     canvas: Canvas, sampler: Sampler, guesser: Guesser, width: int | None
 ) -> Decoder:
     """Each pass checks the last guesses, remasks from the first wrong one, and fills new masks."""
-    yield from prefill(canvas, sampler, CAUSAL_GRID)
+    yield from prefill(canvas, sampler)
     most = (width or WIDEST_DRAFT) - 1
     hints: list[Hint] = []
     while not canvas.finished:
-        proposed = guesser.propose(canvas.tokens, hints, min(most, canvas.room - 1))
-        odds = [guess.odds for guess in proposed]
+        longest = min(most, canvas.room - 1)
+        proposed = guesser.propose(canvas.tokens, hints, canvas.expect(longest), longest)
+        guesses, allowed = canvas.vet([guess.token for guess in proposed])
+        odds = [guess.odds for guess in proposed[: len(guesses)]]
         additions = rank_additions(odds, guesser.mask_odds(), most, canvas.room)
         count = most if width else (yield Offer([addition.gain for addition in additions]))
         masks = lay_out(additions[:count])
-        guesses = [guess.token for guess in proposed[: len(masks) - 1]]
+        guesses = guesses[: len(masks) - 1]
 
-        predictions = yield _checking(canvas, sampler, guesses, masks)
+        predictions = yield _checking(canvas, sampler, guesses, allowed[: len(masks)], masks)
 
         before = len(canvas.tokens)
         right = _check(canvas, guesses, predictions)
         guesser.learn(canvas.tokens[before:])
         first = len(masks) + sum(masks[:right])
-        hints = [predictions.candidates(read) for read in range(first, first + masks[right])]
+        unforced = range(first, first + masks[right])[canvas.settle_forced() :]
+        hints = list(map(predictions.candidates, unforced))
+        yield from catch_up(canvas, sampler)
 
 
 def draft_then_check(canvas: Canvas, sampler: Sampler, block_size: int, mask_id: int) -> Decoder:
     """`self_speculation` with a mask token: one pass fills an open block, and the next checks it.
 
     They can't be one pass, since the block starts with the token that the check settles.
+    While the caller's prediction holds, it takes the place of the first.
     """
-    yield from prefill(canvas, sampler, CAUSAL_GRID)
-    guesses: list[int] = []
-    while True:
-        _check(
-            canvas, guesses, (yield _checking(canvas, sampler, guesses, [0] * (1 + len(guesses))))
-        )
-        if canvas.finished:
-            return
-        guesses = []
-        if count := min(block_size, canvas.room) - 1:
+    yield from prefill(canvas, sampler)
+    while not canvas.finished:
+        count = min(block_size, canvas.room) - 1
+        expected = canvas.expect(count)
+        guesses = list(expected.tokens) if expected.matched >= SOLID else []
+        if count and canvas.passes and not guesses:
             canvas.draft = [None] * count
-            block = [*canvas.uncached, *[mask_id] * (block_size - 1)]
-            draft = block_pass(canvas.cached, [], CAUSAL_GRID, block, range(1, 1 + count))
-            draft.gated = len(draft)
-            predictions = yield draft.asking(sampler.ask(canvas.tokens, [], range(count)))
+            *forced, last = canvas.uncached
+            block = [last, *[mask_id] * (block_size - 1)]
+            draft = block_pass(canvas.cached, forced, CAUSAL_GRID, block, range(1, 1 + count))
+            draft.gated = len(block)
+            question = sampler.ask(canvas.tokens, [], range(count)).within(canvas.vet([])[1])
+            predictions = yield draft.asking(question)
             guesses = list(map(predictions.token, range(count)))
             canvas.passes += 1
+        guesses, allowed = canvas.vet(guesses)
+        masks = [0] * (1 + len(guesses))
+        _check(canvas, guesses, (yield _checking(canvas, sampler, guesses, allowed, masks)))
+        yield from catch_up(canvas, sampler)
 
 
 def threshold(canvas: Canvas, sampler: Sampler, masks: int, confidence: float) -> Decoder:
@@ -82,23 +91,29 @@ def threshold(canvas: Canvas, sampler: Sampler, masks: int, confidence: float) -
 
     The masks of a block are filled at once, so penalties count only the text before the block.
     """
-    yield from prefill(canvas, sampler, CAUSAL_GRID)
+    yield from prefill(canvas, sampler)
     while not canvas.finished:
-        predictions = yield _checking(canvas, sampler, [], [masks])
+        predictions = yield _checking(canvas, sampler, *canvas.vet([]), [masks])
         _check(canvas, [], predictions)
         for read in range(1, 1 + masks):
-            if canvas.finished or math.exp(predictions.logprob(read)) < confidence:
+            if canvas.settle_forced() or canvas.finished:
                 break
-            canvas.settle(canvas.read(predictions, read))
+            token = canvas.read(predictions, read)
+            if math.exp(predictions.logprob(read)) < confidence or not canvas.admits(token.id):
+                break
+            canvas.settle(token)
+        yield from catch_up(canvas, sampler)
 
 
-def _checking(canvas: Canvas, sampler: Sampler, guesses: list[int], masks: list[int]) -> Pass:
+def _checking(
+    canvas: Canvas, sampler: Sampler, guesses: list[int], allowed: list[Allowed], masks: list[int]
+) -> Pass:
     """The pass that checks `guesses`, with `masks[i]` masks after the first i of them."""
     canvas.draft = [*guesses, *[None] * (1 + masks[-1])][: canvas.room]
     offsets = list(range(len(masks)))
     if hints := sum(masks):
         offsets += (at + 1 + slot for at, count in enumerate(masks) for slot in range(count))
-    question = sampler.ask(canvas.tokens, guesses, offsets, hints)
+    question = sampler.ask(canvas.tokens, guesses, offsets, hints).within(allowed)
     return causal_pass(canvas.cached, canvas.uncached + guesses, masks).asking(question)
 
 

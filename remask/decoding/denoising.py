@@ -48,6 +48,7 @@ class Denoiser:
     def fill(self, block: range, look: Look, shown: range) -> Decoder:
         """Settle `block`, a sub-block at a time. `shown` is what a watcher sees of the canvas."""
         plan = self._plan
+        self._settle()
         for first in range(block.start, block.stop, plan.sub_block_size):
             window = range(first, min(first + plan.sub_block_size, block.stop))
             yield from self._round(window, len(window), plan.remask_threshold, look, shown)
@@ -65,13 +66,23 @@ class Denoiser:
             others = [each.token.id for each in self._revealed.values()]
             by_entropy = plan.rule.rank is certainty
             question = self._sampler.ask_afresh(canvas.tokens, others, len(masks), by_entropy)
-            predictions = yield from look(masks, question)
+            # Under a grammar nothing is in doubt, so the first mask follows the settled text.
+            _, allowed = canvas.vet([])
+            predictions = yield from look(masks, question.within(allowed))
             canvas.passes += 1
             ranks = [plan.rule.rank(predictions, read) for read in range(len(masks))]
-            for read in plan.rule.reveal(ranks, next(quotas)):
-                doubt = max(doubt_below - confidence(predictions, read), 0)
+            sure = max(self._agreeing(masks, predictions), any(allowed))
+            for read in {*plan.rule.reveal(ranks, next(quotas, 1)), *range(sure)}:
+                doubt = 0 if read < sure else max(doubt_below - confidence(predictions, read), 0)
                 self._revealed[masks[read]] = _Revealed(canvas.read(predictions, read), doubt)
             self._settle()
+
+    def _agreeing(self, masks: list[int], predictions: Predictions) -> int:
+        """For how many leading masks the model guesses what the caller's prediction has."""
+        first = len(self._canvas.tokens)
+        expected = dict(enumerate(self._canvas.expect(masks[-1] + 1 - first).tokens, first))
+        differing = (n for n, at in enumerate(masks) if expected.get(at) != predictions.token(n))
+        return next(differing, len(masks))
 
     def _remask(self) -> int:
         """Take back the most doubtful tokens, once. Some must stay, or nothing new is known."""
@@ -87,13 +98,24 @@ class Denoiser:
         return len(remasked)
 
     def _settle(self) -> None:
-        """A token is final, and a stop token ends the answer, once all to its left is final."""
-        canvas = self._canvas
+        """A token is final, and a stop token ends the answer, once all to its left is final.
+
+        Where the guide overrules a token, all that was revealed with it in view is remasked.
+        """
+        canvas, revealed = self._canvas, self._revealed
         while not canvas.finished:
-            following = self._revealed.get(len(canvas.tokens))
-            if following is None or following.doubt:
+            start = len(canvas.tokens)
+            canvas.settle_forced()
+            for at, forced in enumerate(canvas.tokens[start:], start):
+                if at in revealed and revealed.pop(at).token.id != forced:
+                    revealed.clear()
+            following = revealed.get(len(canvas.tokens))
+            if following is None or following.doubt or canvas.finished:
                 return
-            del self._revealed[len(canvas.tokens)]
+            if not canvas.admits(following.token.id):
+                revealed.clear()
+                return
+            del revealed[len(canvas.tokens)]
             canvas.settle(following.token)
 
     def _masks(self, window: range) -> list[int]:

@@ -1,4 +1,4 @@
-"""Guesses at the next tokens, from the adapter's masks and from earlier text, with their odds."""
+"""Guesses at the next tokens, with their odds: from masks, earlier text and a prediction."""
 
 from bisect import bisect_right
 from collections.abc import Hashable, Sequence
@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from remask.decoding.old_text import MATCH_LENGTHS, Expected
 from remask.decoding.pairs import Pairs
 from remask.decoding.predictions import Sampler
 
 # The odds that we start from. Each is replaced by measurement as guesses are checked.
 _MATCH_ODDS = {0: 0.0, 1: 0.15, 2: 0.35, 3: 0.5, 4: 0.6, 6: 0.7, 10: 0.8, 20: 0.92}
+_EXPECTED_ODDS = {1: 0.3, 2: 0.5, 3: 0.65, 4: 0.8, 8: 0.92, 16: 0.97, 32: 0.985}
 _MASK_ODDS = 0.5
 _PRIOR_WEIGHT, _MEMORY = 8, 400  # both in guesses
 
@@ -58,7 +60,9 @@ class Guesser:
         self._weighed: list[list[Guess]] = []  # for each guess, all that were considered
         self._hinted = 0  # how many of them had a mask to go by
 
-    def propose(self, tokens: list[int], hints: Sequence[Hint], most: int) -> list[Guess]:
+    def propose(
+        self, tokens: list[int], hints: Sequence[Hint], expected: Expected, most: int
+    ) -> list[Guess]:
         """A run of guesses to follow `tokens`. `hints` come from masks at those places."""
         self._text += "".join(map(chr, tokens[len(self._text) :]))
         text, tokens = self._text, tokens.copy()
@@ -68,6 +72,8 @@ class Guesser:
         while len(guesses) < most and reach > _HOPELESS:
             hint = hints[len(guesses)] if len(guesses) < len(hints) else None
             candidates = self._candidates(tokens, text, hint, len(guesses))
+            if expected.tokens:
+                candidates.append(self._expected(expected))
             if not candidates:
                 break
             best = max(candidates, key=lambda guess: guess.odds)
@@ -76,6 +82,9 @@ class Guesser:
             tokens.append(best.token)
             text += chr(best.token)
             reach *= best.odds
+            if expected.tokens:
+                goes_on = best.token == expected.tokens[0]
+                expected = Expected(expected.tokens[1:] if goes_on else (), expected.matched + 1)
         return guesses
 
     def learn(self, settled: Sequence[int]) -> None:
@@ -90,6 +99,11 @@ class Guesser:
         """For each mask of a block, the odds of its guess if those before it are right."""
         greedy = self._sampler.is_greedy
         return [self._odds.of((greedy, slot), _MASK_ODDS) for slot in range(self._masks)]
+
+    def _expected(self, expected: Expected) -> Guess:
+        length = next(length for length in MATCH_LENGTHS if length <= expected.matched)
+        kind = ("expected", self._sampler.is_greedy, length)
+        return Guess(self._odds.of(kind, _EXPECTED_ODDS[length]), expected.tokens[0], kind)
 
     def _candidates(
         self, tokens: list[int], text: str, hint: Hint | None, slot: int

@@ -9,7 +9,7 @@ from remask.decoding.canvas import Canvas
 from remask.decoding.denoising import Denoiser, Looking, Plan
 from remask.decoding.passes import CAUSAL_GRID, Decoder, Grid, Pass, block_pass
 from remask.decoding.predictions import Question, Sampler
-from remask.decoding.prefill import prefill
+from remask.decoding.prefill import catch_up, prefill
 from remask_export import Decoding
 
 
@@ -33,7 +33,7 @@ def by_blocks(canvas: Canvas, sampler: Sampler, plan: Plan, decoding: Decoding) 
         canvas.cached = block.start
         return predictions
 
-    yield from prefill(canvas, sampler, settled)
+    yield from prefill(canvas, sampler, settled, blocks)
     while not canvas.finished:
         start = blocks.floor(len(canvas.tokens))
         stop = start + plan.block_size
@@ -42,11 +42,13 @@ def by_blocks(canvas: Canvas, sampler: Sampler, plan: Plan, decoding: Decoding) 
             # The block needs the commit's output, so here the commit is a pass of its own.
             canvas.draft = [None]
             commit = block_pass(canvas.cached, canvas.uncached, settled, [], read=[-1])
-            predictions = yield commit.asking(sampler.ask(canvas.tokens, [], [0]))
+            question = sampler.ask(canvas.tokens, [], [0]).within(canvas.vet([])[1])
+            predictions = yield commit.asking(question)
             canvas.cached = start
             canvas.passes += 1
             canvas.settle(canvas.read(predictions, 0))
         yield from denoiser.fill(block, partial(look, block), shown=block)
+        yield from catch_up(canvas, sampler, settled, blocks)
 
 
 def whole_canvas(

@@ -10,6 +10,8 @@ from remask_client import Request
 
 CANDIDATES = 48
 
+Allowed = bytes | None  # a bit for each token, the lowest first; or None for all
+
 _COLDEST = 1e-5  # any temperature below this is greedy
 _FIRST_FRESH_DRAW = 1 << 32  # beyond every token's number
 
@@ -54,6 +56,10 @@ class Question(NamedTuple):
     numbers: Sequence[int]  # for each read, the key of its noise
     hints: int = 0  # trailing reads whose candidates are wanted
     entropy: bool = False
+    allowed: Sequence[Allowed] = ()  # for the leading reads
+
+    def within(self, allowed: Sequence[Allowed]) -> "Question":
+        return self._replace(allowed=allowed) if allowed else self
 
     def history_of(self, read: int) -> list[int]:
         return self.history[: self.sampler.prompt_length + self.numbers[read]]

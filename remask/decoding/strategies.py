@@ -15,6 +15,10 @@ from remask_export.graph import SPARE_POSITIONS
 
 STRATEGIES = tuple(dict.fromkeys(s for family in FAMILIES for s in family.decoding.strategies))
 
+# What `reasoning_effort` makes of a lossy strategy's defaults: the power that its threshold is
+# raised to, and the least tokens a pass.
+_HASTE = {"instant": (4, 4), "low": (2, 2), "medium": (1, 1), "high": (0.25, 1)}
+
 
 def start_decoder(canvas: Canvas, bundle: Bundle, lore: Lore) -> tuple[Decoder, Grid | None]:
     """The decoder, and the grid of what it commits: None if nothing is worth keeping."""
@@ -71,15 +75,20 @@ def _plan(canvas: Canvas, strategy: str, decoding: Decoding, mask_id: int) -> Pl
     else:
         rule = Rule(confidence, even_schedule, _threshold(canvas, decoding))
     steps = request.steps and math.ceil(request.steps * block_size / canvas.room)
+    _, pace = _HASTE[request.reasoning_effort or "medium"]
+    usual_steps = block_size if strategy.startswith("threshold") else math.ceil(block_size / pace)
+    has_grammar = canvas.guide and canvas.guide.has_grammar  # which remasks by its own rule
     return Plan(
         rule,
         mask_id,
         block_size,
         min(request.sub_block_size or decoding.sub_block_size or block_size, block_size),
-        request.steps_per_block or steps or block_size,
-        request.remask_threshold,
+        request.steps_per_block or steps or usual_steps,
+        0 if has_grammar else request.remask_threshold,
     )
 
 
 def _threshold(canvas: Canvas, decoding: Decoding) -> float:
-    return decoding.threshold if canvas.request.threshold is None else canvas.request.threshold
+    request = canvas.request
+    power, _ = _HASTE[request.reasoning_effort or "medium"]
+    return decoding.threshold**power if request.threshold is None else request.threshold

@@ -3,5 +3,6 @@
 from remask.engine.engine import Engine
 from remask.engine.job import Job
 from remask.engine.limits import Limits
+from remask.engine.mailbox import Mailbox
 
-__all__ = ["Engine", "Job", "Limits"]
+__all__ = ["Engine", "Job", "Limits", "Mailbox"]

@@ -5,7 +5,8 @@ from collections import deque
 
 from remask.engine.costs import Costs
 from remask.engine.job import Job
-from remask_client import Overloaded, Unavailable
+from remask.engine.mailbox import Mailbox
+from remask_client import Overloaded, Unavailable, Update
 
 _MOST_WAITING = 4096  # a bound on memory, should the estimates be far too low
 _FIRST_ANSWER_LENGTH = 256.0
@@ -24,6 +25,7 @@ class Admission:
         self._changed = threading.Condition()
         self._waiting: deque[Job] = deque()
         self._seated: list[Job] = []
+        self._probes: list[tuple[Mailbox, Update]] = []
         self.is_open = True
 
     def add(self, job: Job) -> None:
@@ -35,6 +37,18 @@ class Admission:
                 raise Overloaded(f"the queue is full, with about {wait:.1f} s of work: try later")
             self._waiting.append(job)
             self._changed.notify()
+
+    def add_probe(self, mailbox: Mailbox, answer: Update) -> None:
+        with self._changed:
+            if not self.is_open:
+                raise Unavailable("the engine is closed")
+            self._probes.append((mailbox, answer))
+            self._changed.notify()
+
+    def take_probes(self) -> list[tuple[Mailbox, Update]]:
+        with self._changed:
+            probes, self._probes = self._probes, []
+            return probes
 
     def take(self) -> Job | None:
         with self._changed:
@@ -57,7 +71,9 @@ class Admission:
     def wait_for_work(self) -> bool:
         """Sleep while there is no job at all. False once closed."""
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._seated or not self.is_open)
+            self._changed.wait_for(
+                lambda: self._waiting or self._seated or self._probes or not self.is_open
+            )
             return self.is_open
 
     def close(self) -> None:

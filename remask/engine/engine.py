@@ -1,6 +1,7 @@
 """The engine as callers see it."""
 
 import atexit
+import json
 import threading
 from collections.abc import Callable, Generator
 from pathlib import Path
@@ -11,7 +12,6 @@ from remask.decoding.pairs import Pairs
 from remask.decoding.strategies import start_decoder
 from remask.engine.admission import Admission
 from remask.engine.costs import Costs
-from remask.engine.intake import lay_canvas
 from remask.engine.job import Job
 from remask.engine.limits import Limits
 from remask.engine.loop import Loop
@@ -19,6 +19,7 @@ from remask.engine.mailbox import Mailbox
 from remask.engine.prefixes import PrefixStore
 from remask.engine.rows import Rows
 from remask.runtimes.base import Runtime
+from remask.tasks import Model, lay_canvas
 from remask.text.codec import Codec
 from remask_client import Reply, Request, Update
 from remask_export import Bundle
@@ -29,7 +30,9 @@ class Engine:
 
     def __init__(self, bundle: Bundle, limits: Limits, runtime: Runtime, costs: Costs) -> None:
         self.bundle, self.limits = bundle, limits
-        self.codec = Codec(bundle.vocabulary())
+        self.codec = Codec(bundle.vocabulary(), bundle.architecture.vocab)
+        self._model = Model(bundle, self.codec, limits.max_context)
+        self._runtime_name = runtime.name
         self._lore = Lore(Pairs(bundle.pairs()), Odds())
         bytes_a_token = runtime.save(0, 1).nbytes
         prefixes = PrefixStore(runtime, limits.prefix_cache_mb * 2**20, bytes_a_token)
@@ -49,7 +52,9 @@ class Engine:
         from remask.engine.setup.selection import choose  # it runs engines of its own
 
         setup = choose(model, **options)
-        return cls(setup.bundle, setup.limits, setup.runtime, Costs.measure(setup.runtime))
+        engine = cls(setup.bundle, setup.limits, setup.runtime, Costs.measure(setup.runtime))
+        engine.codec.warm_up()
+        return engine
 
     def generate(self, prompt: Any = None, **options: Any) -> Reply:
         """The whole answer. The options are those of `remask_client.Request`."""
@@ -63,10 +68,37 @@ class Engine:
 
     def submit(self, request: Request, on_post: Callable[[], None] | None = None) -> Job:
         """Queue a request without waiting. The loop calls `on_post` when the job has mail."""
-        canvas = lay_canvas(request, self.codec, self.bundle, self.limits.max_context)
+        canvas = lay_canvas(request, self._model)
         job = Job(canvas, *start_decoder(canvas, self.bundle, self._lore), Mailbox(on_post))
-        self._admission.add(job)
+        if canvas.finished:
+            job.advance_to_end()
+        else:
+            self._admission.add(job)
         return job
+
+    def describe(self) -> dict[str, Any]:
+        """The model and its limits."""
+        recipe, decoding = self.bundle.recipe, self.bundle.decoding
+        source = Path(recipe.origin.model)
+        return {
+            "model": source.name if source.is_absolute() else recipe.origin.model,
+            "revision": recipe.origin.revision,
+            "family": self.bundle.family,
+            "runtime": self._runtime_name,
+            "precision": recipe.precision,
+            "strategies": list(decoding.strategies),
+            "max_context": self.limits.max_context,
+            "max_output": self._model.longest_answer,
+            "max_batch": self.limits.max_batch,
+        }
+
+    def probe(self, on_post: Callable[[], None] | None = None) -> Mailbox:
+        """The loop itself posts the description, between two steps, however full its queue."""
+        mailbox = Mailbox(on_post)
+        self._admission.add_probe(
+            mailbox, Update(json.dumps(self.describe()), finish_reason="stop")
+        )
+        return mailbox
 
     def close(self) -> None:
         """Stop after the step in hand. Unfinished requests fail with `Unavailable`."""

@@ -44,11 +44,16 @@ class Job:
         try:
             self.wants = self._decoder.send(answer)
         except StopIteration:
-            self.wants, self.ended = None, True
-            self.report()
+            self.advance_to_end()
+        except RemaskError as error:
+            self.fail(error)
         except Exception as error:
             log.exception("A decoder failed")
             self.fail(InternalError(f"decoding failed with {type(error).__name__}"))
+
+    def advance_to_end(self) -> None:
+        self.wants, self.ended = None, True
+        self.report()
 
     def report(self) -> None:
         if update := self.canvas.report():

@@ -33,9 +33,13 @@ class Loop:
             self._admission.close()
             for job in self._admission.jobs():
                 job.fail(Unavailable("the engine was closed before the answer ended"))
+            for mailbox, _ in self._admission.take_probes():
+                mailbox.post(Unavailable("the engine is closed"))
 
     def _step(self) -> None:
         began = time.monotonic()
+        for mailbox, answer in self._admission.take_probes():
+            mailbox.post(answer)
         self._admission.end_unwanted(began)
         self._rows.release_ended()
         while self._rows.has_room and (newcomer := self._admission.take()):

@@ -35,6 +35,7 @@ class Extent(NamedTuple):
 
 
 class Runtime(Protocol):
+    name: str
     extent: Extent
 
     def run(self, batch: Batch) -> Any:

@@ -51,6 +51,8 @@ def round_up(size: int) -> int:
 class BufferedRuntime(ABC):
     captures = True
 
+    name: str
+
     def __init__(self, bundle: Bundle, extent: Extent, device: Device) -> None:
         a, dtype = bundle.architecture, DTYPES[bundle.recipe.precision]
         self.extent, self.device = extent, device

@@ -44,6 +44,8 @@ def _score(device: Device, logits: Tensor, questions: Sequence[Question]) -> Ten
     scores = logits.clone()
     if any(sampler.has_penalties for sampler in samplers):
         _penalise(device, scores, questions)
+    if any(any(question.allowed) for question in questions):
+        _forbid(device, scores, questions)
     if samplers[0].mask_id is not None:
         scores[:, samplers[0].mask_id].fill_(-math.inf)
     if all(sampler.is_greedy for sampler in samplers):
@@ -77,6 +79,20 @@ def _penalise(device: Device, scores: Tensor, questions: Sequence[Question]) -> 
     factor, subtrahend = device.upload(np.concatenate(changes, axis=1).astype(np.float32))
     old = scores.view(-1)[at]
     scores.view(-1)[at] = torch.where(old > 0, old / factor, old * factor) - subtrahend
+
+
+def _forbid(device: Device, scores: Tensor, questions: Sequence[Question]) -> None:
+    """In place. The masks go up as bits, and are spread out on the device."""
+    rows, masks, first = [], [], 0
+    for question in questions:
+        for row, bits in enumerate(question.allowed, first):
+            if bits:
+                rows.append(row)
+                masks.append(np.frombuffer(bits, np.uint8))
+        first += len(question.numbers)
+    at, packed = device.upload(np.array(rows, np.int64)), device.upload(np.stack(masks))
+    spread = packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=packed.device) & 1
+    scores[at] = scores[at].masked_fill(spread.flatten(1)[:, : scores.shape[1]] == 0, -math.inf)
 
 
 def _truncate(scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:

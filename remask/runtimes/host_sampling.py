@@ -47,6 +47,9 @@ class HostPredictions:
         sampler, request = question.sampler, question.sampler.request
         if sampler.has_penalties:
             logits = penalise(logits, question.history_of(read), sampler.prompt_length, request)
+        if read < len(question.allowed) and (bits := question.allowed[read]):
+            allowed = np.unpackbits(np.frombuffer(bits, np.uint8), None, len(logits), "little")
+            logits = np.where(allowed.view(bool), logits, np.float32(-np.inf))
         if sampler.mask_id is not None:
             logits = logits.copy()
             logits[sampler.mask_id] = -np.inf

@@ -10,6 +10,7 @@ from remask_export.graph import GRAPH_FILE, cache_names
 
 
 class OnnxCpuRuntime:
+    name = "onnxruntime"
     predict = staticmethod(host_sampling.predict)
 
     def __init__(self, bundle: Bundle, extent: Extent, threads: int) -> None:

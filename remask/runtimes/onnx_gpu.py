@@ -24,6 +24,8 @@ _ONNX_TYPES = {
 
 
 class OnnxGpuRuntime(BufferedRuntime):
+    name = "onnxruntime-gpu"
+
     captures = False  # it computes shapes on the host, in the middle of a pass
 
     def __init__(self, bundle: Bundle, extent: Extent, device: Device) -> None:

@@ -14,6 +14,8 @@ from remask_export import Bundle
 
 
 class TorchRuntime(BufferedRuntime):
+    name = "torch"
+
     def __init__(self, bundle: Bundle, extent: Extent, device: Device) -> None:
         with device.active():
             self.network = Network.from_bundle(bundle, device.torch)

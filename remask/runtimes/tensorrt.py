@@ -19,6 +19,8 @@ def profiles_for(extent: Extent) -> Profiles:
 
 
 class TensorRTRuntime(BufferedRuntime):
+    name = "tensorrt"
+
     def __init__(
         self, trt: Any, path: Path, bundle: Bundle, extent: Extent, device: Device
     ) -> None:

@@ -63,9 +63,12 @@ class Unary:
 
 def _forwardable(values: dict[str, Any]) -> dict[str, Any]:
     """Checked, with parameters turned into inputs, and asking for exactly one response."""
-    request, _ = wire.decode_request(values, can_chat=False)
+    if values.get("probe"):
+        return wire.PROBE
+    # Whether `text_input` is a chat's turn is for the other model to say, unless it must be one.
+    request, _ = wire.decode_request(values, can_chat=bool(values.keys() & {"tools", "task"}))
     forwarded = wire.encode_request(request, stream=False)
-    if "text_input" in values:
+    if "text_input" in forwarded:
         forwarded["raw"] = values.get("raw", False)
     return forwarded
 

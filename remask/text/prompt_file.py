@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from remask_client.chat import Message, read_messages
 from remask_client.errors import InvalidRequest
-from remask_client.request import Message, read_messages
 
 
 class Prompt(NamedTuple):

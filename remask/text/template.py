@@ -30,9 +30,11 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             raise ModelError(f"the checkpoint's chat template is invalid: {error}") from None
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True)
+            return self._template.render(
+                {"add_generation_prompt": True, **variables}, messages=messages
+            )
         except (jinja2.TemplateError, TypeError) as error:
             raise InvalidRequest(f"the chat template refused these messages: {error}") from None
 

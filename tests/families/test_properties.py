@@ -154,7 +154,7 @@ def test_schedules_follow_their_authors():
             "llada has no strategy 'self_speculation': use",
         ),
         ("sdar", {"strategy": "threshold_dual_cache"}, "sdar has no strategy"),
-        ("nemotron", {"suffix": "a"}, "needs a full-attention model"),
+        ("nemotron", {"suffix": [70]}, "needs a full-attention model"),
         ("sdar", {"block_size": 65}, "at most 64"),
         ("llada", {"suffix": "a" * 1023}, "the prompt has 1025 tokens"),
         ("llada", {"suffix": [999]}, "outside the vocabulary"),

@@ -1,10 +1,13 @@
 import random
+from itertools import pairwise
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from remask.text.codec import Codec
+from remask.text.stages import Stops
 from remask.text.stream import TextStream
+from remask.text.transcript import Transcript
 from remask_client import InvalidRequest
 from remask_export import Vocabulary
 from tests import tiny
@@ -20,12 +23,14 @@ def user(text):
 
 def stream_pieces(text, stops=()):
     codec = make_codec()
-    stream, pieces = TextStream(codec.decode, stops), []
+    said, texts = Transcript(codec.decode, [Stops(stops)] if stops else []), [""]
     for token in codec.encode(text):
-        pieces.append(stream.push([token]))
-        if stream.stopped:
+        said.say([token])
+        texts.append(said.text)
+        if said.stopped:
             break
-    return [*pieces, stream.flush()]
+    said.close(was_cut=False)
+    return [after.removeprefix(before) for before, after in pairwise([*texts, said.text])]
 
 
 @pytest.mark.parametrize("text", ["<|end|>", "a<|end|><|start|>system\n你好", "<|end|<|end|>>"])

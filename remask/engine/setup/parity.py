@@ -37,7 +37,7 @@ class _Mirror:
 
     def __init__(self, reference: BufferedRuntime, candidate: BufferedRuntime) -> None:
         self._reference, self._candidate = reference, candidate
-        self.extent = candidate.extent
+        self.name, self.extent = candidate.name, candidate.extent
         self.gaps: list[np.ndarray] = []
 
     def run(self, batch: Batch) -> Any:

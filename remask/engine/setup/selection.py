@@ -140,7 +140,9 @@ def _set_up(
         require(runtime, "gpu")
     free = open_device(gpu).free_memory() if gpu else None
     try:
-        bundle = prepare_calibrated(model, precision, gpu, memory=free or usable_memory(), **options)
+        bundle = prepare_calibrated(
+            model, precision, gpu, memory=free or usable_memory(), **options
+        )
     except ModelError as error:
         raise _BadModel(error) from None
     setup = Setup(choice, bundle, Limits.plan(bundle, free, **limits), rebuild)

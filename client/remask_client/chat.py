@@ -1,0 +1,107 @@
+"""Reads messages and tools in OpenAI's form, with the liberties that its clients take."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from remask_client.errors import InvalidRequest
+from remask_client.values import brief, read_schema, read_text, read_word
+
+Message = dict[str, Any]  # `role` and `content`, and perhaps `tool_calls`, `tool_call_id`, `name`
+Tool = dict[str, Any]
+
+MOST_MESSAGES = 4096
+MOST_TOOLS = 128
+TOOL_MODES = ("auto", "required", "none")
+
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
+_ROLES |= {"developer": "system", "function": "tool"}
+
+
+def read_messages(messages: Any) -> list[Message]:
+    if not isinstance(messages, list | tuple) or not 0 < len(messages) <= MOST_MESSAGES:
+        raise InvalidRequest(
+            f"messages must be a list of at least one {{role, content}} object, "
+            f"and at most {MOST_MESSAGES}"
+        )
+    chat = [_read_message(f"messages[{index}]", item) for index, item in enumerate(messages)]
+    if not any(message["content"].strip() for message in chat):
+        raise InvalidRequest("the prompt is empty")
+    return chat
+
+
+def read_content(name: str, content: Any) -> str:
+    """A string, or a list of text parts."""
+    if not isinstance(content, list | tuple):
+        return read_text(name, content)
+    for part in content:
+        if not isinstance(part, Mapping) or part.get("type", "text") != "text":
+            kind = part.get("type") if isinstance(part, Mapping) else part
+            raise InvalidRequest(f"{name} can have only parts of type text, not {brief(kind)}")
+    return "".join(read_text(name, part.get("text")) for part in content)
+
+
+def read_tools(tools: Any) -> tuple[Tool, ...]:
+    if not isinstance(tools, list | tuple) or len(tools) > MOST_TOOLS:
+        raise InvalidRequest(f"tools must be a list of at most {MOST_TOOLS}")
+    read = tuple(_read_tool(f"tools[{index}]", tool) for index, tool in enumerate(tools))
+    if len({tool["function"]["name"] for tool in read}) < len(read):
+        raise InvalidRequest("two tools have the same name")
+    return read
+
+
+def read_tool_choice(choice: Any) -> str | Tool:
+    if isinstance(choice, Mapping):
+        name = _function_of("tool_choice", choice)["name"]
+        return {"type": "function", "function": {"name": name}}
+    return read_word("tool_choice", choice, TOOL_MODES)
+
+
+def _read_message(name: str, given: Any) -> Message:
+    if not isinstance(given, Mapping):
+        raise InvalidRequest(f"{name} must be a {{role, content}} object, not {brief(given)}")
+    role = _ROLES[read_word(f"{name}.role", given.get("role"), _ROLES)]
+    content = given.get("content")
+    if content is None and role in ("assistant", "tool"):
+        content = ""
+    message: Message = {"role": role, "content": read_content(f"{name}.content", content)}
+    if role == "assistant" and (calls := given.get("tool_calls")):
+        if not isinstance(calls, list | tuple):
+            raise InvalidRequest(f"{name}.tool_calls must be a list, not {brief(calls)}")
+        message["tool_calls"] = [_read_call(f"{name}.tool_calls", call) for call in calls]
+    for key in ("tool_call_id", "name") if role == "tool" else ():
+        if given.get(key) is not None:
+            message[key] = read_text(f"{name}.{key}", given[key])
+    return message
+
+
+def _read_call(name: str, call: Any) -> dict[str, Any]:
+    function = _function_of(name, call)
+    arguments = function.get("arguments") or "{}"
+    if isinstance(arguments, Mapping):
+        arguments = json.dumps(read_schema(f"{name}.arguments", arguments), ensure_ascii=False)
+    return {
+        "id": read_text(f"{name}.id", call.get("id") or ""),
+        "type": "function",
+        "function": {"name": function["name"], "arguments": read_text(name, arguments)},
+    }
+
+
+def _read_tool(name: str, tool: Any) -> Tool:
+    given = _function_of(name, tool)
+    function = {"name": given["name"]}
+    if given.get("description") is not None:
+        function["description"] = read_text(f"{name}.description", given["description"])
+    parameters = given.get("parameters") or {"type": "object", "properties": {}}
+    function["parameters"] = read_schema(f"{name}.parameters", parameters)
+    return {"type": "function", "function": function}
+
+
+def _function_of(name: str, given: Any) -> Mapping[str, Any]:
+    function = given.get("function") if isinstance(given, Mapping) else None
+    if not isinstance(function, Mapping) or given.get("type") not in ("function", None):
+        raise InvalidRequest(f'{name} must be like {{"type": "function", "function": {{...}}}}')
+    if not re.fullmatch(r"[\w.:/-]{1,128}", read_text(f"{name}.name", function.get("name"))):
+        raise InvalidRequest(f"{name}.name must be 1 to 128 letters, digits or any of _-.:/")
+    return function

@@ -1,0 +1,112 @@
+"""Chats and plain prompts, with their schemas, tools and thinking."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from remask.decoding.canvas import Brief
+from remask.decoding.guide import Guide, Thinking
+from remask.tasks import tools
+from remask.tasks.briefing import Model, stops_of
+from remask.text.stream import Decode
+from remask.text.tool_calls import OWN_FORM, CallForm, CallReader
+from remask.text.transcript import Transcript
+from remask_client import Request
+from remask_client.chat import Message
+
+# By `reasoning_effort`: the most tokens of thinking, and their greatest share of the answer.
+_BUDGETS = {"instant": (0, 0), "low": (512, 0.25), "medium": (2048, 0.5), "high": (math.inf, 0.75)}
+_PROMPT_END = 8  # tokens in which a template opens or closes the thinking
+
+
+def brief_prompt(request: Request, model: Model) -> Brief:
+    codec = model.codec
+    model.refuse_far_too_long(len(request.prompt or ()) + len(request.suffix or ()))
+    prompt = _ids(request.prompt, codec.encode) or codec.start_of_text()
+    transcript = Transcript(codec.decode, stops_of(request), before=prompt)
+    brief = model.brief(request, prompt, transcript, _ids(request.suffix, codec.encode_suffix))
+    return _guided(brief, request, model, OWN_FORM, None)
+
+
+def brief_chat(request: Request, model: Model) -> Brief:
+    codec, messages = model.codec, list(request.messages or ())
+    model.refuse_far_too_long(sum(map(_size, messages)))
+    prefill = ""
+    if messages[1:] and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
+        prefill = messages.pop()["content"]
+    form, variables = OWN_FORM, _thinking_switch(request, model, prefill)
+    offered = request.callable_tools
+    if offered or any(m["role"] == "tool" or "tool_calls" in m for m in messages):
+        model.refuse_far_too_long(len(json.dumps(offered, ensure_ascii=False)))
+        if codec.call_form:
+            form, messages = codec.call_form, tools.for_template(messages)
+            variables["tools"] = offered or None
+        else:
+            messages = tools.in_own_words(messages, offered)
+
+    prompt = codec.encode_chat(_with_schema(messages, request, model), prefill, **variables)
+    stages = stops_of(request)
+    decode: Decode = codec.decode
+    if offered:
+        stages.insert(0, CallReader(form, only_at_start=request.is_structured))
+    if offered or codec.think_ids:
+        decode = codec.decoder("".join(form) if offered else "", hidden=codec.think_ids or ())
+    brief = model.brief(request, prompt, Transcript(decode, stages, prompt if prefill else ()))
+    thinking = None if prefill else _thinking(request, model, brief)
+    return _guided(brief, request, model, form, thinking)
+
+
+def _guided(
+    brief: Brief, request: Request, model: Model, form: CallForm, thinking: Thinking | None
+) -> Brief:
+    matcher = None
+    if request.is_structured or request.callable_tools:
+        matcher = model.codec.grammars.for_request(request, form)
+        brief.stop_ids = model.bundle.stop_ids  # the grammar allows these only at its end
+    if matcher or thinking:
+        brief.guide = Guide(model.codec.size, brief.stop_ids, matcher, thinking)
+    return brief
+
+
+def _with_schema(messages: list[Message], request: Request, model: Model) -> list[Message]:
+    """A model that has read the schema fills it in better. One that crowds the chat is left out."""
+    last = max((n for n, m in enumerate(messages) if m["role"] == "user"), default=None)
+    if request.json_schema is None or last is None:
+        return messages
+    schema = json.dumps(request.json_schema, ensure_ascii=False)
+    texts = [schema, *(message["content"] for message in messages)]
+    is_shown = request.json_schema.keys() - {"type"} and (
+        sum(len(model.codec.encode_suffix(text)) for text in texts) < model.context * 0.6
+    )
+    ask = f"Answer in JSON that fits this schema: {schema}" if is_shown else "Answer in JSON."
+    asked = messages[last] | {"content": f"{messages[last]['content']}\n\n{ask}"}
+    return [*messages[:last], asked, *messages[last + 1 :]]
+
+
+def _thinking_switch(request: Request, model: Model, prefill: str) -> dict[str, Any]:
+    if not model.codec.think_ids or not (prefill or request.reasoning_effort):
+        return {}
+    return {"enable_thinking": not prefill and request.reasoning_effort != "instant"}
+
+
+def _thinking(request: Request, model: Model, brief: Brief) -> Thinking | None:
+    if not (ids := model.codec.think_ids):
+        return None
+    opening, closing = ids
+    marks = [token for token in brief.prompt[-_PROMPT_END:] if token in ids]
+    is_held = request.is_structured or request.callable_tools  # so it must get to its answer
+    effort = request.reasoning_effort or ("medium" if is_held else None)
+    if marks[-1:] == [closing] or (is_held and effort == "instant" and not marks):
+        return None
+    most, share = _BUDGETS[effort] if effort else (math.inf, 1)
+    return Thinking(opening, closing, bool(marks), min(most, share * brief.max_tokens))
+
+
+def _size(message: Message) -> int:
+    calls = message.get("tool_calls", ())
+    return 1 + len(message["content"]) + sum(len(call["function"]["arguments"]) for call in calls)
+
+
+def _ids(given: str | Sequence[int] | None, encode: Callable[[str], list[int]]) -> list[int]:
+    return encode(given) if isinstance(given, str) else list(given or ())

@@ -1,0 +1,60 @@
+"""Fits a JSON Schema for llguidance. Whatever is valid afterwards was valid before."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+Schema = dict[str, Any]
+
+# Any other format is only a note, in JSON Schema as here.
+_FORMATS = ["date-time", "time", "date", "duration"]
+_FORMATS += ["email", "hostname", "ipv4", "ipv6", "uuid", "uri"]
+_SINGLE = ["items", "additionalItems", "additionalProperties", "contains", "not", "if", "then"]
+_SINGLE += ["else", "propertyNames", "prefixItems", "allOf", "anyOf", "oneOf"]
+_NAMED = ("properties", "patternProperties", "definitions", "$defs")
+_COMBINING = {"allOf", "oneOf", "not", "if"}
+_OPEN = {"additionalProperties", "patternProperties", "minProperties"}
+
+# One spelling of whitespace, so that keys and punctuation are forced and cost no pass.
+_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def fit_schema(given: Mapping[str, Any]) -> Schema:
+    schema = copy.deepcopy(dict(given))
+    nodes = list(_nodes(schema))
+    for node in nodes:
+        if node.get("format") not in _FORMATS:
+            node.pop("format", None)
+        if node.get("uniqueItems") is False:
+            del node["uniqueItems"]
+    # A model that may invent keys seldom stops. But parts that combine must stay open.
+    if not any(map(_combines, nodes)):
+        for node in filter(_names_all_its_keys, nodes):
+            node["additionalProperties"] = False
+    if "type" not in schema and "properties" in schema:
+        schema["type"] = "object"
+    return schema | {"x-guidance": _OPTIONS}
+
+
+def _nodes(node: Any) -> Iterator[Schema]:
+    if isinstance(node, list):
+        for each in node:
+            yield from _nodes(each)
+    elif isinstance(node, dict):
+        yield node
+        yield from _nodes([node.get(key) for key in _SINGLE])
+        for key in _NAMED:
+            if isinstance(node.get(key), dict):
+                yield from _nodes(list(node[key].values()))
+
+
+def _combines(node: Schema) -> bool:
+    refers, has_keys = node.keys() & {"anyOf", "$ref"}, node.keys() & {"properties", "required"}
+    return bool(node.keys() & _COMBINING or (refers and has_keys))
+
+
+def _names_all_its_keys(node: Schema) -> bool:
+    named, required = node.get("properties"), node.get("required", [])
+    if not (named and isinstance(named, dict) and isinstance(required, list)):
+        return False
+    return not node.keys() & (_OPEN | {"const", "enum"}) and all(str(k) in named for k in required)
