@@ -12,6 +12,9 @@ import psutil
 
 from remask.serving.addresses import Addresses
 
+GATEWAY_PORT = 18080
+GATEWAY = f"http://127.0.0.1:{GATEWAY_PORT}"
+
 
 class Server(NamedTuple):
     addresses: Addresses
@@ -29,13 +32,12 @@ def serving(model: str | None) -> Iterator[Server]:
     addresses.check_free()
     command = [str(Path(sys.executable).with_name("remask")), "serve", *([model] if model else [])]
     command += [f"--{protocol}-port={port}" for protocol, port in addresses.ports.items()]
+    command.append(f"--port={GATEWAY_PORT}")
     began = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            while not addresses.is_ready():
-                if process.poll() is not None:
-                    sys.exit("the server did not start")
-                time.sleep(0.05)
+            if not any(line.startswith("Ready") for line in process.stdout or ()):
+                sys.exit("the server did not start")
             server, seconds = (
                 Server(addresses, psutil.Process(process.pid)),
                 time.perf_counter() - began,

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -14,14 +15,20 @@ from remask.serving.addresses import Addresses
 REMASK = str(Path(sys.executable).with_name("remask"))
 
 
+@dataclass(frozen=True)
+class AllAddresses(Addresses):
+    gateway: int = 8080
+
+
 def free_addresses():
     with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
-        return Addresses("127.0.0.1", *(each.getsockname()[1] for each in sockets))
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(4)]
+        return AllAddresses("127.0.0.1", *(each.getsockname()[1] for each in sockets))
 
 
 def port_flags(addresses):
-    return [f"--{protocol}-port={port}" for protocol, port in addresses.ports.items()]
+    triton = [f"--{protocol}-port={port}" for protocol, port in addresses.ports.items()]
+    return [f"--port={addresses.gateway}", *triton]
 
 
 def wait_until(condition, seconds=60):
@@ -42,6 +49,7 @@ class Server:
     def __init__(self, process, addresses, output):
         self.process, self.addresses, self._output = process, addresses, output
         self.url, self.in_flight = addresses.url, addresses.in_flight
+        self.gateway = f"http://127.0.0.1:{addresses.gateway}"
 
     def output(self):
         return self._output.read_text()
@@ -51,11 +59,12 @@ class Server:
 
 
 @contextmanager
-def serving(folder, *arguments, command=(REMASK,), seconds=240, **popen):
-    addresses, output = free_addresses(), folder / "serve.log"
+def serving(folder, *arguments, command=(REMASK,), seconds=240, verb="serve", **popen):
+    addresses, output = free_addresses(), folder / f"{verb}.log"
+    ports = port_flags(addresses)[: None if verb == "serve" else 1]
     with output.open("w") as log:
         process = subprocess.Popen(
-            [*command, "serve", *map(str, arguments), *port_flags(addresses)],
+            [*command, verb, *map(str, arguments), *ports],
             stdout=log,
             stderr=subprocess.STDOUT,
             **popen,

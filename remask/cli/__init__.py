@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from remask.cli import adapt, build, doctor, export, generate, serve
+from remask.cli import adapt, build, doctor, export, gateway, generate, serve
 from remask.logs import show_our_log
 from remask.serving.installation import ServerError
 from remask_client import RemaskError
@@ -14,6 +14,7 @@ from remask_export import ModelError
 
 _COMMANDS = {
     "serve": serve,
+    "gateway": gateway,
     "generate": generate,
     "export": export,
     "build": build,

@@ -26,6 +26,9 @@ def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], 
     return convert
 
 
+PORT = number(int, 1, 65535)
+
+
 def add_bundle_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     group.add_argument(

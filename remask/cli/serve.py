@@ -1,101 +1,130 @@
-"""Serve a model on Triton, over gRPC and HTTP."""
+"""Serve a model: on Triton over gRPC and HTTP, and through the OpenAI and Mercury routes."""
 
 import argparse
 import json
-import signal
 import time
-from contextlib import suppress
+from contextlib import ExitStack
 from typing import Any
 
 from remask.cli import options
 from remask.cli.display import summarise
+from remask.cli.lifecycle import Signals, add_gateway_flags, open_gateway, say
+from remask.engine import Engine
 from remask.serving.addresses import Addresses
+from remask.serving.installation import TritonMissing
 from remask.serving.launch import plan_launch
 from remask.serving.server import TritonServer
 from remask_client import Client, InvalidRequest, wire
 
 _SAMPLE = "Write a Python function that checks whether a number is prime."
-_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
+_QUESTION = "What is the capital of France?"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help=options.MODEL_HELP)
-    parser.add_argument("--host", default=Addresses.host, help="default: %(default)s")
+    parser.add_argument("--sample", action="store_true", help="print one answer once ready")
+    add_gateway_flags(parser)
+    group = parser.add_argument_group("Triton")
     for protocol, port in Addresses().ports.items():
-        parser.add_argument(
+        group.add_argument(
             f"--{protocol}-port",
-            type=options.number(int, 1, 65535),
+            type=options.PORT,
             default=port,
             metavar="PORT",
             help="default: %(default)s",
         )
-    parser.add_argument(
-        "--drain-timeout",
-        type=options.number(float, 0),
-        default=60,
-        metavar="SECONDS",
-        help="how long requests in flight may take after Ctrl-C (default: %(default)s)",
-    )
-    parser.add_argument("--sample", action="store_true", help="print one answer once ready")
+    group.add_argument("--no-gateway", action="store_true", help="run Triton alone")
     options.add_bundle_flags(parser)
     options.add_engine_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    signals = Signals(arguments.drain_timeout)
     ports = arguments.http_port, arguments.grpc_port, arguments.metrics_port
-    _on_stop_signals(signal.default_int_handler)
-    with TritonServer(Addresses(arguments.host, *ports)) as server:
-        wanted = options.bundle_options(arguments) | options.engine_options(arguments)
+    wanted = options.bundle_options(arguments) | options.engine_options(arguments)
+    if arguments.port in ports and not arguments.no_gateway:
+        raise InvalidRequest("--port is the gateway's, and must differ from Triton's ports")
+    try:
+        triton = TritonServer(Addresses(arguments.host, *ports))
+    except TritonMissing as error:
+        if arguments.no_gateway:
+            raise
+        say(f"{error}.\nSo the model runs in this process, behind the gateway alone.")
+        _serve_in_process(arguments, wanted, signals)
+    else:
+        with triton:
+            _serve_on_triton(triton, arguments, wanted, signals)
+
+
+def _serve_on_triton(
+    triton: TritonServer, arguments: argparse.Namespace, wanted: dict[str, Any], signals: Signals
+) -> None:
+    from remask.gateway.backends import TritonBackend
+    from remask.gateway.catalogue import Catalogue
+
+    addresses = triton.addresses
+    with ExitStack() as stack:
+        gateway = None if arguments.no_gateway else stack.enter_context(open_gateway(arguments))
         launch = plan_launch(arguments.model, wanted)
-        _say(f"Starting Triton with {launch.description}")
-        server.start(launch.settings, launch.gpus)
+        say(f"Starting Triton with {launch.description}")
+        triton.start(launch.settings, launch.gpus)
+        with Client(addresses.url("grpc")) as client:
+            facts = client.describe()
+            if gateway:
+                gateway.start(Catalogue({facts["model"]: TritonBackend(addresses.url("grpc"))}))
+            signals.arm()
+            if arguments.sample:
+                _show_sample(client)
+        _announce(facts, gateway.url if gateway else None, addresses)
 
-        stops: list[int] = []
-        _on_stop_signals(lambda number, frame: stops.append(number))
+        give_up = signals.wait(triton.check_alive, *([gateway.check_alive] if gateway else []))
+        triton.refuse_new_requests()
+        if count := addresses.in_flight():
+            say(f"Finishing the requests in flight ({count}). Ctrl-C again stops at once.")
+        if gateway:
+            gateway.finish(give_up)
+        triton.finish(give_up)
+
+
+def _serve_in_process(
+    arguments: argparse.Namespace, wanted: dict[str, Any], signals: Signals
+) -> None:
+    from remask.gateway.backends import LocalBackend
+    from remask.gateway.catalogue import Catalogue
+
+    with open_gateway(arguments) as gateway, Engine.load(arguments.model, **wanted) as engine:
+        facts = engine.describe()
+        gateway.start(Catalogue({facts["model"]: LocalBackend(engine)}))
+        signals.arm()
         if arguments.sample:
-            _show_sample(server.addresses)
-        _announce(server.addresses, launch.settings)
-        while not stops:
-            server.check_alive()
-            time.sleep(0.1)
-
-        began = time.monotonic()
-        stops.clear()
-        server.refuse_new_requests()
-        if count := server.addresses.in_flight():
-            _say(f"Finishing the requests in flight ({count}). Ctrl-C again stops at once.")
-        server.finish(lambda: bool(stops) or time.monotonic() - began > arguments.drain_timeout)
+            _show_sample(engine)
+        _announce(facts, gateway.url, None)
+        gateway.finish(signals.wait(gateway.check_alive))
 
 
-def _on_stop_signals(handler: Any) -> None:
-    for name in _STOP_SIGNALS:
-        # A hang-up that `nohup` has us ignore stays ignored.
-        number = getattr(signal, name, None)
-        if number and (name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN):
-            signal.signal(number, handler)
+def _show_sample(source: Client | Engine) -> None:
+    began = time.monotonic()
+    try:
+        reply = source.generate(messages=[{"role": "user", "content": _SAMPLE}], max_tokens=160)
+    except InvalidRequest as error:  # a model that can't chat, or a tiny context
+        say(f"No sample: {error}")
+        return
+    say(f"\n> {_SAMPLE}\n\n{reply.text}\n\n{summarise(reply, time.monotonic() - began)}\n")
 
 
-def _show_sample(addresses: Addresses) -> None:
-    with Client(addresses.url("grpc")) as client:
-        began = time.monotonic()
-        try:
-            reply = client.generate(messages=[{"role": "user", "content": _SAMPLE}], max_tokens=160)
-        except InvalidRequest as error:  # a model that can't chat, or a tiny context
-            _say(f"No sample: {error}")
-            return
-    _say(f"\n> {_SAMPLE}\n\n{reply.text}\n\n{summarise(reply, time.monotonic() - began)}\n")
-
-
-def _announce(addresses: Addresses, settings: dict[str, Any]) -> None:
-    body = json.dumps({"text_input": "What is the capital of France?", "max_tokens": 64})
-    rows, context = settings["max_batch"], settings["max_context"]
-    _say(
-        f"Ready at {addresses.url('http')} and {addresses.url('grpc')}, for {rows} "
-        f"requests at once of up to {context} tokens. Ctrl-C stops it. Try:\n\n"
-        f"  curl {addresses.url('http')}/v2/models/{wire.STREAMING_MODEL}/generate -d '{body}'\n"
-    )
-
-
-def _say(text: str) -> None:
-    with suppress(OSError):  # a terminal that has hung up must not cut a drain short
-        print(text, flush=True)
+def _announce(facts: dict[str, Any], gateway: str | None, triton: Addresses | None) -> None:
+    lines = [
+        f"Ready for {facts['max_batch']} requests at once, of up to {facts['max_context']} tokens. "
+        "Ctrl-C stops it."
+    ]
+    if gateway:
+        body = json.dumps({"messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 64})
+        lines.append(f"\nPlayground at {gateway}, and OpenAI's and Mercury's API:")
+        lines.append(f"  curl {gateway}/v1/chat/completions -d '{body}'")
+    if triton:
+        body = json.dumps({"text_input": _QUESTION, "max_tokens": 64})
+        lines.append(f"\nTriton at {triton.url('grpc')}, and over HTTP:")
+        lines.append(
+            f"  curl {triton.url('http')}/v2/models/{wire.STREAMING_MODEL}/generate -d '{body}'"
+        )
+    say("\n".join(lines))

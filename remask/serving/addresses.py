@@ -11,6 +11,24 @@ from remask.serving.settings import IN_FLIGHT_METRIC
 from remask_client import wire
 
 
+def local_host(host: str) -> str:
+    """Where this machine reaches what listens on `host`."""
+    return "127.0.0.1" if host == "0.0.0.0" else host
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port))
+    except OSError as error:
+        cause = str(error.strerror).partition(" (while")[0]
+        raise ServerError(
+            f"can't listen on {host}:{port} ({cause}): choose another {flag} or --host"
+        ) from None
+    # Connections inherit it. Otherwise a small write waits 40 ms for the one before.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
 @dataclass(frozen=True)
 class Addresses:
     host: str = "127.0.0.1"
@@ -24,7 +42,7 @@ class Addresses:
 
     @property
     def local_host(self) -> str:
-        return "127.0.0.1" if self.host == "0.0.0.0" else self.host
+        return local_host(self.host)
 
     def url(self, protocol: str) -> str:
         scheme = "grpc" if protocol == "grpc" else "http"
@@ -34,14 +52,7 @@ class Addresses:
         if len(set(self.ports.values())) < len(self.ports):
             raise ServerError("--http-port, --grpc-port and --metrics-port must differ")
         for protocol, port in self.ports.items():
-            try:
-                socket.create_server((self.host, port)).close()
-            except OSError as error:
-                cause = str(error.strerror).partition(" (while")[0]
-                raise ServerError(
-                    f"can't listen on {self.host}:{port} ({cause}): "
-                    f"choose another --{protocol}-port or --host"
-                ) from None
+            listen(self.host, port, f"--{protocol}-port").close()
 
     def is_ready(self) -> bool:
         models = (wire.STREAMING_MODEL, wire.UNARY_MODEL)

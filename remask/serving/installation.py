@@ -21,6 +21,10 @@ class ServerError(Exception):
     """Triton can't be started, or has ended by itself. The message names the cause."""
 
 
+class TritonMissing(ServerError):
+    """It is not installed, as it can't be on some systems."""
+
+
 class Installation(NamedTuple):
     command: list[str]
     environment: dict[str, str]
@@ -51,9 +55,9 @@ def find_triton(scratch: Path) -> Installation:
     elif on_path:
         found = Installation([on_path], _prepend("PYTHONPATH", *filter(None, sys.path)))
     else:
-        raise ServerError(
-            "Triton is not installed. Install Remask with its `triton` extra (Linux, glibc 2.35, "
-            "Python 3.11 or 3.12), or put tritonserver on PATH. `remask generate` needs neither"
+        raise TritonMissing(
+            "Triton is not installed. It comes with Remask's `triton` extra (Linux, glibc 2.35, "
+            "Python 3.11 or 3.12), or can be a tritonserver on PATH"
         )
     if not np.__version__.startswith("1."):
         raise ServerError("Triton misreads its inputs under NumPy 2: pip install 'numpy<2'")

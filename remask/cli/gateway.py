@@ -1,0 +1,34 @@
+"""Run the gateway alone, in front of Triton servers."""
+
+import argparse
+
+from remask.cli.lifecycle import Signals, add_gateway_flags, open_gateway, say
+from remask_client import InvalidRequest
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "models",
+        nargs="+",
+        metavar="ID=ADDRESS",
+        help="a model id and its Triton's gRPC address, as in coder=127.0.0.1:8001. "
+        "The first is the default",
+    )
+    add_gateway_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from remask.gateway.backends import TritonBackend
+    from remask.gateway.catalogue import Catalogue
+
+    signals, backends = Signals(arguments.drain_timeout), {}
+    for given in arguments.models:
+        id_, _, address = given.rpartition("=")
+        if not id_ or id_ in backends or address.startswith("http"):
+            raise InvalidRequest(f"{given}: give each id once, with gRPC's port: chat=host:8001")
+        backends[id_] = TritonBackend(address if "://" in address else f"grpc://{address}")
+    with open_gateway(arguments) as gateway:
+        gateway.start(Catalogue(backends))
+        signals.arm()
+        say(f"Ready at {gateway.url}, for {', '.join(backends)}. Ctrl-C stops it.")
+        gateway.finish(signals.wait(gateway.check_alive))

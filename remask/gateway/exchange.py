@@ -1,0 +1,84 @@
+"""One call of a route, from its body to its reply or chunks. It knows nothing of HTTP."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any, NamedTuple
+
+from remask.gateway.backends import Backend
+from remask.gateway.bodies import Body, ChatBody, Object, TextBody
+from remask.gateway.catalogue import Catalogue
+from remask.gateway.formats import ChatFormat, Format, TextFormat
+from remask_client import Request, Update
+
+
+class Route(NamedTuple):
+    body: type[Body]
+    task: str | None
+    summary: str
+
+
+ROUTES = {
+    "/v1/chat/completions": Route(ChatBody, None, "Answer a chat"),
+    "/v1/completions": Route(TextBody, None, "Continue a prompt, or fill in before a suffix"),
+    "/v1/fim/completions": Route(TextBody, "fim", "Fill in between a prompt and a suffix"),
+    "/v1/edit/completions": Route(ChatBody, "edit", "Rewrite the region at the cursor"),
+    "/v1/apply/completions": Route(ChatBody, "apply", "Merge an update into a file"),
+}
+
+
+class Exchange:
+    def __init__(self, route: Route, given: Any, catalogue: Catalogue) -> None:
+        self.body = body = route.body.model_validate(given)
+        model, self._backend = catalogue.find(body.model)
+        self._requests = body.requests(route.task)
+        self._format: Format
+        if isinstance(body, TextBody):
+            echoes = [str(each.prompt) if body.echo else "" for each in self._requests]
+            self._format = TextFormat(body, model, echoes)
+        else:
+            whole = "edit.completion" if route.task == "edit" else "chat.completion"
+            self._format = ChatFormat(body, model, whole)
+
+    async def reply(self) -> Object:
+        parts: list[list[Update]] = [[] for _ in self._requests]
+        async with aclosing(_together(self._backend, self._requests, stream=False)) as updates:
+            async for index, update in updates:
+                parts[index].append(update)
+        return self._format.whole([Update.join(each) for each in parts])
+
+    async def chunks(self) -> AsyncGenerator[list[Object], None]:
+        """Those that are ready together, as a list."""
+        async with aclosing(_together(self._backend, self._requests, stream=True)) as updates:
+            async for index, update in updates:
+                if chunks := list(self._format.chunks(index, update)):
+                    yield chunks
+        yield list(self._format.last_chunks())
+
+
+async def _together(
+    backend: Backend, requests: list[Request], stream: bool
+) -> AsyncGenerator[tuple[int, Update], None]:
+    """The updates of all, as they come. One's failure ends the others."""
+    arrivals: asyncio.Queue[tuple[int, Update | Exception]] = asyncio.Queue(1)
+
+    async def follow(index: int, request: Request) -> None:
+        try:
+            async with aclosing(backend.call(request, stream)) as updates:
+                async for update in updates:
+                    await arrivals.put((index, update))
+        except Exception as error:
+            await arrivals.put((index, error))
+
+    tasks = [asyncio.create_task(follow(*each)) for each in enumerate(requests)]
+    try:
+        unfinished = len(tasks)
+        while unfinished:
+            index, update = await arrivals.get()
+            if isinstance(update, Exception):
+                raise update
+            unfinished -= update.finish_reason is not None
+            yield index, update
+    finally:
+        for task in tasks:
+            task.cancel()

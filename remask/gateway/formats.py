@@ -1,0 +1,174 @@
+"""Writes the engine's updates as OpenAI's and Mercury's replies and chunks."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, zip_longest
+from typing import Any
+
+from remask.gateway.bodies import Body, Object
+from remask_client import ToolCall, Update
+
+
+class Format(ABC):
+    def __init__(self, body: Body, model: str, id_prefix: str, whole: str, chunk: str) -> None:
+        self._body, self._whole, self._chunk = body, whole, chunk
+        self._began = time.monotonic()
+        self._head = {
+            "id": id_prefix + uuid.uuid4().hex,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._last: dict[int, Update] = {}
+
+    def whole(self, replies: Sequence[Update]) -> Object:
+        self._last = dict(enumerate(replies))
+        choices = [
+            self._choice(index, reply, self._content(index, reply), reply.finish_reason)
+            for index, reply in enumerate(replies)
+        ]
+        warning = next(filter(None, (reply.warning for reply in replies)), None)
+        rest = {"choices": choices, "usage": self._usage(), "warning": warning}
+        return {**self._head, "object": self._whole, **rest}
+
+    def chunks(self, index: int, update: Update) -> Iterator[Object]:
+        is_first = index not in self._last
+        self._last[index] = update
+        is_news = update.text or update.reasoning or update.tool_calls or update.logprobs
+        if is_first or is_news or update.canvas is not None:
+            chunk = self._wrap([self._choice(index, update, self._delta(index, update, is_first))])
+            yield chunk if update.canvas is None else chunk | {"diffusion_meta": _meta(update)}
+        if update.finish_reason:
+            closing = self._choice(index, Update(), self._closing(), update.finish_reason)
+            yield self._wrap([closing]) | ({"warning": update.warning} if update.warning else {})
+
+    def last_chunks(self) -> Iterator[Object]:
+        if self._body.wants_usage:
+            timing = {"server_latency_ms": round(1000 * (time.monotonic() - self._began))}
+            yield self._wrap([]) | {"usage": self._usage(), "server_timing": timing}
+
+    @abstractmethod
+    def _content(self, index: int, reply: Update) -> Object: ...
+
+    @abstractmethod
+    def _delta(self, index: int, update: Update, is_first: bool) -> Object: ...
+
+    @abstractmethod
+    def _closing(self) -> Object: ...
+
+    @abstractmethod
+    def _logprobs(self, index: int, update: Update) -> Object: ...
+
+    def _choice(
+        self, index: int, update: Update, said: Object, reason: str | None = None
+    ) -> Object:
+        logprobs = self._logprobs(index, update) if update.logprobs else None
+        return {"index": index, **said, "logprobs": logprobs, "finish_reason": reason}
+
+    def _wrap(self, choices: list[Object]) -> Object:
+        return {**self._head, "object": self._chunk, "choices": choices}
+
+    def _usage(self) -> Object:
+        """A prompt counts once, however many choices it has."""
+        ends = self._last.values()
+        prompts = [end for index, end in self._last.items() if index % (self._body.n or 1) == 0]
+        asked = sum(end.prompt_tokens for end in prompts)
+        answered = sum(end.completion_tokens for end in ends)
+        return {
+            "prompt_tokens": asked,
+            "completion_tokens": answered,
+            "total_tokens": asked + answered,
+            "prompt_tokens_details": {"cached_tokens": sum(end.cached_tokens for end in prompts)},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(e.reasoning_tokens for e in ends)
+            },
+            "passes": sum(end.passes for end in ends),
+        }
+
+
+class ChatFormat(Format):
+    def __init__(self, body: Body, model: str, whole: str = "chat.completion") -> None:
+        super().__init__(body, model, "chatcmpl-", whole, "chat.completion.chunk")
+
+    def whole(self, replies: Sequence[Update]) -> Object:
+        return super().whole(replies) | {"reasoning_summary": None}
+
+    def _content(self, index: int, reply: Update) -> Object:
+        content = None if reply.tool_calls and not reply.text else reply.text
+        return {"message": {"role": "assistant", **_said(reply), "content": content}}
+
+    def _delta(self, index: int, update: Update, is_first: bool) -> Object:
+        # Only the first has the role: some SDKs append every string in a delta.
+        return {"delta": ({"role": "assistant"} if is_first else {}) | _said(update)}
+
+    def _closing(self) -> Object:
+        return {"delta": {}}  # an empty `content` would blank a client that replaces
+
+    def _logprobs(self, index: int, update: Update) -> Object:
+        def entry(id_: int, logprob: float) -> Object:
+            raw = update.token_bytes[id_]
+            return {"token": raw.decode(errors="replace"), "logprob": logprob, "bytes": list(raw)}
+
+        rows = zip_longest(update.token_ids, update.logprobs, update.top_logprobs)
+        content = [
+            entry(id_, logprob) | {"top_logprobs": [entry(*pair) for pair in top or ()]}
+            for id_, logprob, top in rows
+        ]
+        return {"content": content}
+
+
+class TextFormat(Format):
+    def __init__(self, body: Body, model: str, echoes: Sequence[str]) -> None:
+        """`echoes` has what goes before each choice's text."""
+        super().__init__(body, model, "cmpl-", "text_completion", "text_completion")
+        self._echoes, self._offsets = echoes, [0] * len(echoes)
+
+    def _content(self, index: int, reply: Update) -> Object:
+        return {"text": self._echoes[index] + reply.text}
+
+    def _delta(self, index: int, update: Update, is_first: bool) -> Object:
+        starts_over = is_first or update.canvas is not None
+        return self._content(index, update) if starts_over else {"text": update.text}
+
+    def _closing(self) -> Object:
+        return {"text": ""}
+
+    def _logprobs(self, index: int, update: Update) -> Object:
+        spelt = {id_: raw.decode(errors="replace") for id_, raw in update.token_bytes.items()}
+        tokens = [spelt[id_] for id_ in update.token_ids]
+        *offsets, self._offsets[index] = accumulate(map(len, tokens), initial=self._offsets[index])
+        tops = [{spelt[id_]: p for id_, p in reversed(top)} for top in update.top_logprobs]
+        return {
+            "tokens": tokens,
+            "token_logprobs": update.logprobs,
+            "top_logprobs": tops or None,
+            "text_offset": offsets,
+        }
+
+
+def _said(update: Update) -> Object:
+    said: Object = {"content": update.text}
+    if update.reasoning:
+        said["reasoning_content"] = update.reasoning
+    if update.tool_calls:
+        said["tool_calls"] = list(map(_call, Update.join([update]).tool_calls))
+    return said
+
+
+def _call(call: ToolCall) -> Object:
+    if not call.name:
+        return {"index": call.number, "function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    id_ = f"call_{uuid.uuid4().hex[:24]}"
+    return {"index": call.number, "id": id_, "type": "function", "function": function}
+
+
+def _meta(update: Update) -> dict[str, Any]:
+    return {
+        "diffusion_content": True,
+        "diffusion_progress": update.progress,
+        "passes": update.passes,
+        "completion_tokens": update.completion_tokens,
+        "unsettled": (update.canvas or [])[1:],
+    }

@@ -1,0 +1,59 @@
+"""Runs the gateway on a thread of its own, so that signals stay with the command."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Self
+
+import uvicorn
+
+from remask.gateway.app import Settings, create_app
+from remask.gateway.catalogue import Catalogue
+from remask.serving.addresses import listen, local_host
+from remask.serving.installation import ServerError
+
+_KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep theirs, so that they close first
+
+
+class GatewayServer:
+    def __init__(self, host: str, port: int, settings: Settings) -> None:
+        listen(host, port, "--port").close()  # a busy port shows before a model is loaded
+        self._host, self._port, self._settings = host, port, settings
+        self.url = f"http://{local_host(host)}:{port}"
+        self._server: uvicorn.Server | None = None
+        self._thread = threading.Thread()
+
+    def start(self, catalogue: Catalogue) -> None:
+        config = uvicorn.Config(
+            create_app(catalogue, self._settings),
+            loop="asyncio",
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        self._server = server = uvicorn.Server(config)
+        sockets = [listen(self._host, self._port, "--port")]
+        self._thread = threading.Thread(target=server.run, args=[sockets], daemon=True)
+        self._thread.start()
+        while not server.started:
+            self.check_alive()
+            time.sleep(0.01)
+
+    def check_alive(self) -> None:
+        if self._server and not self._thread.is_alive():
+            raise ServerError("the gateway has ended")
+
+    def finish(self, give_up: Callable[[], bool]) -> None:
+        """Stop listening, and wait for the requests in flight."""
+        if self._server:
+            self._server.should_exit = True
+            while self._thread.is_alive() and not give_up():
+                self._thread.join(0.05)
+            self._server.force_exit = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.finish(lambda: True)
