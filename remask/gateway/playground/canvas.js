@@ -1,0 +1,67 @@
+import { element } from "./dom.js";
+
+const COLOURS = 5;
+const characters = new Intl.Segmenter();
+
+export function markWithPass(target, pass) {
+  Object.assign(target.dataset, { pass, colour: pass % COLOURS });
+  return target;
+}
+
+function label(ink, number) {
+  ink.dataset.label = number;
+  // Text that is shorter than its number gets padding, or the number would run into the next.
+  const lack = number.length - ink.textContent.length;
+  if (lack > 0) ink.style.setProperty("--lack", lack);
+}
+
+/** An answer's text: a span for what each pass settled, and then the guesses and masks. */
+export class Canvas {
+  element = element("span", "canvas");
+  text = "";
+  #runs = [];
+  #tail = [];
+
+  show(content, { passes, unsettled }) {
+    const tailLength = unsettled.reduce((sum, [text]) => sum + text.length, 0);
+    this.dropUnsettled();
+    this.#settle(content.slice(0, content.length - tailLength), passes);
+    this.#tail = unsettled.map(([text, state]) =>
+      element("span", state === "mask" ? "mask" : "guess", text),
+    );
+    this.element.append(...this.#tail);
+  }
+
+  dropUnsettled() {
+    for (const span of this.#tail.splice(0)) span.remove();
+  }
+
+  #settle(text, pass) {
+    let kept = 0;
+    while (kept < this.text.length && this.text[kept] === text[kept]) kept++;
+    // A later pass may add to a character (an accent, a skin tone), which must stay in one span.
+    kept = characters.segment(text).containing(kept)?.index ?? kept;
+    this.text = text;
+    while (this.#runs.at(-1)?.end > kept) {
+      const run = this.#runs.pop();
+      run.span.remove();
+      this.#append(run.start, kept, run.pass);
+    }
+    this.#append(kept, text.length, pass);
+  }
+
+  #append(start, end, pass) {
+    if (start >= end) return;
+    const span = markWithPass(element("span", "settled"), pass);
+    span.title = `Settled at pass ${pass}`;
+    // Line breaks and indents stay uncoloured, so that code keeps its shape.
+    const startsLine = /(^|\n)[ \t]*$/.test(this.text.slice(0, start));
+    const parts = this.text.slice(start, end).split(startsLine ? /(^\s+|\n\s*)/ : /(\n\s*)/);
+    for (const [index, part] of parts.entries()) {
+      if (part) span.append(index % 2 ? part : element("span", "ink", part));
+    }
+    if (span.firstElementChild) label(span.firstElementChild, String(pass));
+    this.element.append(span);
+    this.#runs.push({ start, end, pass, span });
+  }
+}
