@@ -9,6 +9,7 @@ from remask import Engine
 from remask.models import prepare
 from tests import tiny
 from tests.probe import probed_engine
+from tests.servers import serving
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -84,3 +85,11 @@ def engine(probed):
 def default_engine():
     with Engine.load() as engine:
         yield engine
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """Real Triton and the gateway, with the default model's real weights."""
+    with serving(tmp_path_factory.mktemp("server")) as server:
+        yield server
+    assert "Traceback" not in server.output()

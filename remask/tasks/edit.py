@@ -1,6 +1,7 @@
 """Next edit: rewrites the region around the cursor, with its old text as the prediction."""
 
 import re
+from collections import Counter
 from functools import partial
 
 from remask.decoding.canvas import Brief
@@ -12,7 +13,9 @@ from remask.text.transcript import Transcript
 from remask_client import Request
 
 _CURSOR = "<|cursor|>"
-_OVERHEAD = 160  # tokens, for the instructions and the chat around them
+_ANCHOR_LINES, _LONGEST_ANCHOR = 3, 200
+_FEW_WORDS = 4
+_OVERHEAD = 256  # tokens, for the instructions and the chat around them
 _GROWTH = 128  # tokens that a region may gain, beyond doubling
 
 
@@ -29,28 +32,51 @@ def brief_edit(request: Request, model: Model) -> Brief:
     model.refuse_far_too_long(len(marked))
     region = marked.replace(_CURSOR, "")
     code = region.replace("\r\n", "\n").strip("\n")
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
 
     codec = model.codec
     size = len(codec.encode_literal(code))
     share = max(model.context - 3 * size - _GROWTH - _OVERHEAD, 0) // 8
-    above = above.rpartition("<|current_file_content|>")[2]
+    above, anchor = _split_anchor(above.rpartition("<|current_file_content|>")[2])
+    below = below.partition("<|/current_file_content|>")[0]
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", anchor + code))])
     sections = {
         "Code seen lately": last_tokens(
             codec, _section("recently_viewed_code_snippets", text), share
         ),
         "The latest edits": last_tokens(codec, _section("edit_diff_history", text), 2 * share),
         "Above the region": last_tokens(codec, above, 4 * share),
-        "Below it": first_tokens(codec, below.partition("<|/current_file_content|>")[0], share),
+        "Below it": first_tokens(codec, below, share),
     }
-    question = {"role": "user", "content": _question(sections, marked, code, fence)}
-    opening = codec.encode_chat([question], f"{fence}\n", enable_thinking=False)
+    question = {"role": "user", "content": _question(sections, marked, anchor + code, fence)}
+    opening = codec.encode_chat([question], f"{fence}\n{anchor}", enable_thinking=False)
     prompt, lead, guide = model.heal(opening, most=1)
-    stages = [Stops([f"\n{fence}"]), Whole(partial(_fenced, region))]
+    stages = [Stops([f"\n{fence}", *_overrun(code, below)]), Whole(partial(_fenced, region))]
     brief = model.brief(request, prompt, Transcript(codec.decode, stages, prompt))
     brief.max_tokens, brief.guide = min(brief.max_tokens, 2 * size + _GROWTH), guide
     brief.prediction = codec.encode_literal(f"{lead}{code}\n{fence}")
     return brief
+
+
+def _split_anchor(above: str) -> tuple[str, str]:
+    """The last lines above the region. An answer that starts with them seldom goes astray."""
+    lines = above.replace("\r\n", "\n").removesuffix("\n").split("\n")
+    start = max(len(lines) - _ANCHOR_LINES, 0)
+    while sum(map(len, lines[start:])) > _LONGEST_ANCHOR:
+        start += 1
+    anchor = "".join(f"{line}\n" for line in lines[start:]).lstrip("\n")
+    return "\n".join(lines[:start]), anchor
+
+
+def _overrun(code: str, below: str) -> list[str]:
+    """The line below the region, if that tells that a model has written past its end."""
+    line = next((line for line in below.splitlines() if line.strip()), "")
+    return [f"\n{line}\n"] if re.search(r"\w", line) and line not in code else []
+
+
+def _is_edit_of(old: str, new: str) -> bool:
+    """An answer that loses over half of the words has gone astray, unless they are few."""
+    words, kept = (Counter(re.findall(r"\w+", text)) for text in (old, new))
+    return bool(new.strip()) and (words - kept).total() <= max(words.total() / 2, _FEW_WORDS)
 
 
 def _section(tag: str, text: str) -> str:
@@ -69,9 +95,13 @@ def _question(sections: dict[str, str], marked: str, code: str, fence: str) -> s
 
 
 def _fenced(region: str, answer: str, was_cut: bool) -> str:
-    """Editors slice on exactly this fence. An answer that is cut off or blank would lose code."""
+    """Editors slice on exactly this fence. An answer that is cut off would lose code."""
     code = answer.replace("\r\n", "\n").strip("\n")
-    if code.strip() and not was_cut and code != region.replace("\r\n", "\n").strip("\n"):
+    if (
+        _is_edit_of(region, code)
+        and not was_cut
+        and code != region.replace("\r\n", "\n").strip("\n")
+    ):
         code = code.replace("\n", "\r\n") if "\r\n" in region else code
         start = len(region) - len(region.lstrip("\r\n"))
         region = region[:start] + code + region[max(len(region.rstrip("\r\n")), start) :]

@@ -40,7 +40,7 @@ BAD_REQUESTS = [
     ({"repetition_penalty": 0}, "repetition_penalty"),
     ({"timeout": math.inf}, "timeout"),
     ({"seed": 10**400}, "seed"),
-    ({"stop": [""]}, "stop string"),
+    ({"stop": [""]}, "each string in stop"),
     ({"stop": [1]}, "stop must be a string"),
     ({"logprobs": "yes"}, "true or false"),
     ({"strategy": "magic"}, "unknown strategy"),

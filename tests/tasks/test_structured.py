@@ -1,0 +1,110 @@
+"""Grammars hold whatever the weights are, so random models are the hardest case."""
+
+import json
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import pytest
+
+from remask import Engine
+from remask.models import prepare
+from remask.text import grammars
+from remask_client import InvalidRequest, Reply
+from remask_export import FAMILIES
+from tests.goldens import GOLDENS, ROOT
+from tests.probe import start_together
+
+STRATEGIES = [(f.name, s) for f in FAMILIES if f.name in GOLDENS for s in f.decoding.strategies]
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "城市": {"enum": ["北京", "🙂", "Oslo"]},
+        "count": {"type": "integer", "minimum": 3, "maximum": 999},
+        "tags": {"type": "array", "items": {"type": "string", "maxLength": 3}, "maxItems": 2},
+    },
+    "required": ["城市", "count", "tags"],
+}
+ASK = [{"role": "user", "content": "Hi"}]
+
+
+def check_all_kinds(engine, **options):
+    for seed in range(3):
+        common = {"seed": seed, "temperature": seed / 2, "max_tokens": 150, **options}
+        reply = engine.generate("Hi", json_schema=SCHEMA, stop=['"'], **common)
+        assert reply.finish_reason == "stop"
+        jsonschema.validate(json.loads(reply.text), SCHEMA)
+        assert reply.tokens_per_pass > 1
+        assert re.fullmatch(
+            r"\d{3}-[a-fé]{2,4}", engine.generate("Hi", regex=r"\d{3}-[a-fé]{2,4}", **common).text
+        )
+        assert engine.generate("Hi", choices=["是", "no", "no!"], **common).text in "是 no!"
+
+
+@pytest.mark.parametrize(("family", "strategy"), STRATEGIES)
+def test_every_strategy_of_every_family_keeps_to_a_grammar(probed, family, strategy):
+    check_all_kinds(probed(prepare(ROOT / family))[0], strategy=strategy, remask_threshold=0.5)
+
+
+@pytest.mark.parametrize("strategy", ["self_speculation", "autoregressive", "threshold"])
+def test_an_adapted_model_keeps_to_a_grammar(engine, strategy):
+    check_all_kinds(engine, strategy=strategy, threshold=0.01)
+
+
+@pytest.mark.parametrize("family", ["nemotron", "llada"])
+def test_sampling_on_a_device_keeps_to_a_grammar(family):
+    with Engine.load(ROOT / family, runtime="torch", device="cpu", threads=1) as engine:
+        check_all_kinds(engine, top_k=5, top_p=0.9)
+
+
+def test_checked_text_under_a_grammar_is_that_of_autoregressive_at_any_load(probed):
+    engine, runtime = probed()
+    requests = [
+        {"prompt": "Hi", "json_schema": SCHEMA, "seed": seed, "temperature": 1} for seed in range(8)
+    ]
+    replies = list(map(Reply.join, start_together(engine, runtime, requests)))
+    for request, reply in zip(requests, replies, strict=True):
+        assert reply.text == engine.generate(strategy="autoregressive", **request).text
+
+
+@pytest.mark.parametrize("length", [30, 700])
+def test_forced_text_costs_no_pass_of_its_own(engine, length):
+    reply = engine.generate("Hi", regex=f"[ab]x{{{length}}}[ab]", max_tokens=800, width=1)
+    assert (reply.completion_tokens, reply.passes) == (length + 2, 2)
+
+
+def test_an_answer_that_is_cut_off_says_so(engine):
+    reply = engine.generate("Hi", json_schema=SCHEMA, max_tokens=5)
+    assert (reply.finish_reason, reply.completion_tokens) == ("length", 5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"json_schema": {"$ref": "other.json"}}, "unsupported json_schema"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "unsupported"),
+        ({"json_schema": {"type": "thing"}}, "thing"),
+        ({"regex": "("}, "unsupported regex"),
+        ({"regex": "a", "choices": ["a"]}, "at most one"),
+    ],
+)
+def test_what_cant_be_enforced_is_refused_before_any_pass(probed, options, message):
+    engine, runtime = probed()
+    with pytest.raises(InvalidRequest, match=message):
+        engine.generate(messages=ASK, **options)
+    assert not runtime.batches
+
+
+def test_others_are_answered_while_a_grammar_compiles(engine, monkeypatch):
+    began, may_end, fit = threading.Event(), threading.Event(), grammars.fit_schema
+    monkeypatch.setattr(
+        grammars, "fit_schema", lambda s: (began.set(), may_end.wait(60), fit(s))[2]
+    )
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(engine.generate, "Hi", json_schema=SCHEMA)
+        assert began.wait(60)
+        assert engine.generate([1, 2], max_tokens=3).completion_tokens == 3
+        may_end.set()
+        assert slow.result().finish_reason == "stop"
