@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import subprocess
@@ -66,3 +67,22 @@ def test_exporting_and_generating_need_neither_torch_nor_transformers(tiny_model
     command = [sys.executable, "-c", program, "generate", "hi", "--model", tiny_model]
     result = subprocess.run(command, env=os.environ | {"REMASK_HOME": str(tmp_path)})
     assert result.returncode == 0
+
+
+def test_chat_remembers_until_cleared(server, capsys, monkeypatch):
+    question = "What is my name?\n"
+    typed = f"Hello,\\\nmy name is Zebulon.\n\n{question}/clear\n{question}/exit\nunread\n"
+    monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+    assert main(["chat", "--url", server.url("grpc"), "--max-tokens=12", "--stop=\n"]) == 0
+    _, knowing, cleared = capsys.readouterr().out.splitlines()
+    assert "Zebulon" in knowing
+    assert "Zebulon" not in cleared
+
+
+def test_chat_drops_old_turns_and_outlives_an_error(tiny_bundle, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(["x" * 200, *["y" * 40] * 3])))
+    assert main(["chat", f"--model={tiny_bundle.path}", "--max-context=160", "--max-tokens=9"]) == 0
+    notes = capsys.readouterr().err
+    assert "the prompt has 218 tokens" in notes
+    assert "oldest turn was dropped" in notes
+    assert notes.count("tokens per pass") == 3

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from remask.cli import adapt, build, doctor, export, gateway, generate, serve
+from remask.cli import adapt, batch, build, chat, doctor, export, gateway, generate, serve
 from remask.logs import show_our_log
 from remask.serving.installation import ServerError
 from remask_client import RemaskError
@@ -16,6 +16,8 @@ _COMMANDS = {
     "serve": serve,
     "gateway": gateway,
     "generate": generate,
+    "chat": chat,
+    "batch": batch,
     "export": export,
     "build": build,
     "adapt": adapt,

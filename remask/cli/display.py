@@ -2,15 +2,19 @@
 
 import re
 import sys
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 
 from rich.console import Console
 from rich.live import Live
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.text import Text
 
 from remask_client import Update
 
 _STYLES = {"settled": "", "guess": "italic yellow", "mask": "magenta"}
+_LINE_SECONDS = 10
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -22,22 +26,41 @@ def summarise(last: Update, seconds: float) -> str:
     )
 
 
-def print_stream(updates: Iterable[Update]) -> Update:
-    """Print text as it settles, and return the last update."""
+def show(updates: Generator[Update, None, None], is_canvas: bool) -> Update:
+    """Show an answer as it grows, and return it. Thinking and figures go to stderr."""
+    began, seen = time.monotonic(), []
+
+    def noted() -> Iterator[Update]:
+        for update in updates:
+            seen.append(update)
+            yield update
+
+    with closing(updates):
+        (_watch if is_canvas else _print_stream)(noted())
+    reply = Update.join(seen)
+    ending = ", cut at the token limit" if reply.finish_reason == "length" else ""
+    sys.stdout.flush()
+    print(f"[{summarise(reply, time.monotonic() - began)}{ending}]", file=sys.stderr)
+    return reply
+
+
+def _print_stream(updates: Iterable[Update]) -> None:
+    notes = Console(stderr=True, style="dim", soft_wrap=True)
     for update in updates:
+        if update.reasoning:
+            notes.print(Text(_harmless(update.reasoning)), end="")
         print(_harmless(update.text) if sys.stdout.isatty() else update.text, end="", flush=True)
     print()
-    return update
 
 
-def watch(updates: Iterable[Update]) -> Update:
+def _watch(updates: Iterable[Update]) -> None:
     """Redraw the canvas at every pass. Into a pipe or a file, print a line for each pass."""
     console = Console()
     if not console.is_terminal:
         for update in updates:
             print(f"pass {update.passes:>3}: {update.text[-70:]!r}")
         print(update.text)
-        return update
+        return
     with Live(console=console, auto_refresh=False, transient=True) as live:
         for update in updates:
             canvas = Text.assemble(*((_harmless(t), _STYLES[s]) for t, s in update.canvas or ()))
@@ -45,7 +68,24 @@ def watch(updates: Iterable[Update]) -> Update:
             status = f"\npass {update.passes}, {update.tokens_per_pass:.2f} tokens per pass"
             live.update(Text("\n").join([*lines, Text(status, "dim")]), refresh=True)
     print(_harmless(update.text))
-    return update
+
+
+@contextmanager
+def progress(what: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
+    """Gives the function that counts one more. Into a log, prints a line now and then."""
+    console, printed = Console(stderr=True), time.monotonic()
+    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
+        task = bar.add_task(what, total=total, completed=done)
+
+        def advance() -> None:
+            nonlocal done, printed
+            bar.update(task, completed=(done := done + 1))
+            if bar.disable and (time.monotonic() - printed > _LINE_SECONDS or done == total):
+                printed = time.monotonic()
+                print(f"{what}: {done} of {total}", file=sys.stderr)
+
+        yield advance
 
 
 def _harmless(text: str) -> str:

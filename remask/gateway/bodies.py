@@ -46,6 +46,7 @@ class Options(BaseModel):
     remask_threshold: float | None = None
     width: int | None = None
     copy_guesses: bool | None = None
+    timeout: float | None = None
 
 
 class Body(Options):

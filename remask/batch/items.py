@@ -1,0 +1,58 @@
+"""The requests in a batch file."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from remask.gateway.bodies import Object
+from remask.gateway.exchange import ROUTES
+from remask.text.prompt_file import Row, as_messages
+from remask_client import InvalidRequest
+
+_CHAT = "/v1/chat/completions"
+# A plain row's other keys are left alone: a data set's `choices` or `steps` are no options.
+_PLAIN_OPTIONS = ["max_tokens", "max_completion_tokens", "temperature", "top_p", "seed", "stop"]
+_PLAIN_OPTIONS += ["response_format", "tools", "tool_choice"]
+
+
+class Item(NamedTuple):
+    id: str  # the same as long as the row, the model and the defaults are, wherever the row moves
+    custom_id: Any
+    line: int
+    url: str = _CHAT
+    body: Object | None = None
+    fault: str | None = None
+
+
+def read_items(rows: Sequence[Row], model: str, defaults: Object) -> list[Item]:
+    items, copies, first_lines = [], Counter[str](), dict[str, int]()
+    for row in rows:
+        content = json.dumps([row.value, model, defaults], sort_keys=True)
+        copies[content] += 1
+        digest = hashlib.sha256(f"{copies[content]} {content}".encode()).hexdigest()[:32]
+        fields = row.value if isinstance(row.value, dict) else {}
+        item = Item(f"batch_req_{digest}", fields.get("custom_id", fields.get("id")), row.line)
+        try:
+            url, body = _request(row, fields)
+            if (name := fields.get("custom_id")) is not None:
+                if first := first_lines.get(repr(name)):
+                    raise InvalidRequest(f"line {first} has the same custom_id")
+                first_lines[repr(name)] = row.line
+            items.append(item._replace(url=url, body=defaults | body | {"stream": False}))
+        except InvalidRequest as error:
+            items.append(item._replace(fault=str(error)))
+    return items
+
+
+def _request(row: Row, fields: Object) -> tuple[str, Object]:
+    if "body" not in fields or fields.keys() & {"prompt", "messages"}:
+        options = {name: fields[name] for name in _PLAIN_OPTIONS if name in fields}
+        return _CHAT, {"messages": as_messages(row), **options}
+    url = fields.get("url", _CHAT)
+    if not isinstance(url, str) or url not in ROUTES or fields.get("method", "POST") != "POST":
+        raise InvalidRequest(f"the method must be POST, and the url one of {', '.join(ROUTES)}")
+    if not isinstance(fields["body"], dict):
+        raise InvalidRequest("body must be an object")
+    return url, fields["body"]

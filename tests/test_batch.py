@@ -1,0 +1,97 @@
+import json
+import subprocess
+
+import pytest
+
+from remask.cli import main
+from tests.servers import REMASK, wait_until
+
+PROMPTS = ["Hello", "你好 🙂", "Hello", 'Say "hi", twice']
+
+
+@pytest.fixture
+def batch(tmp_path, tiny_bundle):
+    """Runs the command on a file's bytes, and gives its status and rows."""
+
+    def run(data, *flags, name="in.jsonl"):
+        (path := tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
+        common = [f"--model={tiny_bundle.path}", "--max-tokens=6", "--temperature=0"]
+        status = main(["batch", str(path), *common, *flags])
+        return status, rows_of(path.with_suffix(".results.jsonl"))
+
+    return run
+
+
+def rows_of(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def texts(rows):
+    return [row["response"]["body"]["choices"][0]["message"]["content"] for row in rows]
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def test_files_as_people_save_them_read_as_clean_ones(batch, engine):
+    asked = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
+    expected = [engine.generate(messages=each, max_tokens=6).text for each in asked]
+    objects = [{"prompt": prompt, "choices": ["no option"]} for prompt in PROMPTS]
+    forms = {
+        "a.txt": "\n".join(PROMPTS).encode(),
+        "b.txt": "\r\n\r\n".join(PROMPTS).encode("utf-16"),
+        "c.jsonl": jsonl(objects).replace("\n", "\r\n \r\n").encode("utf-8-sig"),
+        "d.jsonl": jsonl({"body": {"messages": each}} for each in asked).encode("utf-16-be"),
+        "e.json": json.dumps(objects, indent=2),
+    }
+    for name, data in forms.items():
+        assert texts(batch(data, name=name)[1]) == expected, name
+
+
+def test_a_bad_row_gets_an_error_row_and_can_be_mended(batch, capsys):
+    good = {"custom_id": "a", "url": "/v1/completions", "method": "POST", "body": {"prompt": "x"}}
+    lines = [
+        jsonl([good, good]).encode(),
+        b'{"prompt": "cut off\n{"prompt": "caf\xe9"}\n',
+        jsonl(
+            [good | {"custom_id": "b", "url": "/v1/embeddings"}, {"prompt": "x" * 5000}]
+        ).encode(),
+        jsonl([{"question": "?"}, {"prompt": "last"}]).encode(),
+    ]
+    status, rows = batch(b"".join(lines))
+    causes = [None, "same custom_id", "JSON", "UTF-8", "url one of", "context", '"prompt"', None]
+    assert status == 0
+    assert [row["line"] for row in rows] == list(range(1, 9))
+    for row, cause in zip(rows, causes, strict=True):
+        assert cause in row["error"]["message"] if cause else row["error"] is None
+    assert (rows[0]["custom_id"], rows[0]["response"]["body"]["object"]) == ("a", "text_completion")
+    assert "2 answered (0 by an earlier run), 6 failed" in capsys.readouterr().out
+
+    _, again = batch(jsonl([good, {"prompt": "mended"}, {"prompt": "last"}]))
+    assert [row["response"] for row in again[::2]] == [rows[0]["response"], rows[7]["response"]]
+    assert again[1]["error"] is None
+
+
+def test_other_results_and_other_files_are_never_overwritten(batch, tmp_path, capsys):
+    _, rows = batch('{"prompt": "one"}')
+    assert batch('{"prompt": "two"}') == batch('{"prompt": "one"}', "--seed=1") == (1, rows)
+    (notes := tmp_path / "notes.txt").write_text("mine")
+    assert batch('{"prompt": "one"}', f"--output={notes}")[0] == 1
+    assert notes.read_text() == "mine"
+    assert capsys.readouterr().err.count("choose another --output") == 3
+
+
+def test_a_killed_run_resumes_with_nothing_lost_or_doubled(tmp_path, server):
+    path, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    path.write_text(jsonl({"custom_id": n, "prompt": f"Count from {n}."} for n in range(12)))
+    command = [REMASK, "batch", path, "-o", output, "--url", server.url("grpc"), "--max-tokens=8"]
+    with subprocess.Popen([*command, "--concurrency=1"]) as process:
+        wait_until(lambda: output.exists() and output.read_bytes().count(b"\n") >= 3)
+        process.kill()
+    kept = output.read_bytes().splitlines(keepends=True)[:3]
+    output.write_bytes(b"".join(kept)[:-20])  # as a kill in the middle of a write leaves it
+    subprocess.run(command, check=True)
+    assert [row["custom_id"] for row in rows_of(output)] == list(range(12))
+    assert output.read_bytes().startswith(b"".join(kept[:2]))
+    assert {each.name for each in tmp_path.iterdir()} == {"in.jsonl", "out.jsonl"}
