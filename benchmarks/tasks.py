@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -17,10 +18,12 @@ from remask_client import InvalidRequest
 Row = dict[str, Any]
 
 
-def check_schema(engine: Engine, row: Row) -> dict[str, int]:
+def check_schema(engine: Engine, row: Row, temperature: float) -> dict[str, int]:
     ask = [{"role": "user", "content": "Give an example."}]
     try:
-        reply = engine.generate(messages=ask, json_schema=row["schema"], max_tokens=256)
+        reply = engine.generate(
+            messages=ask, json_schema=row["schema"], max_tokens=256, temperature=temperature, seed=0
+        )
     except InvalidRequest:
         return {"accepted": 0}
     stops = reply.finish_reason == "stop"
@@ -52,9 +55,14 @@ def main() -> None:
     parser.add_argument("--schemas", type=Path, help="rows with `schema`")
     parser.add_argument("--infills", type=Path, help="rows with `prompt` and `suffix`")
     parser.add_argument("--updates", type=Path, help="rows with `original`, `snippet`, `expected`")
+    parser.add_argument("--temperature", type=float, default=0, help="for the schemas")
     parser.add_argument("--most", type=int, default=100, help="rows of each, evenly spread")
     arguments = parser.parse_args()
-    checks = {"schemas": check_schema, "infills": check_infill, "updates": check_apply}
+    checks: dict[str, Callable[..., dict[str, int]]] = {
+        "schemas": partial(check_schema, temperature=arguments.temperature),
+        "infills": check_infill,
+        "updates": check_apply,
+    }
     with Engine.load(arguments.model, max_wait=3600) as engine, ThreadPoolExecutor(4) as pool:
         for name, check in checks.items():
             if path := getattr(arguments, name):

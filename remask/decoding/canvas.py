@@ -148,8 +148,13 @@ class Canvas:
             tool_calls=said.take_calls(),
             token_bytes={id_: self._bytes_of(id_) for id_ in named},
             progress=1.0 if self.finished else self._reported_tokens / self._brief.max_tokens,
-            warning=self._brief.warning if self.finished else None,
+            warning=self._warning() if self.finished else None,
         )
+
+    def _warning(self) -> str | None:
+        if self.guide and self.guide.loops and self.guide.loops.was_met:
+            return "the model was repeating itself, and a value was closed early"
+        return self._brief.warning
 
     def _finish(self, reason: FinishReason) -> None:
         self._decode_new()

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from remask.decoding.loops import Loops
 from remask.decoding.predictions import Allowed
 from remask_client import InvalidRequest
 
@@ -31,6 +32,7 @@ class Guide:
         self._vocab, self._stop_ids, self._lets_go = vocab, stop_ids, lets_go
         self._matcher, self._consumed = matcher, 0
         self._thinking = thinking  # until it is over
+        self.loops: Loops | None = None
         self.thought = 0  # how many of the answer's first tokens are thinking
 
     @property
@@ -53,6 +55,7 @@ class Guide:
             matcher.consume_token(token)
             _check(matcher)
             self._consumed += 1
+            self.loops = self.loops and self.loops.after(token)
             if self._lets_go and matcher.is_accepting():
                 self._matcher = None
 
@@ -74,7 +77,7 @@ class Guide:
         mask = self._matcher.compute_bitmask()
         _check(self._matcher)
         if not thinking:
-            return mask
+            return self.loops.narrow(mask) if self.loops else mask
         bits = bytearray(mask)
         bits[thinking.opening >> 3] |= 1 << (thinking.opening & 7)
         return bytes(bits)

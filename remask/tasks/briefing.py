@@ -1,10 +1,12 @@
 """What all tasks share: fitting a prompt and an answer into the model's context."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 from remask.decoding.canvas import Brief
 from remask.decoding.guide import Guide
+from remask.decoding.loops import Exits
 from remask.text.codec import Codec
 from remask.text.stages import Stage, Stops
 from remask.text.transcript import Transcript
@@ -16,10 +18,15 @@ LONGEST_FULL_CANVAS = 1024
 USUAL_FULL_CANVAS = 256
 
 
-class Model(NamedTuple):
+@dataclass
+class Model:
     bundle: Bundle
     codec: Codec
     context: int
+
+    @cached_property
+    def exits(self) -> Exits:
+        return Exits.among(list(map(self.codec.bytes_of, range(self.codec.size))))
 
     @property
     def sees_ahead(self) -> bool:

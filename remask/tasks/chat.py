@@ -7,6 +7,7 @@ from typing import Any
 
 from remask.decoding.canvas import Brief
 from remask.decoding.guide import Guide, Thinking
+from remask.decoding.loops import Loops
 from remask.tasks import tools
 from remask.tasks.briefing import Model, stops_of
 from remask.text.stream import Decode
@@ -66,6 +67,10 @@ def _guided(
         brief.stop_ids = model.bundle.stop_ids  # the grammar allows these only at its end
     if matcher or thinking:
         brief.guide = Guide(model.codec.size, brief.stop_ids, matcher, thinking)
+        is_json = request.json_schema is not None or request.tool_choice != "auto"
+        if matcher and is_json and request.regex is None:
+            prompt = "".join(map(chr, brief.prompt))
+            brief.guide.loops = Loops(model.exits, model.codec.bytes_of, prompt)
     return brief
 
 

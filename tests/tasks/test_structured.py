@@ -10,8 +10,9 @@ import pytest
 
 from remask import Engine
 from remask.models import prepare
+from remask.tasks import Model, lay_canvas
 from remask.text import grammars
-from remask_client import InvalidRequest, Reply
+from remask_client import InvalidRequest, Reply, Request
 from remask_export import FAMILIES
 from tests.goldens import GOLDENS, ROOT
 from tests.probe import start_together
@@ -108,3 +109,25 @@ def test_others_are_answered_while_a_grammar_compiles(engine, monkeypatch):
         assert engine.generate([1, 2], max_tokens=3).completion_tokens == 3
         may_end.set()
         assert slow.result().finish_reason == "stop"
+
+
+@pytest.mark.parametrize(
+    ("start", "period", "prompt", "ruled_out"),
+    [
+        ('"', "ab/", "", "a"),
+        ("[1", "0", "", "0"),
+        ("[", "0, ", "", None),
+        ('"', "ab/", "copy ab/ab/ab/", None),
+    ],
+)
+def test_a_loop_is_left_unless_it_could_be_meant(engine, start, period, prompt, ruled_out):
+    request = Request(prompt=f"{prompt}:", json_schema={})
+    guide = lay_canvas(request, Model(engine.bundle, engine.codec, 1024)).guide
+    following = None
+    for char in start + period * 60:
+        (token,) = engine.codec.encode_literal(char)
+        if not guide.admits(token):
+            following = char
+            break
+        guide.advance(token)
+    assert following == ruled_out
