@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ GATEWAY = f"http://127.0.0.1:{GATEWAY_PORT}"
 class Server(NamedTuple):
     addresses: Addresses
     launcher: psutil.Process
+    log: Path
 
     def resident_bytes(self) -> int:
         """Pages that the processes share count once for each, so this errs on the high side."""
@@ -34,12 +36,15 @@ def serving(model: str | None) -> Iterator[Server]:
     command += [f"--{protocol}-port={port}" for protocol, port in addresses.ports.items()]
     command.append(f"--port={GATEWAY_PORT}")
     began = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with (
+        tempfile.NamedTemporaryFile("w") as log,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+    ):
         try:
             if not any(line.startswith("Ready") for line in process.stdout or ()):
-                sys.exit("the server did not start")
+                sys.exit(f"the server did not start:\n{Path(log.name).read_text()}")
             server, seconds = (
-                Server(addresses, psutil.Process(process.pid)),
+                Server(addresses, psutil.Process(process.pid), Path(log.name)),
                 time.perf_counter() - began,
             )
             print(f"ready in {seconds:.1f} s, in {server.resident_bytes() / 1e9:.2f} GB")

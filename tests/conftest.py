@@ -2,6 +2,7 @@ import os
 import shutil
 from types import SimpleNamespace
 
+import httpx
 import huggingface_hub
 import pytest
 
@@ -93,3 +94,9 @@ def server(tmp_path_factory):
     with serving(tmp_path_factory.mktemp("server")) as server:
         yield server
     assert "Traceback" not in server.output()
+
+
+@pytest.fixture
+def api(server):
+    with httpx.Client(base_url=server.gateway, timeout=120, trust_env=False) as client:
+        yield client

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import urllib3
 
 from remask.serving.addresses import Addresses
 
@@ -36,6 +37,13 @@ def wait_until(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
+
+
+def scrape(url):
+    """Each sample's value, by its name and labels."""
+    lines = urllib3.request("GET", f"{url}/metrics").data.decode().splitlines()
+    pairs = (line.rpartition(" ") for line in lines if not line.startswith("#"))
+    return {name: float(value) for name, _, value in pairs}
 
 
 def is_gone(process):
@@ -78,5 +86,18 @@ def serving(folder, *arguments, command=(REMASK,), seconds=240, verb="serve", **
         process.terminate()
         try:
             process.wait(90)
+        finally:
+            process.kill()
+
+
+@contextmanager
+def running(command, folder):
+    """Any other program, until the block ends."""
+    with (
+        (folder / f"{Path(command[0]).name}.log").open("w") as log,
+        subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as process,
+    ):
+        try:
+            yield
         finally:
             process.kill()

@@ -63,6 +63,7 @@ _BY_CODE = {
         InternalError,
     )
 }
+CODES = tuple(_BY_CODE)
 _CODED = re.compile(rf"\b({'|'.join(_BY_CODE)}): (.*)", re.DOTALL)
 
 

@@ -14,6 +14,10 @@ Values = dict[str, Any]
 
 _OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1000),  # or a restarted server could wait two minutes
+    # For a host that has vanished: the time for a connection, and for a write to be acknowledged.
+    ("grpc.min_reconnect_backoff_ms", 5000),
+    ("grpc.keepalive_timeout_ms", 15000),
+    ("grpc.keepalive_time_ms", 310000),  # Triton hangs up on clients that ping within 5 minutes
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),  # as over HTTP, where `http_proxy` is not read either
 ]
@@ -78,7 +82,7 @@ def _to_message(values: Values) -> Any:
         array = wire.to_array(tensor, value)
         message.inputs.add(name=name, datatype=tensor.datatype, shape=array.shape)
         is_text = tensor.datatype == "BYTES"
-        content = serialize_byte_tensor(array).item() if is_text else array.tobytes()
+        content = serialize_byte_tensor(array).item() if is_text and array.size else array.tobytes()
         message.raw_input_contents.append(content)
     return message
 

@@ -77,6 +77,7 @@ class Request:
     copy_guesses: bool = True
     diffusing: bool = False
     timeout: float | None = None
+    request_id: str | None = None
 
     @classmethod
     def of(cls, **options: Any) -> "Request":
@@ -152,6 +153,8 @@ def _read(name: str, value: Any) -> Any:
             return values.read_text(name, value)
         case "reasoning_effort":
             return values.read_word(name, value, EFFORTS)
+        case "request_id":
+            return values.read_id(name, value)
         case "task":
             return values.read_word(name, value, TASKS)
     return values.read_flag(name, value)

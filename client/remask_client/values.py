@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -13,6 +14,7 @@ from remask_client.errors import InvalidRequest
 INT32 = 2**31 - 1
 LARGEST_SCHEMA = 256 * 1024  # characters of JSON
 DEEPEST_JSON = 64
+REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)  # safe in a log and in a header
 
 
 def read_number(name: str, value: Any, kind: type, least: float, most: float) -> Any:
@@ -36,6 +38,12 @@ def read_text(name: str, value: Any) -> str:
         value.encode()
     except UnicodeEncodeError as error:
         raise InvalidRequest(f"{name} is not valid UTF-8 at character {error.start}") from None
+    return value
+
+
+def read_id(name: str, value: Any) -> str:
+    if not REQUEST_ID.fullmatch(read_text(name, value)):
+        raise InvalidRequest(f"{name} must be 1 to 64 letters, digits or any of _-.:")
     return value
 
 

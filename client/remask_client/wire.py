@@ -73,6 +73,7 @@ INPUTS = {
     "copy_guesses": Tensor("BOOL"),
     "diffusing": Tensor("BOOL"),
     "timeout": Tensor("FP32"),
+    "request_id": Tensor("BYTES"),
     "probe": Tensor("BOOL"),
 }
 OUTPUTS = {

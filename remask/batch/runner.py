@@ -42,7 +42,7 @@ async def _answer(item: Item, catalogue: Catalogue) -> tuple[int, Object]:
     absences = 0
     while True:
         try:
-            return 200, await Exchange(ROUTES[item.url], item.body, catalogue).reply()
+            return 200, await Exchange(ROUTES[item.url], item.body, catalogue, item.id).reply()
         except Overloaded:
             pass
         except Unavailable:

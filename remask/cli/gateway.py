@@ -1,6 +1,7 @@
 """Run the gateway alone, in front of Triton servers."""
 
 import argparse
+import re
 
 from remask.cli.lifecycle import Signals, add_gateway_flags, open_gateway, say
 from remask_client import InvalidRequest
@@ -11,8 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "models",
         nargs="+",
         metavar="ID=ADDRESS",
-        help="a model id and its Triton's gRPC address, as in coder=127.0.0.1:8001. "
-        "The first is the default",
+        help="a model id and its Triton's gRPC address, as in coder=127.0.0.1:8001, or several "
+        "parted by commas. The first is the default",
     )
     add_gateway_flags(parser)
 
@@ -24,9 +25,10 @@ def run(arguments: argparse.Namespace) -> None:
     signals, backends = Signals(arguments.drain_timeout), {}
     for given in arguments.models:
         id_, _, address = given.rpartition("=")
-        if not id_ or id_ in backends or address.startswith("http"):
+        if not id_ or id_ in backends or re.search("https?://", address):
             raise InvalidRequest(f"{given}: give each id once, with gRPC's port: chat=host:8001")
-        backends[id_] = TritonBackend(address if "://" in address else f"grpc://{address}")
+        urls = (each if "://" in each else f"grpc://{each}" for each in address.split(","))
+        backends[id_] = TritonBackend(*urls)
     with open_gateway(arguments) as gateway:
         gateway.start(Catalogue(backends))
         signals.arm()

@@ -72,9 +72,12 @@ class Signals:
     def arm(self) -> None:
         _handle(self._note)
 
+    def has_come(self) -> bool:
+        return self._count > 0
+
     def wait(self, *checks: Callable[[], None]) -> Callable[[], bool]:
         """Run `checks` until a signal comes. What this returns says when to give up draining."""
-        while not self._count:
+        while not self.has_come():
             for check in checks:
                 check()
             time.sleep(0.1)

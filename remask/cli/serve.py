@@ -14,6 +14,7 @@ from remask.serving.addresses import Addresses
 from remask.serving.installation import TritonMissing
 from remask.serving.launch import plan_launch
 from remask.serving.server import TritonServer
+from remask.serving.supervisor import Supervisor
 from remask_client import Client, InvalidRequest, wire
 
 _SAMPLE = "Write a Python function that checks whether a number is prime."
@@ -33,6 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="PORT",
             help="default: %(default)s",
         )
+    group.add_argument(
+        "--hang-timeout",
+        type=options.number(float, 1),
+        metavar="SECONDS",
+        help="restart Triton if a step takes this long (default: 30, or more for a slow model)",
+    )
     group.add_argument("--no-gateway", action="store_true", help="run Triton alone")
     options.add_bundle_flags(parser)
     options.add_engine_flags(parser)
@@ -67,7 +74,9 @@ def _serve_on_triton(
         gateway = None if arguments.no_gateway else stack.enter_context(open_gateway(arguments))
         launch = plan_launch(arguments.model, wanted)
         say(f"Starting Triton with {launch.description}")
-        triton.start(launch.settings, launch.gpus)
+        supervisor = Supervisor(triton, launch, arguments.hang_timeout)
+        supervisor.start()
+        stack.callback(supervisor.stop_watching)
         with Client(addresses.url("grpc")) as client:
             facts = client.describe()
             if gateway:
@@ -77,7 +86,13 @@ def _serve_on_triton(
                 _show_sample(client)
         _announce(facts, gateway.url if gateway else None, addresses)
 
-        give_up = signals.wait(triton.check_alive, *([gateway.check_alive] if gateway else []))
+        checks = [lambda: supervisor.check(signals.has_come)]
+        is_late = signals.wait(*checks, *([gateway.check_alive] if gateway else []))
+        supervisor.stop_watching()
+
+        def give_up() -> bool:
+            return is_late() or triton.fault() is not None
+
         triton.refuse_new_requests()
         if count := addresses.in_flight():
             say(f"Finishing the requests in flight ({count}). Ctrl-C again stops at once.")

@@ -85,6 +85,11 @@ class Admission:
         with self._changed:
             return [*self._seated, *self._waiting]
 
+    def load(self) -> dict[str, int]:
+        with self._changed:
+            queues = {"waiting": self._waiting, "running": self._seated}
+            return {name: sum(not job.ended for job in jobs) for name, jobs in queues.items()}
+
     def record_full_step(self, seconds: float, prompt_tokens: int, answer_tokens: int) -> None:
         """Correct the estimates by a step in which every row was busy."""
         self._taken = _DECAY * self._taken + seconds

@@ -33,6 +33,9 @@ class Engine:
         self.codec = Codec(bundle.vocabulary(), bundle.architecture.vocab)
         self._model = Model(bundle, self.codec, limits.max_context)
         self._runtime_name = runtime.name
+        extent = runtime.extent
+        widest = extent.widest if self._model.sees_ahead else extent.positions
+        self._slowest_step = extent.rows * costs.of(widest)
         self._lore = Lore(Pairs(bundle.pairs()), Odds())
         bytes_a_token = runtime.save(0, 1).nbytes
         prefixes = PrefixStore(runtime, limits.prefix_cache_mb * 2**20, bytes_a_token)
@@ -90,7 +93,12 @@ class Engine:
             "max_context": self.limits.max_context,
             "max_output": self._model.longest_answer,
             "max_batch": self.limits.max_batch,
+            "slowest_step": round(float(self._slowest_step), 3),
         }
+
+    def load_now(self) -> dict[str, int]:
+        """How many requests are `waiting`, and how many `running`."""
+        return self._admission.load()
 
     def probe(self, on_post: Callable[[], None] | None = None) -> Mailbox:
         """The loop itself posts the description, between two steps, however full its queue."""

@@ -48,7 +48,7 @@ class Job:
         except RemaskError as error:
             self.fail(error)
         except Exception as error:
-            log.exception("A decoder failed")
+            log.exception("request=%s: its decoder failed", self.canvas.request.request_id)
             self.fail(InternalError(f"decoding failed with {type(error).__name__}"))
 
     def advance_to_end(self) -> None:

@@ -91,7 +91,9 @@ class Loop:
             answers = self._runtime.predict(logits, [passes[row].question for row in rows])
         except Exception as error:
             if len(rows) == 1:
-                log.exception("A pass failed")
+                log.exception(
+                    "request=%s: its pass failed", jobs[rows.start].canvas.request.request_id
+                )
                 jobs[rows.start].fail(InternalError(f"the pass failed with {type(error).__name__}"))
             else:
                 for row in rows:

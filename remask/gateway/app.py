@@ -13,6 +13,7 @@ from fastapi import FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse, JSONResponse, Response
 from fastapi.staticfiles import StaticFiles
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
@@ -22,6 +23,7 @@ from remask.gateway.catalogue import Catalogue
 from remask.gateway.errors import ApiError
 from remask.gateway.exchange import ROUTES, Exchange, Route
 from remask.gateway.guard import Guard
+from remask.gateway.records import REGISTRY
 from remask_client import RemaskError
 
 _PLAYGROUND = Path(__file__).parent / "playground"
@@ -56,8 +58,12 @@ def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
     async def playground() -> Response:
         return FileResponse(_PLAYGROUND / "index.html", headers=_PAGE_HEADERS)
 
+    @app.get("/metrics", include_in_schema=False)
+    async def metrics() -> Response:
+        return Response(generate_latest(REGISTRY), media_type=CONTENT_TYPE_LATEST)
+
     app.mount("/playground", StaticFiles(directory=_PLAYGROUND))
-    for kind in (ApiError, RemaskError, HTTPException, ValidationError, Exception):
+    for kind in (ApiError, RemaskError, HTTPException, ValidationError):
         app.add_exception_handler(kind, _refuse)
     app.add_middleware(Guard, settings.api_keys, int(settings.max_body_mb * 2**20))
     if settings.cors_origins:  # outside the guard, since a browser's preflight has no key
@@ -104,7 +110,7 @@ def _answerer(route: Route, catalogue: Catalogue) -> Callable[[Request], Awaitab
             given = json.loads(await request.body())
         except (ValueError, RecursionError) as error:
             raise ApiError(400, f"the body is not valid JSON: {error}") from None
-        exchange = Exchange(route, given, catalogue)
+        exchange = Exchange(route, given, catalogue, request.scope["request_id"])
         if exchange.body.stream:
             return _EventStream(exchange.chunks())
         return JSONResponse(await exchange.reply())

@@ -6,12 +6,15 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING, Any, Protocol
 
-from remask_client import AsyncClient, Request, Update, wire
+from remask.gateway.replicas import Replicas
+from remask_client import Overloaded, RemaskError, Request, Unavailable, Update, wire
 
 if TYPE_CHECKING:
     from remask.engine import Engine, Mailbox
 
 _TIMEOUT = 3600.0  # a client that tires sooner hangs up, which ends the work
+_PROBE_TIMEOUT = 20.0
+_TRIES = 4
 
 
 class Backend(Protocol):
@@ -25,20 +28,36 @@ class Backend(Protocol):
 
 
 class TritonBackend:
-    def __init__(self, url: str) -> None:
-        self._client = AsyncClient(url)
+    def __init__(self, *urls: str) -> None:
+        self._replicas = Replicas(urls)
 
-    async def call(self, request: Request, stream: bool) -> AsyncGenerator[Update, None]:
-        values = {"timeout": _TIMEOUT} | wire.encode_request(request, stream)
-        async with aclosing(self._client.call(values)) as updates:
-            async for update in updates:
-                yield update
+    def call(self, request: Request, stream: bool) -> AsyncGenerator[Update, None]:
+        return self._send({"timeout": _TIMEOUT} | wire.encode_request(request, stream))
 
     async def describe(self) -> dict[str, Any]:
-        return await self._client.describe()
+        (update,) = [each async for each in self._send(wire.PROBE | {"timeout": _PROBE_TIMEOUT})]
+        return json.loads(update.text)
 
     async def close(self) -> None:
-        await self._client.close()
+        await self._replicas.close()
+
+    async def _send(self, values: dict[str, Any]) -> AsyncGenerator[Update, None]:
+        """Until its first update has been passed on, a request can still go to another replica."""
+        refusals: list[RemaskError] = []
+        for replica in (await self._replicas.ranked())[:_TRIES]:
+            has_begun = False
+            try:
+                with replica.busy() as client:
+                    async with aclosing(client.call(values)) as updates:
+                        async for update in updates:
+                            has_begun = True
+                            yield update
+                return
+            except (Overloaded, Unavailable) as error:
+                if has_begun:
+                    raise
+                refusals.append(error)
+        raise max(refusals, key=lambda error: isinstance(error, Overloaded))
 
 
 class LocalBackend:

@@ -80,7 +80,7 @@ class Body(Options):
     def wants_usage(self) -> bool:
         return bool((self.stream_options or {}).get("include_usage"))
 
-    def requests(self, task: str | None) -> list[Request]:
+    def requests(self, task: str | None, id_: str) -> list[Request]:
         """One for each choice. Those of one prompt take successive seeds."""
         if self.diffusing and not self.stream:
             raise ApiError(400, "diffusing needs stream", "diffusing_not_supported", "diffusing")
@@ -92,6 +92,7 @@ class Body(Options):
             if isinstance(self.stop, list)
             else self.stop or None,
             "json_schema": self._schema(),
+            "request_id": id_,
             "reasoning_effort": _EFFORTS.get(self.reasoning_effort or "", self.reasoning_effort),
         }
         if self.prediction:

@@ -28,10 +28,10 @@ ROUTES = {
 
 
 class Exchange:
-    def __init__(self, route: Route, given: Any, catalogue: Catalogue) -> None:
+    def __init__(self, route: Route, given: Any, catalogue: Catalogue, id_: str) -> None:
         self.body = body = route.body.model_validate(given)
         model, self._backend = catalogue.find(body.model)
-        self._requests = body.requests(route.task)
+        self._requests = body.requests(route.task, id_)
         self._format: Format
         if isinstance(body, TextBody):
             echoes = [str(each.prompt) if body.echo else "" for each in self._requests]

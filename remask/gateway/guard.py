@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import time
 import uuid
 from collections.abc import Sequence
 
@@ -9,6 +10,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from remask.gateway.errors import ApiError
+from remask.gateway.records import HUNG_UP, record
+from remask_client.values import REQUEST_ID
 
 
 class Guard:
@@ -18,22 +21,26 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        id_ = uuid.uuid4().hex
+        headers, began, status = Headers(scope=scope), time.monotonic(), HUNG_UP
+        given = headers.get("x-request-id", "")
+        scope["request_id"] = id_ = given if REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
 
         async def send_with_id(message: Message) -> None:
+            nonlocal status
             if message["type"] == "http.response.start":
+                status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", id_.encode())]
             await send(message)
 
         try:
-            headers = Headers(scope=scope)
             if scope["path"].startswith("/v1"):
                 self._check_key(headers)
-            body = await self._read(headers, receive)
-        except ApiError as error:
-            return await error.response()(scope, receive, send_with_id)
-        if body is not None:
-            await self._run_until_hang_up(scope, body, receive, send_with_id)
+            if (body := await self._read(headers, receive)) is not None:
+                await self._run_until_hang_up(scope, body, receive, send_with_id)
+        except Exception as error:
+            await ApiError.of(error).response()(scope, receive, send_with_id)
+        finally:
+            record(id_, scope["path"], status, time.monotonic() - began)
 
     def _check_key(self, headers: Headers) -> None:
         scheme, _, key = headers.get("authorization", "").partition(" ")

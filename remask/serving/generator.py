@@ -1,8 +1,10 @@
 """The streaming model: `execute` queues requests, and a thread of its own sends the answers."""
 
+import logging
 import os
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -10,12 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import triton_python_backend_utils as pb_utils
 
 from remask.engine import Engine, Mailbox
+from remask.logs import show_our_log
 from remask.serving import settings
+from remask.serving.metrics import Metrics
 from remask.serving.tensors import read_inputs, send, send_error
-from remask_client import Unavailable, Update, wire
+from remask_client import InternalError, Unavailable, Update, wire
+from remask_client.values import REQUEST_ID
+
+log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.02  # between looks at whether clients have gone: each look crosses to Triton
 # These take a grammar or an alignment, which must not hold up the requests behind them.
@@ -26,25 +32,24 @@ _INTAKE_THREADS = 4
 @dataclass(eq=False)
 class _Call:
     sender: Any
-    mailbox: Mailbox
+    id: str
+    is_probe: bool
+    began: float = field(default_factory=time.monotonic)
+    mailbox: Mailbox = field(init=False)
     cancel: Callable[[], None] = lambda: None
     streams: bool = False
     held: list[Update] = field(default_factory=list)  # until the end, if it doesn't stream
+    last: Update | None = None
 
 
 class Generator:
     def initialize(self, args: dict[str, str]) -> None:
         if not np.__version__.startswith("1."):
             raise RuntimeError("Triton's Python backend misreads inputs under NumPy 2: use numpy<2")
+        show_our_log()
         self._engine = self._load_engine(args)
         self._drain_file = os.environ.get(settings.DRAIN_FILE)
-        self._family = pb_utils.MetricFamily(
-            name=settings.IN_FLIGHT_METRIC,
-            description="Requests that are queued or being answered",
-            kind=pb_utils.MetricFamily.GAUGE,
-        )
-        self._in_flight = self._family.Metric(labels={})
-        self._metric_lock = threading.Lock()
+        self._metrics = Metrics(self._engine.describe())
         self._calls: set[_Call] = set()
         self._has_mail = threading.Event()
         self._is_closing = False
@@ -54,17 +59,21 @@ class Generator:
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            sender = request.get_response_sender()
-            self._count(1)  # before the drain check, or a drain could miss it
             try:
-                values = read_inputs(request)
+                values, fault = read_inputs(request), None
             except Exception as error:
-                self._refuse(sender, error)
-                continue
-            if values.keys() & _SLOW_INPUTS:
-                self._intake.submit(self._take_in, values, sender)
+                values, fault = {}, error
+            id_ = str(values.get("request_id") or request.request_id())
+            id_ = id_ if REQUEST_ID.fullmatch(id_) else uuid.uuid4().hex
+            call = _Call(request.get_response_sender(), id_, bool(values.get("probe")))
+            if not call.is_probe:
+                self._metrics.arrive()  # before the drain check, or a drain could miss it
+            if fault:
+                self._end(call, fault)
+            elif values.keys() & _SLOW_INPUTS:
+                self._intake.submit(self._take_in, values, call)
             else:
-                self._take_in(values, sender)
+                self._take_in(values, call)
 
     def finalize(self) -> None:
         self._intake.shutdown()
@@ -72,7 +81,7 @@ class Generator:
         self._is_closing = True
         self._has_mail.set()
         self._courier.join()
-        del self._in_flight, self._family  # in this order, and now: later the backend crashes
+        self._metrics.close()
 
     def _load_engine(self, args: dict[str, str]) -> Engine:
         options = settings.from_environment()
@@ -80,29 +89,22 @@ class Generator:
             options["device"] = f"cuda:{args['model_instance_device_id']}"
         return Engine.load(**options)
 
-    def _count(self, change: int) -> None:
-        with self._metric_lock:  # two threads in one metric corrupt Triton's shared memory
-            self._in_flight.increment(change)
-
-    def _take_in(self, values: dict[str, Any], sender: Any) -> None:
+    def _take_in(self, values: dict[str, Any], call: _Call) -> None:
         try:
-            self._calls.add(self._submit(values, sender))
-            self._has_mail.set()
+            if self._drain_file and Path(self._drain_file).exists():
+                raise Unavailable("the server is shutting down")
+            if call.is_probe:
+                call.mailbox = self._engine.probe(self._has_mail.set)
+            else:
+                values = {"request_id": call.id} | values
+                wanted, call.streams = wire.decode_request(values, self._engine.codec.can_chat)
+                job = self._engine.submit(wanted, self._has_mail.set)
+                call.mailbox, call.cancel = job.mailbox, job.cancel
         except Exception as error:
-            self._refuse(sender, error)
-
-    def _refuse(self, sender: Any, error: Exception) -> None:
-        send_error(sender, error)
-        self._count(-1)
-
-    def _submit(self, values: dict[str, Any], sender: Any) -> _Call:
-        if self._drain_file and Path(self._drain_file).exists():
-            raise Unavailable("the server is shutting down")
-        if values.get("probe"):
-            return _Call(sender, self._engine.probe(self._has_mail.set))
-        wanted, streams = wire.decode_request(values, self._engine.codec.can_chat)
-        job = self._engine.submit(wanted, self._has_mail.set)
-        return _Call(sender, job.mailbox, job.cancel, streams)
+            self._end(call, error)
+        else:
+            self._calls.add(call)
+            self._has_mail.set()
 
     def _deliver_all(self) -> None:
         polled = 0.0
@@ -115,22 +117,38 @@ class Generator:
                 try:
                     if polls and call.sender.is_cancelled():
                         call.cancel()
-                    is_done = self._deliver(call)
+                    if self._deliver(call):
+                        self._end(call)
                 except Exception as error:
                     call.cancel()
-                    send_error(call.sender, error)
-                    is_done = True
-                if is_done:
-                    self._calls.remove(call)
-                    self._count(-1)
+                    self._end(call, error)
+            if polls or not self._calls:
+                self._metrics.show_load(**self._engine.load_now())
 
     def _deliver(self, call: _Call) -> bool:
         """Send what is waiting. True once the call has had its last response."""
-        updates = call.mailbox.take(wait=False)
-        is_done = bool(updates and updates[-1].finish_reason)
-        if updates and not call.streams:
+        if not (updates := call.mailbox.take(wait=False)):
+            return False
+        if call.last is None and not call.is_probe:
+            self._metrics.first_token(time.monotonic() - call.began)
+        call.last = updates[-1]
+        if not call.streams:
             call.held = [Update.join(call.held + updates)]
-            updates = call.held if is_done else []
+            updates = call.held if call.last.finish_reason else []
         for update in updates:
             send(call.sender, wire.encode_update(update), final=update.finish_reason is not None)
-        return is_done
+        return call.last.finish_reason is not None
+
+    def _end(self, call: _Call, error: Exception | None = None) -> None:
+        """An error's message can quote the request, so only its code is logged."""
+        self._calls.discard(call)
+        code = send_error(call.sender, error, call.id) if error else "ok"
+        if not call.is_probe:
+            last, seconds = call.last or Update(), time.monotonic() - call.began
+            self._metrics.leave(code, last, seconds)
+            log.log(
+                logging.ERROR if code == InternalError.code else logging.INFO,
+                "request=%s code=%s prompt=%d cached=%d answer=%d passes=%d seconds=%.3f",
+                *(call.id, code, last.prompt_tokens, last.cached_tokens),
+                *(last.completion_tokens, last.passes, seconds),
+            )

@@ -39,7 +39,7 @@ def model_repository() -> Path:
 
 def copy_models(source: Path, target: Path, gpus: Sequence[int]) -> None:
     """With an instance of the streaming model on each of `gpus`, if there are any."""
-    shutil.copytree(source, target, copy_function=shutil.copyfile)
+    shutil.copytree(source, target, copy_function=shutil.copyfile, dirs_exist_ok=True)
     if gpus:
         config = target / wire.STREAMING_MODEL / "config.pbtxt"
         placed = f"kind: KIND_GPU, gpus: {list(gpus)}"

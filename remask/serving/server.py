@@ -1,8 +1,8 @@
 """Runs Triton as a child process: start, wait until ready, drain, and leave nothing behind."""
 
-import ctypes
 import os
 import re
+import secrets
 import shutil
 import signal
 import subprocess
@@ -16,13 +16,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Self
 
+import psutil
+
 from remask.serving import settings
 from remask.serving.addresses import Addresses
 from remask.serving.installation import ServerError, copy_models, find_triton, model_repository
 
 _START_SECONDS = 600
 _EXIT_SECONDS = 3  # Triton would wait 30 for idle connections, and for ever for idle streams
-_PR_SET_PDEATHSIG = 1
+_ADMINISTRATION = "model-repository,shared-memory,trace,logging"
+# Sets PR_SET_PDEATHSIG to SIGKILL. A `preexec_fn` could deadlock among gRPC's threads.
+_END_WITH_PARENT = (
+    "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execv(sys.argv[1], sys.argv[1:])"
+)
 
 
 class TritonServer:
@@ -32,6 +38,7 @@ class TritonServer:
         self.addresses, self._repository = addresses, repository or model_repository()
         self._scratch = Path(tempfile.mkdtemp(prefix="remask-"))
         self._process: subprocess.Popen[str] | None = None
+        self._backends: list[psutil.Process] = []
         self._log: deque[str] = deque(maxlen=20)
         self._echoes = False
         try:
@@ -41,7 +48,12 @@ class TritonServer:
             self.close()
             raise
 
-    def start(self, engine_settings: Mapping[str, Any], gpus: Sequence[int] = ()) -> None:
+    def start(
+        self,
+        engine_settings: Mapping[str, Any],
+        gpus: Sequence[int] = (),
+        give_up: Callable[[], bool] = lambda: False,
+    ) -> None:
         """Returns once both models are ready. Each of `gpus` gets an engine of its own."""
         copy_models(self._repository, self._scratch / "models", gpus)
         environment = {
@@ -50,9 +62,9 @@ class TritonServer:
             **settings.to_environment(engine_settings),
             settings.DRAIN_FILE: str(self._scratch / "drain"),
         }
-        prctl = ctypes.CDLL(None).prctl
+        self._log.clear()
         self._process = subprocess.Popen(
-            [*self._triton.command, *self._flags()],
+            [sys.executable, "-ISc", _END_WITH_PARENT, *self._triton.command, *self._flags()],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -60,20 +72,24 @@ class TritonServer:
             encoding="utf-8",
             errors="replace",
             start_new_session=True,  # Ctrl-C must reach us alone, so that we can drain first
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
         )
         threading.Thread(target=self._read_log, args=[self._process.stdout], daemon=True).start()
         deadline = time.monotonic() + _START_SECONDS
         while not self.addresses.is_ready():
-            self.check_alive()
-            if time.monotonic() > deadline or "error while loading shared" in "".join(self._log):
+            if fault := self.fault():
+                raise ServerError(f"{fault}{self._cause()}")
+            is_stuck = "error while loading shared" in "".join(self._log)
+            if time.monotonic() > deadline or is_stuck or give_up():
                 raise ServerError(f"Triton did not become ready{self._cause()}")
             time.sleep(0.1)
+        self._backends = psutil.Process(self._process.pid).children()
         self._echoes = True
 
-    def check_alive(self) -> None:
+    def fault(self) -> str | None:
+        """Which process has ended, if any."""
         if self._process and (status := self._process.poll()) is not None:
-            raise ServerError(f"Triton ended with status {status}{self._cause()}")
+            return f"Triton ended with status {status}"
+        return None if all(map(_is_alive, self._backends)) else "a model's process ended"
 
     def refuse_new_requests(self) -> None:
         (self._scratch / "drain").touch()
@@ -91,13 +107,21 @@ class TritonServer:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(_EXIT_SECONDS + 1)
 
-    def close(self) -> None:
+    def kill(self) -> None:
+        """It can be started again afterwards."""
         if self._process:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
+        for backend in self._backends:  # as a container's first process, we inherit them
+            with suppress(ChildProcessError):
+                os.waitpid(backend.pid, 0)
+        self._process, self._backends, self._echoes = None, [], False
         for region in Path("/dev/shm").glob(f"{self._scratch.name}*"):
             region.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        self.kill()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def __enter__(self) -> Self:
@@ -107,10 +131,13 @@ class TritonServer:
         self.close()
 
     def _flags(self) -> list[str]:
+        lock = f"{_ADMINISTRATION}:admin-key={secrets.token_hex(16)}"  # which no one is given
         flags = [
             f"--model-repository={self._scratch / 'models'}",
             "--disable-auto-complete-config",
             "--log-info=false",
+            f"--http-restricted-api={lock}",
+            f"--grpc-restricted-protocol={lock}",
             f"--exit-timeout-secs={_EXIT_SECONDS}",
             f"--backend-config=python,shm-region-prefix-name={self._scratch.name}",
         ]
@@ -120,7 +147,7 @@ class TritonServer:
 
     def _cause(self) -> str:
         """Why the start failed: our own error if the log has it, or else the log's end."""
-        log = "" if self._echoes else "".join(self._log)
+        log = "".join(self._log)
         if match := re.search(r"Failed to create instance: (.*?)(\\n\\nAt:|$)", log, re.MULTILINE):
             return f": {match[1]}"
         return log and f". Its log:\n{log}"
@@ -132,3 +159,10 @@ class TritonServer:
                 self._log.append(line)
                 if self._echoes:
                     sys.stderr.write(line)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -41,14 +41,15 @@ def send(sender: Any, values: Mapping[str, Any], final: bool) -> None:
     sender.send(pb_utils.InferenceResponse(tensors), flags)
 
 
-def send_error(sender: Any, error: Exception) -> None:
-    """End a request. What we didn't foresee goes to the log, and not to the client."""
+def send_error(sender: Any, error: Exception, id_: str = "-") -> str:
+    """End a request, and return the code. What we didn't foresee goes to the log alone."""
     if not isinstance(error, RemaskError):
-        log.error("A request failed", exc_info=error)
+        log.error("request=%s failed", id_, exc_info=error)
         error = InternalError(f"the request failed with {type(error).__name__}")
     status = getattr(pb_utils.TritonError, _STATUSES.get(error.code, "INTERNAL"))
     response = pb_utils.InferenceResponse(error=pb_utils.TritonError(error.to_wire(), status))
     try:
         sender.send(response, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
     except pb_utils.TritonModelException:
-        log.exception("An error could not be sent")
+        log.exception("request=%s: its error could not be sent", id_)
+    return error.code

@@ -16,6 +16,7 @@ from remask.serving.addresses import Addresses
 from remask.serving.tensors import read_inputs, send, send_error
 from remask_client import Cancelled, Unavailable, wire
 from remask_client.grpc_transport import AsyncGrpcTransport
+from remask_client.values import REQUEST_ID
 
 _POLL_SECONDS = 0.05  # between looks at whether a client has gone
 
@@ -32,7 +33,10 @@ class Unary:
         for request in requests:
             sender = request.get_response_sender()
             try:
-                values = _forwardable(read_inputs(request))
+                values = read_inputs(request)
+                if REQUEST_ID.fullmatch(request.request_id()):
+                    values.setdefault("request_id", request.request_id())
+                values = _forwardable(values)
             except Exception as error:
                 send_error(sender, error)
             else:

@@ -67,13 +67,15 @@ def test_triton_does_not_outlive_a_killed_launcher(tmp_path, tiny_bundle):
         region.unlink()
 
 
-def test_the_launcher_ends_when_triton_does(tmp_path, tiny_bundle):
-    with serving(tmp_path, tiny_bundle.path) as server:
+def test_the_launcher_ends_when_triton_cant_be_restarted(tmp_path, tiny_bundle):
+    bundle = shutil.copytree(tiny_bundle.path, tmp_path / "bundle")
+    with serving(tmp_path, bundle) as server:
         triton, *stubs = server.children()
+        (bundle / "denoiser.onnx").unlink()
         triton.kill()
-        assert server.process.wait(20) == 1
-    assert "Triton ended with status -9" in server.output()
-    wait_until(lambda: all(map(is_gone, stubs)), 5)
+        assert server.process.wait(90) == 1
+    assert "could not be restarted" in server.output()
+    assert all(map(is_gone, stubs))
 
 
 def test_a_busy_port_is_named():

@@ -1,0 +1,98 @@
+"""Our metrics, on Triton's metrics port. Its own don't see what a decoupled model does."""
+
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from remask.serving.settings import IN_FLIGHT_METRIC
+from remask_client import Update
+from remask_client.errors import CODES
+
+_SECONDS = [0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160]
+_TOKENS_A_PASS = [1, 1.25, 1.5, 2, 3, 4, 6, 8, 16, 32]
+_FACTS = ("model", "revision", "family", "runtime", "precision")
+
+
+class Metrics:
+    """The engines of several GPUs share each metric, so gauges move by their changes."""
+
+    def __init__(self, facts: Mapping[str, Any]) -> None:
+        self._lock = threading.Lock()  # two threads in one metric corrupt Triton's shared memory
+        self._families: dict[str, Any] = {}
+        self._metrics: dict[str, Any] = {}
+        self._load = {"waiting": 0, "running": 0}
+        add = self._add
+        add("in_flight", IN_FLIGHT_METRIC, "GAUGE", "Requests taken in and not yet answered")
+        add("waiting", "remask_requests_waiting", "GAUGE", "Requests queued for a cache row")
+        add("running", "remask_requests_running", "GAUGE", "Requests that have a cache row")
+        add("rows", "remask_rows", "GAUGE", "Requests that can run at once")
+        add("started", "remask_start_time_seconds", "GAUGE", "When the model was loaded")
+        labels = {name: str(facts[name]) for name in _FACTS}
+        add("info", "remask_model_info", "GAUGE", "What is being served", labels)
+        for code in ("ok", *CODES):
+            add(code, "remask_requests_total", "COUNTER", "Requests, by outcome", {"code": code})
+        for key, meaning in (
+            ("prompt_tokens", "Tokens in prompts"),
+            ("cached_tokens", "Tokens in prompts that an earlier request had computed"),
+            ("completion_tokens", "Tokens in answers"),
+            ("passes", "Passes, counted for each request in them"),
+        ):
+            add(key, f"remask_{key}_total", "COUNTER", meaning)
+        for key, meaning, buckets in (
+            ("first_token_seconds", "From arrival to the first token", _SECONDS),
+            ("request_seconds", "From arrival to the end of a whole answer", _SECONDS),
+            ("tokens_per_pass", "Of each whole answer", _TOKENS_A_PASS),
+        ):
+            add(key, f"remask_{key}", "HISTOGRAM", meaning, buckets=buckets)
+        self._metrics["rows"].increment(facts["max_batch"])
+        self._metrics["started"].set(time.time())
+        self._metrics["info"].set(1)
+
+    def arrive(self) -> None:
+        with self._lock:
+            self._metrics["in_flight"].increment(1)
+
+    def first_token(self, seconds: float) -> None:
+        with self._lock:
+            self._metrics["first_token_seconds"].observe(seconds)
+
+    def leave(self, code: str, last: Update, seconds: float) -> None:
+        with self._lock:
+            self._metrics[code].increment(1)
+            for key in ("prompt_tokens", "cached_tokens", "completion_tokens", "passes"):
+                self._metrics[key].increment(getattr(last, key))
+            if code == "ok":
+                self._metrics["request_seconds"].observe(seconds)
+                if last.passes:
+                    self._metrics["tokens_per_pass"].observe(last.tokens_per_pass)
+            self._metrics["in_flight"].increment(-1)
+
+    def show_load(self, **load: int) -> None:
+        with self._lock:
+            for key, count in load.items():
+                if change := count - self._load[key]:
+                    self._metrics[key].increment(change)
+            self._load = load
+
+    def close(self) -> None:
+        """In this order, and before the model is unloaded: later the backend crashes."""
+        self._metrics.clear()
+        self._families.clear()
+
+    def _add(
+        self,
+        key: str,
+        name: str,
+        kind: str,
+        meaning: str,
+        labels: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        if name not in self._families:
+            self._families[name] = pb_utils.MetricFamily(
+                name=name, description=meaning, kind=getattr(pb_utils.MetricFamily, kind)
+            )
+        self._metrics[key] = self._families[name].Metric(labels=labels or {}, **options)
