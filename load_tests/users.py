@@ -1,0 +1,102 @@
+"""A Locust user for each way into the server."""
+
+import json
+import random
+import time
+from contextlib import closing
+from typing import Any, ClassVar
+
+import gevent
+from locust import User, task
+
+from load_tests import mixes, objective
+from load_tests.gateway_client import GatewayClient
+from remask_client import Client, InternalError, Overloaded, RemaskError, Reply
+
+_TIMEOUT = 300
+_RETRY_SECONDS = 1
+
+
+class RemaskUser(User):
+    abstract = True
+    via: ClassVar[str]
+    references: ClassVar[dict[str, str]] = {}  # the idle server's answers to the canaries
+
+    @classmethod
+    def connect(cls, options: Any) -> Client | GatewayClient:
+        return Client(getattr(options, f"{cls.via}_url"))
+
+    def on_start(self) -> None:
+        self._options: Any = self.environment.parsed_options
+        self._client, self._chance = self.connect(self._options), random.Random()
+
+    def on_stop(self) -> None:
+        self._client.close()
+
+    @task
+    def ask(self) -> None:
+        options, chance = self._options, self._chance
+        asks = list(chance.choice(mixes.MIXES[options.mix])(chance, options.max_tokens))
+        if self.references and chance.random() < 0.2:
+            asks = [mixes.canary(chance.choice(mixes.CANARIES))]
+        for ask in asks:
+            self._send(ask)
+        time.sleep(chance.uniform(0, 2 * options.think))
+
+    def _send(self, ask: mixes.Ask) -> None:
+        began, failure, reply, first = time.perf_counter(), None, None, 0.0
+        try:
+            stream = self._client.stream(timeout=_TIMEOUT, **ask.options)
+            with gevent.Timeout(ask.abandon_after, False), closing(stream):
+                updates = [next(stream)]
+                first = time.perf_counter() - began
+                reply = self._checked(ask, Reply.join([*updates, *stream]))
+        except Overloaded:
+            self._note(objective.REFUSED, 1000 * (time.perf_counter() - began))
+            time.sleep(_RETRY_SECONDS)
+            return
+        except (RemaskError, ValueError, StopIteration) as error:
+            failure = error
+        seconds = time.perf_counter() - began
+        if reply:
+            self._note(objective.FIRST_TOKEN, 1000 * first)
+            self._note(objective.RATE, reply.completion_tokens / seconds, reply.completion_tokens)
+        elif not failure:
+            self._note(objective.ABANDONED, 1000 * seconds)
+            return
+        self.environment.events.request.fire(
+            request_type=self.via,
+            name=ask.kind,
+            response_time=1000 * seconds,
+            response_length=reply.completion_tokens if reply else 0,
+            exception=failure,
+        )
+
+    def _checked(self, ask: mixes.Ask, reply: Reply) -> Reply:
+        if not reply.finish_reason:
+            raise InternalError("the stream ended before the answer did")
+        is_json = ask.kind == "json" and reply.finish_reason == "stop"
+        if is_json and list(json.loads(reply.text)) != mixes.SCHEMA["required"]:
+            raise InternalError("the JSON has the wrong keys")
+        if ask.kind == "canary" and reply.text != self.references[str(ask.options)]:
+            raise InternalError("the answer differs from the idle server's")
+        return reply
+
+    def _note(self, row: tuple[str, str], value: float, size: int = 0) -> None:
+        self.environment.stats.get(*row).log(value, size)
+
+
+class GatewayUser(RemaskUser):
+    via = "gateway"
+
+    @classmethod
+    def connect(cls, options: Any) -> GatewayClient:
+        return GatewayClient(options.host or "http://127.0.0.1:8080", options.api_key)
+
+
+class GrpcUser(RemaskUser):
+    via = "grpc"
+
+
+class TritonHttpUser(RemaskUser):
+    via = "http"

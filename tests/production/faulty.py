@@ -1,0 +1,57 @@
+"""`remask serve`, with a model that fails in the way that a prompt's first token names."""
+
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from remask.cli import main
+from remask.serving import server
+
+OUT_OF_MEMORY, NAN, HANG, END_THREAD = 250, 251, 252, 253
+COMMAND = [sys.executable, "-m", "tests.production.faulty"]
+MODEL_PY = """
+from remask.serving.generator import Generator
+from tests.production.faulty import inject
+inject()
+class TritonPythonModel(Generator):
+    pass
+"""
+
+
+def inject():
+    from remask.engine.setup.selection import Setup
+
+    real = Setup.runtime.func
+
+    class Faulty:
+        def __init__(self, setup):
+            self._runtime = real(setup)
+
+        def __getattr__(self, name):
+            return getattr(self._runtime, name)
+
+        def run(self, batch):
+            time.sleep(0.005)  # so that a tiny model's streams last
+            marks = np.where(batch.write_index == 0, batch.input_ids[:, 0], -1)
+            if OUT_OF_MEMORY in marks:
+                raise MemoryError
+            if END_THREAD in marks:
+                raise SystemExit
+            time.sleep(3600 * (HANG in marks))
+            logits = self._runtime.run(batch)
+            logits[marks[batch.read // batch.input_ids.shape[1]] == NAN] = np.nan
+            return logits
+
+    Setup.runtime.func = Faulty
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        models = shutil.copytree(server.model_repository(), Path(scratch, "models"))
+        (models / "generator" / "1" / "model.py").write_text(MODEL_PY)
+        server.model_repository = lambda: models
+        sys.exit(main())
