@@ -1,8 +1,8 @@
-# Every target does its own set-up. ARGS goes to `remask serve` or to pytest.
+# Every target does its own set-up. ARGS goes to `remask serve`, pytest or Locust.
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test lint install pin accept-gpu
+.PHONY: run test lint install load image deploy-tools pin accept-gpu
 
 run: .venv/.serving
 	@exec $(BIN)/remask serve --sample $(ARGS)
@@ -13,12 +13,31 @@ test: .venv/.everything
 lint: .venv/.everything
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy remask export/remask_export build/remask_build client/remask_client benchmarks
+	$(BIN)/mypy remask export/remask_export build/remask_build client/remask_client \
+		benchmarks load_tests scripts
 	$(BIN)/mypy model_repository/generator/1/model.py
 	$(BIN)/mypy model_repository/generator_unary/1/model.py
 	$(BIN)/lint-imports
 
 install: .venv/.everything
+
+# Against a server that is running.
+load: .venv/.load
+	$(BIN)/locust -f load_tests/locustfile.py --headless --only-summary \
+		$(if $(findstring --ramp,$(ARGS)),,-u 6 -r 6 -t 60s) $(ARGS)
+
+TAG ?= $(shell sed -n 's/^appVersion: //p' deploy/remask/Chart.yaml)
+TARGETS ?= cpu gpu
+image:
+	$(if $(REGISTRY),,$(error Name a registry: make image REGISTRY=HOST/TEAM))
+	$(foreach target,$(TARGETS),docker build --file build/Dockerfile --target $(target) --push \
+		--tag $(REGISTRY)/remask:$(TAG)$(if $(filter-out cpu,$(target)),-$(target)) . &&) true
+
+# The programs that tests/deploy runs, from conda-forge. Without them those tests are skipped.
+deploy-tools: .tools/deploy/bin/helm
+.tools/deploy/bin/helm:
+	micromamba create -q -y -p $(CURDIR)/.tools/deploy --override-channels -c conda-forge \
+		kubernetes-helm kubernetes-client kubernetes-server etcd docker-compose prometheus openssl
 
 # For the owner of a GPU: parity, FP8's quality and speed, on a real checkpoint.
 MODEL ?= nvidia/Nemotron-Labs-Diffusion-8B
@@ -46,7 +65,11 @@ $(BIN)/python:
 	@$(PIP) --editable '.[triton]'
 	@touch $@
 
+.venv/.load: pyproject.toml constraints.txt | $(BIN)/python
+	@$(PIP) --editable '.[load]'
+	@touch $@
+
 .venv/.everything: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing Remask, Triton, PyTorch and the test tools"
 	@$(PIP) --editable '.[triton,test]'
-	@touch $@ .venv/.serving
+	@touch $@ .venv/.serving .venv/.load

@@ -1,0 +1,30 @@
+# From the repository's root: docker build -f build/Dockerfile --target cpu|gpu|load .
+
+FROM python:3.11.14-slim-bookworm AS python
+FROM nvcr.io/nvidia/tritonserver:26.10-py3 AS nvidia
+
+FROM python AS load
+RUN --mount=target=/source sh /source/build/install.sh load /opt/remask
+COPY load_tests /app/load_tests
+ENV PATH=/opt/remask/bin:$PATH PYTHONPATH=/app HOME=/tmp
+USER 10001:10001
+ENTRYPOINT ["locust", "-f", "/app/load_tests/locustfile.py"]
+
+FROM nvidia AS gpu
+RUN apt-get update && apt-get install -y --no-install-recommends python3-venv \
+    && rm -rf /var/lib/apt/lists/*
+RUN --mount=target=/source sh /source/build/install.sh gpu /opt/remask
+RUN useradd --uid 10001 --user-group --home-dir /data --create-home remask
+ENV PATH=/opt/remask/bin:$PATH HOME=/data
+USER 10001:10001
+# NVIDIA's script turns on CUDA's forward compatibility, where the driver needs that.
+ENTRYPOINT ["/opt/nvidia/nvidia_entrypoint.sh", "remask"]
+CMD ["serve", "--host=0.0.0.0"]
+
+FROM python AS cpu
+RUN --mount=target=/source sh /source/build/install.sh cpu /opt/remask
+RUN useradd --uid 10001 --user-group --home-dir /data --create-home remask
+ENV PATH=/opt/remask/bin:$PATH HOME=/data
+USER 10001:10001
+ENTRYPOINT ["remask"]
+CMD ["serve", "--host=0.0.0.0"]

@@ -1,0 +1,32 @@
+{{- if .Values.monitoring.enabled }}
+{{- $this := list . "monitoring" }}
+{{- $labels := merge (include "remask.labels" $this | fromYaml) .Values.monitoring.labels }}
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: {{ include "remask.name" $this }}
+  labels: {{ toJson $labels }}
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: remask
+      app.kubernetes.io/instance: {{ quote .Release.Name }}
+  endpoints:
+    - {port: metrics, interval: 15s}
+    - {port: api, interval: 15s}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ include "remask.name" $this }}
+  labels: {{ toJson $labels }}
+spec: {{- .Files.Get "files/alerts.yml" | nindent 2 }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "remask.name" $this }}
+  labels: {{ merge (dict "grafana_dashboard" "1") $labels | toJson }}
+data:
+  remask.json: {{ .Files.Get "files/dashboard.json" | toJson }}
+{{- end }}

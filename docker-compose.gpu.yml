@@ -1,0 +1,18 @@
+# The H100 stack: docker compose -f docker-compose.yml -f docker-compose.gpu.yml up
+services:
+  triton:
+    build: {target: gpu}
+    image: remask-triton-gpu
+    command: >-
+      serve ${REMASK_MODEL:-nvidia/Nemotron-Labs-Diffusion-8B}
+      --no-gateway --host=0.0.0.0 --device=cuda ${REMASK_FLAGS:-}
+    ulimits:
+      memlock: -1
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: all, capabilities: [gpu]}
+
+  gateway:
+    command: gateway ${REMASK_MODEL:-nvidia/Nemotron-Labs-Diffusion-8B}=triton:8001 --host=0.0.0.0
