@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 
+OWN_ADAPTER = "denoiser"  # the folder for it inside a fine-tuned checkpoint
+
 _SHIPPED_ADAPTERS = Path(__file__).parent / "adapters"
 
 
@@ -30,9 +32,10 @@ def adapter_home(origin: Origin) -> Path:
 
 
 def find_adapter(origin: Origin) -> Adapter | None:
-    """The user's finished adapter for these weights, or else the one that we ship."""
+    """The user's finished adapter for these weights, or the checkpoint's, or the one we ship."""
     made = sorted((home() / "adapters").glob(f"*-{origin.fingerprint}/{ADAPTER_FILE}"))
-    for path in (*made, *_SHIPPED_ADAPTERS.glob(f"*/{ADAPTER_FILE}")):
+    beside = Path(origin.model).glob(f"{OWN_ADAPTER}/{ADAPTER_FILE}")
+    for path in (*made, *beside, *_SHIPPED_ADAPTERS.glob(f"*/{ADAPTER_FILE}")):
         adapter = Adapter.open(path)
         if adapter.base.fingerprint == origin.fingerprint:
             return adapter

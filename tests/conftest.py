@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import httpx
 import huggingface_hub
 import pytest
+import torch
 
 from remask import Engine
 from remask.models import prepare
@@ -19,6 +20,12 @@ def remask_home(tmp_path_factory):
     os.environ["REMASK_HOME"] = str(home)
     yield home
     shutil.rmtree(home)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread():
+    """For tiny models, PyTorch's threads only wait on each other."""
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")

@@ -26,7 +26,7 @@ def byte_tokenizer():
     return tokenizer
 
 
-def write_checkpoint(folder, body="Llama", shard_size="1GB", **overrides):
+def write_checkpoint(folder, body="Llama", shard_size="1GB", spread=0.2, **overrides):
     settings = {
         "vocab_size": VOCAB,
         "hidden_size": 48,
@@ -42,7 +42,11 @@ def write_checkpoint(folder, body="Llama", shard_size="1GB", **overrides):
     torch.manual_seed(0)
     model = getattr(transformers, f"{body}ForCausalLM")(config)
     for name, weight in model.named_parameters():
-        torch.nn.init.normal_(weight, mean=float("norm" in name), std=0.2)
+        torch.nn.init.normal_(
+            weight,
+            mean=float("norm" in name),
+            std=0.2 if "embed" in name or "head" in name else spread,
+        )
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(TEMPLATE)

@@ -10,6 +10,7 @@ from remask_export.errors import ModelError
 from remask_export.families import FAMILIES, Family
 from remask_export.files import read_json
 
+FAMILY_KEY = "remask_family"  # in the config of a fine-tuned model, whose name may not say
 LOOPED_MODEL_FILE = "alodlm_config.json"  # its config.json claims to be a plain Qwen3
 
 _SPARSE_MODELS = {
@@ -35,6 +36,7 @@ def recognise(folder: Path, model: str, family: str | None = None) -> Recognised
     _refuse_sparse(config, architecture)
     if (folder / LOOPED_MODEL_FILE).exists():
         raise ModelError("ALoDLM loops over its layers, which is unsupported")
+    family = family or config.get(FAMILY_KEY)
     found = _named(family) if family else _by_architecture(architecture, model)
     for key, built in found.config_flags.items():
         if config.get(key) not in (None, built):

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,7 +49,7 @@ class Weights:
     """Weights under our names, such as `layers.3.qkv.weight`. Matrices are [out, in]."""
 
     def __init__(self, folder: Path, family: Family, architecture: Architecture) -> None:
-        self._stored = _list_tensors(folder)
+        self.folder, self._stored = folder, _list_tensors(folder)
         self._parts: dict[str, list[str]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         expected = list(_expected(family, architecture))
@@ -83,6 +84,12 @@ class Weights:
                 if not np.isfinite(piece).all():
                     raise ModelError(f"tensor {part} holds NaN or infinity")
                 yield piece
+
+    def parts(self, name: str) -> dict[str, slice]:
+        """The checkpoint's tensors that make up a weight, and the rows that each gives."""
+        parts = self._parts[name]
+        ends = [0, *accumulate(self._stored[part].shape[0] for part in parts)]
+        return {part: slice(*ends[at : at + 2]) for at, part in enumerate(parts)}
 
     def read(self, name: str) -> np.ndarray:
         return np.concatenate(list(self.pieces(name)))

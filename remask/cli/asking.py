@@ -7,7 +7,7 @@ from remask.cli import options
 from remask.decoding.strategies import STRATEGIES
 from remask.engine import Engine
 from remask.engine.setup.devices import gpus_for
-from remask_client import Client, InvalidRequest, Request
+from remask_client import Client, Request
 from remask_client.request import EFFORTS
 
 _NUMBERS = {
@@ -60,12 +60,10 @@ def decoding_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def open_source(arguments: argparse.Namespace, is_alone: bool = True) -> Engine | Client:
     """With `is_alone`, there is one request at a time."""
-    loading = options.bundle_options(arguments) | options.engine_options(arguments)
-    if not arguments.url:
-        if is_alone and not gpus_for(arguments.device):  # a GPU's engine is built for its rows
-            loading["max_batch"] = loading["max_batch"] or 1
-        return Engine.load(arguments.model, **loading)
-    for name, value in loading.items():
-        if value is not None and value is not True:
-            raise InvalidRequest(f"--{name.replace('_', '-')} is the server's to set, with --url")
-    return Client(arguments.url)
+    if arguments.url:
+        options.refuse_loading_flags(arguments)
+        return Client(arguments.url)
+    loading = options.loading_options(arguments)
+    if is_alone and not gpus_for(arguments.device):  # a GPU's engine is built for its rows
+        loading.setdefault("max_batch", 1)
+    return Engine.load(arguments.model, **loading)

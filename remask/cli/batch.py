@@ -47,13 +47,13 @@ def run(arguments: argparse.Namespace) -> None:
             LocalBackend(source) if isinstance(source, Engine) else TritonBackend(arguments.url)
         )
         at_once = arguments.concurrency or facts["max_batch"]
-        with display.progress("Rows", len(items), len(results.rows)) as advance:
+        with display.progress() as show:
 
             def keep(item: Item, status: int, body: dict[str, Any]) -> None:
                 results.add(item, status, body)
                 if "error" in body:
                     print(f"line {item.line}: {body['error']['message']}", file=sys.stderr)
-                advance()
+                show(len(results.rows), len(items), f"{len(results.rows)} of {len(items)} rows")
 
             asyncio.run(answer_all(waiting, Catalogue({facts["model"]: backend}), at_once, keep))
         results.tidy()

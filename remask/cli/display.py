@@ -1,5 +1,6 @@
 """Shows answers in a terminal."""
 
+import math
 import re
 import sys
 import time
@@ -8,13 +9,13 @@ from contextlib import closing, contextmanager
 
 from rich.console import Console
 from rich.live import Live
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
 from remask_client import Update
 
 _STYLES = {"settled": "", "guess": "italic yellow", "mask": "magenta"}
-_LINE_SECONDS = 10
+_LINE_SECONDS = 15
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -71,21 +72,24 @@ def _watch(updates: Iterable[Update]) -> None:
 
 
 @contextmanager
-def progress(what: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
-    """Gives the function that counts one more. Into a log, prints a line now and then."""
-    console, printed = Console(stderr=True), time.monotonic()
-    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
-        task = bar.add_task(what, total=total, completed=done)
+def progress() -> Iterator[Callable[[float, float, str], None]]:
+    """Gives a function of what is done, the total, and a status. A log gets a line now and then."""
+    console, printed = Console(stderr=True), -math.inf
+    status = TextColumn("{task.description}", markup=False)
+    columns = (BarColumn(), TimeRemainingColumn(), status)
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=None)
 
-        def advance() -> None:
-            nonlocal done, printed
-            bar.update(task, completed=(done := done + 1))
-            if bar.disable and (time.monotonic() - printed > _LINE_SECONDS or done == total):
+        def show(done: float, total: float, status: str) -> None:
+            nonlocal printed
+            bar.update(task, completed=done, total=total, description=status)
+            if bar.disable and time.monotonic() - printed > _LINE_SECONDS:
                 printed = time.monotonic()
-                print(f"{what}: {done} of {total}", file=sys.stderr)
+                print(status, file=sys.stderr, flush=True)
 
-        yield advance
+        yield show
 
 
 def _harmless(text: str) -> str:

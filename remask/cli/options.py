@@ -9,6 +9,7 @@ from typing import Any
 from remask.engine import limits
 from remask.engine.setup.selection import RUNTIMES
 from remask.models import DEFAULT_MODEL
+from remask_client import InvalidRequest
 from remask_export import FAMILIES, PRECISIONS
 
 MODEL_HELP = f"a hub id, a checkpoint's folder or a bundle (default: {DEFAULT_MODEL})"
@@ -29,18 +30,22 @@ def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], 
 PORT = number(int, 1, 65535)
 
 
-def add_bundle_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("model")
-    group.add_argument(
-        "--precision", choices=PRECISIONS, help="default: fp32 on a CPU, and a GPU's fastest"
-    )
-    group.add_argument("--revision", help=REVISION_HELP)
+def add_family_flag(group: argparse._ActionsContainer) -> None:
     group.add_argument(
         "--family",
         choices=[family.name for family in FAMILIES],
         metavar="NAME",
         help="where the files don't say: %(choices)s",
     )
+
+
+def add_bundle_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument(
+        "--precision", choices=PRECISIONS, help="default: fp32 on a CPU, and a GPU's fastest"
+    )
+    group.add_argument("--revision", help=REVISION_HELP)
+    add_family_flag(group)
     either = group.add_mutually_exclusive_group()
     either.add_argument(
         "--adapter", metavar="PATH", help="default: the one that was made for these weights"
@@ -93,6 +98,17 @@ def add_engine_flags(parser: argparse.ArgumentParser, runtime: bool = True) -> N
 def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
     names = ["runtime", "device", *(field.name for field in fields(limits.Limits))]
     return {name: getattr(arguments, name, None) for name in names}
+
+
+def loading_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `Engine.load` that were given."""
+    given = bundle_options(arguments) | engine_options(arguments)
+    return {name: value for name, value in given.items() if value is not None and value is not True}
+
+
+def refuse_loading_flags(arguments: argparse.Namespace) -> None:
+    for name in loading_options(arguments):
+        raise InvalidRequest(f"--{name.replace('_', '-')} is the server's to set, with --url")
 
 
 def _defaults(name: str) -> str:

@@ -8,8 +8,8 @@ from typing import Any
 from remask.decoding.canvas import Brief
 from remask.decoding.guide import Guide, Thinking
 from remask.decoding.loops import Loops
-from remask.tasks import tools
 from remask.tasks.briefing import Model, stops_of
+from remask.tasks.tools import present
 from remask.text.stream import Decode
 from remask.text.tool_calls import OWN_FORM, CallForm, CallReader
 from remask.text.transcript import Transcript
@@ -18,7 +18,6 @@ from remask_client.chat import Message
 
 # By `reasoning_effort`: the most tokens of thinking, and their greatest share of the answer.
 _BUDGETS = {"instant": (0, 0), "low": (512, 0.25), "medium": (2048, 0.5), "high": (math.inf, 0.75)}
-_PROMPT_END = 8  # tokens in which a template opens or closes the thinking
 
 
 def brief_prompt(request: Request, model: Model) -> Brief:
@@ -36,16 +35,10 @@ def brief_chat(request: Request, model: Model) -> Brief:
     prefill = ""
     if messages[1:] and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
         prefill = messages.pop()["content"]
-    form, variables = OWN_FORM, _thinking_switch(request, model, prefill)
     offered = request.callable_tools
-    if offered or any(m["role"] == "tool" or "tool_calls" in m for m in messages):
-        model.refuse_far_too_long(len(json.dumps(offered, ensure_ascii=False)))
-        if codec.call_form:
-            form, messages = codec.call_form, tools.for_template(messages)
-            variables["tools"] = offered or None
-        else:
-            messages = tools.in_own_words(messages, offered)
-
+    model.refuse_far_too_long(len(json.dumps(offered, ensure_ascii=False)))
+    messages, form, variables = present(codec, messages, offered)
+    variables |= _thinking_switch(request, model, prefill)
     prompt = codec.encode_chat(_with_schema(messages, request, model), prefill, **variables)
     stages = stops_of(request)
     decode: Decode = codec.decode
@@ -99,13 +92,13 @@ def _thinking(request: Request, model: Model, brief: Brief) -> Thinking | None:
     if not (ids := model.codec.think_ids):
         return None
     opening, closing = ids
-    marks = [token for token in brief.prompt[-_PROMPT_END:] if token in ids]
+    is_open = model.codec.thinking_state(brief.prompt)
     is_held = request.is_structured or request.callable_tools  # so it must get to its answer
     effort = request.reasoning_effort or ("medium" if is_held else None)
-    if marks[-1:] == [closing] or (is_held and effort == "instant" and not marks):
+    if is_open is False or (is_held and effort == "instant" and not is_open):
         return None
     most, share = _BUDGETS[effort] if effort else (math.inf, 1)
-    return Thinking(opening, closing, bool(marks), min(most, share * brief.max_tokens))
+    return Thinking(opening, closing, bool(is_open), min(most, share * brief.max_tokens))
 
 
 def _size(message: Message) -> int:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from remask.text.tool_calls import OWN_FORM
+from remask.text.codec import Codec
+from remask.text.tool_calls import OWN_FORM, CallForm
 from remask_client.chat import Message, Tool
 from remask_client.values import is_too_deep
 
@@ -17,7 +18,18 @@ To call one, write:
 Its result comes back inside <tool_response>. If you need none, answer in plain text."""
 
 
-def for_template(messages: Sequence[Message]) -> list[Message]:
+def present(
+    codec: Codec, messages: list[Message], tools: list[Tool]
+) -> tuple[list[Message], CallForm, dict[str, Any]]:
+    """The chat for the template, how calls are written, and the template's variables."""
+    if not (tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)):
+        return messages, OWN_FORM, {}
+    if codec.call_form:
+        return _for_template(messages), codec.call_form, {"tools": tools or None}
+    return _in_own_words(messages, tools), OWN_FORM, {}
+
+
+def _for_template(messages: Sequence[Message]) -> list[Message]:
     """Templates take a call's arguments as an object, where OpenAI has a string."""
     return [
         message | {"tool_calls": list(map(_parsed, message["tool_calls"]))}
@@ -27,7 +39,7 @@ def for_template(messages: Sequence[Message]) -> list[Message]:
     ]
 
 
-def in_own_words(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
+def _in_own_words(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
     """The same chat in system, user and assistant turns, for a template that has no tools."""
     chat: list[Message] = []
     for before, message in zip([{}, *messages], messages, strict=False):

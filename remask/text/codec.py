@@ -13,10 +13,13 @@ from remask.text.template import ChatTemplate
 from remask.text.tool_calls import CallForm, find_form
 from remask_client.chat import Message
 from remask_client.errors import InvalidRequest
-from remask_export import Vocabulary
+from remask_export import ModelError, Vocabulary
 
 if TYPE_CHECKING:
     from remask.text.grammars import Grammars
+
+
+_PROMPT_END = 8  # tokens in which a template opens or closes the thinking
 
 
 class Codec:
@@ -46,6 +49,23 @@ class Codec:
         opening, closing = map(self.added_ids.get, ("<think>", "</think>"))
         is_off = self._vocabulary.template_variables.get("enable_thinking") is False
         return None if is_off or opening is None or closing is None else (opening, closing)
+
+    def thinking_state(self, prompt: Sequence[int]) -> bool | None:
+        """True if a prompt ends in an open thought, and False if it has just closed one."""
+        ids = self.think_ids or ()
+        marks = [token for token in prompt[-_PROMPT_END:] if token in ids]
+        return ids.index(marks[-1]) == 0 if marks else None
+
+    @cached_property
+    def end_of_turn(self) -> int:
+        """Of the stop ids, the one that the template writes after an answer."""
+        stop_ids, written = self._vocabulary.stop_ids, []
+        if not stop_ids:
+            raise ModelError("the model has no stop token: set eos_token_id in config.json")
+        if self.can_chat:
+            chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\ue000"}]
+            written = self.encode_suffix(self._render(chat).partition("\ue000")[2])
+        return next((id_ for id_ in written if id_ in stop_ids), stop_ids[0])
 
     @cached_property
     def call_form(self) -> CallForm | None:

@@ -1,7 +1,9 @@
 """Reads a file of prompts or other rows, however an editor saved it."""
 
+import gzip
 import json
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,10 +66,11 @@ def as_messages(row: Row) -> list[Message]:
 def _read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
+        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
         text = data.decode(json.detect_encoding(data), "surrogateescape")
     except OSError as error:
-        raise InvalidRequest(f"can't read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
+        raise InvalidRequest(f"can't read {path}: {error.strerror or error}") from None
+    except (UnicodeDecodeError, EOFError, zlib.error):
         text = "\0"
     if "\0" in text:
         raise InvalidRequest(f"{path} is not a text file in UTF-8")

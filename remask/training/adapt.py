@@ -1,29 +1,23 @@
 """`remask adapt`: have the model write answers, train the adapter on them, and report."""
 
-import ctypes
 import hashlib
-import platform
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-from filelock import FileLock, Timeout
-
-from remask.runtimes.network import Network
 from remask.text.codec import Codec
 from remask.text.prompt_file import Prompt
 from remask.training.corpus import ANSWER_TOKENS, Author, Example, count_pairs
+from remask.training.hardware import load_for_training
 from remask.training.trainer import Trainer
-from remask.training.workspace import Tally, Workspace
+from remask.training.workspace import SAVE_EVERY_SECONDS, Tally, Workspace
 from remask_client.errors import InvalidRequest
 from remask_export import Adapter, Checkpoint, ModelError
 from remask_export.adapter import ADAPTER_FILE
 
 _WRITING_SHARE = 0.2  # of the time budget
 _FIRST_BATCH = 8
-_SAVE_EVERY_SECONDS = 60
 _HOLD_OUT_EVERY, _MOST_HELD_OUT = 16, 48
 _LONGEST_PROMPT = 2048
 
@@ -46,39 +40,46 @@ def adapt(
     *,
     seconds: float,
     prompts: Sequence[Prompt] | None = None,
+    encoded: Sequence[list[int]] = (),
     rank: int = 16,
     masks: int = 4,
+    start: Adapter | None = None,
     progress: Progress = lambda spent, status: None,
 ) -> Report:
     """Write an adapter to `folder`, going on from any earlier run there.
 
-    `seconds` is the budget of all runs together.
+    `seconds` is the budget of all runs together. Prompts may be `encoded` already. With `start`,
+    training goes on from that adapter, at its rank and masks; with no budget, it is only copied.
     """
-    codec = Codec(checkpoint.vocabulary)
-    given = _encode(prompts, codec, checkpoint.architecture.max_positions) if prompts else None
+    codec, architecture = Codec(checkpoint.vocabulary), checkpoint.architecture
+    given = _encode(prompts, codec, architecture.max_positions) if prompts else None
+    if len(distinct := dict.fromkeys(map(tuple, encoded))) > 1:
+        given = list(map(list, distinct))
+    known = start.read(architecture) if start else {}
+    if start:
+        rank, masks = len(known["layers.0.qkv.a"]), start.masks
     identity = {
         "weights": checkpoint.origin.fingerprint,
         "prompts": given and hashlib.sha256(repr(given).encode()).hexdigest(),
         "rank": rank,
         "masks": masks,
     }
-    try:
-        lock = FileLock(folder / "work" / "lock").acquire(blocking=False)
-    except Timeout:
-        raise ModelError(f"another `remask adapt` is writing to {folder}") from None
-    with lock:
-        work = Workspace(folder / "work", identity)
-        _keep_freed_memory()
-        network = Network.from_checkpoint(checkpoint, *_best_device())
+    adapter = Adapter(folder / ADAPTER_FILE, checkpoint.origin, masks)
+    with Workspace.claim(folder, identity) as work:
+        if start and not seconds:
+            if not adapter.path.exists():
+                adapter.write(known, start.pairs())
+            return Report(adapter, 0, 0, Tally(), [])
+        network = load_for_training(checkpoint)
         author = Author(network, codec, checkpoint.vocabulary.stop_ids)
         _write_answers(author, work, given, seconds * _WRITING_SHARE, progress)
         training, held_out = _split(work.examples)
         trainer = Trainer(network, rank, masks)
+        if start:
+            trainer.start_from(known)
         tally = _train(trainer, training, work, seconds, progress)
         # Only now, so that a server never picks up a half-trained adapter.
-        adapter = Adapter(folder / ADAPTER_FILE, checkpoint.origin, masks)
-        weights = {name: w.detach().cpu().numpy() for name, w in trainer.adapter.items()}
-        adapter.write(weights, count_pairs(training))
+        adapter.write(trainer.lora.arrays(), count_pairs(training, start.pairs() if start else ()))
         progress(seconds, "measuring on held-out answers")
         return Report(adapter, len(training), len(held_out), tally, trainer.accuracy(held_out))
 
@@ -140,7 +141,7 @@ def _train(
     progress: Progress,
 ) -> Tally:
     state, tally = work.load_state()
-    trainer.restore(state)
+    trainer.lora.restore(state)
     seconds = max(budget - work.writing_seconds, budget / 2)
     saved = tally.seconds
     while tally.seconds < seconds:
@@ -150,23 +151,7 @@ def _train(
         tally.masks += masks
         tally.seconds += time.monotonic() - began
         progress(budget - seconds + tally.seconds, f"training: step {tally.steps}, loss {loss:.2f}")
-        if tally.seconds >= min(saved + _SAVE_EVERY_SECONDS, seconds):
-            work.save_state(trainer.state(), tally)
+        if tally.seconds >= min(saved + SAVE_EVERY_SECONDS, seconds):
+            work.save_state(trainer.lora.state(), tally)
             saved = tally.seconds
     return tally
-
-
-def _best_device() -> tuple[torch.device, torch.dtype]:
-    """bf16 is several times faster where the hardware has it, and far slower where not."""
-    if torch.cuda.is_available():
-        fast = torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.device("cuda"), torch.bfloat16 if fast else torch.float32
-    fast = torch.cpu._is_avx512_bf16_supported()
-    return torch.device("cpu"), torch.bfloat16 if fast else torch.float32
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands every large tensor back to the kernel, and a step then faults it in again."""
-    if platform.libc_ver()[0] == "glibc":
-        for trim_or_mmap_threshold in (-1, -3):
-            ctypes.CDLL(None).mallopt(trim_or_mmap_threshold, 1 << 30)

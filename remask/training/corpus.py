@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -25,9 +25,10 @@ class Example(NamedTuple):
     answer: list[int]
 
 
-def count_pairs(examples: Sequence[Example]) -> np.ndarray:
+def count_pairs(examples: Sequence[Example], earlier: Iterable[Sequence[int]] = ()) -> np.ndarray:
     """Rows of (token, next token, count), for the commonest pairs in the answers."""
     counts = Counter(pair for example in examples for pair in pairwise(example.answer))
+    counts.update({(int(first), int(second)): int(count) for first, second, count in earlier})
     return np.array([(*pair, count) for pair, count in counts.most_common(_MOST_PAIRS)])
 
 

@@ -1,15 +1,15 @@
 """Optimises an adapter's weights, and measures them on answers that it has not seen."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from remask.runtimes.network import Network
 from remask.training import objective
 from remask.training.corpus import Example
-from remask_export.adapter import adapter_shapes
+from remask.training.lora import Lora
 
 _PEAK_RATE = 3e-3
 _WARM_UP_STEPS = 20
@@ -20,10 +20,13 @@ _BLOCKS_AN_EXAMPLE = 96
 class Trainer:
     def __init__(self, network: Network, rank: int, masks: int) -> None:
         self._network, self._masks = network, masks
-        self.adapter = {name: w.requires_grad_() for name, w in _new_adapter(network, rank).items()}
-        self._optimiser = torch.optim.AdamW(
-            self.adapter.values(), betas=(0.9, 0.98), weight_decay=0.01, fused=True
-        )
+        self.lora, self._rate = Lora(network, rank, has_mask=True), _PEAK_RATE
+        self.adapter = self.lora.weights
+
+    def start_from(self, weights: Mapping[str, np.ndarray]) -> None:
+        """With smaller steps, which keep more of what it knows."""
+        self.lora.restore({f"{name}/weight": torch.from_numpy(w) for name, w in weights.items()})
+        self._rate = _PEAK_RATE / 4
 
     def step(self, examples: Sequence[Example], step: int, done: float) -> tuple[float, int]:
         """Take step number `step`, `done` of the way through. Returns the loss and the masks."""
@@ -37,11 +40,7 @@ class Trainer:
             loss = objective.loss(guess, target, slots)
             (loss / (_EXAMPLES_A_STEP * _BLOCKS_AN_EXAMPLE)).backward()
             total, masks = total + loss.item(), masks + len(slots)
-        if torch.nn.utils.clip_grad_norm_(self.adapter.values(), 1.0).isfinite():
-            rate = _PEAK_RATE * min((step + 1) / _WARM_UP_STEPS, 1 - done)
-            self._optimiser.param_groups[0]["lr"] = rate
-            self._optimiser.step()
-        self._optimiser.zero_grad()
+        self.lora.step(self._rate * min((step + 1) / _WARM_UP_STEPS, 1 - done))
         return total / masks, masks
 
     @torch.no_grad()
@@ -56,28 +55,3 @@ class Trainer:
             right += slots[agree].bincount(minlength=self._masks).cpu()
             seen += slots.bincount(minlength=self._masks).cpu()
         return (right / seen.clamp(min=1)).tolist()
-
-    def state(self) -> dict[str, Tensor]:
-        state = {f"{name}/weight": weight.detach() for name, weight in self.adapter.items()}
-        for name, weight in self.adapter.items():
-            state |= {f"{name}/{key}": t for key, t in self._optimiser.state[weight].items()}
-        return state
-
-    def restore(self, state: dict[str, Tensor]) -> None:
-        for key, tensor in state.items():
-            name, _, part = key.partition("/")
-            if part == "weight":
-                self.adapter[name].data.copy_(tensor)
-            else:
-                self._optimiser.state[self.adapter[name]][part] = tensor.to(self._network.device)
-
-
-def _new_adapter(network: Network, rank: int) -> dict[str, Tensor]:
-    """An adapter that changes nothing yet, with the average token as its mask."""
-    generator = torch.Generator().manual_seed(0)
-    adapter = {}
-    for name, shape in adapter_shapes(network.architecture, rank).items():
-        noise = torch.randn(shape, generator=generator) / (3 * shape[-1]) ** 0.5
-        adapter[name] = (noise if name.endswith(".a") else torch.zeros(shape)).to(network.device)
-    adapter["mask_embedding"] = network.weights["embedding.weight"].float().mean(0)
-    return adapter

@@ -1,10 +1,13 @@
-"""What a run of `remask adapt` keeps on disk, so that it can go on after a kill."""
+"""What a training run keeps on disk, so that it can go on after a kill."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from filelock import FileLock, Timeout
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -12,6 +15,9 @@ from remask.training.corpus import Example
 from remask_export import ModelError
 from remask_export.files import read_json, replacing
 from remask_export.weights import open_safetensors
+
+WORK_FOLDER = "work"
+SAVE_EVERY_SECONDS = 60
 
 
 @dataclass
@@ -32,7 +38,7 @@ class Workspace:
         earlier = read_json(record, required=False) or identity
         if changed := [key for key in identity if earlier.get(key) != identity[key]]:
             raise ModelError(
-                f"{folder} holds a run with other {' and '.join(changed)}: "
+                f"{folder.parent} holds a run with other {' and '.join(changed)}: "
                 "remove it, or choose another folder with --output"
             )
         folder.mkdir(parents=True, exist_ok=True)
@@ -40,6 +46,16 @@ class Workspace:
         batches = [read_json(path) for path in sorted(folder.glob("answers-*.json"))]
         self.examples = [Example(*pair) for batch in batches for pair in batch["examples"]]
         self.writing_seconds: float = sum(batch["seconds"] for batch in batches)
+
+    @classmethod
+    @contextmanager
+    def claim(cls, output: Path, identity: dict[str, Any]) -> Iterator[Self]:
+        try:
+            lock = FileLock(output / WORK_FOLDER / "lock").acquire(blocking=False)
+        except Timeout:
+            raise ModelError(f"another run is writing to {output}") from None
+        with lock:
+            yield cls(output / WORK_FOLDER, identity)
 
     def add_examples(self, examples: list[Example], seconds: float) -> None:
         path = self._folder / f"answers-{len(self.examples):08d}.json"

@@ -3,7 +3,6 @@
 import sys
 
 import pytest
-import torch
 
 from remask.engine.setup import calibration, devices
 from remask.runtimes import device
@@ -46,11 +45,3 @@ def gpus(monkeypatch, tmp_path):
     monkeypatch.setattr(fake_tensorrt, "_built", [])
     monkeypatch.setenv("REMASK_HOME", str(tmp_path / "home"))
     return present
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)

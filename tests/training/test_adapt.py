@@ -19,14 +19,6 @@ from tests import tiny
 from tests.probe import cpu_runtime
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 def load_network(model):
     return Network.from_checkpoint(Checkpoint.open(model), torch.device("cpu"), torch.float32)
 
@@ -76,7 +68,7 @@ def test_training_improves_the_guesses_and_resumes_exactly(tiny_model):
 
     assert trainer.accuracy(held_out)[0] > before[0] + 0.15
     resumed = Trainer(network, rank=8, masks=2)
-    resumed.restore({name: tensor.clone() for name, tensor in trainer.state().items()})
+    resumed.lora.restore({name: tensor.clone() for name, tensor in trainer.lora.state().items()})
     for each in (trainer, resumed):
         each.step(training, 200, 0.5)
     torch.testing.assert_close(resumed.adapter, trainer.adapter)

@@ -1,0 +1,48 @@
+"""Writes a checkpoint again, with low-rank changes added to its matrices."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from remask_export.checkpoint import Checkpoint
+from remask_export.files import read_json, replacing
+from remask_export.recognition import FAMILY_KEY
+from remask_export.weights import open_safetensors, shard_names
+
+CONFIG_FILE = "config.json"
+
+_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "LICENSE*")
+
+
+def write_merged(checkpoint: Checkpoint, lora: Mapping[str, np.ndarray], folder: Path) -> None:
+    """In the same layout and types, a shard at a time. The config comes last, once it is whole.
+
+    `lora` has `layers.N.qkv.a` and `.b`, and so on: W += b a.
+    """
+    source, factors = checkpoint.weights.folder, {}
+    for module in {name.removesuffix(".a") for name in lora if name.endswith(".a")}:
+        for part, rows in checkpoint.weights.parts(f"{module}.weight").items():
+            factors[part] = lora[f"{module}.b"][rows], lora[f"{module}.a"]
+    for shard in shard_names(source):
+        with open_safetensors(source / shard) as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        for name in tensors.keys() & factors.keys():
+            changed = tensors[name].astype(np.float32) + np.matmul(*factors[name])
+            tensors[name] = changed.astype(tensors[name].dtype)
+        with replacing(folder / Path(shard).name) as partial:
+            save_file(tensors, partial, metadata={"format": "pt"})
+            partial.chmod(0o644)  # the library makes it private to its owner
+    for path in (path for pattern in _SMALL_FILES for path in source.glob(pattern)):
+        if path.name != CONFIG_FILE and path.is_file():
+            shutil.copyfile(path, folder / path.name)
+    if draft := checkpoint.draft_lora:
+        shutil.copytree(
+            draft, folder / draft.name, copy_function=shutil.copyfile, dirs_exist_ok=True
+        )
+    config = read_json(source / CONFIG_FILE) | {FAMILY_KEY: checkpoint.family.name}
+    with replacing(folder / CONFIG_FILE) as partial:
+        partial.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,86 @@
+"""Fine-tune a model on your own chats, with LoRA. Run it again to resume."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from remask.cli import display, options
+from remask.cli.adapt import add_training_flags, budget_progress, open_for_training
+from remask.models import OWN_ADAPTER, find_adapter
+from remask.text.codec import Codec
+from remask_export import Checkpoint, ModelError
+from remask_export.files import slug
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_training_flags(parser)
+    add, count = parser.add_argument, options.number(int, 1)
+    add(
+        "data",
+        type=Path,
+        metavar="DATA",
+        help="JSON Lines: `messages`, or `prompt` and `completion`",
+    )
+    add("-o", "--output", type=Path, metavar="FOLDER", help="default: ./MODEL-DATA")
+    add("--validation", type=Path, metavar="FILE", help="default: a tenth of DATA")
+    add("--raw", action="store_true", help="put no chat template around a `prompt`")
+    add("--epochs", type=count, default=3, metavar="N", help="default: %(default)s")
+    add("--batch-size", type=count, default=8, metavar="N", help="default: %(default)s")
+    add("--learning-rate", type=options.number(float, 1e-9, 1), help="default: 0.6 / hidden size")
+    add("--max-length", type=count, default=2048, metavar="TOKENS", help="default: %(default)s")
+    add(
+        "--denoiser-minutes",
+        type=options.number(float, 0),
+        default=10,
+        metavar="MINUTES",
+        help="for an adapted model: the budget for its adapter, afterwards (default: %(default)s)",
+    )
+    options.add_family_flag(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if not arguments.data.exists():
+        raise ModelError(f"there is no file {arguments.data}")
+    checkpoint = open_for_training(arguments, family=arguments.family)
+    from remask.training.adapt import adapt
+    from remask.training.dataset import read_dataset
+    from remask.training.finetune import Schedule, finetune, hold_out
+
+    codec = Codec(checkpoint.vocabulary)
+    longest = min(arguments.max_length, checkpoint.architecture.max_positions)
+    rows = read_dataset(arguments.data, codec, longest, arguments.raw)
+    if arguments.validation:
+        others = read_dataset(arguments.validation, codec, longest, arguments.raw)
+        training, validation = ([e for row in each for e in row] for each in (rows, others))
+    else:
+        training, validation = hold_out(rows)
+    folder = arguments.output or Path(f"{slug(checkpoint.origin.model)}-{arguments.data.stem}")
+    print(f"Training on {len(training)} answers, and validating on {len(validation)}, in {folder}")
+    schedule = Schedule(
+        arguments.epochs, arguments.batch_size, arguments.rank, arguments.learning_rate
+    )
+    with display.progress() as show:
+
+        def report(step: int, steps: int, loss: float) -> None:
+            show(step, steps, f"step {step} of {steps}, loss {loss:.3f}")
+
+        finetune(checkpoint, training, validation, folder, schedule, report)
+
+    if start := find_adapter(checkpoint.origin):
+        print("Fitting the adapter to the new weights", flush=True)
+        seconds, prompts = (
+            60 * arguments.denoiser_minutes,
+            [e.prompt for e in training + validation],
+        )
+        with budget_progress(seconds) as progress:
+            fitted = adapt(
+                Checkpoint.open(folder),
+                folder / OWN_ADAPTER,
+                seconds=seconds,
+                encoded=prompts,
+                start=start,
+                progress=progress,
+            )
+        if fitted.accuracy:
+            print("Its masks are right:", ", ".join(f"{share:.0%}" for share in fitted.accuracy))
+    print(f"Serve it with: remask serve {shlex.quote(str(folder))}")

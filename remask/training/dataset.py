@@ -1,0 +1,66 @@
+"""Reads fine-tuning data into prompts as the server would write them, and their answers."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from remask.tasks.tools import present
+from remask.text.codec import Codec
+from remask.text.prompt_file import Row, read_rows
+from remask.training.corpus import Example
+from remask_client import InvalidRequest
+from remask_client.chat import Message, Tool, read_messages, read_tools
+from remask_client.values import read_text
+
+_FAULTS_SHOWN = 20
+
+
+def read_dataset(path: Path, codec: Codec, longest: int, raw: bool) -> list[list[Example]]:
+    """For each row, an example of each of its answers. Bad rows are all named at once."""
+    rows, faults = [], []
+    for row in read_rows(path):
+        try:
+            rows.append(examples := list(_examples(row, codec, raw)))
+            if not examples:
+                raise InvalidRequest("there is no assistant message to learn from")
+            if (length := max(len(each.prompt + each.answer) for each in examples)) > longest:
+                raise InvalidRequest(f"it has {length} tokens, over {longest} (see --max-length)")
+        except InvalidRequest as error:
+            faults.append(f"\n  line {row.line}: {error}")
+    if faults:
+        shown = "".join(faults[:_FAULTS_SHOWN]) + "\n  ..." * bool(faults[_FAULTS_SHOWN:])
+        raise InvalidRequest(f"{path} has bad rows ({len(faults)}):{shown}")
+    return rows
+
+
+def _examples(row: Row, codec: Codec, raw: bool) -> Iterator[Example]:
+    fields: dict[str, Any] = row.value if isinstance(row.value, dict) else {}
+    if row.fault or not ("messages" in fields or fields.keys() >= {"prompt", "completion"}):
+        raise InvalidRequest(row.fault or 'expected "messages", or "prompt" and "completion"')
+    given = fields.get("messages")
+    if isinstance(fields.get("prompt"), list) and isinstance(fields.get("completion"), list):
+        given = fields["prompt"] + fields["completion"]
+    elif given is None:
+        prompt, answer = (read_text(key, fields.get(key)) for key in ("prompt", "completion"))
+        if not (prompt and answer):
+            raise InvalidRequest("the prompt or the completion is empty")
+        if raw or not codec.can_chat:
+            yield Example(codec.encode(prompt), [*codec.encode_literal(answer), codec.end_of_turn])
+            return
+        given = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+    messages, tools = read_messages(given), read_tools(fields.get("tools") or ())
+    for at, message in enumerate(messages):
+        if at and message["role"] == "assistant" and given[at].get("weight") != 0:
+            yield _turn(codec, messages[:at], list(tools), message)
+
+
+def _turn(codec: Codec, before: list[Message], tools: list[Tool], answer: Message) -> Example:
+    shown, form, variables = present(codec, before, tools)
+    prompt, ids = codec.encode_chat(shown, **variables), codec.encode_literal(answer["content"])
+    if functions := [call["function"] for call in answer.get("tool_calls", ())]:
+        ids += codec.encode_suffix(form.write([(f["name"], f["arguments"]) for f in functions]))
+    if not ids:
+        raise InvalidRequest(f"messages[{len(before)}] is an empty answer")
+    if (marks := codec.think_ids) and codec.thinking_state(prompt) and marks[1] not in ids:
+        ids.insert(0, marks[1])  # the template has opened a thought, and the data has none
+    return Example(prompt, [*ids, codec.end_of_turn])

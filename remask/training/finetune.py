@@ -1,0 +1,144 @@
+"""`remask finetune`: trains low-rank weights on a user's examples, and merges them in."""
+
+import hashlib
+import logging
+import math
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+
+from remask.runtimes.network import Network
+from remask.training import lessons
+from remask.training.corpus import Example
+from remask.training.hardware import load_for_training
+from remask.training.lora import Lora
+from remask.training.workspace import SAVE_EVERY_SECONDS, WORK_FOLDER, Workspace
+from remask_client import InvalidRequest
+from remask_export import Checkpoint, ModelError
+from remask_export.merging import CONFIG_FILE, write_merged
+
+log = logging.getLogger(__name__)
+
+_HOLD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 200
+_WARM_UP_SHARE = 0.05
+_INPUTS_AT_ONCE = 2048  # padding included: a step takes as many passes as this needs
+_RATE_TIMES_WIDTH = 0.6  # wider models want smaller steps
+
+# Takes the steps taken, the steps in all, and the last one's loss.
+Progress = Callable[[int, int, float], None]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    epochs: int = 3
+    batch_size: int = 8
+    rank: int = 16
+    learning_rate: float | None = None
+
+
+def hold_out(rows: Sequence[list[Example]]) -> tuple[list[Example], list[Example]]:
+    """Training and validation examples. The turns of one chat stay together."""
+    if len(rows) < 2:
+        raise InvalidRequest("give at least two rows: one is held out for the validation loss")
+    shuffled = random.Random(0).sample(rows, len(rows))
+    count = min(math.ceil(_HOLD_OUT_SHARE * len(rows)), _MOST_HELD_OUT)
+    training, held_out = (
+        [e for row in part for e in row] for part in (shuffled[count:], shuffled[:count])
+    )
+    return training, held_out
+
+
+def finetune(
+    checkpoint: Checkpoint,
+    training: Sequence[Example],
+    validation: Sequence[Example],
+    folder: Path,
+    schedule: Schedule,
+    progress: Progress = lambda step, steps, loss: None,
+) -> None:
+    """Write a checkpoint to `folder`, going on from any earlier run there."""
+    if folder.exists() and any(folder.iterdir()) and not (folder / WORK_FOLDER).is_dir():
+        raise ModelError(f"{folder} holds other files: choose another folder with --output")
+    data = hashlib.sha256(repr(training).encode()).hexdigest()
+    identity = {"weights": checkpoint.origin.fingerprint, "data": data, **asdict(schedule)}
+    with Workspace.claim(folder, identity) as work:
+        if (folder / CONFIG_FILE).exists():
+            log.info("The backbone has been trained already")
+            return
+        pupil = _Pupil(checkpoint, schedule)
+        _train(pupil, training, validation, work, schedule, progress)
+        write_merged(checkpoint, pupil.lora.arrays(), folder)
+
+
+class _Pupil:
+    def __init__(self, checkpoint: Checkpoint, schedule: Schedule) -> None:
+        self._network: Network = load_for_training(checkpoint)
+        self._decoding = checkpoint.decoding
+        self.lora = Lora(self._network, schedule.rank, has_mask=False)
+        self.rate = schedule.learning_rate or _RATE_TIMES_WIDTH / checkpoint.architecture.hidden
+
+    def loss(self, examples: Sequence[Example], seed: int) -> float:
+        """The mean for a token. Its gradient is gathered, unless that is turned off."""
+        chance = random.Random(seed)
+        laid = [lessons.lay_out(example, self._decoding, chance) for example in examples]
+        weight, mean = sum(target.weight for each in laid for target in each.targets), 0.0
+        for group in _groups(laid):
+            part = lessons.loss(self._network, self.lora.weights, group) / weight
+            if part.requires_grad:
+                part.backward()
+            mean += part.item()
+        return mean
+
+
+def _train(
+    pupil: _Pupil,
+    training: Sequence[Example],
+    validation: Sequence[Example],
+    work: Workspace,
+    schedule: Schedule,
+    progress: Progress,
+) -> None:
+    state, tally = work.load_state()
+    pupil.lora.restore(state)
+    an_epoch = math.ceil(len(training) / schedule.batch_size)
+    steps, saved, order = an_epoch * schedule.epochs, time.monotonic(), list[Example]()
+
+    def validate() -> None:
+        with torch.no_grad():
+            loss = pupil.loss(validation, seed=-1)
+        log.info("Validation loss at step %d of %d: %.3f", tally.steps, steps, loss)
+
+    validate()
+    while tally.steps < steps:
+        epoch, index = divmod(tally.steps, an_epoch)
+        if not (index and order):
+            order = random.Random(epoch).sample(training, len(training))
+        loss = pupil.loss(order[index * schedule.batch_size :][: schedule.batch_size], tally.steps)
+        if not math.isfinite(loss):
+            raise ModelError("the loss is no longer finite: try a lower --learning-rate")
+        warmth = (tally.steps + 1) / (_WARM_UP_SHARE * steps)
+        pupil.lora.step(pupil.rate * min(warmth, 1 - tally.steps / steps))
+        tally.steps += 1
+        ends_epoch = index + 1 == an_epoch
+        if ends_epoch or time.monotonic() - saved > SAVE_EVERY_SECONDS:
+            work.save_state(pupil.lora.state(), tally)
+            saved = time.monotonic()
+        progress(tally.steps, steps, loss)
+        if ends_epoch:
+            validate()
+
+
+def _groups(laid: Sequence[lessons.Lesson]) -> Iterator[list[lessons.Lesson]]:
+    """Of similar lengths, so that little is padding."""
+    group: list[lessons.Lesson] = []
+    for lesson in sorted(laid, key=lambda lesson: len(lesson.ids)):
+        width = len(lesson.ids)
+        if group and (width * (len(group) + 1) > _INPUTS_AT_ONCE or width > 32 + len(group[0].ids)):
+            yield group
+            group = []
+        group.append(lesson)
+    yield group
