@@ -6,7 +6,19 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from remask.cli import adapt, batch, build, chat, doctor, export, gateway, generate, serve
+from remask.cli import (
+    adapt,
+    batch,
+    build,
+    chat,
+    doctor,
+    evaluate,
+    export,
+    finetune,
+    gateway,
+    generate,
+    serve,
+)
 from remask.logs import show_our_log
 from remask.serving.installation import ServerError
 from remask_client import RemaskError
@@ -21,6 +33,8 @@ _COMMANDS = {
     "export": export,
     "build": build,
     "adapt": adapt,
+    "finetune": finetune,
+    "eval": evaluate,
     "doctor": doctor,
 }
 

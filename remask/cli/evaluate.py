@@ -1,0 +1,139 @@
+"""Measure accuracy against speed, in this process or on any OpenAI-compatible server."""
+
+import argparse
+import asyncio
+import json
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from remask.cli import display, options
+from remask.engine import Engine
+from remask.evaluation import synthetic, tasks
+from remask.evaluation.answers import MATCHES
+from remask.evaluation.problems import Problem, Task
+from remask_client import InvalidRequest
+
+if TYPE_CHECKING:
+    from remask.evaluation.report import Result
+    from remask.evaluation.targets import Target
+
+_TASKS = (*tasks.WITH_DATA, "needle", "repeatability")
+_COUNT = options.number(int, 1)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("tasks", nargs="+", metavar="TASK[=FILE]", help=f"{', '.join(_TASKS)}; with its data")
+    add("--data", type=Path, metavar="FILE", help="the data of tasks that name no file")
+    add("--limit", type=_COUNT, metavar="N", help="problems of each task, spread over its file")
+    add("--run-code", action="store_true", help="let the model's programs run on this machine")
+    add("--match", choices=MATCHES, default=MATCHES[0], help="for custom (default: %(default)s)")
+    add("--lengths", type=_listed(_COUNT), default=[1024, 2048], help="the needle's, in tokens")
+    add("-o", "--output", type=Path, default="remask-eval", help="default: ./%(default)s")
+    add("--model", help=f"{options.MODEL_HELP}; with --url, the server's id for it")
+    add("--url", help="a base URL, such as http://127.0.0.1:8080/v1")
+    add("--api-key", metavar="KEY", help="for --url (default: REMASK_API_KEY)")
+    add("--concurrency", type=_COUNT, default=1, metavar="N", help="default: %(default)s")
+    add("--max-tokens", type=_COUNT, metavar="N", help="default: each task's own")
+    add = parser.add_argument_group("sweep", "Each takes a list, parted by commas.").add_argument
+    add("--strategies", type=_listed(str), default=[], help="default: the model's own")
+    add("--thresholds", type=_listed(options.number(float, 0, 1)), default=[])
+    add("--steps", type=_listed(_COUNT), default=[], help="passes for a block")
+    options.add_bundle_flags(parser)
+    options.add_engine_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from remask.evaluation import report  # on use, since these would slow every command
+    from remask.evaluation.targets import Local, Remote
+
+    loaded = [task for given in arguments.tasks if (task := _load(given, arguments))]
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        target: Target
+        if arguments.url:
+            key = arguments.api_key or os.environ.get("REMASK_API_KEY")
+            options.refuse_loading_flags(arguments)
+            target = Remote(arguments.url, arguments.model, key)
+        else:
+            target = Local(stack.enter_context(Engine.load(arguments.model, **_loading(arguments))))
+        results = asyncio.run(_sweep(target, loaded, arguments))
+
+    print(report.table(results))
+    for result in (result for result in results if result.refusals):
+        count, first = len(result.refusals), result.refusals[0]
+        print(f"{result.task}, {result.label}: {count} refused, and counted as wrong ({first})")
+    text = json.dumps([asdict(result) for result in results], indent=2)
+    (arguments.output / "results.json").write_text(text + "\n", encoding="utf-8")
+    if all(len(result.refusals) == result.count for result in results):
+        raise InvalidRequest("every request was refused")
+    try:
+        report.plot(results, arguments.output / "results.png")
+    except ImportError:
+        print("No plot: that needs matplotlib, which comes with the `eval` extra")
+    print(f"The results and every answer are in {arguments.output}")
+
+
+def _load(given: str, arguments: argparse.Namespace) -> Task | None:
+    """All but the needle, whose size the target must measure."""
+    name, _, file = given.partition("=")
+    if name not in _TASKS or (file and name not in tasks.WITH_DATA):
+        raise InvalidRequest(f"there is no task {given}: use {', '.join(_TASKS)}")
+    if name in tasks.WITH_DATA:
+        path = Path(file).expanduser() if file else arguments.data
+        return tasks.load(name, path, arguments.limit, arguments.match, arguments.run_code)
+    return synthetic.repeatability() if name == "repeatability" else None
+
+
+def _loading(arguments: argparse.Namespace) -> dict[str, Any]:
+    """No prefix cache, or each setting would be faster for those before it."""
+    usual: dict[str, Any] = {"prefix_cache_mb": 0, "max_wait": 86400}
+    if "needle" in arguments.tasks and max(arguments.lengths) > 2048:
+        usual["max_context"] = max(arguments.lengths)
+    return usual | options.loading_options(arguments)
+
+
+async def _sweep(
+    target: "Target", loaded: list[Task], arguments: argparse.Namespace
+) -> list["Result"]:
+    from remask.evaluation import sweep
+
+    async def count(problem: Problem) -> int:
+        answer = await target.ask(problem.route, problem.body | {"max_tokens": 1})
+        return answer.prompt_tokens or len(str(problem.body["messages"])) // 4
+
+    journal, results = sweep.Journal(arguments.output / "answers.jsonl"), []
+    settings = sweep.settings_of(arguments.strategies, arguments.thresholds, arguments.steps)
+    shared = {"max_tokens": arguments.max_tokens} if arguments.max_tokens else {}
+    try:
+        await target.open()
+        for length in arguments.lengths if "needle" in arguments.tasks else ():
+            loaded.append(
+                await synthetic.needle(length, arguments.limit or synthetic.DEPTHS, count)
+            )
+        runs = [(task, setting) for task in loaded for setting in settings]
+        with display.progress() as show:
+            for number, (task, setting) in enumerate(runs):
+                title, size = f"run {number + 1} of {len(runs)}, {task.name}", len(task.problems)
+
+                def tell(done: int, title: str = title, size: int = size) -> None:
+                    show(done, size, f"{title}: {done} of {size}")
+
+                at_once = arguments.concurrency
+                results.append(
+                    await sweep.run(target, task, setting, shared, at_once, journal, tell)
+                )
+    finally:
+        await target.close()
+    return results
+
+
+def _listed(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    def list_(text: str) -> list[Any]:
+        return [convert(each.strip()) for each in text.split(",")]
+
+    return list_

@@ -1,0 +1,67 @@
+"""Problems with a known answer: GSM8K's, and the user's own."""
+
+import re
+from decimal import Decimal
+from typing import Any
+
+from remask.evaluation.problems import CHAT, Problem, chat
+from remask.text.prompt_file import Row, as_messages
+from remask_client import InvalidRequest
+from remask_client.chat import read_content
+from remask_client.values import read_text
+
+MATCHES = ("contains", "exact", "number")
+
+_NUMBER = r"(?:(?<![\w)])-\$?)?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)"
+_ANNOUNCED = rf"(?:####|\\boxed\{{|answer is:?)[\s*$\\]*({_NUMBER})"
+_ASK = 'Work it out step by step, and end with "The answer is" and the number.'
+
+
+def final_number(text: str) -> Decimal | None:
+    """The last one that is announced as the answer, or else the last of all."""
+    found = re.findall(_ANNOUNCED, text, re.IGNORECASE) or re.findall(_NUMBER, text)
+    return Decimal(re.sub("[,$]", "", found[-1])) if found else None
+
+
+def gsm8k(row: Row) -> Problem:
+    question, answer = (read_text(key, row.value.get(key)) for key in ("question", "answer"))
+    right = _required_number(answer)
+    return chat(f"{question}\n\n{_ASK}", lambda text: final_number(text) == right, max_tokens=320)
+
+
+def own(row: Row, match: str) -> Problem:
+    """The answer may be a list of right ones, or a chat's closing message."""
+    fields, messages = row.value, as_messages(row)
+    given: Any = next(
+        (fields[k] for k in ("answer", "completion", "expected") if k in fields), None
+    )
+    if given is None and len(fields.get("messages", ())) > len(messages):
+        given = read_content("the answer", fields["messages"][-1].get("content"))
+    rights = given if isinstance(given, list) else [given]
+    if not rights or not all(isinstance(r, str | int | float) and str(r).strip() for r in rights):
+        raise InvalidRequest('expected an "answer": a text, a number, or a list of them')
+    wanted = [_required_number(str(r)) if match == "number" else _plain(str(r)) for r in rights]
+
+    def judge(text: str) -> bool:
+        if match == "contains":
+            return any(_contains(_plain(text), str(each)) for each in wanted)
+        return (final_number(text) if match == "number" else _plain(text)) in wanted
+
+    return Problem(CHAT, {"messages": messages, "max_tokens": 256}, judge)
+
+
+def _required_number(answer: str) -> Decimal:
+    if (number := final_number(answer)) is None:
+        raise InvalidRequest("the answer has no number")
+    return number
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split()).removesuffix(".")
+
+
+def _contains(text: str, part: str) -> bool:
+    """Not inside a longer word or number. Scripts without spaces have no such edges."""
+    before = r"(?<![a-z\d])(?<!\d[.,])" if re.match(r"[a-z\d]", part) else ""
+    after = r"(?![a-z\d]|[.,]\d)" if re.search(r"[a-z\d]$", part) else ""
+    return bool(re.search(before + re.escape(part) + after, text))

@@ -1,0 +1,101 @@
+import os
+from decimal import Decimal
+from pathlib import Path
+
+import psutil
+import pytest
+from scipy.stats import binomtest
+
+from remask.evaluation import answers, programs
+from remask.evaluation.report import wilson
+from remask.evaluation.sandbox import passes
+from remask.evaluation.sweep import settings_of
+from remask.text.prompt_file import Row, read_rows
+from tests.servers import is_gone, wait_until
+
+DOUBLE = {
+    "prompt": 'import math\n\n\ndef double(x):\n    """Twice x."""\n',
+    "entry_point": "double",
+    "test": "def check(f):\n    assert f(2) == 4\n    assert f(3) == 6",
+}
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ("So 3 + 4 = 7.", "7"),
+        ("The answer is $1,250.50. That took 3 steps.", "1250.5"),
+        ("It is \\boxed{-12} after 5 days", "-12"),
+        ("10-3", "3"),
+        ("Work: 5\n#### 18.00", "18"),
+        ("1, 2, 3", "3"),
+    ],
+)
+def test_the_final_number(text, number):
+    assert answers.final_number(text) == Decimal(number)
+
+
+@pytest.mark.parametrize(
+    ("match", "answer", "right", "wrong"),
+    [
+        ("contains", "Paris", "It is  PARIS.", "Parisian"),
+        ("contains", 4, "It is 4.", "14, 4.5 or 0.4"),
+        ("contains", ["北京", "Peking"], "首都是北京。", "南京"),
+        ("exact", "a b", " A  b.\n", "so a b"),
+        ("number", "1000", "First 5, then 1,000.0", "1000, no: 5"),
+    ],
+)
+def test_a_users_answers(match, answer, right, wrong):
+    judge = answers.own(Row(1, {"prompt": "?", "answer": answer}), match).judge
+    assert (judge(right), judge(wrong), judge("")) == (True, False, False)
+
+
+def test_programs_are_judged_by_their_tests():
+    completion, instructed = (
+        f(Row(1, DOUBLE)).judge for f in (programs.completion, programs.instructed)
+    )
+    infill = programs.infill(Row(1, DOUBLE | {"suffix": "    return y\n"})).judge
+    assert completion("    # easy\n\n    return 2 * x\n\nThat is all.")
+    assert instructed(
+        "```\npip install\n```\n```python\ndef double(x):\n    return x + x\n```\nDone."
+    )
+    assert instructed("    return math.prod([2, x])")
+    assert infill("\n    y = 2 * x\n    y = 0\n")
+    for wrong in ("", "    return x * x", "    exit(0)", "    import os; os._exit(0)"):
+        assert not (completion(wrong) or instructed(wrong) or infill(wrong))
+
+
+def test_a_program_is_held_to_its_limits_and_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("SECRET", "1")
+    assert passes("import os; assert 'SECRET' not in os.environ; print('x' * 10**7)")
+    assert not passes("x = bytearray(2 << 30)")
+    assert not passes("input()")
+    child = "subprocess.Popen(['/bin/sleep', '99']).pid"
+    child = f"open({str(tmp_path / 'pid')!r}, 'w').write(str({child}))"
+    assert not passes(f"import subprocess, time\n{child}\ntime.sleep(99)", seconds=2)
+    pid = int((tmp_path / "pid").read_text())
+    wait_until(lambda: not psutil.pid_exists(pid) or is_gone(psutil.Process(pid)), 5)
+
+
+@pytest.mark.skipif("REMASK_TEST_HUMANEVAL" not in os.environ, reason="it names HumanEval's file")
+def test_humanevals_own_solutions_all_pass_and_empty_ones_none():
+    rows = read_rows(Path(os.environ["REMASK_TEST_HUMANEVAL"]))
+    for convert in (programs.completion, programs.instructed):
+        assert sum(convert(row).judge(row.value["canonical_solution"]) for row in rows) == 164
+        assert sum(convert(row).judge("") for row in rows) == 0
+
+
+@pytest.mark.parametrize(("right", "count"), [(0, 10), (3, 164), (50, 100), (5, 5)])
+def test_the_interval_is_wilsons(right, count):
+    expected = binomtest(right, count).proportion_ci(method="wilson")
+    assert wilson(right, count) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_sweep_varies_only_what_a_strategy_has():
+    assert settings_of([], [], []) == [{}]
+    assert [list(each.values()) for each in settings_of(["autoregressive"], [0.5, 0.9], [4])] == [
+        ["autoregressive"],
+        ["threshold", 0.5],
+        ["threshold", 0.9],
+        ["low_confidence", 4],
+    ]
