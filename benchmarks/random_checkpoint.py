@@ -64,6 +64,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 1,
         "head_dim": 16,
         "vocab_size": 256,
+        "max_position_embeddings": 262144,
     },
 }
 

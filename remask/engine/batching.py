@@ -7,6 +7,8 @@ import numpy as np
 from remask.decoding.passes import Pass
 from remask.runtimes.base import NARROW, Batch, Extent
 
+_FAR = 4096
+
 
 def group_rows(
     passes: Mapping[int, Pass], cost: Callable[[int], float], extent: Extent
@@ -19,6 +21,7 @@ def group_rows(
             count, joined = len(groups[-1]), max(width, len(new))
             # Padding is written to the cache too, so it must fit in every row.
             fits = max(start, new.start) + joined <= extent.capacity and joined <= NARROW
+            fits &= abs(new.start - start) <= _FAR  # every row attends as far as the longest
             padded = (count + 1) * joined
             is_cheaper = cost(padded) <= cost(count * width) + cost(len(new))
             if fits and padded <= extent.positions and is_cheaper:

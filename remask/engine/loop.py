@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Collection, Mapping
 
-from remask.decoding.passes import Backlog, Offer, Pass
+from remask.decoding.passes import WIDEST_DRAFT, Backlog, Offer, Pass
 from remask.engine.admission import Admission
 from remask.engine.batching import group_rows, pack
 from remask.engine.costs import Costs
@@ -14,6 +14,8 @@ from remask.runtimes.base import Runtime
 from remask_client import InternalError, Unavailable
 
 log = logging.getLogger(__name__)
+
+_CHUNKS_A_SPAN = 16  # after each span of context, a prompt's chunks get smaller
 
 
 class Loop:
@@ -67,10 +69,13 @@ class Loop:
 
     def _grant_prefill(self, jobs: Collection[Job], others_run: bool) -> int:
         """Share a step's prompt tokens, shortest first. Running streams wait for just one chunk."""
-        budget = left = self._costs.prefill_chunk if others_run else self._runtime.extent.positions
-        for job in sorted(jobs, key=lambda job: len(job.canvas.uncached)):
+        positions = self._runtime.extent.positions
+        budget = left = self._costs.prefill_chunk if others_run else positions
+        for job in sorted(jobs, key=lambda job: len(job.canvas.tokens) - job.canvas.cached):
             if left and isinstance(job.wants, Backlog):
-                allowed = min(left, job.wants.tokens)
+                # Attention's time and memory go by the chunk times the context.
+                shrunk = budget // (1 + job.canvas.cached // (_CHUNKS_A_SPAN * positions))
+                allowed = min(left, job.wants.tokens, max(shrunk, WIDEST_DRAFT))
                 left -= allowed
                 job.advance(allowed)
         return budget - left
