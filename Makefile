@@ -2,7 +2,7 @@
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test lint install load image deploy-tools pin accept-gpu
+.PHONY: run test lint install load image deploy-tools peers pin accept-gpu
 
 run: .venv/.serving
 	@exec $(BIN)/remask serve --sample $(ARGS)
@@ -39,6 +39,10 @@ deploy-tools: .tools/deploy/bin/helm
 	micromamba create -q -y -p $(CURDIR)/.tools/deploy --override-channels -c conda-forge \
 		kubernetes-helm kubernetes-client kubernetes-server etcd docker-compose prometheus openssl
 
+# llama.cpp, compiled for this machine, for benchmarks/peers.py.
+peers: .venv/.everything
+	CMAKE_ARGS=-DGGML_NATIVE=ON $(PIP) --no-binary llama-cpp-python llama-cpp-python==0.3.38 gguf
+
 # For the owner of a GPU: parity, FP8's quality and speed, on a real checkpoint.
 MODEL ?= nvidia/Nemotron-Labs-Diffusion-8B
 accept-gpu: .venv/.everything
@@ -54,7 +58,7 @@ accept-gpu: .venv/.everything
 
 # Records the versions that are installed now.
 pin:
-	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
+	$(BIN)/python -m pip freeze --exclude-editable --exclude llama_cpp_python | sed 's/+cpu$$//' > constraints.txt
 
 $(BIN)/python:
 	@python=$$(sh scripts/find-python.sh) && echo "Making .venv with $$python" && \

@@ -22,6 +22,9 @@ ENTRYPOINT ["/opt/nvidia/nvidia_entrypoint.sh", "remask"]
 CMD ["serve", "--host=0.0.0.0"]
 
 FROM python AS cpu
+# The kernels are compiled at the first start, for the processor that the container then has.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
 RUN --mount=target=/source sh /source/build/install.sh cpu /opt/remask
 RUN useradd --uid 10001 --user-group --home-dir /data --create-home remask
 ENV PATH=/opt/remask/bin:$PATH HOME=/data

@@ -9,6 +9,7 @@ from pathlib import Path
 from remask.engine.setup.devices import open_device, require
 from remask.runtimes.gpus import Gpu, find_gpus
 from remask.runtimes.machine import usable_cores, usable_memory
+from remask.runtimes.native.library import load_library
 from remask.serving.installation import ServerError, find_triton
 from remask_export import ModelError
 from remask_export.files import home
@@ -33,9 +34,17 @@ def run(arguments: argparse.Namespace) -> None:
         **{f"GPU {gpu.number}": _describe(gpu) for gpu in gpus},
     }
     if not gpus:
-        facts["First choice"] = "onnxruntime in fp32 on the CPU"
+        facts["First choice"] = _cpu_choice()
     for name, fact in facts.items():
         print(f"{name:<16} {fact}")
+
+
+def _cpu_choice() -> str:
+    try:
+        load_library()
+    except ModelError as error:
+        return f"onnxruntime in fp32 on the CPU. Our own kernels would be faster, but {error}"
+    return "native in fp32 on the CPU"
 
 
 def _version(package: str) -> str:

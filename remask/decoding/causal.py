@@ -38,13 +38,16 @@ def self_speculation(
     yield from prefill(canvas, sampler)
     most = (width or WIDEST_DRAFT) - 1
     hints: list[Hint] = []
+    count, usual = most, float(most)  # the positions granted: last time, and of late
     while not canvas.finished:
-        longest = min(most, canvas.room - 1)
+        longest = min(most, canvas.room - 1, 1 + 3 * count)  # to propose a guess takes time too
         proposed = guesser.propose(canvas.tokens, hints, canvas.expect(longest), longest)
         guesses, allowed = canvas.vet([guess.token for guess in proposed])
         odds = [guess.odds for guess in proposed[: len(guesses)]]
-        additions = rank_additions(odds, guesser.mask_odds(), most, canvas.room)
-        count = most if width else (yield Offer([addition.gain for addition in additions]))
+        additions = rank_additions(odds, guesser.mask_odds(), most, canvas.room, usual)
+        leading = [*(addition.mask_after is None for addition in additions), False].index(False)
+        count = most if width else (yield Offer([addition.gain for addition in additions], leading))
+        usual += (count - usual) / 2
         masks = lay_out(additions[:count])
         guesses = guesses[: len(masks) - 1]
 

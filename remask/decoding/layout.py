@@ -8,6 +8,7 @@ from typing import NamedTuple
 # A mask wins less than its guess's odds: that guess needs a position in the next pass too,
 # and a copied guess might have done as well.
 _MASK_DISCOUNT = 0.85
+_ROOMY = 4  # positions in a pass
 _NEGLIGIBLE = 0.01
 
 
@@ -17,15 +18,17 @@ class Addition(NamedTuple):
 
 
 def rank_additions(
-    guess_odds: Sequence[float], mask_odds: Sequence[float], most: int, room: int
+    guess_odds: Sequence[float], mask_odds: Sequence[float], most: int, room: int, usual: float
 ) -> list[Addition]:
     """Up to `most` additions to a pass of one token, when `room` tokens may still settle.
 
     A guess wins a token if it and all before it are right. Masks pay in the next pass, and only
-    those that follow the last right guess.
+    those that follow the last right guess. That needs a pass with positions to spare: `usual` is
+    how many it is likely to have.
     """
     reach = [1.0, *accumulate(guess_odds, mul)]
-    worth = [_MASK_DISCOUNT * odds for odds in accumulate(mask_odds, mul)]
+    discount = _MASK_DISCOUNT * min((1 + usual) / _ROOMY, 1)
+    worth = [discount * odds for odds in accumulate(mask_odds, mul)]
     masks = [0]
     additions: list[Addition] = []
     while len(additions) < most:

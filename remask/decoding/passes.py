@@ -44,6 +44,7 @@ class Offer:
     """The tokens that each further position is expected to win. Answer: how many to use."""
 
     gains: Sequence[float]
+    guesses: int = 0  # of them, before the first mask
 
 
 @dataclass(slots=True)

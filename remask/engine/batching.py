@@ -24,7 +24,11 @@ def group_rows(
             fits &= abs(new.start - start) <= _FAR  # every row attends as far as the longest
             padded = (count + 1) * joined
             is_cheaper = cost(padded) <= cost(count * width) + cost(len(new))
-            if fits and padded <= extent.positions and is_cheaper:
+            if extent.skips_padding:
+                joins = sum(len(passes[n]) for n in (*groups[-1], row)) <= extent.positions
+            else:
+                joins = fits and padded <= extent.positions and is_cheaper
+            if joins:
                 groups[-1] = range(groups[-1].start, row + 1)
                 width, start = joined, max(start, new.start)
                 continue
@@ -49,5 +53,5 @@ def pack(first_row: int, passes: Sequence[Pass]) -> Batch:
         pattern[row, own, own] = one.pattern
         read += (row * width + index for index in one.read)
     starts = np.array([one.start for one in passes], np.int64)
-    reads = np.array(read, np.int64)
-    return Batch(first_row, ids, positions, starts, pattern, is_mask, gate, reads)
+    reads, lengths = np.array(read, np.int64), np.array(list(map(len, passes)), np.int64)
+    return Batch(first_row, ids, positions, starts, pattern, is_mask, gate, reads, lengths)

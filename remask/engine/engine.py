@@ -18,7 +18,7 @@ from remask.engine.loop import Loop
 from remask.engine.mailbox import Mailbox
 from remask.engine.prefixes import PrefixStore
 from remask.engine.rows import Rows
-from remask.runtimes.base import Runtime
+from remask.runtimes.base import NARROW, Runtime
 from remask.tasks import Model, lay_canvas
 from remask.text.codec import Codec
 from remask_client import Reply, Request, Update
@@ -37,7 +37,7 @@ class Engine:
         widest = extent.widest if self._model.sees_ahead else extent.positions
         self._slowest_step = extent.rows * costs.of(widest)
         self._lore = Lore(Pairs(bundle.pairs()), Odds())
-        bytes_a_token = runtime.save(0, 1).nbytes
+        bytes_a_token = runtime.save(0, NARROW).nbytes // NARROW
         prefixes = PrefixStore(runtime, limits.prefix_cache_mb * 2**20, bytes_a_token)
         self._admission = Admission(costs, runtime.extent.rows, limits.max_wait)
         loop = Loop(runtime, costs, Rows(runtime, prefixes), self._admission)

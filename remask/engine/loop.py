@@ -81,12 +81,16 @@ class Loop:
         return budget - left
 
     def _grant_width(self, jobs: Collection[Job]) -> None:
-        """One width for all who leave it to us, since a batch is as wide as its widest row."""
-        offers = {job: job.wants.gains for job in jobs if isinstance(job.wants, Offer)}
+        """Where padding costs, all get one width, since a batch is as wide as its widest row."""
+        offers = {job: job.wants for job in jobs if isinstance(job.wants, Offer)}
         if offers:
             rows = sum(not isinstance(job.wants, Backlog) for job in jobs)
-            extra = self._costs.choose_extra(list(offers.values()), rows)
-            for job in offers:
+            if self._runtime.extent.skips_padding:
+                extras = self._costs.share_extra(list(offers.values()), rows)
+            else:
+                gains = [offer.gains for offer in offers.values()]
+                extras = [self._costs.choose_extra(gains, rows)] * len(gains)
+            for job, extra in zip(offers, extras, strict=True):
                 job.advance(extra)
 
     def _run(self, rows: range, jobs: Mapping[int, Job], passes: Mapping[int, Pass]) -> None:

@@ -23,6 +23,7 @@ class Batch:
     is_mask: np.ndarray  # [batch, new]
     gate: np.ndarray  # [batch, new]: where the adapter acts
     read: np.ndarray  # [reads], indices into batch * new
+    lengths: np.ndarray  # [batch]: the positions before the padding. No graph takes this
 
 
 class Extent(NamedTuple):
@@ -32,6 +33,7 @@ class Extent(NamedTuple):
     capacity: int  # slots a row
     positions: int  # in a batch of several rows
     widest: int  # in a batch of one
+    skips_padding: bool = False  # so rows of any widths can share a batch, at no cost
 
 
 class Runtime(Protocol):

@@ -1,5 +1,6 @@
 """Answers a pass's question with NumPy, and works out only the answers that are read."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,17 +9,22 @@ from remask.decoding.predictions import CANDIDATES, Predictions, Question, Sampl
 from remask_client import Request
 
 _NEAR = 10.0  # a token that scores this far below the best is no candidate
+_STRETCH = 256  # tokens, whose best is found in one sweep
+# Noise from 32 bits is never below -3.2. So a token that is further than _REACH below the best
+# can win only with noise over 6, which takes bits below _LUCKY.
+_REACH, _LUCKY = 9.2, int(2**32 * math.exp(-6))
 
 
 class HostPredictions:
     def __init__(self, logits: np.ndarray, question: Question) -> None:
         self._logits, self._question = logits, question
         self._tokens: dict[int, int] = {}
-        self.is_finite = bool(np.isfinite(logits).all())
+        self.is_finite = math.isfinite(logits.min(initial=0) + logits.max(initial=0))
 
     def token(self, read: int) -> int:
         if read not in self._tokens:
-            self._tokens[read] = int(self._scores(read).argmax())
+            ids, scores = self._contenders(read)
+            self._tokens[read] = int(scores.argmax() if ids is None else ids[scores.argmax()])
         return self._tokens[read]
 
     def logprob(self, read: int) -> float:
@@ -37,26 +43,29 @@ class HostPredictions:
         return list(zip(ids.tolist(), logprobs.tolist(), strict=True))
 
     def candidates(self, read: int) -> tuple[np.ndarray, np.ndarray]:
-        scores = self._scores(read)
-        near = np.flatnonzero(scores > scores.max() - _NEAR)  # far quicker than ranking them all
-        best, best_scores = _best(scores[near], CANDIDATES)
-        return near[best], best_scores
+        ids, scores = self._contenders(read)
+        best, best_scores = _best(scores, CANDIDATES)
+        near = best_scores > best_scores[0] - _NEAR
+        return (best if ids is None else ids[best])[near], best_scores[near]
 
-    def _scores(self, read: int) -> np.ndarray:
+    def _contenders(self, read: int) -> tuple[np.ndarray | None, np.ndarray]:
+        """The tokens that can win (None for all), and their processed and noised scores."""
         question, logits = self._question, self._logits[read]
         sampler, request = question.sampler, question.sampler.request
         if sampler.has_penalties:
             logits = penalise(logits, question.history_of(read), sampler.prompt_length, request)
-        if read < len(question.allowed) and (bits := question.allowed[read]):
-            allowed = np.unpackbits(np.frombuffer(bits, np.uint8), None, len(logits), "little")
+        if read < len(question.allowed) and (mask := question.allowed[read]):
+            allowed = np.unpackbits(np.frombuffer(mask, np.uint8), None, len(logits), "little")
             logits = np.where(allowed.view(bool), logits, np.float32(-np.inf))
         if sampler.mask_id is not None:
             logits = logits.copy()
             logits[sampler.mask_id] = -np.inf
         if sampler.is_greedy:
-            return logits
+            return None, logits
         kept = truncate(logits / np.float32(request.temperature), request.top_k, request.top_p)
-        return kept + _gumbel(sampler, question.numbers[read], len(logits))
+        bits = _bits(sampler, question.numbers[read], len(kept))
+        ids = np.flatnonzero((kept > kept.max() - _REACH) | (bits < _LUCKY))
+        return ids, kept[ids] - np.log(-np.log1p((bits[ids] + 0.5) / -(2**32)))
 
 
 def predict(logits: np.ndarray, questions: Sequence[Question]) -> list[Predictions]:
@@ -67,22 +76,23 @@ def predict(logits: np.ndarray, questions: Sequence[Question]) -> list[Predictio
     return answers
 
 
-def _gumbel(sampler: Sampler, number: int, size: int) -> np.ndarray:
-    """Kept for a while, since a guess and its check share their noise."""
+def _bits(sampler: Sampler, number: int, size: int) -> np.ndarray:
+    """32 for each token. Kept for a while, since a guess and its check share their noise."""
     if number not in sampler.noise:
         sampler.noise = {n: noise for n, noise in sampler.noise.items() if abs(n - number) < 8}
-        # Drawn in fp64: in fp32 about one token in 200 would meet a zero, and infinite noise.
-        waits = np.random.default_rng(
-            [*divmod(number, 1 << 32), sampler.seed]
-        ).standard_exponential(size)
-        sampler.noise[number] = -np.log(waits.astype(np.float32))
+        source = np.random.SFC64([*divmod(number, 1 << 32), sampler.seed])
+        sampler.noise[number] = source.random_raw((size + 1) // 2).view(np.uint32)[:size]
     return sampler.noise[number]
 
 
 def _best(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    count = min(count, len(values))
-    ids = np.argpartition(values, -count)[-count:]
-    ids = ids[np.argsort(-values[ids])]
+    """The best of `count` stretches make a floor, above which few values are left to rank."""
+    peaks = np.maximum.reduceat(values, np.arange(0, len(values), _STRETCH))
+    floor = np.partition(peaks, -count)[-count] if len(peaks) >= count else -np.inf
+    ids = np.flatnonzero(values >= floor)
+    if len(ids) > 4 * count:
+        ids = ids[np.argpartition(values[ids], -count)[-count:]]
+    ids = ids[np.argsort(-values[ids])[:count]]
     return ids, values[ids]
 
 

@@ -128,7 +128,7 @@ def test_pairs_settle_what_a_mask_could_not_know():
 
 def test_positions_go_where_they_win_most():
     def masks(guess_odds, room=100):
-        return lay_out(rank_additions(guess_odds, [0.5, 0.5], most=3, room=room))
+        return lay_out(rank_additions(guess_odds, [0.5, 0.5], most=3, room=room, usual=3))
 
     assert masks([0.99, 0.99, 0.99]) == [0, 0, 0, 0]
     assert masks([0.95, 0.01]) == [0, 2]

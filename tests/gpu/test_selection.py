@@ -53,7 +53,7 @@ def test_auto_without_tensorrt_or_without_pytorch(gpus, tiny_model, monkeypatch,
     monkeypatch.setitem(sys.modules, "tensorrt", None)
     assert chosen(tiny_model) == ("torch", "bf16")
     monkeypatch.setitem(sys.modules, "torch", None)
-    assert chosen(tiny_model) == ("onnxruntime", "fp32")
+    assert chosen(tiny_model) == ("native", "fp32")
     assert "install the `gpu` extra" in caplog.text
     with pytest.raises(ModelError, match="can't import torch"):
         chosen(tiny_model, device="cuda")

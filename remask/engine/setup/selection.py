@@ -14,13 +14,15 @@ from remask.models import mention_adapt
 from remask.runtimes.base import Runtime
 from remask.runtimes.gpus import Gpu
 from remask.runtimes.machine import usable_memory
+from remask.runtimes.native.library import load_library
 from remask_client import RemaskError
 from remask_export import Bundle, ModelError
 
 log = logging.getLogger(__name__)
 
-RUNTIMES = ("auto", "tensorrt", "torch", "onnxruntime-gpu", "onnxruntime")
+RUNTIMES = ("auto", "tensorrt", "torch", "onnxruntime-gpu", "native", "onnxruntime")
 
+_CPU_RUNTIMES = ("native", "onnxruntime")
 _GPU_PRECISIONS = ("fp8", "bf16", "fp16")
 
 
@@ -48,6 +50,10 @@ class Setup:
     def runtime(self) -> Runtime:
         """Each is imported on use, since a machine seldom has the libraries of all."""
         (name, _, gpu), bundle, limits = self.choice, self.bundle, self.limits
+        if name == "native":
+            from remask.runtimes.native.runtime import NativeRuntime
+
+            return NativeRuntime(bundle, limits.extent(bundle, CPU.positions), limits.threads)
         if name == "onnxruntime":
             from remask.runtimes.onnx_cpu import OnnxCpuRuntime
 
@@ -85,7 +91,7 @@ def choose(
             setup = _set_up(model, choice, options, limits, rebuild)
             break
         except (ModelError, RemaskError, RuntimeError) as error:  # CUDA's are RuntimeErrors
-            if isinstance(error, _BadModel) or not choice.gpu:
+            if isinstance(error, _BadModel) or (choice is choices[-1] and not choice.gpu):
                 raise ModelError(error) from None
             if choice is choices[-1]:
                 raise ModelError(f"can't use {choice}: {error}") from None
@@ -113,7 +119,7 @@ def _choices(runtime: str, device: str | None, precision: str | None) -> list[Ch
         ]
     if device in (None, "cpu"):
         if precision not in _GPU_PRECISIONS:
-            choices.append(Choice("onnxruntime", precision or "fp32", None))
+            choices += [Choice(name, precision or "fp32", None) for name in _CPU_RUNTIMES]
         if runtime == "torch" and not gpus:
             choices.append(Choice("torch", precision or "fp32", None))
     named = [choice for choice in dict.fromkeys(choices) if runtime in ("auto", choice.runtime)]
@@ -123,7 +129,7 @@ def _choices(runtime: str, device: str | None, precision: str | None) -> list[Ch
         raise ModelError(
             f"the runtime {runtime} can't run {precision or 'the model'} on this device"
         )
-    needy = precision if runtime in ("auto", "onnxruntime") else runtime
+    needy = precision if runtime in ("auto", *_CPU_RUNTIMES) else runtime
     raise ModelError(f"{needy} needs a GPU, and none is in use: see `remask doctor`")
 
 
@@ -138,6 +144,8 @@ def _set_up(
     runtime, precision, gpu = choice
     if runtime == "tensorrt":
         require(runtime, "gpu")
+    elif runtime == "native":
+        load_library()
     free = open_device(gpu).free_memory() if gpu else None
     try:
         bundle = prepare_calibrated(

@@ -1,0 +1,43 @@
+"""The structures of products.h and model.h."""
+
+from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
+from typing import Any
+
+FP32, BF16, INT8 = range(3)
+
+
+def _of(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Matrix(Structure):
+    _fields_ = (("data", c_void_p), ("panel_bytes", c_int64), *_of(c_int32, "kind inputs outputs"))
+
+
+class Projection(Structure):
+    _fields_ = (*_of(Matrix, "weights a b"), *_of(c_void_p, "norm bias"))
+
+
+class Layer(Structure):
+    _fields_ = (
+        *_of(Projection, "qkv out gate_up down"),
+        *_of(c_void_p, "q_norm k_norm keys values"),
+    )
+
+
+class Model(Structure):
+    _fields_ = (
+        ("layers", c_void_p),
+        ("embedding", Matrix),
+        ("head", Projection),
+        *_of(c_void_p, "mask_embedding q_cos q_sin k_cos k_sin"),
+        *_of(c_int32, "layer_count hidden heads kv_heads head_size mlp rank capacity"),
+        ("eps", c_float),
+    )
+
+
+class Batch(Structure):
+    _fields_ = (
+        *_of(c_void_p, "ids positions read firsts write_index pattern is_mask gate logits"),
+        *_of(c_int32, "first_row rows width reads"),
+    )

@@ -1,0 +1,64 @@
+"""Compiles the kernels for this machine, keeps the result, and loads it."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from remask_export import ModelError
+from remask_export.files import home
+
+_SOURCES = Path(__file__).parent
+_FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-pthread"]
+
+
+def load_library() -> ctypes.CDLL:
+    """`CC` names the compiler, and `REMASK_CFLAGS` replaces the flag for this very processor."""
+    own = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
+    flags = [*_FLAGS, *shlex.split(os.environ.get("REMASK_CFLAGS", own))]
+    return _load((*shlex.split(os.environ.get("CC") or "cc"), *flags))
+
+
+@cache
+def _load(compiler: tuple[str, ...]) -> ctypes.CDLL:
+    # Its macros spell out the compiler's version and the processor's features.
+    digest = hashlib.sha256(
+        _run(*compiler, "-dM", "-E", "-xc", os.devnull) + repr(compiler).encode()
+    )
+    for source in sorted(_SOURCES.glob("*.[ch]")):
+        digest.update(source.read_bytes())
+    path = home() / "kernels" / f"{digest.hexdigest()[:16]}.so"
+    with suppress(OSError):
+        return _declare(ctypes.CDLL(str(path)))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            built = Path(scratch, path.name)
+            _run(*compiler, "-shared", str(_SOURCES / "pass.c"), "-o", str(built), "-lm")
+            built.replace(path)
+        return _declare(ctypes.CDLL(str(path)))
+    except OSError as error:
+        raise ModelError(f"can't keep the compiled kernels in {path.parent}: {error}") from None
+
+
+def _run(*command: str) -> bytes:
+    try:
+        result = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL)
+    except OSError:
+        raise ModelError(f"there is no C compiler ({command[0]}), such as gcc or clang") from None
+    if result.returncode:
+        raise ModelError(f"{command[0]} failed: {result.stderr.decode(errors='replace')[:300]}")
+    return result.stdout
+
+
+def _declare(library: ctypes.CDLL) -> ctypes.CDLL:
+    library.open_pool.restype = ctypes.c_void_p
+    library.close_pool.argtypes = [ctypes.c_void_p]
+    library.run_pass.argtypes = [ctypes.c_void_p] * 3
+    return library
