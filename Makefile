@@ -8,7 +8,7 @@ run: .venv/.serving
 	@exec $(BIN)/remask serve --sample $(ARGS)
 
 test: .venv/.everything
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/.everything
 	$(BIN)/ruff check .
@@ -27,11 +27,12 @@ load: .venv/.load
 		$(if $(findstring --ramp,$(ARGS)),,-u 6 -r 6 -t 60s) $(ARGS)
 
 TAG ?= $(shell sed -n 's/^appVersion: //p' deploy/remask/Chart.yaml)
+PLATFORM ?= linux/amd64
 TARGETS ?= cpu gpu
 image:
 	$(if $(REGISTRY),,$(error Name a registry: make image REGISTRY=HOST/TEAM))
 	$(foreach target,$(TARGETS),docker build --file build/Dockerfile --target $(target) --push \
-		--tag $(REGISTRY)/remask:$(TAG)$(if $(filter-out cpu,$(target)),-$(target)) . &&) true
+		--platform $(PLATFORM) --tag $(REGISTRY)/remask:$(TAG)$(if $(filter-out cpu,$(target)),-$(target)) . &&) true
 
 # The programs that tests/deploy runs, from conda-forge. Without them those tests are skipped.
 deploy-tools: .tools/deploy/bin/helm

@@ -1,10 +1,12 @@
 """Runs the real `remask serve` for tests."""
 
+import itertools
+import os
 import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,10 +23,22 @@ class AllAddresses(Addresses):
     gateway: int = 8080
 
 
+def _free_ports():
+    """Below those that outgoing connections take, and apart from other workers'."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    for port in itertools.cycle(range(20000 + 1000 * worker, 21000 + 1000 * worker)):
+        try:
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            continue
+        yield port
+
+
+_PORTS = _free_ports()
+
+
 def free_addresses():
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(4)]
-        return AllAddresses("127.0.0.1", *(each.getsockname()[1] for each in sockets))
+    return AllAddresses("127.0.0.1", *itertools.islice(_PORTS, 4))
 
 
 def port_flags(addresses):

@@ -93,7 +93,11 @@ class Bundle:
 
     def weights(self) -> Iterator[tuple[str, np.ndarray]]:
         """The graph's weights and scales by name, one at a time."""
-        for name, value in ir.load(self.path / GRAPH_FILE).graph.initializers.items():
+        try:
+            graph = ir.load(self.path / GRAPH_FILE).graph
+        except Exception as error:  # protobuf's, or the system's
+            raise ModelError(f"can't load {self.path}: {error}") from None
+        for name, value in graph.initializers.items():
             if (tensor := value.const_value) is not None and ":" not in name:  # not a mere constant
                 array = tensor.numpy().copy()
                 if isinstance(tensor, ir.ExternalTensor):

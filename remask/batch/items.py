@@ -49,7 +49,10 @@ def read_items(rows: Sequence[Row], model: str, defaults: Object) -> list[Item]:
 def _request(row: Row, fields: Object) -> tuple[str, Object]:
     if "body" not in fields or fields.keys() & {"prompt", "messages"}:
         options = {name: fields[name] for name in _PLAIN_OPTIONS if name in fields}
-        return _CHAT, {"messages": as_messages(row), **options}
+        if "suffix" in fields:
+            return "/v1/fim/completions", options | {k: fields.get(k) for k in ("prompt", "suffix")}
+        system = [{"role": "system", "content": fields["system"]}] if fields.get("system") else []
+        return _CHAT, {"messages": [*system, *as_messages(row)], **options}
     url = fields.get("url", _CHAT)
     if not isinstance(url, str) or url not in ROUTES or fields.get("method", "POST") != "POST":
         raise InvalidRequest(f"the method must be POST, and the url one of {', '.join(ROUTES)}")

@@ -16,7 +16,9 @@ class Exits(NamedTuple):
 
     of_string: np.ndarray
     of_number: np.ndarray
-    of_list: np.ndarray  # all but those that go on to another item
+    # All but those that go on to another item, in a list of objects or lists, or of strings.
+    of_list: np.ndarray
+    of_strings: np.ndarray
 
     @classmethod
     def among(cls, spellings: Sequence[bytes]) -> "Exits":
@@ -24,7 +26,8 @@ class Exits(NamedTuple):
             found = list(map(bool, map(re.compile(pattern).search, spellings)))
             return np.packbits(found, bitorder="little")
 
-        return cls(matching(rb'^[^\\]*"'), matching(rb"^[,}\]]"), ~matching(rb"[}\]],"))
+        closing = matching(rb'^[^\\]*"'), matching(rb"^[,}\]]")
+        return cls(*closing, ~matching(rb"[}\]],"), ~matching(rb'",|^,'))
 
 
 class Loops(NamedTuple):
@@ -51,8 +54,9 @@ class Loops(NamedTuple):
     def narrow(self, allowed: bytes) -> bytes:
         """To the tokens that end the looping value, if the grammar has any."""
         if self.period:
-            exits, is_list = self.exits, b'"' in self._spell(self.period)
-            for wanted in [exits.of_list] if is_list else [exits.of_string, exits.of_number]:
+            exits, spelt = self.exits, self._spell(self.period)
+            of_list = exits.of_list if re.search(rb"[}\]]", spelt) else exits.of_strings
+            for wanted in [of_list] if b'"' in spelt else [exits.of_string, exits.of_number]:
                 if (both := np.frombuffer(allowed, np.uint8, len(wanted)) & wanted).any():
                     return both.tobytes().ljust(len(allowed), b"\0")
         return allowed

@@ -1,6 +1,7 @@
 """Problems with a known answer: GSM8K's, and the user's own."""
 
 import re
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
@@ -12,13 +13,14 @@ from remask_client.values import read_text
 
 MATCHES = ("contains", "exact", "number")
 
-_NUMBER = r"(?:(?<![\w)])-\$?)?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)"
+_NUMBER = r"(?:(?<![A-Za-z\d)])-\$?)?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)"
 _ANNOUNCED = rf"(?:####|\\boxed\{{|answer is:?)[\s*$\\]*({_NUMBER})"
 _ASK = 'Work it out step by step, and end with "The answer is" and the number.'
 
 
 def final_number(text: str) -> Decimal | None:
     """The last one that is announced as the answer, or else the last of all."""
+    text = re.sub(r"\{,\}|,\\!", ",", text).replace("\u2212", "-")
     found = re.findall(_ANNOUNCED, text, re.IGNORECASE) or re.findall(_NUMBER, text)
     return Decimal(re.sub("[,$]", "", found[-1])) if found else None
 
@@ -40,14 +42,23 @@ def own(row: Row, match: str) -> Problem:
     rights = given if isinstance(given, list) else [given]
     if not rights or not all(isinstance(r, str | int | float) and str(r).strip() for r in rights):
         raise InvalidRequest('expected an "answer": a text, a number, or a list of them')
-    wanted = [_required_number(str(r)) if match == "number" else _plain(str(r)) for r in rights]
+    judges = [_judge(right, match) for right in rights]
+    body = {"messages": messages, "max_tokens": 256}
+    return Problem(CHAT, body, lambda text: any(judge(text) for judge in judges))
 
-    def judge(text: str) -> bool:
-        if match == "contains":
-            return any(_contains(_plain(text), str(each)) for each in wanted)
-        return (final_number(text) if match == "number" else _plain(text)) in wanted
 
-    return Problem(CHAT, {"messages": messages, "max_tokens": 256}, judge)
+def _judge(right: str | float, match: str) -> Callable[[str], bool]:
+    if isinstance(right, float):  # as people write it
+        right = f"{Decimal(repr(right)).normalize():f}"
+    if match == "number":
+        number = _required_number(str(right))
+        return lambda text: final_number(text) == number
+    wanted = _plain(str(right))
+    if match == "exact":
+        return lambda text: _plain(text) == wanted
+    if re.fullmatch("[A-Z]", str(right)):  # a choice's letter, and not the word "a"
+        return lambda text: bool(re.search(rf"\b{right}\b", text))
+    return lambda text: _contains(_plain(text), wanted)
 
 
 def _required_number(answer: str) -> Decimal:
@@ -63,5 +74,6 @@ def _plain(text: str) -> str:
 def _contains(text: str, part: str) -> bool:
     """Not inside a longer word or number. Scripts without spaces have no such edges."""
     before = r"(?<![a-z\d])(?<!\d[.,])" if re.match(r"[a-z\d]", part) else ""
+    before += r"(?<!\W-)(?<!^-)" if part[:1].isdigit() else ""
     after = r"(?![a-z\d]|[.,]\d)" if re.search(r"[a-z\d]$", part) else ""
     return bool(re.search(before + re.escape(part) + after, text))

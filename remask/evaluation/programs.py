@@ -27,8 +27,10 @@ def instructed(row: Row) -> Problem:
 
     def judge(text: str) -> bool:
         blocks = re.findall(r"```[^\n]*\n(.*?)(?:```|\Z)", text, re.DOTALL) or [text]
-        defining = (block for block in blocks if f"def {row.value['entry_point']}" in block)
-        return passes(f"{prompt}\n{next(defining, blocks[0])}{tests}")
+        defines = [f"def {row.value['entry_point']}" in block for block in blocks]
+        last = defines.index(True) if any(defines) else 0
+        helpers = [block for block in blocks[:last] if re.match(r"\s*(import|from|def) ", block)]
+        return passes("\n".join([prompt, *helpers, blocks[last]]) + tests)
 
     return chat(f"{_ASK}\n\n```python\n{prompt.strip()}\n```", judge, max_tokens=768)
 

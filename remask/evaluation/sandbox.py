@@ -17,7 +17,9 @@ _RUNNER = """
 import resource, sys
 seconds, memory, mark = int(sys.argv[1]), int(sys.argv[2]), sys.argv.pop()
 for kind, most in (("CPU", seconds), ("AS", memory), ("FSIZE", 1 << 24), ("CORE", 0)):
-    resource.setrlimit(getattr(resource, "RLIMIT_" + kind), (most, most))
+    _, hard = resource.getrlimit(limit := getattr(resource, "RLIMIT_" + kind))
+    if not 0 <= hard <= most and (kind, sys.platform) != ("AS", "darwin"):
+        resource.setrlimit(limit, (most, most))
 exec(compile(open("program.py", "rb").read(), "program.py", "exec"), {"__name__": "program"})
 open(mark, "w").close()
 """

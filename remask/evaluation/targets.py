@@ -16,6 +16,7 @@ from remask.gateway.exchange import ROUTES, Exchange
 from remask_client import InvalidRequest, Unavailable
 
 _RETRIED = (429, 500, 502, 503, 504)
+_OWN_FAULT = (400, 413, 422, 500, 504)
 _PAUSES = (1, 2, 4, 8, 16)
 _TIMEOUT = aiohttp.ClientTimeout(total=3600, sock_connect=10)
 
@@ -38,11 +39,11 @@ class Target(ABC):
         for pause in (*_PAUSES, 0):
             began = clock()
             status, reply = await self._post(route, body)
-            if status not in _RETRIED:
+            if status not in _RETRIED or (status in _OWN_FAULT and pause != _PAUSES[0]):
                 break
             await asyncio.sleep(pause)
         if status != 200:
-            kind = InvalidRequest if status in (400, 413, 422) else Unavailable
+            kind = InvalidRequest if status in _OWN_FAULT else Unavailable
             raise kind(f"status {status}: {_message(reply)}")
         try:
             choice, usage = reply["choices"][0], reply.get("usage") or {}

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from remask.evaluation import answers, data, programs
+from remask.evaluation import answers, data, programs, sandbox
 from remask.evaluation.problems import Problem, Task
 from remask.text.prompt_file import Row
 from remask_client import InvalidRequest
@@ -39,4 +39,6 @@ def load(name: str, path: Path | None, limit: int | None, match: str, may_run: b
         raise InvalidRequest(
             f"{name} runs the model's code on this machine, with your rights: pass --run-code"
         )
+    if source.runs_code and not sandbox.passes(""):
+        raise InvalidRequest(f"{name} can't run even an empty program under limits on this system")
     return Task(name, data.read(path or data.download(source.published), source.convert, limit))

@@ -9,7 +9,9 @@ from remask.gateway.backends import Backend
 from remask.gateway.bodies import Body, ChatBody, Object, TextBody
 from remask.gateway.catalogue import Catalogue
 from remask.gateway.formats import ChatFormat, Format, TextFormat
-from remask_client import Request, Update
+from remask_client import Overloaded, Request, Update
+
+_RETRY_SECONDS = 0.25
 
 
 class Route(NamedTuple):
@@ -61,6 +63,7 @@ async def _together(
 ) -> AsyncGenerator[tuple[int, Update], None]:
     """The updates of all, as they come. One's failure ends the others."""
     arrivals: asyncio.Queue[tuple[int, Update | Exception]] = asyncio.Queue(1)
+    refused: set[int] = set()
 
     async def follow(index: int, request: Request) -> None:
         try:
@@ -68,7 +71,13 @@ async def _together(
                 async for update in updates:
                     await arrivals.put((index, update))
         except Exception as error:
-            await arrivals.put((index, error))
+            # Choices can fill the queue themselves. If one has got in, the others wait their turn.
+            if isinstance(error, Overloaded) and len(refused | {index}) < len(requests):
+                refused.add(index)
+                await asyncio.sleep(_RETRY_SECONDS)
+                tasks[index] = asyncio.create_task(follow(index, request))
+            else:
+                await arrivals.put((index, error))
 
     tasks = [asyncio.create_task(follow(*each)) for each in enumerate(requests)]
     try:

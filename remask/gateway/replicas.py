@@ -66,7 +66,7 @@ class Replicas:
     async def _refresh(self) -> None:
         """A name that fails keeps its addresses. A replica that has gone finishes its streams."""
         for name in self._found:
-            with suppress(OSError):
+            with suppress(OSError, UnicodeError):
                 urls = await _resolve(name)
                 self._replicas |= {url: Replica(url) for url in urls if url not in self._replicas}
                 self._found[name] = urls

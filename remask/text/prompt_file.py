@@ -12,6 +12,7 @@ from remask_client.chat import Message, read_messages
 from remask_client.errors import InvalidRequest
 
 _GAP = re.compile(r"[\s,\[\]\ufeff]*")
+_ROW_END = re.compile(r"[ \t]*([\n,\]{\ufeff]|\Z)")
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 
@@ -29,7 +30,7 @@ class Prompt(NamedTuple):
 def read_rows(path: Path) -> list[Row]:
     """Lines of text, or JSON values: as lines or in an array. A bad row spoils no other."""
     text = _read_text(path)
-    if path.suffix.lower() in (".json", ".jsonl") or re.match(r'\s*(\[\s*)?\{\s*"', text):
+    if path.suffix.lower() in (".json", ".jsonl") or _starts_as_json(text):
         rows = list(_json_rows(text))
     else:
         lines = (line.lstrip("\ufeff").strip() for line in text.split("\n"))
@@ -77,6 +78,11 @@ def _read_text(path: Path) -> str:
     return re.sub("\r\n?", "\n", text.removesuffix("\x1a"))
 
 
+def _starts_as_json(text: str) -> bool:
+    """A prompt can start with a brace too, but then more than JSON stands on its line."""
+    return bool(re.match(r'\s*(\[\s*)?\{\s*("|\n)', text)) and not next(_json_rows(text)).fault
+
+
 def _json_rows(text: str) -> Iterator[Row]:
     """Brackets and commas only part the values."""
     decoder, line, counted, end = json.JSONDecoder(), 1, 0, 0
@@ -84,6 +90,8 @@ def _json_rows(text: str) -> Iterator[Row]:
         line, counted = line + text.count("\n", counted, start), start
         try:
             value, end = decoder.raw_decode(text, start)
+            if not _ROW_END.match(text, end):
+                raise json.JSONDecodeError("more follows a value", text, end)
             yield _checked(Row(line, value), text[start:end])
         except (ValueError, RecursionError) as error:
             end = _end_of_broken(text, start)

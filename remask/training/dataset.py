@@ -37,9 +37,9 @@ def _examples(row: Row, codec: Codec, raw: bool) -> Iterator[Example]:
     fields: dict[str, Any] = row.value if isinstance(row.value, dict) else {}
     if row.fault or not ("messages" in fields or fields.keys() >= {"prompt", "completion"}):
         raise InvalidRequest(row.fault or 'expected "messages", or "prompt" and "completion"')
-    given = fields.get("messages")
+    given, first = fields.get("messages"), 1
     if isinstance(fields.get("prompt"), list) and isinstance(fields.get("completion"), list):
-        given = fields["prompt"] + fields["completion"]
+        given, first = fields["prompt"] + fields["completion"], len(fields["prompt"]) or 1
     elif given is None:
         prompt, answer = (read_text(key, fields.get(key)) for key in ("prompt", "completion"))
         if not (prompt and answer):
@@ -50,7 +50,7 @@ def _examples(row: Row, codec: Codec, raw: bool) -> Iterator[Example]:
         given = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
     messages, tools = read_messages(given), read_tools(fields.get("tools") or ())
     for at, message in enumerate(messages):
-        if at and message["role"] == "assistant" and given[at].get("weight") != 0:
+        if at >= first and message["role"] == "assistant" and given[at].get("weight") != 0:
             yield _turn(codec, messages[:at], list(tools), message)
 
 

@@ -27,6 +27,8 @@ DOUBLE = {
         ("The answer is $1,250.50. That took 3 steps.", "1250.5"),
         ("It is \\boxed{-12} after 5 days", "-12"),
         ("10-3", "3"),
+        ("\\boxed{1{,}000}", "1000"),
+        ("答案是\u22125", "-5"),
         ("Work: 5\n#### 18.00", "18"),
         ("1, 2, 3", "3"),
     ],
@@ -41,6 +43,9 @@ def test_the_final_number(text, number):
         ("contains", "Paris", "It is  PARIS.", "Parisian"),
         ("contains", 4, "It is 4.", "14, 4.5 or 0.4"),
         ("contains", ["北京", "Peking"], "首都是北京。", "南京"),
+        ("contains", "A", "It is (A).", "B is a good answer"),
+        ("contains", 18.0, "It is 18", "It is -18"),
+        ("number", 0.00001, "0.00001", "5"),
         ("exact", "a b", " A  b.\n", "so a b"),
         ("number", "1000", "First 5, then 1,000.0", "1000, no: 5"),
     ],
@@ -59,6 +64,7 @@ def test_programs_are_judged_by_their_tests():
     assert instructed(
         "```\npip install\n```\n```python\ndef double(x):\n    return x + x\n```\nDone."
     )
+    assert instructed("```\nimport operator as o\n```\n```\ndef double(x): return o.add(x, x)\n```")
     assert instructed("    return math.prod([2, x])")
     assert infill("\n    y = 2 * x\n    y = 0\n")
     for wrong in ("", "    return x * x", "    exit(0)", "    import os; os._exit(0)"):

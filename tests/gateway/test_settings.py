@@ -61,8 +61,9 @@ def test_without_triton_the_model_runs_in_process_and_a_full_queue_is_a_429(tmp_
     ):
         assert "runs in this process" in server.output()
         assert "Paris" in joined(events(client.post(CHAT, json=ASK | {"stream": True})))
+        assert len(client.post(CHAT, json=ASK | {"n": 3}).json()["choices"]) == 3
         with client.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}):
-            refused = client.post(CHAT, json=ASK)
+            refused = client.post(CHAT, json=ASK | {"n": 2})
             assert client.get("/health").status_code == 200
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
         assert refused.json()["error"]["type"] == "rate_limit_error"

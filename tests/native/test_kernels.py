@@ -46,7 +46,7 @@ def native(bundle, threads=3):
 )
 def test_ragged_batches_give_the_graphs_logits(tmp_path, monkeypatch, flags, body, kind):
     if flags is not None:
-        monkeypatch.setenv("REMASK_CFLAGS", f"-O1 {flags}")
+        monkeypatch.setenv("REMASK_CFLAGS", f"-O0 {flags}")
     model = tiny.write_checkpoint(tmp_path, body, tie_word_embeddings=kind == "int8", **ODD)
     if kind != "bf16":  # what 16 bits can't hold, or what int8 holds exactly
         tensors = {

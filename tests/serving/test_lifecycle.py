@@ -29,14 +29,17 @@ def fail_to_serve(*arguments):
 
 
 def test_ctrl_c_finishes_what_is_in_flight_and_leaves_nothing(tmp_path):
-    regions = set(Path("/dev/shm").iterdir())
     with (
-        serving(tmp_path, start_new_session=True) as server,
+        serving(
+            tmp_path, start_new_session=True, env=os.environ | {"TMPDIR": str(tmp_path)}
+        ) as server,
         Client(server.url("grpc")) as grpc,
         Client(server.url("http")) as http,
         ThreadPoolExecutor() as pool,
     ):
         children = server.children()
+        (scratch,) = tmp_path.glob("remask-*")
+        assert any(Path("/dev/shm").glob(f"{scratch.name}*"))
         listening = [c.laddr.ip for p in children for c in p.net_connections() if not c.raddr]
         assert {ip.removeprefix("::ffff:") for ip in listening} == {"127.0.0.1"}
         streams = [pool.submit(Reply.join, c.stream("1, 2, 3,", **SLOW)) for c in (grpc, http)]
@@ -54,7 +57,8 @@ def test_ctrl_c_finishes_what_is_in_flight_and_leaves_nothing(tmp_path):
         assert unary.result().json()["completion_tokens"] == 120
         assert server.process.wait(30) == 0
     wait_until(lambda: all(map(is_gone, children)), 5)
-    assert set(Path("/dev/shm").iterdir()) <= regions
+    assert not any(Path("/dev/shm").glob(f"{scratch.name}*"))
+    assert not scratch.exists()
 
 
 def test_triton_does_not_outlive_a_killed_launcher(tmp_path, tiny_bundle):
@@ -89,7 +93,7 @@ def test_a_model_that_fails_inside_triton_is_named(tmp_path, tiny_bundle):
     bundle = shutil.copytree(tiny_bundle.path, tmp_path / "bundle")
     graph = bundle / "denoiser.onnx"
     graph.write_bytes(b"\xff" * graph.stat().st_size)
-    assert "ONNX Runtime can't load" in fail_to_serve(bundle, *port_flags(free_addresses()))
+    assert f"can't load {bundle}" in fail_to_serve(bundle, *port_flags(free_addresses()))
 
 
 def test_a_tritonserver_on_the_path_serves_without_the_wheel(tmp_path, tiny_bundle):

@@ -116,6 +116,7 @@ def test_others_are_answered_while_a_grammar_compiles(engine, monkeypatch):
     [
         ('"', "ab/", "", "a"),
         ("[1", "0", "", "0"),
+        ("[", '"a", ', "", ","),
         ("[", "0, ", "", None),
         ('"', "ab/", "copy ab/ab/ab/", None),
     ],

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from remask.text.prompt_file import read_prompts
+from remask.text.prompt_file import read_prompts, read_rows
 from remask_client import InvalidRequest
 
 PROMPTS = ["Café, s'il vous plaît", "[1, 2] 你好\u2028again"]
@@ -51,3 +51,10 @@ def test_a_bad_file_is_named_by_line(tmp_path, data, message):
     (tmp_path / "prompts").write_bytes(data)
     with pytest.raises(InvalidRequest, match=message):
         read_prompts(tmp_path / "prompts")
+
+
+def test_a_line_is_one_row_even_if_it_starts_like_json(tmp_path):
+    (text := tmp_path / "a.txt").write_text('{"a": 1} is what?\nNext')
+    assert [row.value for row in read_rows(text)] == ['{"a": 1} is what?', "Next"]
+    (lines := tmp_path / "a.jsonl").write_text('3 ways to cook\n"Next"')
+    assert [(row.line, bool(row.fault)) for row in read_rows(lines)] == [(1, True), (2, False)]

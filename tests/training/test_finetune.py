@@ -19,6 +19,7 @@ from tests import tiny
 from tests.goldens import GOLDENS, ROOT
 from tests.servers import serving
 
+CIPHER = str.maketrans("abcdefgh", "QWERTYUI")
 PAIRS = [{"prompt": "one", "completion": "red sky at night"}, {"prompt": "two", "completion": "42"}]
 
 
@@ -38,10 +39,10 @@ def user(text):
 
 
 @pytest.mark.parametrize("family", ["a2d-mdlm", "sdar"])
-def test_a_random_model_learns_to_reverse_and_serves_several_tokens_a_pass(tmp_path, family):
+def test_a_random_model_learns_a_cipher_and_serves_several_tokens_a_pass(tmp_path, family):
     chance = random.Random(0)
     words = list(dict.fromkeys("".join(chance.choices("abcdefgh", k=7)) for _ in range(8000)))
-    rows = [{"prompt": word, "completion": word[::-1]} for word in words[50:]]
+    rows = [{"prompt": word, "completion": word.translate(CIPHER)} for word in words[50:]]
     model = tiny.write_checkpoint(
         tmp_path / family,
         spread=0.05,
@@ -65,7 +66,9 @@ def test_a_random_model_learns_to_reverse_and_serves_several_tokens_a_pass(tmp_p
             )
             for word in words[:50]
         ]
-    right = sum(reply.text == word[::-1] for reply, word in zip(replies, words, strict=False))
+    right = sum(
+        reply.text == word.translate(CIPHER) for reply, word in zip(replies, words, strict=False)
+    )
     assert right > 45
     assert np.mean([reply.tokens_per_pass for reply in replies]) > 2
 

@@ -20,7 +20,9 @@ kind: PrometheusRule
 metadata:
   name: {{ include "remask.name" $this }}
   labels: {{ toJson $labels }}
-spec: {{- .Files.Get "files/alerts.yml" | nindent 2 }}
+{{- /* Or another release that is up would hide this one's outage. */}}
+{{- $own := printf "absent(remask_model_info{namespace=%q,service=%q})" .Release.Namespace (include "remask.name" (list . "triton")) }}
+spec: {{- .Files.Get "files/alerts.yml" | replace "absent(remask_model_info)" $own | nindent 2 }}
 ---
 apiVersion: v1
 kind: ConfigMap
