@@ -4,11 +4,13 @@ Streams are read in full, on the same cores, so the readers' work is in the figu
 """
 
 import argparse
+import io
 import shutil
 import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stderr
 from pathlib import Path
 
 from benchmarks.instant import instant_engine
@@ -18,7 +20,7 @@ from remask.models import prepare
 from remask.serving.addresses import Addresses
 from remask.serving.installation import model_repository
 from remask.serving.server import TritonServer
-from remask_client import Client
+from remask_client import Client, Reply
 
 _MODEL_PY = """
 import os
@@ -32,27 +34,32 @@ class TritonPythonModel(Generator):
 """
 
 
-def step_ms(source: Engine | Client, streams: int, tokens: int) -> float:
-    """Every stream is in every step, so the steps are one stream's passes."""
+def step_ms(source: Engine | Client, streams: int, tokens: int, streamed: bool) -> float:
+    """Every request is in every step, so the steps are one request's passes."""
+
+    def ask(number: int) -> int:
+        if streamed:
+            return Reply.join(source.stream([number] * 64, max_tokens=tokens)).passes
+        return source.generate([number] * 64, max_tokens=tokens).passes
+
     with ThreadPoolExecutor(streams) as pool:
         began = time.perf_counter()
-        calls = [pool.submit(source.generate, [n] * 64, max_tokens=tokens) for n in range(streams)]
-        passes = max(call.result().passes for call in calls)
+        passes = max(pool.map(ask, range(streams)))
     return 1000 * (time.perf_counter() - began) / passes
 
 
 def report(name: str, source: Engine | Client, tokens: int) -> None:
-    for streams in (1, 32):
-        times = [step_ms(source, streams, tokens) for _ in range(5)]
-        median, spread = statistics.median(times), f"{min(times):.2f} to {max(times):.2f}"
-        print(f"| {name} | {streams} | {median:.2f} | {spread} |")
+    for streamed in (False, True):
+        runs = ([step_ms(source, n, tokens, streamed) for _ in range(5)] for n in (1, 32))
+        cells = (f"{statistics.median(t):.2f} ({min(t):.2f} to {max(t):.2f})" for t in runs)
+        print(f"| {name}, {'streamed' if streamed else 'whole answers'} | {' | '.join(cells)} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--max-tokens", type=int, default=2048)
     arguments = parser.parse_args()
-    print("| | Streams | ms a step | Range of 5 runs |\n|---|---|---|---|")
+    print("| ms a step, over 5 runs | 1 request | 32 |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         bundle = prepare(
@@ -63,10 +70,11 @@ def main() -> None:
 
         models = shutil.copytree(model_repository(), scratch / "models")
         (models / "generator" / "1" / "model.py").write_text(_MODEL_PY, encoding="utf-8")
-        with TritonServer(Addresses("127.0.0.1", 18000, 18001, 18002), models) as server:
+        addresses = Addresses("127.0.0.1", 18000, 18001, 18002)
+        with redirect_stderr(io.StringIO()), TritonServer(addresses, models) as server:  # its log
             server.start({"model": bundle.path})
             with Client(server.addresses.url("grpc")) as client:
-                report("Through Triton, gRPC", client, arguments.max_tokens)
+                report("Through Triton", client, arguments.max_tokens)
 
 
 if __name__ == "__main__":

@@ -61,7 +61,8 @@ class Engine:
 
     def generate(self, prompt: Any = None, **options: Any) -> Reply:
         """The whole answer. The options are those of `remask_client.Request`."""
-        return Reply.join(self.stream(prompt, **options))
+        job = self.submit(Request.of(prompt=prompt, **options), streamed=False)
+        return Reply.join(filter(None, _follow(job)))
 
     def stream(self, prompt: Any = None, **options: Any) -> Generator[Update, None, None]:
         """Start now, and yield updates. Closing or dropping the generator cancels the request."""
@@ -69,10 +70,13 @@ class Engine:
         next(updates)
         return cast("Generator[Update, None, None]", updates)
 
-    def submit(self, request: Request, on_post: Callable[[], None] | None = None) -> Job:
+    def submit(
+        self, request: Request, on_post: Callable[[], None] | None = None, streamed: bool = True
+    ) -> Job:
         """Queue a request without waiting. The loop calls `on_post` when the job has mail."""
         canvas = lay_canvas(request, self._model)
         job = Job(canvas, *start_decoder(canvas, self.bundle, self._lore), Mailbox(on_post))
+        job.is_streamed = streamed
         if canvas.finished:
             job.advance_to_end()
         else:

@@ -67,7 +67,9 @@ class LocalBackend:
     async def call(self, request: Request, stream: bool) -> AsyncGenerator[Update, None]:
         has_mail, on_post = _doorbell()
         # In a thread, since it tokenises and may compile a grammar.
-        submitted = asyncio.ensure_future(asyncio.to_thread(self._engine.submit, request, on_post))
+        submitted = asyncio.ensure_future(
+            asyncio.to_thread(self._engine.submit, request, on_post, stream)
+        )
         try:
             job = await asyncio.shield(submitted)
             async with aclosing(_read(job.mailbox, has_mail)) as updates:

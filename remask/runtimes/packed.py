@@ -11,10 +11,11 @@ from remask.decoding.predictions import Predictions, Question
 class PackedPredictions:
     """Views of one table. A row: token, logprob, entropy, total, top logprobs, candidates."""
 
-    def __init__(self, table: np.ndarray, tops: int, wanted_tops: int) -> None:
+    def __init__(
+        self, table: np.ndarray, tokens: list[int], tops: int, wanted_tops: int, is_finite: bool
+    ) -> None:
         self._table, self._tops, self._wanted_tops = table, tops, wanted_tops
-        self._tokens = table[:, 0].astype(np.int64).tolist()
-        self.is_finite = math.isfinite(table[:, 3].sum())
+        self._tokens, self.is_finite = tokens, is_finite
 
     def token(self, read: int) -> int:
         return self._tokens[read]
@@ -36,7 +37,11 @@ class PackedPredictions:
 
 def split_table(table: np.ndarray, tops: int, questions: Sequence[Question]) -> list[Predictions]:
     answers: list[Predictions] = []
+    tokens, is_sound = table[:, 0].astype(np.int64).tolist(), math.isfinite(table[:, 3].sum())
+    end = 0
     for question in questions:
-        own, table = table[: len(question.numbers)], table[len(question.numbers) :]
-        answers.append(PackedPredictions(own, tops, question.sampler.request.top_logprobs))
+        own = slice(end, end := end + len(question.numbers))
+        is_finite = is_sound or math.isfinite(table[own, 3].sum())
+        wanted = question.sampler.request.top_logprobs
+        answers.append(PackedPredictions(table[own], tokens[own], tops, wanted, is_finite))
     return answers

@@ -98,7 +98,7 @@ class Generator:
             else:
                 values = {"request_id": call.id} | values
                 wanted, call.streams = wire.decode_request(values, self._engine.codec.can_chat)
-                job = self._engine.submit(wanted, self._has_mail.set)
+                job = self._engine.submit(wanted, self._has_mail.set, call.streams)
                 call.mailbox, call.cancel = job.mailbox, job.cancel
         except Exception as error:
             self._end(call, error)

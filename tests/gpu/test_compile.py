@@ -1,12 +1,15 @@
 """NVIDIA's real parser and compiler, through the function that `remask build` uses."""
 
 import shutil
+from functools import partial
 
 import onnx
 import pytest
 
 from benchmarks.compile import compile_without_a_gpu
+from remask.engine.setup import calibration
 from remask.engine.setup.calibration import prepare_calibrated
+from remask.engine.setup.exercise import exercise
 from remask_build import BuildError, Profiles
 from remask_export.graph import GRAPH_FILE
 from tests import tiny
@@ -35,7 +38,9 @@ def checkpoint_of(family, folder):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "fp8"])
 @pytest.mark.parametrize("family", [*GOLDENS, "stable-diffcoder", "causal"])
-def test_every_family_compiles_in_every_precision(tmp_path, family, precision):
+def test_every_family_compiles_in_every_precision(tmp_path, monkeypatch, family, precision):
+    # Calibration takes far longer than compiling, and its values change no operator.
+    monkeypatch.setattr(calibration, "exercise", partial(exercise, tasks=["Hi"]))
     model, adapter = checkpoint_of(family, tmp_path)
     bundle = prepare_calibrated(model, precision, adapter=adapter)
     graph = onnx.load(bundle.path / GRAPH_FILE, load_external_data=False)

@@ -54,7 +54,7 @@ def test_a_random_model_learns_a_cipher_and_serves_several_tokens_a_pass(tmp_pat
         block_size=4,
         rope_theta=30.0,
     )
-    flags = ["--raw", "--epochs=2", "--batch-size=32", "--rank=64", "--learning-rate=0.005"]
+    flags = ["--raw", "--epochs=1", "--batch-size=24", "--rank=64", "--learning-rate=0.005"]
     tuned = tune(model, rows, tmp_path, f"--family={family}", *flags)
     with serving(tmp_path, tuned, "--threads=1") as server, Client(server.url("grpc")) as client:
         replies = [
