@@ -21,6 +21,8 @@ __all__ = ["GatewayUser", "GrpcUser", "TritonHttpUser"]
 log = logging.getLogger(__name__)
 
 grpc.experimental.gevent.init_gevent()  # after Locust's patches, and before any channel
+# gRPC waits for each stream in one of these threads. With the usual ten, users would queue here.
+gevent.get_hub().threadpool.maxsize = 4096
 
 
 def user_counts(text: str) -> list[int]:
