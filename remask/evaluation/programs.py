@@ -12,11 +12,15 @@ _ASK = "Complete this function. Answer with all of it, in one block of code."
 
 
 def completion(row: Row) -> Problem:
-    """The original protocol: the model continues the prompt, up to the function's end."""
-    prompt, tests = _parts(row)
+    """The model continues the prompt, up to the function's end.
+
+    Its last newline is left to the model, which writes that and the indentation as one token.
+    """
+    whole, tests = _parts(row)
+    prompt = whole.rstrip("\n")
 
     def judge(text: str) -> bool:
-        return passes(prompt + re.split(r"\n(?=[^\s#])", f"\n{text}")[0][1:] + tests)
+        return passes(prompt + re.split(r"\n(?=[^\s#])", f"\n{text}")[0] + tests)
 
     return Problem(COMPLETIONS, {"prompt": prompt, "max_tokens": 384, "stop": _STOPS}, judge)
 
