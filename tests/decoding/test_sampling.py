@@ -65,3 +65,13 @@ def test_sampled_answers_follow_the_models_distribution(engine, tiny_oracle):
 
     assert p_value(0.7) > 0.01
     assert p_value(1.0) < 1e-6
+
+
+def test_a_long_tail_gets_its_share_though_few_tokens_are_given_noise():
+    logits = np.full(20_000, -10, np.float32)
+    logits[0], draws = 0, 3000
+    sampler = Sampler(Request(prompt=[0], temperature=1, seed=0), 0)
+    tokens = [
+        HostPredictions(logits[None], sampler.ask([], [], [n])).token(0) for n in range(draws)
+    ]
+    assert stats.binomtest(tokens.count(0), draws, special.softmax(logits)[0]).pvalue > 0.001
