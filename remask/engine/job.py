@@ -24,7 +24,7 @@ class Job:
         self.wants: Want | None = None
         self.ended = False
         self.is_streamed = True  # otherwise there is just the first update, and the last
-        self._has_reported = False
+        self.has_reported = False
         self.is_sound = True  # whether what it left in its cache row can be trusted
         self._decoder = decoder
         self._cancelled = False
@@ -58,9 +58,9 @@ class Job:
         self.report()
 
     def report(self) -> None:
-        is_due = self.is_streamed or self.ended or not self._has_reported
+        is_due = self.is_streamed or self.ended or not self.has_reported
         if is_due and (update := self.canvas.report()):
-            self._has_reported = True
+            self.has_reported = True
             self.mailbox.post(update)
 
     def fail(self, error: RemaskError) -> None:

@@ -21,6 +21,7 @@ _CHUNKS_A_SPAN = 16  # after each span of context, a prompt's chunks get smaller
 class Loop:
     def __init__(self, runtime: Runtime, costs: Costs, rows: Rows, admission: Admission) -> None:
         self._runtime, self._costs, self._rows, self._admission = runtime, costs, rows, admission
+        self._unreported: list[Job] = []  # their new text is decoded and sent during the next pass
 
     def run(self) -> None:
         try:
@@ -97,6 +98,7 @@ class Loop:
         """Run one batch. A fault ends only the job whose row it is in."""
         try:
             logits = self._runtime.run(pack(rows.start, [passes[row] for row in rows]))
+            self._report_earlier()
             answers = self._runtime.predict(logits, [passes[row].question for row in rows])
         except Exception as error:
             if len(rows) == 1:
@@ -114,5 +116,15 @@ class Loop:
                 job.fail(InternalError("the model gave NaN or infinite logits"))
                 continue
             job.advance(predictions)
-            if not job.ended and not job.canvas.request.diffusing:
+            if job.ended or job.canvas.request.diffusing:
+                continue
+            if self._runtime.extent.runs_ahead and job.has_reported:  # a first token never waits
+                self._unreported.append(job)
+            else:
+                job.report()
+
+    def _report_earlier(self) -> None:
+        jobs, self._unreported = self._unreported, []
+        for job in jobs:
+            if not job.ended:
                 job.report()

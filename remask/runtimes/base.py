@@ -34,6 +34,7 @@ class Extent(NamedTuple):
     positions: int  # in a batch of several rows
     widest: int  # in a batch of one
     skips_padding: bool = False  # so rows of any widths can share a batch, at no cost
+    runs_ahead: bool = False  # `run` only queues a pass, so the host is free until `predict`
 
 
 class Runtime(Protocol):

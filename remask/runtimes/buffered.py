@@ -55,7 +55,7 @@ class BufferedRuntime(ABC):
 
     def __init__(self, bundle: Bundle, extent: Extent, device: Device) -> None:
         a, dtype = bundle.architecture, DTYPES[bundle.recipe.precision]
-        self.extent, self.device = extent, device
+        self.extent, self.device = extent._replace(runs_ahead=True), device
         self._cache_names = cache_names(a.layers)
         self._prepared: OrderedDict[Bucket, _Prepared] = OrderedDict()
         largest = [

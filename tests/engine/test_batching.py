@@ -3,7 +3,7 @@ import random
 import pytest
 
 from remask.engine.costs import Costs
-from remask_client import Reply
+from remask_client import Reply, Request
 from remask_export.families import CAUSAL
 from tests import tiny
 from tests.probe import FIXED_COSTS, start_together
@@ -54,6 +54,28 @@ def test_a_stream_moves_between_the_chunks_of_a_long_prompt(probed):
     assert len(chunks) >= 6
     assert all(widths[at] <= FIXED_COSTS.prefill_chunk for at in chunks)
     assert all(widths[at - 1] == 1 for at in chunks)
+
+
+@pytest.mark.parametrize(
+    ("runs_ahead", "sent_by_each_pass"), [(False, [0, 1, 2, 3, 4]), (True, [0, 1, 1, 2, 3])]
+)
+def test_text_is_sent_while_a_gpu_runs_the_next_pass(probed, runs_ahead, sent_by_each_pass):
+    engine, runtime = probed()
+    options = {"prompt": [1], "max_tokens": 5, "strategy": "autoregressive"}
+    expected, posts, at_run, at_wait = engine.generate(**options), [], [], []
+    predict, runtime.extent = runtime.predict, runtime.extent._replace(runs_ahead=runs_ahead)
+    runtime.before_pass = lambda batch: at_run.append(len(posts))
+    runtime.predict = lambda *asked: at_wait.append(len(posts)) or predict(*asked)
+
+    job = engine.submit(Request.of(**options), on_post=lambda: posts.append(None))
+    updates = job.mailbox.take(wait=True)
+    while not updates[-1].finish_reason:
+        updates += job.mailbox.take(wait=True)
+
+    assert at_run == sent_by_each_pass
+    assert at_wait == [0, 1, 2, 3, 4]
+    reply = Reply.join(updates)
+    assert (reply.text, reply.token_ids) == (expected.text, expected.token_ids)
 
 
 def test_a_known_prefix_is_not_computed_again(probed):
