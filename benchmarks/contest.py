@@ -40,7 +40,7 @@ class Remask:
     def __init__(self, model: str | None, **options: Any) -> None:
         """It reuses no prefix, so that every prompt is computed whole."""
         setup = choose(model, max_context=CONTEXT, prefix_cache_mb=0, max_wait=3600, **options)
-        self._runtime = setup.runtime
+        self.runtime = setup.runtime
         self.engine = Engine(
             setup.bundle, setup.limits, setup.runtime, Costs.measure(setup.runtime)
         )
@@ -54,7 +54,7 @@ class Remask:
         return Run([reply.token_ids for reply in replies], first, time.perf_counter() - began)
 
     def top_tokens(self, text: list[int], count: int) -> list[int]:
-        return self._runtime.run(pack(0, [causal_pass(0, text, [0] * count)])).argmax(1).tolist()
+        return self.runtime.run(pack(0, [causal_pass(0, text, [0] * count)])).argmax(1).tolist()
 
 
 class Apart(ProcessPoolExecutor):

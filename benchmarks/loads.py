@@ -1,12 +1,69 @@
-"""The default strategy against `autoregressive` on the same engine, at each number of streams."""
+"""The default strategy against `autoregressive`, at each number of streams.
+
+Two engines write the same answers, and whichever is behind takes the next pass while the other's
+clock stands still. So both meet the same machine, however quickly its speed drifts.
+"""
 
 import argparse
+import threading
+import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from benchmarks.contest import Remask
+from remask.engine.job import Job
+from remask.runtimes.base import Batch
 from remask.text.prompt_file import read_prompts
+from remask_client import Request
+
+
+class Runner:
+    rival: "Runner"
+
+    def __init__(self, model: str | None, rows: int, turn: threading.Condition) -> None:
+        remask = Remask(model, max_batch=rows)
+        self.engine, self._turn = remask.engine, turn
+        self._run, remask.runtime.run = remask.runtime.run, self._run_in_turn  # type: ignore[method-assign]
+        self.jobs: list[Job] = []
+        self.seconds = 0.0
+        self._resumed: float | None = None  # while its clock runs
+
+    @property
+    def is_done(self) -> bool:
+        return self._resumed is None and all(job.ended for job in self.jobs)
+
+    @property
+    def answers(self) -> list[list[int]]:
+        return [job.canvas.tokens[job.canvas.prompt_length :] for job in self.jobs]
+
+    def enter(self, prompts: Sequence[list[int]], **options: Any) -> None:
+        requests = [Request.of(prompt=prompt, **options) for prompt in prompts]
+        self.jobs, self.seconds = [self.engine.submit(r, self._on_post) for r in requests], 0.0
+
+    def _run_in_turn(self, batch: Batch) -> Any:
+        self._pause()
+        with self._turn:
+            self._turn.wait_for(self._may_go)
+            self._resumed = time.perf_counter()
+        return self._run(batch)
+
+    def _may_go(self) -> bool:
+        own, other = (sum(job.canvas.cached for job in each.jobs) for each in (self, self.rival))
+        return self.rival.is_done or (self.rival._resumed is None and own <= other)
+
+    def _on_post(self) -> None:
+        if all(job.ended for job in self.jobs):
+            self._pause()
+
+    def _pause(self) -> None:
+        with self._turn:
+            if self._resumed is not None:
+                self.seconds += time.perf_counter() - self._resumed
+            self._resumed = None
+            self._turn.notify_all()
 
 
 def main() -> None:
@@ -17,21 +74,27 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="at 4 streams; fewer get more")
     parser.add_argument("--temperature", type=float, default=0)
     arguments = parser.parse_args()
-    ours = Remask(arguments.model, max_batch=max(arguments.streams))
+    turn, chance = threading.Condition(), np.random.default_rng(0)
+    ours, plain = (Runner(arguments.model, max(arguments.streams), turn) for _ in range(2))
+    ours.rival, plain.rival = plain, ours
     prompts = [ours.engine.codec.encode_chat(p.messages) for p in read_prompts(arguments.prompts)]
-    chance, options = np.random.default_rng(0), {"temperature": arguments.temperature, "seed": 0}
-    print("| Streams | Tokens/s | `autoregressive` | Ratio |\n|---|---|---|---|")
+    print("| Streams | Tokens/s | `autoregressive` | Ratio | Its lowest |\n|---|---|---|---|---|")
     for streams in arguments.streams:
-        rates = []
-        for _ in range(arguments.rounds * max(4 // streams, 1)):
+        rounds = []
+        for seed in range(arguments.rounds * max(4 // streams, 1)):
             group = [prompts[n] for n in chance.choice(len(prompts), streams)]
-            runs = [
-                ours.generate(group, 128, strategy=s, **options) for s in (None, "autoregressive")
-            ]
-            rates.append(
-                [runs[0].total_rate, runs[1].total_rate, runs[1].seconds / runs[0].seconds]
-            )
-        print("| {} | {:.0f} | {:.0f} | {:.2f} |".format(streams, *np.median(rates, 0)), flush=True)
+            options = {"max_tokens": 128, "temperature": arguments.temperature, "seed": seed}
+            with turn:
+                ours.enter(group, **options)
+                plain.enter(group, strategy="autoregressive", **options)
+                turn.wait_for(lambda: ours.is_done and plain.is_done)
+            if ours.answers != plain.answers:
+                print(f"The texts differ, at {streams} streams with the seed {seed}")
+            rounds.append([sum(map(len, ours.answers)), ours.seconds, plain.seconds])
+        tokens, own, other = np.transpose(rounds)
+        cells = [f"{tokens.sum() / each.sum():.0f}" for each in (own, other)]
+        cells += [f"{ratio:.2f}" for ratio in (other.sum() / own.sum(), min(other / own))]
+        print(f"| {streams} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
