@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+from itertools import chain
 from pathlib import Path
 
 from remask.cli import display, options
@@ -27,7 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--epochs", type=count, default=3, metavar="N", help="default: %(default)s")
     add("--batch-size", type=count, default=8, metavar="N", help="default: %(default)s")
     add("--learning-rate", type=options.number(float, 1e-9, 1), help="default: 0.6 / hidden size")
-    add("--max-length", type=count, default=2048, metavar="TOKENS", help="default: %(default)s")
+    add(
+        "--max-length",
+        type=count,
+        default=2048,
+        metavar="TOKENS",
+        help="a longer row is an error (default: %(default)s)",
+    )
     add(
         "--denoiser-minutes",
         type=options.number(float, 0),
@@ -51,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
     rows = read_dataset(arguments.data, codec, longest, arguments.raw)
     if arguments.validation:
         others = read_dataset(arguments.validation, codec, longest, arguments.raw)
-        training, validation = ([e for row in each for e in row] for each in (rows, others))
+        training, validation = list(chain(*rows)), list(chain(*others))
     else:
         training, validation = hold_out(rows)
     folder = arguments.output or Path(f"{slug(checkpoint.origin.model)}-{arguments.data.stem}")

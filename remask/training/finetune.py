@@ -4,9 +4,11 @@ import hashlib
 import logging
 import math
 import random
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -46,10 +48,7 @@ def hold_out(rows: Sequence[list[Example]]) -> tuple[list[Example], list[Example
         raise InvalidRequest("give at least two rows: one is held out for the validation loss")
     shuffled = random.Random(0).sample(rows, len(rows))
     count = min(math.ceil(_HOLD_OUT_SHARE * len(rows)), _MOST_HELD_OUT)
-    training, held_out = (
-        [e for row in part for e in row] for part in (shuffled[count:], shuffled[:count])
-    )
-    return training, held_out
+    return list(chain(*shuffled[count:])), list(chain(*shuffled[:count]))
 
 
 def finetune(
@@ -81,9 +80,16 @@ class _Pupil:
         self.lora = Lora(self._network, schedule.rank, has_mask=False)
         self.rate = schedule.learning_rate or _RATE_TIMES_WIDTH / checkpoint.architecture.hidden
 
-    def loss(self, examples: Sequence[Example], seed: int) -> float:
-        """The mean for a token. Its gradient is gathered, unless that is turned off."""
-        chance = random.Random(seed)
+    @torch.no_grad()
+    def validation_loss(self, examples: Sequence[Example], at_once: int) -> float:
+        """A batch at a time, since a lesson's memory goes by the square of its length."""
+        chance = random.Random(-1)
+        starts = range(0, len(examples), at_once)
+        parts = [self.loss(examples[start : start + at_once], chance) for start in starts]
+        return statistics.fmean(*zip(*parts, strict=True))
+
+    def loss(self, examples: Sequence[Example], chance: random.Random) -> tuple[float, float]:
+        """The mean for a token, and their weight. Its gradient is gathered, unless turned off."""
         laid = [lessons.lay_out(example, self._decoding, chance) for example in examples]
         weight, mean = sum(target.weight for each in laid for target in each.targets), 0.0
         for group in _groups(laid):
@@ -91,7 +97,7 @@ class _Pupil:
             if part.requires_grad:
                 part.backward()
             mean += part.item()
-        return mean
+        return mean, weight
 
 
 def _train(
@@ -108,8 +114,7 @@ def _train(
     steps, saved, order = an_epoch * schedule.epochs, time.monotonic(), list[Example]()
 
     def validate() -> None:
-        with torch.no_grad():
-            loss = pupil.loss(validation, seed=-1)
+        loss = pupil.validation_loss(validation, schedule.batch_size)
         log.info("Validation loss at step %d of %d: %.3f", tally.steps, steps, loss)
 
     validate()
@@ -117,7 +122,8 @@ def _train(
         epoch, index = divmod(tally.steps, an_epoch)
         if not (index and order):
             order = random.Random(epoch).sample(training, len(training))
-        loss = pupil.loss(order[index * schedule.batch_size :][: schedule.batch_size], tally.steps)
+        batch = order[index * schedule.batch_size :][: schedule.batch_size]
+        loss, _ = pupil.loss(batch, random.Random(tally.steps))
         if not math.isfinite(loss):
             raise ModelError("the loss is no longer finite: try a lower --learning-rate")
         warmth = (tally.steps + 1) / (_WARM_UP_SHARE * steps)
