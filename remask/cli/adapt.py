@@ -20,7 +20,10 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub id, or a checkpoint's folder")
     parser.add_argument("--revision", help=options.REVISION_HELP)
     parser.add_argument(
-        "--rank", type=options.number(int, 1, 256), default=16, help="default: %(default)s"
+        "--rank",
+        type=options.number(int, 1, 256),
+        default=16,
+        help="of the trained weights (default: %(default)s)",
     )
     parser.add_argument(
         "--threads", type=options.number(int, 1), metavar="N", help="use 1 beside other busy work"

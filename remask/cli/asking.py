@@ -36,7 +36,11 @@ def add_flags(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     where.add_argument("--model", help=options.MODEL_HELP)
     decoding = parser.add_argument_group("decoding")
     decoding.add_argument("--strategy", choices=STRATEGIES, help="default: the model's own")
-    decoding.add_argument("--reasoning-effort", choices=EFFORTS)
+    decoding.add_argument(
+        "--reasoning-effort",
+        choices=EFFORTS,
+        help="how long to think, and how sure to be unchecked",
+    )
     decoding.add_argument("--stop", action="append", metavar="TEXT", help="can be repeated")
     for name, (kind, text) in _NUMBERS.items():
         decoding.add_argument(

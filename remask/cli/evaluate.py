@@ -32,16 +32,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--limit", type=_COUNT, metavar="N", help="problems of each task, spread over its file")
     add("--run-code", action="store_true", help="let the model's programs run on this machine")
     add("--match", choices=MATCHES, default=MATCHES[0], help="for custom (default: %(default)s)")
-    add("--lengths", type=_listed(_COUNT), default=[1024, 2048], help="the needle's, in tokens")
-    add("-o", "--output", type=Path, default="remask-eval", help="default: ./%(default)s")
+    add(
+        "--lengths",
+        type=_listed(_COUNT),
+        default="1024,2048",
+        help="the needle's, in tokens (default: %(default)s)",
+    )
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        default="remask-eval",
+        metavar="FOLDER",
+        help="default: ./%(default)s",
+    )
     add("--model", help=f"{options.MODEL_HELP}; with --url, the server's id for it")
     add("--url", help="a base URL, such as http://127.0.0.1:8080/v1")
     add("--api-key", metavar="KEY", help="for --url (default: REMASK_API_KEY)")
-    add("--concurrency", type=_COUNT, default=1, metavar="N", help="default: %(default)s")
+    add(
+        "--concurrency",
+        type=_COUNT,
+        default=1,
+        metavar="N",
+        help="requests at once (default: %(default)s)",
+    )
     add("--max-tokens", type=_COUNT, metavar="N", help="default: each task's own")
     add = parser.add_argument_group("sweep", "Each takes a list, parted by commas.").add_argument
     add("--strategies", type=_listed(str), default=[], help="default: the model's own")
-    add("--thresholds", type=_listed(options.number(float, 0, 1)), default=[])
+    add(
+        "--thresholds",
+        type=_listed(options.number(float, 0, 1)),
+        default=[],
+        help="confidences to trust unchecked",
+    )
     add("--steps", type=_listed(_COUNT), default=[], help="passes for a block")
     options.add_bundle_flags(parser)
     options.add_engine_flags(parser)

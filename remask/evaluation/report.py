@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Self
 
@@ -76,7 +77,10 @@ def table(results: Sequence[Result]) -> str:
 
 
 def plot(results: Sequence[Result], path: Path) -> None:
-    """A row for each task: accuracy against latency, and against tokens a pass."""
+    """A row for each task: accuracy against latency, and against tokens a pass.
+
+    A line joins the settings of one strategy.
+    """
     from matplotlib.figure import Figure  # an extra
 
     tasks = list(dict.fromkeys(result.task for result in results))
@@ -86,7 +90,11 @@ def plot(results: Sequence[Result], path: Path) -> None:
     marks = {}
     for task, pair in zip(tasks, figure.subplots(len(tasks), 2, squeeze=False), strict=True):
         for axes, field in zip(pair, ("median_seconds", "tokens_per_pass"), strict=True):
-            for r in (r for r in results if r.task == task and getattr(r, field) is not None):
+            shown = [r for r in results if r.task == task and getattr(r, field) is not None]
+            for _, curve in groupby(shown, lambda r: r.setting.get("strategy")):
+                points = sorted((getattr(r, field), 100 * r.accuracy) for r in curve)
+                axes.plot(*zip(*points, strict=True), color="grey", linewidth=1)
+            for r in shown:
                 spread = [[100 * abs(end - r.accuracy)] for end in r.interval]
                 style = {"fmt": "osD^vP"[labels.index(r.label) % 6], "capsize": 3}
                 style["color"] = f"C{labels.index(r.label)}"
