@@ -28,7 +28,8 @@ class Job:
         self.is_sound = True  # whether what it left in its cache row can be trusted
         self._decoder = decoder
         self._cancelled = False
-        self._deadline = time.monotonic() + (canvas.request.timeout or math.inf)
+        self.arrived = time.monotonic()
+        self._deadline = self.arrived + (canvas.request.timeout or math.inf)
 
     def cancel(self) -> None:
         """The job ends at the next step."""

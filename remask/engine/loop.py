@@ -16,12 +16,14 @@ from remask_client import InternalError, Unavailable
 log = logging.getLogger(__name__)
 
 _CHUNKS_A_SPAN = 16  # after each span of context, a prompt's chunks get smaller
+_OLDEST_EVERY = 4  # steps: the oldest prompt then goes first, so that shorter ones can't starve it
 
 
 class Loop:
     def __init__(self, runtime: Runtime, costs: Costs, rows: Rows, admission: Admission) -> None:
         self._runtime, self._costs, self._rows, self._admission = runtime, costs, rows, admission
         self._unreported: list[Job] = []  # their new text is decoded and sent during the next pass
+        self._steps = 0
 
     def run(self) -> None:
         try:
@@ -41,6 +43,7 @@ class Loop:
 
     def _step(self) -> None:
         began = time.monotonic()
+        self._steps += 1
         for mailbox, answer in self._admission.take_probes():
             mailbox.post(answer)
         self._admission.end_unwanted(began)
@@ -72,7 +75,10 @@ class Loop:
         """Share a step's prompt tokens, shortest first. Running streams wait for just one chunk."""
         positions = self._runtime.extent.positions
         budget = left = self._costs.prefill_chunk if others_run else positions
-        for job in sorted(jobs, key=lambda job: len(job.canvas.tokens) - job.canvas.cached):
+        turns = sorted(jobs, key=lambda job: len(job.canvas.tokens) - job.canvas.cached)
+        if not self._steps % _OLDEST_EVERY:
+            turns.sort(key=lambda job: job.arrived)
+        for job in turns:
             if left and isinstance(job.wants, Backlog):
                 # Attention's time and memory go by the chunk times the context.
                 shrunk = budget // (1 + job.canvas.cached // (_CHUNKS_A_SPAN * positions))

@@ -1,4 +1,5 @@
 import random
+from functools import partial
 
 import pytest
 
@@ -54,6 +55,22 @@ def test_a_stream_moves_between_the_chunks_of_a_long_prompt(probed):
     assert len(chunks) >= 6
     assert all(widths[at] <= FIXED_COSTS.prefill_chunk for at in chunks)
     assert all(widths[at - 1] == 1 for at in chunks)
+
+
+def test_a_long_prompt_gets_in_while_shorter_ones_keep_coming(probed):
+    engine, runtime = probed(prefix_cache_mb=0, max_wait=3600)
+    prompts = [tiny.random_ids(900), *(tiny.random_ids(200, seed=n) for n in range(40))]
+    ends = []
+    runtime.may_run.clear()
+    jobs = [
+        engine.submit(Request.of(prompt=prompt, max_tokens=1), on_post=partial(ends.append, n))
+        for n, prompt in enumerate(prompts)
+    ]
+    runtime.may_run.set()
+    for job in jobs:
+        assert job.mailbox.take(wait=True)[-1].finish_reason
+
+    assert ends.index(1) < ends.index(0) < 20
 
 
 @pytest.mark.parametrize(
