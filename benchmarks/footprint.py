@@ -32,8 +32,10 @@ def main() -> None:
         Client(server.addresses.url("grpc")) as client,
         ThreadPoolExecutor(rows) as pool,
     ):
-        # Twice as many as there are rows, so that the prefix store fills as well.
-        calls, peak = [pool.submit(fill, client, seed) for seed in range(2 * rows)], 0
+        for seed in range(rows):  # these fill the prefix store
+            fill(client, seed)
+        # The last of them is still stored, so now every row is full at once.
+        calls, peak = [pool.submit(fill, client, rows - 1) for _ in range(rows)], 0
         while not all(call.done() for call in calls):
             peak = max(peak, server.resident_bytes())
             time.sleep(0.05)
