@@ -2,7 +2,7 @@
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test lint install load image deploy-tools peers pin accept-gpu
+.PHONY: run test lint check-wheel install load image deploy-tools peers pin accept-gpu
 
 run: .venv/.serving
 	@exec $(BIN)/remask serve --sample $(ARGS)
@@ -20,6 +20,15 @@ lint: .venv/.everything
 	$(BIN)/lint-imports
 
 install: .venv/.everything
+
+# As a user installs it: from the wheel, outside the clone, with the newest versions that it allows.
+check-wheel: | $(BIN)/python
+	@folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && cd "$$folder" && \
+		"$(CURDIR)/$(BIN)/python" -m venv venv && \
+		pip="venv/bin/python -m pip --quiet --disable-pip-version-check" && \
+		$$pip wheel --no-deps "$(CURDIR)" && $$pip install --no-compile ./remask-*.whl && \
+		venv/bin/remask --version && \
+		REMASK_HOME="$$folder/home" venv/bin/python -I "$(CURDIR)/scripts/check_install.py"
 
 # Against a server that is running.
 load: .venv/.load

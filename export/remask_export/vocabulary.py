@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
-
 from remask_export.errors import ModelError
 from remask_export.families import CAUSAL, Family
 from remask_export.files import read_json, read_text
 from remask_export.recognition import Recognised
-from remask_export.tokenizer import read_tokenizer
+from remask_export.tokenizer import TokenizerFile, read_tokenizer
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "mask_token")
 
@@ -54,7 +52,7 @@ class Vocabulary:
 
 
 def _find_mask(
-    tokenizer: Tokenizer,
+    tokenizer: TokenizerFile,
     family: Family,
     config: Mapping[str, Any],
     named: Mapping[str, str],
@@ -69,8 +67,7 @@ def _find_mask(
     ]
     if not candidates or not 0 <= candidates[0] < vocab:
         raise ModelError(f"found no mask token for {family.name}: set mask_token_id in config.json")
-    if token := tokenizer.get_added_tokens_decoder().get(candidates[0]):
-        tokenizer.add_special_tokens([AddedToken(token.content, special=True, normalized=False)])
+    tokenizer.make_special(candidates[0])
     return candidates[0]
 
 
@@ -83,7 +80,7 @@ def _read_template(folder: Path, settings: Mapping[str, Any]) -> str | None:
     return template
 
 
-def _ids(tokenizer: Tokenizer, *spellings: str) -> list[int]:
+def _ids(tokenizer: TokenizerFile, *spellings: str) -> list[int]:
     return [id_ for id_ in map(tokenizer.token_to_id, spellings) if id_ is not None]
 
 

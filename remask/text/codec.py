@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from tokenizers import Tokenizer
-
+from remask.text.offsets import token_starts
 from remask.text.stream import Decode
 from remask.text.template import ChatTemplate
 from remask.text.tool_calls import CallForm, find_form
 from remask_client.chat import Message
 from remask_client.errors import InvalidRequest
 from remask_export import ModelError, Vocabulary
+from remask_export.encoder import Encoder
 
 if TYPE_CHECKING:
     from remask.text.grammars import Grammars
@@ -26,16 +26,16 @@ class Codec:
     def __init__(self, vocabulary: Vocabulary, logits: int = 0) -> None:
         """`logits` is the model's number of them, which can be more than there are tokens."""
         self._vocabulary = vocabulary
-        self._tokenizer = Tokenizer.from_str(vocabulary.tokenizer_json)
+        self._tokenizer = Encoder(vocabulary.tokenizer_json)
         self._template = None
         if vocabulary.chat_template:
             self._template = ChatTemplate(vocabulary.chat_template, vocabulary.template_variables)
-        added = self._tokenizer.get_added_tokens_decoder()
+        added = self._tokenizer.added_tokens()
         self.added_ids = {token.content: id_ for id_, token in added.items()}
         self._special_ids = {token.content: id_ for id_, token in added.items() if token.special}
         spellings = sorted(self._special_ids, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
-        tokens = self._tokenizer.get_vocab()
+        tokens = self._tokenizer.vocab()
         self.longest_token = max(map(len, tokens))
         self.size = max(logits, max(tokens.values()) + 1)
 
@@ -99,20 +99,21 @@ class Codec:
 
     def encode(self, prompt: str) -> list[int]:
         """A raw prompt: special tokens' spellings are those tokens."""
-        return self._tokenizer.encode(prompt).ids
+        return self._tokenizer.encode(prompt, add_special_tokens=True)
 
     def encode_suffix(self, suffix: str) -> list[int]:
-        return self._tokenizer.encode(suffix, add_special_tokens=False).ids
+        return self._tokenizer.encode(suffix)
 
     def encode_literal(self, text: str) -> list[int]:
         """Special tokens' spellings are text."""
-        tokenizer = self._literal if self._special.search(text) else self._tokenizer
-        return tokenizer.encode(text, add_special_tokens=False).ids
+        if self._special.search(text):
+            return self._tokenizer.encode_literal(text)
+        return self._tokenizer.encode(text)
 
     def token_starts(self, text: str) -> list[int]:
-        return [
-            start for start, _ in self._tokenizer.encode(text, add_special_tokens=False).offsets
-        ]
+        ids = self._tokenizer.encode(text)
+        spellings = {id_: self.bytes_of(id_) for id_ in set(ids)}
+        return token_starts(text, [spellings[id_] for id_ in ids])
 
     def start_of_text(self) -> list[int]:
         """What stands in for an empty prompt."""
@@ -120,7 +121,7 @@ class Codec:
         return self.encode_suffix(start)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(ids), skip_special_tokens=True)
+        return self._tokenizer.decode(ids, skip_special_tokens=True)
 
     def decoder(self, shown: str = "", hidden: Sequence[int] = ()) -> Decode:
         """As `decode`, but the special tokens spelt in `shown` appear, and `hidden` never do."""
@@ -162,12 +163,6 @@ class Codec:
         if self._template is None:
             raise InvalidRequest("this model has no chat template: send a prompt, not messages")
         return self._template.render(messages, **variables)
-
-    @cached_property
-    def _literal(self) -> Tokenizer:
-        tokenizer = Tokenizer.from_str(self._vocabulary.tokenizer_json)
-        tokenizer.encode_special_tokens = True
-        return tokenizer
 
 
 def _map_texts(change: Callable[[str], str], value: Any) -> Any:

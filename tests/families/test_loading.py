@@ -167,10 +167,16 @@ def test_a_tokenizer_from_vocab_and_merges_is_that_of_transformers(tmp_path):
     settings = {"added_tokens_decoder": {"49152": {"content": "<|MASK|>", "special": True}}}
     text = "It's 12345 Cafe\u0301s,\r\n\n    x=[你好🙂]  DON'T"
 
-    tokenizer = read_tokenizer(tmp_path, settings)
+    tokenizer = Tokenizer.from_str(read_tokenizer(tmp_path, settings).to_str())
 
     assert tokenizer.encode(text).ids == oracle.encode(text)
     assert tokenizer.encode("<|MASK|><far>").ids == [49152, 49160]
+
+
+def test_files_that_disagree_on_an_added_token_are_refused():
+    settings = {"added_tokens_decoder": {"262": {"content": "<|im_end|>"}}}
+    with pytest.raises(ModelError, match="disagree on the id of"):
+        read_tokenizer(ROOT / "sdar", settings)
 
 
 def test_dream_without_tokenizer_json(tmp_path):

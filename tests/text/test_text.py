@@ -5,6 +5,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from remask.text.codec import Codec
+from remask.text.offsets import token_starts
 from remask.text.stages import Stops
 from remask.text.stream import TextStream
 from remask.text.transcript import Transcript
@@ -56,6 +57,19 @@ def test_a_raw_prompt_can_spell_special_tokens():
 def test_a_template_that_cannot_render_says_why(template, message):
     with pytest.raises(InvalidRequest, match=message):
         make_codec(template).encode_chat(user("hi"))
+
+
+@pytest.mark.parametrize("text", ["", "a\n\nb ", "é你\r\n🙂<|end|>x\ufffd"])
+def test_tokens_start_where_the_library_says(text):
+    offsets = tiny.byte_tokenizer().encode(text).offsets
+    assert make_codec().token_starts(text) == [start for start, _ in offsets]
+
+
+def test_a_normalised_line_leaves_the_starts_in_other_lines_exact():
+    spellings = [piece.encode() for piece in ("Caf", "é", "\n", "ab", " cd")]
+    starts = token_starts("Cafe\u0301\nab cd", spellings)
+    assert starts[3:] == [6, 8]
+    assert starts == sorted(starts)
 
 
 def test_a_character_is_released_whole():
