@@ -1,100 +1,246 @@
-"""What a caller can ask for. A `Request` that exists is well formed."""
+"""What a caller can ask for. A `Request` that exists is well formed.
+
+Each option is declared here and nowhere else. Validation, Triton's tensors, the command line's
+flags and the gateway's fields derive from `OPTIONS`. After a change, run
+`python scripts/sync_options.py` to update the `config.pbtxt` files and docs/api.md.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from typing import Any
 
-from remask_client import chat, values
+from remask_client import kinds
 from remask_client.chat import Message, Tool
 from remask_client.errors import InvalidRequest
-from remask_client.values import INT32
+from remask_client.kinds import FLAG, TEXT, integer, number, one_of, texts
+from remask_client.option import Option, option
 
 EFFORTS = ("instant", "low", "medium", "high")
 TASKS = ("fim", "edit", "apply")
-MOST_STOPS, LONGEST_STOP = 32, 256
-MOST_CHOICES, LONGEST_CHOICE = 1024, 4096
 
-# Each numeric option's type, and its least and greatest value.
-_RANGES: dict[str, tuple[type, float, float]] = {
-    "max_tokens": (int, 1, INT32),
-    "temperature": (float, 0, 100),
-    "top_k": (int, -1, INT32),
-    "top_p": (float, 0, 1),
-    "presence_penalty": (float, -2, 2),
-    "frequency_penalty": (float, -2, 2),
-    "repetition_penalty": (float, 0.01, 100),
-    "seed": (int, 0, 2**64 - 1),
-    "top_logprobs": (int, 0, 20),
-    "block_size": (int, 1, 1024),
-    "sub_block_size": (int, 1, 1024),
-    "steps_per_block": (int, 1, 4096),
-    "steps": (int, 1, 4096),
-    "threshold": (float, 0, 1),
-    "remask_threshold": (float, 0, 1),
-    "width": (int, 1, 32),
-    "timeout": (float, 0.001, 86400),
-}
+_STRUCTURED = "[structured output](features.md#structured-output)"
+_TOOLS = "[tools](features.md#tools)"
+_EFFORT = "[thinking and predictions](features.md#reasoning_effort)"
+_STRATEGIES = "[strategies](#strategies) and [families](models.md)"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """Give either `prompt` or `messages`. docs/api.md describes every option."""
+    """Give either `prompt` or `messages`."""
 
-    prompt: str | Sequence[int] | None = None
-    messages: Sequence[Message] | None = None
-    suffix: str | Sequence[int] | None = None
-    task: str | None = None
-    max_tokens: int = 256
-    open_ended: bool = False
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    seed: int | None = None
-    stop: Sequence[str] = ()
-    stop_ids: Sequence[int] = ()
-    logprobs: bool = False
-    top_logprobs: int = 0
-    json_schema: Mapping[str, Any] | None = None
-    regex: str | None = None
-    choices: Sequence[str] = ()
-    tools: Sequence[Tool] = ()
-    tool_choice: str | Tool = "auto"
-    parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
-    prediction: str | None = None
-    strategy: str | None = None
-    block_size: int | None = None
-    sub_block_size: int | None = None
-    steps_per_block: int | None = None
-    steps: int | None = None
-    threshold: float | None = None
-    remask_threshold: float = 0.0
-    width: int | None = None
-    copy_guesses: bool = True
-    diffusing: bool = False
-    timeout: float | None = None
-    request_id: str | None = None
+    prompt: str | Sequence[int] | None = option(
+        None,
+        kinds.TEXT_OR_IDS,
+        "The text to continue, with no chat template. Special tokens in it are parsed.",
+    )
+    messages: Sequence[Message] | None = option(
+        None,
+        kinds.MESSAGES,
+        "A chat, in place of a prompt. A special token's spelling in a message stays text.",
+    )
+    suffix: str | Sequence[int] | None = option(
+        None,
+        kinds.TEXT_OR_IDS,
+        "The text after the answer, which then fills the gap. Token ids need full attention.",
+    )
+    task: str | None = option(
+        None, one_of(*TASKS), "The code task to perform.", see="[code editors](editors.md)"
+    )
+    max_tokens: int = option(
+        256,
+        integer(1),
+        "The maximum number of tokens in the answer. A value that exceeds the context is lowered, "
+        "with a `warning`.",
+        cli=True,
+    )
+    open_ended: bool = option(
+        False,
+        FLAG,
+        "Replaces `max_tokens` with as many tokens as fit, or 256 under full attention.",
+    )
+    temperature: float = option(
+        0.0, number(0, 100), "The sampling temperature. 0 is greedy.", cli=True
+    )
+    top_k: int = option(
+        0,
+        integer(-1),
+        "Samples among this many tokens, after the temperature. 0 and -1 turn it off.",
+        cli=True,
+        gateway=True,
+    )
+    top_p: float = option(
+        1.0,
+        number(0, 1),
+        "Samples among the likeliest tokens that hold this much probability, after `top_k`.",
+        cli=True,
+        gateway=True,
+    )
+    presence_penalty: float = option(
+        0.0,
+        number(-2, 2),
+        "Penalizes tokens that are in the answer, as at OpenAI.",
+        cli=True,
+        gateway=True,
+    )
+    frequency_penalty: float = option(
+        0.0,
+        number(-2, 2),
+        "Penalizes tokens by their count in the answer, as at OpenAI.",
+        cli=True,
+        gateway=True,
+    )
+    repetition_penalty: float = option(
+        1.0,
+        number(0.01, 100),
+        "Above 1, penalizes tokens of the prompt and the answer, as in `transformers`.",
+        cli=True,
+        gateway=True,
+    )
+    seed: int | None = option(
+        None, integer(0, 2**64 - 1), "The same seed gives the same text.", unset="random", cli=True
+    )
+    stop: Sequence[str] = option(
+        (),
+        texts(32, 256, or_one=True),
+        "Strings that end the answer, and are left out of its text.",
+        cli=True,
+    )
+    stop_ids: Sequence[int] = option(
+        (), kinds.TOKEN_IDS, "Tokens that end the answer, besides the model's own."
+    )
+    logprobs: bool = option(
+        False, FLAG, "Returns each token's log probability, before the temperature and penalties."
+    )
+    top_logprobs: int = option(
+        0, integer(0, 20), "The number of alternatives to return for each token."
+    )
+    json_schema: Mapping[str, Any] | None = option(
+        None, kinds.SCHEMA, "The answer is JSON that matches this schema.", see=_STRUCTURED
+    )
+    regex: str | None = option(
+        None, TEXT, "The answer matches this regular expression.", gateway=True
+    )
+    choices: Sequence[str] = option(
+        (), texts(1024, 4096), "The answer is one of these strings.", gateway=True
+    )
+    tools: Sequence[Tool] = option(
+        (), kinds.TOOLS, "The tools that the model may call.", see=_TOOLS
+    )
+    tool_choice: str | Tool = option(
+        "auto", kinds.TOOL_CHOICE, "Whether the model must call a tool, and which."
+    )
+    parallel_tool_calls: bool = option(True, FLAG, "Allows several tool calls in one answer.")
+    reasoning_effort: str | None = option(
+        None,
+        one_of(*EFFORTS),
+        "How long the model thinks, and how confident an unverified token must be.",
+        see=_EFFORT,
+        cli=True,
+    )
+    prediction: str | None = option(
+        None, TEXT, "Text that the answer is expected to resemble, used as a draft.", see=_EFFORT
+    )
+    strategy: str | None = option(
+        None,
+        TEXT,
+        "The decoding strategy.",
+        unset="the family's",
+        see=_STRATEGIES,
+        cli=True,
+        gateway=True,
+    )
+    block_size: int | None = option(
+        None,
+        integer(1, 1024),
+        "The number of positions in a block, at most 64 where blocks run past `max_tokens`. With "
+        "an adapter it is the number of masks, up to those that it was trained for.",
+        unset="the family's",
+        cli=True,
+        gateway=True,
+    )
+    sub_block_size: int | None = option(
+        None,
+        integer(1, 1024),
+        "Finishes a block this many positions at a time, from the left.",
+        unset="the family's",
+        cli=True,
+        gateway=True,
+    )
+    steps_per_block: int | None = option(
+        None,
+        integer(1, 4096),
+        "The maximum number of denoising passes for a block.",
+        unset="one per position",
+        cli=True,
+        gateway=True,
+    )
+    steps: int | None = option(
+        None,
+        integer(1, 4096),
+        "The maximum number of denoising passes for the whole answer.",
+        unset="one per position",
+        cli=True,
+        gateway=True,
+    )
+    threshold: float | None = option(
+        None,
+        number(0, 1),
+        "The confidence at which the `threshold` strategy accepts a token.",
+        unset="the family's",
+        cli=True,
+        gateway=True,
+    )
+    remask_threshold: float = option(
+        0.0,
+        number(0, 1),
+        "Tokens that were revealed with less confidence are remasked and tried again.",
+        see="[strategies](#strategies)",
+        cli=True,
+        gateway=True,
+    )
+    width: int | None = option(
+        None,
+        integer(1, 32),
+        "The maximum number of positions in a pass of `self_speculation`. Nemotron's is its block.",
+        unset="by measured latency",
+        cli=True,
+        gateway=True,
+    )
+    copy_guesses: bool = option(
+        True, FLAG, "Lets an adapted model also copy drafts from earlier text.", gateway=True
+    )
+    diffusing: bool = option(False, FLAG, "Streams the whole canvas at each pass.", gateway=True)
+    timeout: float | None = option(
+        None,
+        number(0.001, 86400),
+        "The deadline in seconds, queueing included.",
+        unset="none, or 600 in the clients",
+        cli=True,
+        gateway=True,
+    )
+    request_id: str | None = option(
+        None,
+        kinds.IDENTIFIER,
+        "Names the request in the server's log.",
+        unset="Triton's `id`, or random",
+    )
 
     @classmethod
     def of(cls, **options: Any) -> "Request":
         """As the constructor, but `None` means the default and a misspelt option is named."""
-        known = [field.name for field in fields(cls)]
-        for name in options.keys() - known:
-            hint = "".join(f" (did you mean {m}?)" for m in get_close_matches(name, known, 1))
+        for name in options.keys() - OPTIONS.keys():
+            hint = "".join(f" (did you mean {m}?)" for m in get_close_matches(name, OPTIONS, 1))
             raise InvalidRequest(f"unknown option {name[:40]!r}{hint}")
         return cls(**{name: value for name, value in options.items() if value is not None})
 
     def __post_init__(self) -> None:
         if (self.prompt is None) == (self.messages is None):
             raise InvalidRequest("give a prompt or messages: exactly one of the two")
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if value is not None or field.default is not None:
-                object.__setattr__(self, field.name, _read(field.name, value))
+        for name, declared in OPTIONS.items():
+            value = getattr(self, name)
+            if value is not None or declared.default is not None:
+                object.__setattr__(self, name, declared.kind.read(name, value))
         if self.messages and self.suffix is not None:
             raise InvalidRequest("a suffix goes with a prompt, not with messages")
         if not (self.messages or self.prompt or self.suffix or self.task == "fim"):
@@ -128,33 +274,4 @@ class Request:
             raise InvalidRequest(f"the task {self.task} takes messages")
 
 
-def _read(name: str, value: Any) -> Any:
-    if name in _RANGES:
-        return values.read_number(name, value, *_RANGES[name])
-    match name:
-        case "messages":
-            return chat.read_messages(value)
-        case "tools":
-            return chat.read_tools(value)
-        case "tool_choice":
-            return chat.read_tool_choice(value)
-        case "prompt" | "suffix":
-            return (values.read_text if isinstance(value, str) else values.read_ids)(name, value)
-        case "stop":
-            stops = [value] if isinstance(value, str) else value
-            return values.read_texts(name, stops, MOST_STOPS, LONGEST_STOP)
-        case "choices":
-            return values.read_texts(name, value, MOST_CHOICES, LONGEST_CHOICE)
-        case "stop_ids":
-            return values.read_ids(name, value)
-        case "json_schema":
-            return values.read_schema(name, value)
-        case "strategy" | "regex" | "prediction":
-            return values.read_text(name, value)
-        case "reasoning_effort":
-            return values.read_word(name, value, EFFORTS)
-        case "request_id":
-            return values.read_id(name, value)
-        case "task":
-            return values.read_word(name, value, TASKS)
-    return values.read_flag(name, value)
+OPTIONS: dict[str, Option] = {field.name: field.metadata["option"] for field in fields(Request)}

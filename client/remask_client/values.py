@@ -41,6 +41,12 @@ def read_text(name: str, value: Any) -> str:
     return value
 
 
+def read_short_text(name: str, value: Any, longest: int) -> str:
+    if len(read_text(name, value)) > longest:
+        raise InvalidRequest(f"{name} must have at most {longest} characters, not {len(value)}")
+    return value
+
+
 def read_id(name: str, value: Any) -> str:
     if not REQUEST_ID.fullmatch(read_text(name, value)):
         raise InvalidRequest(f"{name} must be 1 to 64 letters, digits or any of _-.:")

@@ -5,7 +5,6 @@ A value is a plain scalar for a tensor of shape [1], and a list for one of shape
 
 import json
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ import numpy as np
 from remask_client.chat import TOOL_MODES
 from remask_client.errors import InvalidRequest
 from remask_client.reply import Span, ToolCall, Update
-from remask_client.request import Request
+from remask_client.request import OPTIONS, Request
 
 STREAMING_MODEL = "generator"
 UNARY_MODEL = "generator_unary"
@@ -32,49 +31,18 @@ class Tensor(NamedTuple):
     is_list: bool = False
 
 
+# A prompt travels as `text_input` or `input_ids`. Every other option has a tensor of its own name.
 INPUTS = {
     "text_input": Tensor("BYTES"),
     "raw": Tensor("BOOL"),
-    "messages": Tensor("BYTES"),
     "input_ids": Tensor("INT32", is_list=True),
-    "suffix": Tensor("BYTES"),
     "suffix_ids": Tensor("INT32", is_list=True),
     "stream": Tensor("BOOL"),
-    "task": Tensor("BYTES"),
-    "max_tokens": Tensor("INT32"),
-    "open_ended": Tensor("BOOL"),
-    "temperature": Tensor("FP32"),
-    "top_k": Tensor("INT32"),
-    "top_p": Tensor("FP32"),
-    "presence_penalty": Tensor("FP32"),
-    "frequency_penalty": Tensor("FP32"),
-    "repetition_penalty": Tensor("FP32"),
-    "seed": Tensor("UINT64"),
-    "stop": Tensor("BYTES", is_list=True),
-    "stop_ids": Tensor("INT32", is_list=True),
-    "logprobs": Tensor("BOOL"),
-    "top_logprobs": Tensor("INT32"),
-    "json_schema": Tensor("BYTES"),
-    "regex": Tensor("BYTES"),
-    "choices": Tensor("BYTES", is_list=True),
-    "tools": Tensor("BYTES"),
-    "tool_choice": Tensor("BYTES"),
-    "parallel_tool_calls": Tensor("BOOL"),
-    "reasoning_effort": Tensor("BYTES"),
-    "prediction": Tensor("BYTES"),
-    "strategy": Tensor("BYTES"),
-    "block_size": Tensor("INT32"),
-    "sub_block_size": Tensor("INT32"),
-    "steps_per_block": Tensor("INT32"),
-    "steps": Tensor("INT32"),
-    "threshold": Tensor("FP32"),
-    "remask_threshold": Tensor("FP32"),
-    "width": Tensor("INT32"),
-    "copy_guesses": Tensor("BOOL"),
-    "diffusing": Tensor("BOOL"),
-    "timeout": Tensor("FP32"),
-    "request_id": Tensor("BYTES"),
     "probe": Tensor("BOOL"),
+} | {
+    name: Tensor(option.kind.datatype, option.kind.is_list)
+    for name, option in OPTIONS.items()
+    if name != "prompt"
 }
 OUTPUTS = {
     "text_output": Tensor("BYTES"),
@@ -91,7 +59,7 @@ OUTPUTS = {
 }
 PROBE = {"probe": True}  # the answer's text describes the model, in JSON
 
-_AS_JSON = ("messages", "json_schema", "tools", "tool_choice")
+_AS_JSON = [name for name, option in OPTIONS.items() if option.kind.is_json]
 # An update's rarer fields share the tensor `details`, since each tensor slows every response.
 _DETAILS = ("reasoning", "reasoning_tokens", "tool_calls", "token_bytes", "progress", "warning")
 _COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens", "passes")
@@ -119,9 +87,9 @@ def from_array(name: str, tensor: Tensor, array: np.ndarray) -> Any:
 
 def encode_request(request: Request, stream: bool) -> dict[str, Any]:
     values = {
-        field.name: value
-        for field in fields(request)
-        if (value := getattr(request, field.name)) != field.default
+        name: value
+        for name, option in OPTIONS.items()
+        if (value := getattr(request, name)) != option.default
     }
     for name in values.keys() & _AS_JSON:
         if not isinstance(values[name], str):

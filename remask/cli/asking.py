@@ -1,33 +1,17 @@
 """What the commands that ask a model share: where it runs, and how it decodes."""
 
 import argparse
-from typing import Any
+from typing import Any, get_args
 
 from remask.cli import options
 from remask.decoding.strategies import STRATEGIES
 from remask.engine import Engine
 from remask.engine.setup.devices import gpus_for
 from remask_client import Client, Request
-from remask_client.request import EFFORTS
+from remask_client.request import OPTIONS
 
-_NUMBERS = {
-    "max_tokens": (int, "the most tokens in an answer"),
-    "temperature": (float, "0 is greedy"),
-    "top_k": (int, "sample among this many tokens"),
-    "top_p": (float, "sample among the likeliest tokens that hold this share"),
-    "repetition_penalty": (float, "above 1, discourages tokens of the prompt and the answer"),
-    "presence_penalty": (float, "discourages tokens that the answer has"),
-    "frequency_penalty": (float, "the same, by how often it has them"),
-    "seed": (int, "the same seed gives the same text"),
-    "threshold": (float, "the confidence that `threshold` trusts"),
-    "remask_threshold": (float, "remask tokens revealed with less confidence, and try them again"),
-    "block_size": (int, "positions in a block"),
-    "sub_block_size": (int, "finish a block this many positions at a time"),
-    "steps_per_block": (int, "the most passes for a block (default: one a position)"),
-    "steps": (int, "the same, for the whole answer"),
-    "width": (int, "the most positions in a checked pass (default: by measured cost)"),
-    "timeout": (float, "give up after this many seconds"),
-}
+_FLAGS = {name: option for name, option in OPTIONS.items() if option.cli}
+_METAVARS = {str: "TEXT", int: "N", float: "N"}
 
 
 def add_flags(parser: argparse.ArgumentParser, **defaults: Any) -> None:
@@ -35,29 +19,34 @@ def add_flags(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     where.add_argument("--url", help="a server's Triton, such as grpc://127.0.0.1:8001")
     where.add_argument("--model", help=options.MODEL_HELP)
     decoding = parser.add_argument_group("decoding")
-    decoding.add_argument("--strategy", choices=STRATEGIES, help="default: the model's own")
-    decoding.add_argument(
-        "--reasoning-effort",
-        choices=EFFORTS,
-        help="how long to think, and how sure to be unchecked",
-    )
-    decoding.add_argument("--stop", action="append", metavar="TEXT", help="can be repeated")
-    for name, (kind, text) in _NUMBERS.items():
-        decoding.add_argument(
-            f"--{name.replace('_', '-')}",
-            type=kind,
-            default=defaults.get(name),
-            metavar="N",
-            help=text + " (default: %(default)s)" * (name in defaults),
-        )
+    for name in _FLAGS:
+        _add_option_flag(decoding, name, defaults.get(name))
     options.add_bundle_flags(parser)
     options.add_engine_flags(parser)
 
 
+def _add_option_flag(group: argparse._ActionsContainer, name: str, default: Any) -> None:
+    option = _FLAGS[name]
+    kind, text = option.kind, option.help.replace("%", "%%")
+    form: dict[str, Any]
+    if choices := STRATEGIES if name == "strategy" else kind.choices:
+        form = {"choices": choices}
+    elif kind.type is bool:
+        form = {"action": argparse.BooleanOptionalAction}
+    elif kind.is_list:
+        (item_type,) = get_args(kind.type)
+        form = {"action": "append", "type": item_type, "metavar": _METAVARS[item_type]}
+        text += " It can be repeated."
+    else:
+        form = {"type": kind.type, "metavar": _METAVARS[kind.type]}
+    if default is not None or option.unset:
+        text += f" (default: {option.unset if default is None else default})"
+    group.add_argument(f"--{name.replace('_', '-')}", default=default, help=text, **form)
+
+
 def decoding_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Those that were given. A mistake shows now, and not after the model has loaded."""
-    names = (*_NUMBERS, "strategy", "reasoning_effort", "stop")
-    given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    given = {name: value for name in _FLAGS if (value := getattr(arguments, name)) is not None}
     Request.of(prompt="?", **given)
     return given
 

@@ -5,48 +5,37 @@ Unknown fields are ignored, and null means the default. `Request` checks the val
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, ConfigDict, Field, create_model, model_validator
 
 from remask.gateway.errors import ApiError
 from remask_client import Request
 from remask_client.chat import read_content
+from remask_client.request import OPTIONS
 
 MOST_CHOICES = 32  # `n`, times the prompts
 
 _CHAT_TEMPERATURE = 0.75
 _COMPLETION_TOKENS, _FIM_TOKENS = 16, 512
 _EFFORTS = {"none": "instant", "minimal": "instant", "xhigh": "high"}
+_VLLM_NAMES = {"regex": "guided_regex", "choices": "guided_choice"}
 # To ignore these would give an answer to another question.
 _REFUSED = ("logit_bias", "functions", "audio", "prompt_logprobs", "web_search_options")
 
 Object = dict[str, Any]
 
 
-class Options(BaseModel):
-    """These mean what they do in `Request`."""
+def _passed_through(name: str) -> Any:
+    """The type and the field of a request option that a body gives as it is."""
+    option = OPTIONS[name]
+    alias = AliasChoices(name, _VLLM_NAMES[name]) if name in _VLLM_NAMES else None
+    return option.kind.type | None, Field(None, description=option.help, validation_alias=alias)
 
-    model_config = ConfigDict(strict=True)
 
-    top_p: float | None = None
-    top_k: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    diffusing: bool | None = None
-    regex: str | None = Field(None, validation_alias=AliasChoices("regex", "guided_regex"))
-    choices: list[str] | None = Field(
-        None, validation_alias=AliasChoices("choices", "guided_choice")
-    )
-    strategy: str | None = None
-    block_size: int | None = None
-    sub_block_size: int | None = None
-    steps_per_block: int | None = None
-    steps: int | None = None
-    threshold: float | None = None
-    remask_threshold: float | None = None
-    width: int | None = None
-    copy_guesses: bool | None = None
-    timeout: float | None = None
+Options: Any = create_model(
+    "Options",
+    __config__=ConfigDict(strict=True),
+    **{name: _passed_through(name) for name, option in OPTIONS.items() if option.gateway},
+)
 
 
 class Body(Options):

@@ -3,14 +3,15 @@
 import json
 import logging
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from remask_client import RemaskError, Request
+from remask_client import RemaskError
+from remask_client.request import OPTIONS
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ _STATUSES = {
     "deadline_exceeded": (504, "timeout"),
 }
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_OPTION = re.compile(rf"(?:unsupported )?({'|'.join(field.name for field in fields(Request))})\b")
+_OPTION = re.compile(rf"(?:unsupported )?({'|'.join(OPTIONS)})\b")
 
 
 @dataclass

@@ -1,0 +1,68 @@
+"""Rewrites what is generated from the request options: Triton's configs and the docs' table."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from remask_client import wire
+from remask_client.option import Option
+from remask_client.request import OPTIONS
+
+ROOT = Path(__file__).parents[1]
+
+
+def generated_files() -> dict[Path, str]:
+    """The text that each file should have. The parts that are written by hand are kept."""
+    tensors = f"{_tensors('input', wire.INPUTS)}\n{_tensors('output', wire.OUTPUTS)}"
+    files = {}
+    for model in (wire.STREAMING_MODEL, wire.UNARY_MODEL):
+        config = ROOT / "model_repository" / model / "config.pbtxt"
+        files[config] = _replace(config, r"^# scripts/sync_options\.py.*\n((?s:.*))", tensors)
+    page = ROOT / "docs" / "api.md"
+    files[page] = _replace(page, r"^<!-- scripts/sync_options\.py.*\n\n((?:\|.*\n)+)", _table())
+    return files
+
+
+def _replace(path: Path, pattern: str, new: str) -> str:
+    """The file's text, with `new` in place of the pattern's group."""
+    text = path.read_text("utf-8")
+    if not (found := re.search(pattern, text, re.MULTILINE)):
+        raise SystemExit(f"{path} has lost the comment that marks its generated part")
+    return text[: found.start(1)] + new + text[found.end(1) :]
+
+
+def _tensors(side: str, tensors: Mapping[str, wire.Tensor]) -> str:
+    optional = ", optional: true" if side == "input" else ""
+    lines = [
+        f'  {{ name: "{name}", data_type: TYPE_{datatype.replace("BYTES", "STRING")}, '
+        f"dims: [{-1 if is_list else 1}]{optional} }}"
+        for name, (datatype, is_list) in tensors.items()
+    ]
+    return f"{side} [\n" + ",\n".join(lines) + "\n]\n"
+
+
+def _table() -> str:
+    header = "| Option | Default | Values | Tensor | Meaning |\n|---|---|---|---|---|\n"
+    return header + "".join(_row(name, option) for name, option in OPTIONS.items())
+
+
+def _row(name: str, option: Option) -> str:
+    kind = option.kind
+    tensor = kind.datatype + " list" * kind.is_list + ", JSON" * kind.is_json
+    meaning = f"{option.help} See {option.see}." if option.see else option.help
+    cells = (_default(option), kind.accepts, tensor if name in wire.INPUTS else "", meaning)
+    return f"| `{name}` | {' | '.join(cells)} |\n"
+
+
+def _default(option: Option) -> str:
+    if option.default in (None, ()):
+        return option.unset
+    if isinstance(option.default, str):
+        return f"`{option.default}`"
+    return json.dumps(option.default).removesuffix(".0")
+
+
+if __name__ == "__main__":
+    for path, text in generated_files().items():
+        path.write_text(text, "utf-8")

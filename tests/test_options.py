@@ -1,0 +1,52 @@
+"""Request options are declared once, and every way in follows that declaration."""
+
+import json
+
+import pytest
+
+from remask.cli import asking, main, make_parser
+from remask.gateway.bodies import ChatBody, TextBody
+from remask_client.request import OPTIONS
+from scripts.sync_options import generated_files
+
+# A valid value of each type. None of them is an option's default.
+SAMPLES = {int: 3, float: 0.5, str: "threshold", list[str]: ["a"]}
+
+
+def sample(name):
+    option = OPTIONS[name]
+    if option.kind.choices:
+        return option.kind.choices[0]
+    return not option.default if option.kind.type is bool else SAMPLES[option.kind.type]
+
+
+def test_the_configs_and_the_docs_table_are_current():
+    for path, text in generated_files().items():
+        assert path.read_text("utf-8") == text, "run scripts/sync_options.py"
+
+
+@pytest.mark.parametrize("name", [name for name in OPTIONS if OPTIONS[name].cli])
+def test_a_flag_sets_its_option(name):
+    value, flag = sample(name), name.replace("_", "-")
+    if isinstance(value, bool):
+        words = [f"--{flag}" if value else f"--no-{flag}"]
+    else:
+        words = [f"--{flag}", str(value[0] if isinstance(value, list) else value)]
+    arguments = make_parser().parse_args(["batch", "prompts.txt", *words])
+    assert asking.decoding_options(arguments) == {name: value}
+
+
+def test_the_help_is_the_declared_one(capsys):
+    with pytest.raises(SystemExit):
+        main(["generate", "--help"])
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "--steps N The maximum number of denoising passes for the whole answer." in shown
+
+
+@pytest.mark.parametrize("name", [name for name in OPTIONS if OPTIONS[name].gateway])
+def test_a_body_field_sets_its_option(name):
+    given = {"stream": True, name: sample(name)}
+    chat = ChatBody.model_validate(given | {"messages": [{"role": "user", "content": "Hi"}]})
+    for body in (chat, TextBody.model_validate(given | {"prompt": "Hi"})):
+        (request,) = body.requests(None, "id")
+        assert json.dumps(getattr(request, name)) == json.dumps(sample(name))
