@@ -82,6 +82,11 @@ def test_other_results_and_other_files_are_never_overwritten(batch, tmp_path, ca
     assert capsys.readouterr().err.count("choose another --output") == 3
 
 
+def test_a_run_resumes_with_another_user_and_priority(batch):
+    _, rows = batch('{"prompt": "one"}', "--priority=5")
+    assert batch('{"prompt": "one"}', "--priority=-1", "--user=alice") == (0, rows)
+
+
 def test_a_killed_run_resumes_with_nothing_lost_or_doubled(tmp_path, server):
     path, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     path.write_text(jsonl({"custom_id": n, "prompt": f"Count from {n}."} for n in range(12)))

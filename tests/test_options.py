@@ -6,6 +6,7 @@ import pytest
 
 from remask.cli import asking, main, make_parser
 from remask.gateway.bodies import ChatBody, TextBody
+from remask_client import InvalidRequest, Request, wire
 from remask_client.request import OPTIONS
 from scripts.sync_options import generated_files
 
@@ -50,3 +51,27 @@ def test_a_body_field_sets_its_option(name):
     for body in (chat, TextBody.model_validate(given | {"prompt": "Hi"})):
         (request,) = body.requests(None, "id")
         assert json.dumps(getattr(request, name)) == json.dumps(sample(name))
+
+
+@pytest.mark.parametrize("priority", [-(2**31), -1, 0, 2**31 - 1])
+def test_user_and_priority_survive_the_tensors(priority):
+    request = Request(prompt="Hi", user="é" * 256, priority=priority)
+    received = {
+        name: wire.from_array(name, wire.INPUTS[name], wire.to_array(wire.INPUTS[name], value))
+        for name, value in wire.encode_request(request, stream=False).items()
+    }
+    assert wire.decode_request(received, can_chat=True) == (request, False)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"user": "x" * 257}, "user must have at most 256 characters, not 257"),
+        ({"user": 7}, "user must be a string"),
+        ({"priority": -(2**31) - 1}, "priority must be an integer from -2147483648 to 2147483647"),
+        ({"priority": True}, "priority must be an integer"),
+    ],
+)
+def test_a_bad_user_or_priority_is_refused(options, message):
+    with pytest.raises(InvalidRequest, match=message):
+        Request(prompt="Hi", **options)

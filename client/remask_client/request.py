@@ -13,7 +13,7 @@ from typing import Any
 from remask_client import kinds
 from remask_client.chat import Message, Tool
 from remask_client.errors import InvalidRequest
-from remask_client.kinds import FLAG, TEXT, integer, number, one_of, texts
+from remask_client.kinds import FLAG, TEXT, integer, number, one_of, short_text, texts
 from remask_client.option import Option, option
 
 EFFORTS = ("instant", "low", "medium", "high")
@@ -224,6 +224,19 @@ class Request:
         kinds.IDENTIFIER,
         "Names the request in the server's log.",
         unset="Triton's `id`, or random",
+    )
+    user: str | None = option(
+        None,
+        short_text(256),
+        "The user who sends the request. The scheduler shares the queue fairly between users.",
+        cli=True,
+    )
+    priority: int = option(
+        0,
+        integer(-(2**31)),
+        "Requests with a lower value are scheduled first, as in vLLM. It may be negative.",
+        cli=True,
+        gateway=True,
     )
 
     @classmethod

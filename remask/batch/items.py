@@ -15,6 +15,7 @@ _CHAT = "/v1/chat/completions"
 # A plain row's other keys are left alone: a data set's `choices` or `steps` are no options.
 _PLAIN_OPTIONS = ["max_tokens", "max_completion_tokens", "temperature", "top_p", "seed", "stop"]
 _PLAIN_OPTIONS += ["response_format", "tools", "tool_choice"]
+_SCHEDULING = ("user", "priority")  # they change no answer, so a run may resume with others
 
 
 class Item(NamedTuple):
@@ -28,8 +29,9 @@ class Item(NamedTuple):
 
 def read_items(rows: Sequence[Row], model: str, defaults: Object) -> list[Item]:
     items, copies, first_lines = [], Counter[str](), dict[str, int]()
+    settings = {name: value for name, value in defaults.items() if name not in _SCHEDULING}
     for row in rows:
-        content = json.dumps([row.value, model, defaults], sort_keys=True)
+        content = json.dumps([row.value, model, settings], sort_keys=True)
         copies[content] += 1
         digest = hashlib.sha256(f"{copies[content]} {content}".encode()).hexdigest()[:32]
         fields = row.value if isinstance(row.value, dict) else {}

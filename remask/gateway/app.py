@@ -22,7 +22,7 @@ from remask.gateway.bodies import Object
 from remask.gateway.catalogue import Catalogue
 from remask.gateway.errors import ApiError
 from remask.gateway.exchange import ROUTES, Exchange, Route
-from remask.gateway.guard import Guard
+from remask.gateway.guard import Guard, bearer_key
 from remask.gateway.records import REGISTRY
 from remask_client import RemaskError
 
@@ -110,7 +110,8 @@ def _answerer(route: Route, catalogue: Catalogue) -> Callable[[Request], Awaitab
             given = json.loads(await request.body())
         except (ValueError, RecursionError) as error:
             raise ApiError(400, f"the body is not valid JSON: {error}") from None
-        exchange = Exchange(route, given, catalogue, request.scope["request_id"])
+        id_, api_key = request.scope["request_id"], bearer_key(request.headers)
+        exchange = Exchange(route, given, catalogue, id_, api_key)
         if exchange.body.stream:
             return _EventStream(exchange.chunks())
         return JSONResponse(await exchange.reply())

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, ConfigDict, Field, create_model, model_validator
 
 from remask.gateway.errors import ApiError
+from remask.gateway.users import queue_user
 from remask_client import Request
 from remask_client.chat import read_content
 from remask_client.request import OPTIONS
@@ -40,6 +41,7 @@ Options: Any = create_model(
 
 class Body(Options):
     model: str | None = None
+    user: Any = None  # no value is refused
     max_tokens: int | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     seed: int | None = None
@@ -69,7 +71,7 @@ class Body(Options):
     def wants_usage(self) -> bool:
         return bool((self.stream_options or {}).get("include_usage"))
 
-    def requests(self, task: str | None, id_: str) -> list[Request]:
+    def requests(self, task: str | None, id_: str, api_key: bytes = b"") -> list[Request]:
         """One for each choice. Those of one prompt take successive seeds."""
         if self.diffusing and not self.stream:
             raise ApiError(400, "diffusing needs stream", "diffusing_not_supported", "diffusing")
@@ -82,6 +84,7 @@ class Body(Options):
             else self.stop or None,
             "json_schema": self._schema(),
             "request_id": id_,
+            "user": queue_user(api_key, self.user),
             "reasoning_effort": _EFFORTS.get(self.reasoning_effort or "", self.reasoning_effort),
         }
         if self.prediction:

@@ -30,10 +30,12 @@ ROUTES = {
 
 
 class Exchange:
-    def __init__(self, route: Route, given: Any, catalogue: Catalogue, id_: str) -> None:
+    def __init__(
+        self, route: Route, given: Any, catalogue: Catalogue, id_: str, api_key: bytes = b""
+    ) -> None:
         self.body = body = route.body.model_validate(given)
         model, self._backend = catalogue.find(body.model)
-        self._requests = body.requests(route.task, id_)
+        self._requests = body.requests(route.task, id_, api_key)
         self._format: Format
         if isinstance(body, TextBody):
             echoes = [str(each.prompt) if body.echo else "" for each in self._requests]

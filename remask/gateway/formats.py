@@ -70,16 +70,17 @@ class Format(ABC):
         return {**self._head, "object": self._chunk, "choices": choices}
 
     def _usage(self) -> Object:
-        """A prompt counts once, however many choices it has."""
-        ends = self._last.values()
-        prompts = [end for index, end in self._last.items() if index % (self._body.n or 1) == 0]
-        asked = sum(end.prompt_tokens for end in prompts)
+        """A prompt counts once, and a token that one of its choices computed is not cached."""
+        ends, n = [end for _, end in sorted(self._last.items())], self._body.n or 1
+        prompts = [ends[start : start + n] for start in range(0, len(ends), n)]
+        asked = sum(choices[0].prompt_tokens for choices in prompts)
+        cached = sum(min(end.cached_tokens for end in choices) for choices in prompts)
         answered = sum(end.completion_tokens for end in ends)
         return {
             "prompt_tokens": asked,
             "completion_tokens": answered,
             "total_tokens": asked + answered,
-            "prompt_tokens_details": {"cached_tokens": sum(end.cached_tokens for end in prompts)},
+            "prompt_tokens_details": {"cached_tokens": cached},
             "completion_tokens_details": {
                 "reasoning_tokens": sum(e.reasoning_tokens for e in ends)
             },

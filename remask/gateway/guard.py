@@ -14,6 +14,12 @@ from remask.gateway.records import HUNG_UP, record
 from remask_client.values import REQUEST_ID
 
 
+def bearer_key(headers: Headers) -> bytes:
+    """The API key that the client sent, which is empty if it sent none."""
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    return key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+
+
 class Guard:
     def __init__(self, app: ASGIApp, keys: Sequence[str], most_bytes: int) -> None:
         self._app, self._keys, self._most_bytes = app, [key.encode() for key in keys], most_bytes
@@ -43,8 +49,7 @@ class Guard:
             record(id_, scope["path"], status, time.monotonic() - began)
 
     def _check_key(self, headers: Headers) -> None:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+        given = bearer_key(headers)
         if self._keys and not any([hmac.compare_digest(given, key) for key in self._keys]):  # noqa: C419
             problem = "the API key is wrong" if given else "send a key: Authorization: Bearer KEY"
             raise ApiError(401, problem, "invalid_api_key")

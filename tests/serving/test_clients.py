@@ -22,7 +22,7 @@ ENDLESS = {"prompt": "1, 2, 3, 4, 5,", "max_tokens": 2000, "strategy": "autoregr
 REQUESTS = [
     {"messages": FRANCE, "top_logprobs": 2},
     {"prompt": "你好🙂 你好🙂 你好🙂 你", "max_tokens": 20},
-    {"prompt": [504], "max_tokens": 1, "logprobs": True},
+    {"prompt": [504], "max_tokens": 1, "logprobs": True, "user": "zoë", "priority": -3},
     {"messages": FRANCE, "stop": ["The"], "stop_ids": [3], "diffusing": True},
     {"prompt": "Once", "max_tokens": 20, "temperature": 0.7, "top_p": 0.9, "seed": 2**63},
 ]

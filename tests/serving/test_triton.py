@@ -53,6 +53,15 @@ def test_the_configs_declare_the_tensors_that_the_code_uses(server, model):
         assert {t["name"]: (t["datatype"], t["shape"] == [-1]) for t in metadata[side]} == table
 
 
+@pytest.mark.parametrize("model", [wire.STREAMING_MODEL, wire.UNARY_MODEL])
+def test_user_and_priority_reach_the_model(server, model):
+    """Triton has a `priority` of its own, which must not take the input's place."""
+    body = {"text_input": QUESTION, "parameters": {"user": "alice", "priority": -1}}
+    assert post(server, f"{model}/generate", body).json()["text_output"] == ANSWER
+    refused = post(server, f"{model}/generate", {"text_input": QUESTION, "user": "x" * 257})
+    assert "user must have at most 256 characters" in refused.json()["error"]
+
+
 def test_generate_stream(server):
     body = {"text_input": QUESTION, "parameters": {"stream": True, "stop": " Paris"}}
     lines = post(server, "generator/generate_stream", body).data.split(b"\n\n")[:-1]
