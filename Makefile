@@ -57,7 +57,7 @@ peers: .venv/.everything
 MODEL ?= nvidia/Nemotron-Labs-Diffusion-8B
 accept-gpu: .venv/.everything
 	$(BIN)/remask doctor
-	@$(BIN)/python -c 'from remask.engine.setup.devices import gpus_for as g; g("cuda")' 2>/dev/null \
+	@$(BIN)/python -c 'from remask.loading.devices import gpus_for as g; g("cuda")' 2>/dev/null \
 		|| { echo "accept-gpu needs an NVIDIA GPU" >&2; exit 1; }
 	$(PIP) --editable '.[gpu]'
 	$(BIN)/pytest -m gpu

@@ -15,7 +15,7 @@ import transformers
 
 from benchmarks.random_checkpoint import MASK_ID, write_random_checkpoint
 from remask import Engine
-from remask.models import prepare
+from remask.loading.models import prepare_bundle
 
 _BLOCK = 32
 
@@ -31,9 +31,9 @@ def plain_loop(model: Any, prompt: list[int], tokens: int) -> list[int]:
         visible = (blocks[:, None] >= blocks)[None, None]
         for _ in range(size):
             output = model(ids[None], attention_mask=visible, logits_to_keep=size, use_cache=False)
-            odds = output.logits[0].softmax(-1)
-            odds[:, MASK_ID] = 0
-            best = odds.max(-1)
+            probabilities = output.logits[0].softmax(-1)
+            probabilities[:, MASK_ID] = 0
+            best = probabilities.max(-1)
             surest = best.values.where(ids[-size:] == MASK_ID, -1).argmax()
             ids[surest - size] = best.indices[surest]
     return ids[len(prompt) :].tolist()
@@ -49,7 +49,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_random_checkpoint(Path(scratch), "qwen3-0.6b-bd3lm")
-        with Engine.load(prepare(folder, output=Path(scratch, "bundle")).path) as engine:
+        with Engine.load(prepare_bundle(folder, output=Path(scratch, "bundle")).path) as engine:
             began = time.perf_counter()
             reply = engine.generate(prompt, max_tokens=tokens, strategy="low_confidence")
             ours = time.perf_counter() - began

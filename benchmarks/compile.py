@@ -12,33 +12,38 @@ from typing import Any
 
 from benchmarks.random_checkpoint import SHAPES, write_random_checkpoint
 from remask.engine.limits import GPU, Limits
-from remask.engine.setup.calibration import prepare_calibrated
+from remask.loading.calibration import prepare_calibrated
 from remask.runtimes.tensorrt import profiles_for
-from remask_build import BuildReport, Profiles, compile_bundle
+from remask_build import BuildReport, Profiles, compile_bundle, compile_pieces
 from remask_export import Bundle
 
 
-def compile_without_a_gpu(trt: Any, bundle: Bundle, profiles: Profiles, path: Path) -> BuildReport:
+def compile_without_a_gpu(
+    trt: Any, bundle: Bundle, profiles: Profiles, path: Path, whole: bool = False
+) -> BuildReport:
     def for_ada(config: Any) -> None:  # the oldest target that has FP8
         config.num_compute_capabilities = 1
         config.set_compute_capability(trt.ComputeCapability.SM89, 0)
 
-    return compile_bundle(trt, bundle, profiles, path, configure=for_ada)
+    compile_ = compile_bundle if whole else compile_pieces
+    return compile_(trt, bundle, profiles, path, configure=for_ada)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="sdar-1.7b")
     parser.add_argument("--precision", default="bf16")
+    parser.add_argument("--whole", action="store_true", help="one engine, with attention in it")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         folder = write_random_checkpoint(scratch, arguments.shape)
         bundle = prepare_calibrated(folder, arguments.precision, output=scratch / "bundle")
-        profiles = profiles_for(Limits.plan(bundle, 80 * 10**9).extent(bundle, GPU.positions))
+        limits = Limits(min(8192, bundle.architecture.max_positions), 32, 0, 0, 1)
+        profiles = profiles_for(limits.for_runtime(bundle, GPU.token_budget))
         began = time.perf_counter()
         trt = importlib.import_module("tensorrt_rtx")
-        report = compile_without_a_gpu(trt, bundle, profiles, scratch / "engine")
+        report = compile_without_a_gpu(trt, bundle, profiles, scratch / "engine", arguments.whole)
         seconds, size = time.perf_counter() - began, (scratch / "engine").stat().st_size
     print(f"{profiles}\n{size / 1e9:.2f} GB in {seconds:.0f} s: {report}")
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from remask import Engine
-from remask.decoding.passes import causal_pass
-from remask.engine.batching import pack
-from remask.engine.costs import Costs
-from remask.engine.setup.selection import choose
-from remask_client import Reply
+from remask.engine.kv_cache import pages_for
+from remask.engine.latency import LatencyModel, dummy_pass
+from remask.forward import ForwardBatch
+from remask.loading.selection import choose
+from remask_client import Reply, Request
 
 STREAMS, CONTEXT = 8, 1024
 
@@ -41,9 +41,8 @@ class Remask:
         """It reuses no prefix, so that every prompt is computed whole."""
         setup = choose(model, max_context=CONTEXT, prefix_cache_mb=0, max_wait=3600, **options)
         self.runtime = setup.runtime
-        self.engine = Engine(
-            setup.bundle, setup.limits, setup.runtime, Costs.measure(setup.runtime)
-        )
+        latency = LatencyModel.measure(setup.runtime, setup.bundle.architecture)
+        self.engine = Engine(setup.bundle, setup.limits, setup.runtime, latency)
 
     def generate(self, prompts: Sequence[list[int]], most: int, **options: Any) -> Run:
         began = time.perf_counter()
@@ -54,7 +53,10 @@ class Remask:
         return Run([reply.token_ids for reply in replies], first, time.perf_counter() - began)
 
     def top_tokens(self, text: list[int], count: int) -> list[int]:
-        return self.runtime.run(pack(0, [causal_pass(0, text, [0] * count)])).argmax(1).tolist()
+        step = dummy_pass(0, len(text), Request(prompt=[0]))
+        step.ids, step.logit_indices = text, range(len(text) - count, len(text))
+        batch = ForwardBatch.of([step], [range(pages_for(len(text)))])
+        return self.runtime.run(batch).argmax(1).tolist()
 
 
 class Apart(ProcessPoolExecutor):

@@ -75,7 +75,7 @@ def prediction(client: openai.OpenAI, rounds: int) -> None:
 
 def keystrokes(client: openai.OpenAI, engine: Engine, count: int) -> None:
     code = inspect.getsource(json.decoder)
-    code = code[: engine.codec.token_starts(code)[2000]]
+    code = code[: engine.tokenizer.token_starts(code)[2000]]
     cursor = code.index("\n", 3 * len(code) // 4)
     suffix = code[code.index("\n", cursor + count) :]
     seconds = []

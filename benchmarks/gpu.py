@@ -18,11 +18,12 @@ from typing import Any
 
 from benchmarks.random_checkpoint import SHAPES, write_random_checkpoint
 from remask import Engine
-from remask.decoding.predictions import Predictions, Question
-from remask.engine.costs import Costs
-from remask.engine.setup.selection import Setup, choose
+from remask.engine.latency import LatencyModel
+from remask.forward import ForwardBatch
+from remask.loading.selection import Setup, choose
 from remask.logs import show_our_log
-from remask.runtimes.base import Batch, Runtime
+from remask.runtimes.base import Runtime
+from remask.sampling import SamplingRequest, SamplingResult
 from remask_client import Reply
 from remask_export import PRECISIONS
 
@@ -34,22 +35,23 @@ _TASKS = (
 
 
 class Timed:
-    """A runtime that notes when each pass ends, and the cache that it read."""
+    """A runtime that notes when each pass ends, and how many slots of the KV cache it read."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self.name, self.extent = runtime, runtime.name, runtime.extent
-        self.save, self.restore, self.clear = runtime.save, runtime.restore, runtime.clear
+        self._runtime, self.name, self.limits = runtime, runtime.name, runtime.limits
+        self.is_asynchronous = runtime.is_asynchronous
+        self.copy_page, self.clear_pages = runtime.copy_page, runtime.clear_pages
         self.ends: list[float] = []
         self.cached: list[int] = []
 
-    def run(self, batch: Batch) -> Any:
-        self.cached.append(int(batch.write_index.sum()))
+    def run(self, batch: ForwardBatch) -> Any:
+        self.cached.append(int(batch.lengths.sum()))
         return self._runtime.run(batch)
 
-    def predict(self, logits: Any, questions: Sequence[Question]) -> list[Predictions]:
-        answers = self._runtime.predict(logits, questions)
+    def sample(self, logits: Any, requests: Sequence[SamplingRequest]) -> list[SamplingResult]:
+        results = self._runtime.sample(logits, requests)
         self.ends.append(time.perf_counter())
-        return answers
+        return results
 
 
 def floor_seconds(setup: Setup, cached_tokens: float, bandwidth: float) -> float:
@@ -68,7 +70,7 @@ def ask(engine: Engine, streams: int, max_tokens: int) -> list[Reply]:
         chat = {"messages": [{"role": "user", "content": task}]}
         started.append(
             engine.stream(
-                max_tokens=max_tokens, **(chat if engine.codec.can_chat else {"prompt": task})
+                max_tokens=max_tokens, **(chat if engine.tokenizer.can_chat else {"prompt": task})
             )
         )
     return [Reply.join(stream) for stream in started]
@@ -76,10 +78,11 @@ def ask(engine: Engine, streams: int, max_tokens: int) -> list[Reply]:
 
 def report(setup: Setup, arguments: argparse.Namespace) -> None:
     timed = Timed(setup.runtime)
-    print(f"{setup.bundle.family}, {setup.choice}, {setup.limits.max_batch} rows\n")
+    print(f"{setup.bundle.family}, {setup.choice}, up to {setup.limits.max_batch} sequences\n")
     print("| Streams | ms a pass | Floor, ms | Times the floor | Tokens a pass | Tokens/s |")
     print("|---|---|---|---|---|---|")
-    with Engine(setup.bundle, setup.limits, timed, Costs.measure(timed)) as engine:
+    latency = LatencyModel.measure(timed, setup.bundle.architecture)
+    with Engine(setup.bundle, setup.limits, timed, latency) as engine:
         for streams in arguments.streams:
             for _ in range(2):  # shapes are captured at their second use
                 ask(engine, streams, arguments.max_tokens)
@@ -101,17 +104,19 @@ def main() -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--model", help="a hub id, a folder or a bundle")
     source.add_argument(
-        "--shape", choices=SHAPES, help="random weights, whose guesses are all wrong"
+        "--shape", choices=SHAPES, help="random weights, whose drafts are all rejected"
     )
     parser.add_argument("--runtime")
     parser.add_argument("--precision")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument("--max-tokens", type=int, default=256)
+    parser.add_argument("--max-context", type=int)
     parser.add_argument("--bandwidth", type=float, default=3350, help="GB/s (default: H100 SXM)")
     arguments = parser.parse_args()
     show_our_log()
-    options = {name: getattr(arguments, name) for name in ("runtime", "precision", "device")}
+    names = ("runtime", "precision", "device", "max_context")
+    options = {name: getattr(arguments, name) for name in names}
     with tempfile.TemporaryDirectory() as scratch:
         model = arguments.model
         if arguments.shape:

@@ -17,7 +17,7 @@ from pathlib import Path
 from benchmarks.instant import instant_engine
 from benchmarks.random_checkpoint import write_random_checkpoint
 from remask import Engine
-from remask.models import prepare
+from remask.loading.models import prepare_bundle
 from remask.serving.addresses import Addresses
 from remask.serving.installation import model_repository
 from remask.serving.server import TritonServer
@@ -65,7 +65,7 @@ def main() -> None:
     print("| ms a step, over 5 runs | 1 request | 32 |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        bundle = prepare(
+        bundle = prepare_bundle(
             write_random_checkpoint(scratch, "nemotron-toy"), output=scratch / "bundle"
         )
         with instant_engine(bundle, pass_ms / 1000) as engine:

@@ -6,52 +6,51 @@ from collections.abc import Sequence
 import numpy as np
 
 from remask import Engine
-from remask.decoding.predictions import Predictions, Question
-from remask.engine.costs import Costs
+from remask.engine.latency import LatencyModel
 from remask.engine.limits import GPU, Limits
-from remask.runtimes.base import Batch, Extent
+from remask.forward import ForwardBatch
+from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.packed import split_table
+from remask.sampling import SamplingRequest, SamplingResult
 from remask_export import Bundle
 
-ROWS, CONTEXT = 32, 8192
-_RIGHT_GUESSES = 11  # with the check's own token, 12 in a draft pass and a check pass
+STREAMS, CONTEXT = 32, 8192
+_ACCEPTED = 11  # with the verifying pass's own token, that is 12 in two passes
 
 
 class InstantRuntime:
-    name = "instant"
+    name, is_asynchronous = "instant", True
 
-    def __init__(self, extent: Extent, pass_seconds: float = 0) -> None:
+    def __init__(self, limits: RuntimeLimits, pass_seconds: float = 0) -> None:
         """Like a GPU, it has each pass ready that long after `run`, whatever the host does."""
-        self.extent, self._pass_seconds = extent._replace(runs_ahead=True), pass_seconds
-        self._ready = 0.0
+        self.limits, self._pass_seconds, self._ready = limits, pass_seconds, 0.0
         self._text = np.zeros((CONTEXT + 64, 4), np.float32)
         self._text[:, 0] = 65 + np.arange(len(self._text)) % 26
 
-    def run(self, batch: Batch) -> np.ndarray:
+    def run(self, batch: ForwardBatch) -> np.ndarray:
         self._ready = time.perf_counter() + self._pass_seconds
-        return batch.gate[:, 0]  # which rows are drafts
+        return batch.gate[batch.starts[1:] - 1]  # which sequences are drafting
 
-    def predict(self, logits: np.ndarray, questions: Sequence[Question]) -> list[Predictions]:
-        tables = [self._text[q.numbers[0] : q.numbers[-1] + 1].copy() for q in questions]
+    def sample(
+        self, logits: np.ndarray, requests: Sequence[SamplingRequest]
+    ) -> list[SamplingResult]:
+        tables = [self._text[r.noise_keys[0] : r.noise_keys[-1] + 1].copy() for r in requests]
         for table, is_draft in zip(tables, logits, strict=True):
             if is_draft:
-                table[_RIGHT_GUESSES:, 0] = 1
+                table[_ACCEPTED:, 0] = 1
         table = np.concatenate(tables)
         if (left := self._ready - time.perf_counter()) > 0:
             time.sleep(left)
-        return split_table(table, 0, questions)
+        return split_table(table, 0, requests)
 
-    def save(self, row: int, length: int) -> np.ndarray:
-        return self._text[:length]
-
-    def restore(self, row: int, saved: np.ndarray, length: int) -> None:
+    def copy_page(self, source: int, target: int) -> None:
         pass
 
-    def clear(self, row: int) -> None:
+    def clear_pages(self, pages: Sequence[int]) -> None:
         pass
 
 
 def instant_engine(bundle: Bundle, pass_seconds: float = 0) -> Engine:
-    limits = Limits(CONTEXT, ROWS, prefix_cache_mb=0, max_wait=3600, threads=1)
-    runtime = InstantRuntime(limits.extent(bundle, GPU.positions), pass_seconds)
-    return Engine(bundle, limits, runtime, Costs({1: 0.004, 1024: 0.008}, GPU.positions))
+    limits = Limits(CONTEXT, STREAMS, prefix_cache_mb=1, max_wait=3600, threads=1)
+    runtime = InstantRuntime(limits.for_runtime(bundle, GPU.token_budget), pass_seconds)
+    return Engine(bundle, limits, runtime, LatencyModel({1: 0.004, 1024: 0.008}))

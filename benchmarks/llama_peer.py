@@ -84,28 +84,28 @@ class Llama:
         self._batch = lib.llama_batch_init(options.n_batch, 0, 1)
 
     def generate(self, prompts: Sequence[list[int]], most: int, looks_up: bool = False) -> Run:
-        """All prompts together. With `looks_up`, guesses are copied from earlier text."""
+        """All prompts together. With `looks_up`, drafts are copied from earlier text."""
         lib.llama_memory_clear(self._memory, False)
         began, texts = time.perf_counter(), [list(prompt) for prompt in prompts]
         for row, text in enumerate(texts):
             text += self._decode([(row, 0, text, 1)])[0]
-        first, guess = time.perf_counter() - began, LlamaPromptLookupDecoding()
+        first, lookup = time.perf_counter() - began, LlamaPromptLookupDecoding()
         while live := [
             row
             for row, text in enumerate(texts)
             if text[-1] not in self._stop_ids and len(text) - len(prompts[row]) < most
         ]:
             drafts: list[list[int]] = [
-                guess(np.array(texts[r])).tolist() if looks_up else [] for r in live
+                lookup(np.array(texts[r])).tolist() if looks_up else [] for r in live
             ]
             fed = [
                 (row, len(texts[row]) - 1, [texts[row][-1], *draft], 1 + len(draft))
                 for row, draft in zip(live, drafts, strict=True)
             ]
             for row, draft, tops in zip(live, drafts, self._decode(fed), strict=True):
-                for token, guessed in zip(tops, [*draft, None], strict=True):
+                for token, drafted in zip(tops, [*draft, None], strict=True):
                     texts[row].append(token)
-                    if token != guessed or token in self._stop_ids:
+                    if token != drafted or token in self._stop_ids:
                         break
                 if draft:
                     lib.llama_memory_seq_rm(self._memory, row, len(texts[row]) - 1, -1)

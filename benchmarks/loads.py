@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.contest import Remask
-from remask.engine.job import Job
-from remask.runtimes.base import Batch
+from remask import engine
+from remask.forward import ForwardBatch
 from remask.text.prompt_file import read_prompts
 from remask_client import Request
 
@@ -23,27 +23,27 @@ from remask_client import Request
 class Runner:
     rival: "Runner"
 
-    def __init__(self, model: str | None, rows: int, turn: threading.Condition) -> None:
-        remask = Remask(model, max_batch=rows)
+    def __init__(self, model: str | None, streams: int, turn: threading.Condition) -> None:
+        remask = Remask(model, max_batch=streams)
         self.engine, self._turn = remask.engine, turn
         self._run, remask.runtime.run = remask.runtime.run, self._run_in_turn  # type: ignore[method-assign]
-        self.jobs: list[Job] = []
+        self.sequences: list[engine.Sequence] = []
         self.seconds = 0.0
         self._resumed: float | None = None  # while its clock runs
 
     @property
     def is_done(self) -> bool:
-        return self._resumed is None and all(job.ended for job in self.jobs)
+        return self._resumed is None and all(each.ended for each in self.sequences)
 
     @property
     def answers(self) -> list[list[int]]:
-        return [job.canvas.tokens[job.canvas.prompt_length :] for job in self.jobs]
+        return [each.tokens[each.state.prompt_length :] for each in self.sequences]
 
     def enter(self, prompts: Sequence[list[int]], **options: Any) -> None:
         requests = [Request.of(prompt=prompt, **options) for prompt in prompts]
-        self.jobs, self.seconds = [self.engine.submit(r, self._on_post) for r in requests], 0.0
+        self.sequences, self.seconds = [self.engine.submit(r, self._on_post) for r in requests], 0.0
 
-    def _run_in_turn(self, batch: Batch) -> Any:
+    def _run_in_turn(self, batch: ForwardBatch) -> Any:
         self._pause()
         with self._turn:
             self._turn.wait_for(self._may_go)
@@ -51,11 +51,14 @@ class Runner:
         return self._run(batch)
 
     def _may_go(self) -> bool:
-        own, other = (sum(job.canvas.cached for job in each.jobs) for each in (self, self.rival))
-        return self.rival.is_done or (self.rival._resumed is None and own <= other)
+        rival = self.rival
+        return rival.is_done or (rival._resumed is None and self._progress() <= rival._progress())
+
+    def _progress(self) -> int:
+        return sum(len(s.tokens) if s.ended else s.table.computed for s in self.sequences)
 
     def _on_post(self) -> None:
-        if all(job.ended for job in self.jobs):
+        if all(each.ended for each in self.sequences):
             self._pause()
 
     def _pause(self) -> None:
@@ -77,7 +80,9 @@ def main() -> None:
     turn, chance = threading.Condition(), np.random.default_rng(0)
     ours, plain = (Runner(arguments.model, max(arguments.streams), turn) for _ in range(2))
     ours.rival, plain.rival = plain, ours
-    prompts = [ours.engine.codec.encode_chat(p.messages) for p in read_prompts(arguments.prompts)]
+    prompts = [
+        ours.engine.tokenizer.encode_chat(p.messages) for p in read_prompts(arguments.prompts)
+    ]
     print("| Streams | Tokens/s | `autoregressive` | Ratio | Its lowest |\n|---|---|---|---|---|")
     for streams in arguments.streams:
         rounds = []

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.random_checkpoint import write_random_checkpoint
 from remask import Engine
-from remask.models import prepare
+from remask.loading.models import prepare_bundle
 
 
 def main() -> None:
@@ -22,7 +22,7 @@ def main() -> None:
     prompt = random.Random(0).choices(range(101, 256), k=arguments.tokens)
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor() as pool:
         model = write_random_checkpoint(Path(name), "nemotron-toy")
-        bundle = prepare(model, output=Path(name, "bundle"))
+        bundle = prepare_bundle(model, output=Path(name, "bundle"))
         limits = {"max_context": arguments.tokens + 64, "max_batch": 2}
         with Engine.load(bundle.path, runtime=arguments.runtime, **limits) as engine:
             times = [time.perf_counter()]

@@ -22,10 +22,10 @@ import numpy as np
 
 from benchmarks.contest import STREAMS, Apart, Remask, Run
 from benchmarks.llama_peer import Llama, write_gguf
-from remask.models import DEFAULT_MODEL, pinned, prepare
+from remask.loading.models import DEFAULT_MODEL, pinned, prepare_bundle
 from remask.runtimes.machine import usable_cores
-from remask.text.codec import Codec
 from remask.text.prompt_file import read_prompts
+from remask.text.tokenizer import Tokenizer
 from remask_export import Checkpoint
 
 EXACT, INT8, F16, Q8 = "Remask fp32", "Remask int8", "llama.cpp F16", "llama.cpp Q8_0"
@@ -44,20 +44,20 @@ _REWRITES = [
 Rates = dict[str, dict[str, list[float]]]  # by workload and contestant, for each turn
 
 
-def rewrites(codec: Codec) -> list[tuple[list[int], str]]:
+def rewrites(tokenizer: Tokenizer) -> list[tuple[list[int], str]]:
     """Prompts that ask for a rename in a standard function, and the old text as the prediction."""
     made = []
     for module, name, old, new in _REWRITES:
         source = inspect.getsource(module)
         code = source[source.index(f"def {name}(") :].split("\n\ndef ")[0].split("\n\n#")[0].strip()
         ask = f"Write this function again, with `{old}` renamed to `{new}`.\n```python\n{code}\n```"
-        prompt = codec.encode_chat([{"role": "user", "content": ask}], "```python\ndef")
+        prompt = tokenizer.encode_chat([{"role": "user", "content": ask}], "```python\ndef")
         made.append((prompt, code.removeprefix("def") + "\n```"))
     return made
 
 
 def measure(
-    players: Mapping[str, Apart], codec: Codec, prompts: Sequence[list[int]], most: int
+    players: Mapping[str, Apart], tokenizer: Tokenizer, prompts: Sequence[list[int]], most: int
 ) -> tuple[Rates, dict[str, dict[str, float]]]:
     rates: Rates = {workload: defaultdict(list) for workload in _TITLES}
     firsts, agreed = defaultdict[str, list[float]](list), defaultdict[str, list[bool]](list)
@@ -79,13 +79,15 @@ def measure(
         group = [prompts[(start + n) % len(prompts)] for n in range(STREAMS)]
         for name, player in players.items():
             rates["eight_streams"][name].append(player.ask("generate", group, most).total_rate)
-    for prompt, old in rewrites(codec):
+    for prompt, old in rewrites(tokenizer):
         ways: dict[str, tuple[str, dict[str, Any]]] = {
             n: (n, {"prediction": old}) for n in (EXACT, INT8)
         }
         ways |= {F16: (F16, {}), Q8: (Q8, {}), LOOKUP: (Q8, {"looks_up": True})}
         for name, (who, options) in ways.items():
-            run = players[who].ask("generate", [prompt], len(codec.encode_literal(old)), **options)
+            run = players[who].ask(
+                "generate", [prompt], len(tokenizer.encode_literal(old)), **options
+            )
             rates["edit"][name].append(run.decoding_rate)
     facts = {
         name: {
@@ -177,12 +179,12 @@ def main() -> None:
     arguments = parser.parse_args()
     model, threads = arguments.model, arguments.threads
     checkpoint = Checkpoint.open(model, pinned(model, None))
-    codec = Codec(checkpoint.vocabulary)
-    prompts = [codec.encode_chat(each.messages) for each in read_prompts(arguments.prompts)]
+    tokenizer = Tokenizer(checkpoint.vocabulary)
+    prompts = [tokenizer.encode_chat(each.messages) for each in read_prompts(arguments.prompts)]
     with ExitStack() as stack:
         makers: dict[str, Callable[[], Any]] = {}
         for name, precision in ((EXACT, "fp32"), (INT8, "int8")):
-            bundle = str(prepare(model, precision=precision).path)
+            bundle = str(prepare_bundle(model, precision=precision).path)
             makers[name] = partial(Remask, bundle, threads=threads, max_batch=STREAMS)
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for name, kind in ((F16, "F16"), (Q8, "Q8_0")):
@@ -190,7 +192,7 @@ def main() -> None:
             makers[name] = partial(Llama, scratch / kind, threads, checkpoint.vocabulary.stop_ids)
         players = {name: stack.enter_context(Apart(make)) for name, make in makers.items()}
         results = summarise(
-            *measure(players, codec, prompts[:: arguments.every], arguments.max_tokens)
+            *measure(players, tokenizer, prompts[:: arguments.every], arguments.max_tokens)
         )
     if arguments.plot:
         plot(results, arguments.plot)

@@ -6,10 +6,10 @@ FP8 is emulated there: the rounding is FP8's, and the products are in bf16.
 import argparse
 
 from remask.engine.limits import GPU, Limits
-from remask.engine.setup.calibration import prepare_calibrated
-from remask.engine.setup.devices import gpus_for, open_device
-from remask.engine.setup.exercise import ROWS
-from remask.engine.setup.parity import MARGINS, compare
+from remask.loading.calibration import prepare_calibrated
+from remask.loading.devices import gpus_for, open_device
+from remask.loading.exercise import SEQUENCES
+from remask.loading.parity import MARGINS, compare
 from remask.runtimes.pytorch import TorchRuntime
 
 # Not the tasks that FP8 is calibrated on.
@@ -30,17 +30,17 @@ def main() -> None:
     parser.add_argument("--model", help="a hub id or a folder")
     parser.add_argument("--reference", default="fp32")
     parser.add_argument("--precisions", nargs="+", default=["fp8"])
-    parser.add_argument("--no-adapter", action="store_true", help="compare no guesses, only text")
+    parser.add_argument("--no-adapter", action="store_true", help="compare only text, no drafts")
     arguments = parser.parse_args()
     gpu = next(iter(gpus_for(None)), None)
     device, adapter = open_device(gpu), not arguments.no_adapter
     exact = prepare_calibrated(arguments.model, arguments.reference, gpu, adapter=adapter)
-    limits = Limits(min(512, exact.architecture.max_positions), ROWS, 0, 0, 1)
-    extent = limits.extent(exact, GPU.positions)
-    reference = TorchRuntime(exact, extent, device)
+    limits = Limits(min(512, exact.architecture.max_positions), SEQUENCES, 0, 0, 1)
+    sizes = limits.for_runtime(exact, GPU.token_budget)
+    reference = TorchRuntime(exact, sizes, device)
     for precision in arguments.precisions:
         bundle = prepare_calibrated(arguments.model, precision, gpu, adapter=adapter)
-        agreement = compare(exact, limits, reference, TorchRuntime(bundle, extent, device), _TASKS)
+        agreement = compare(exact, limits, reference, TorchRuntime(bundle, sizes, device), _TASKS)
         margin = MARGINS[precision]
         print(
             f"{precision} against {arguments.reference}, over {len(agreement.gaps)} positions: "

@@ -19,7 +19,7 @@ import torch
 import transformers
 
 from remask import Engine
-from remask.models import DEFAULT_MODEL, pinned
+from remask.loading.models import DEFAULT_MODEL, pinned
 from remask.text.prompt_file import read_prompts
 from remask_client import Reply
 
@@ -149,7 +149,7 @@ def main() -> None:
             BASELINE: partial(run_engine, plain, max_tokens=tokens, strategy="autoregressive"),
             PEER: partial(run_transformers, peer, plain.bundle.stop_ids, tokens=tokens),
         }
-        prompts = [adapted.codec.encode_chat(chat) for chat in chats]
+        prompts = [adapted.tokenizer.encode_chat(chat) for chat in chats]
         contestants[PEER](prompts[0], 0, 0)  # the engines have warmed themselves up
         results = {t: measure(contestants, prompts, t) for t in arguments.temperatures}
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import openai
 
 from benchmarks.launch import GATEWAY, serving
-from remask.models import DEFAULT_MODEL
+from remask.loading.models import DEFAULT_MODEL
 
 _THINGS = """printer router laptop phone badge monitor keyboard camera scanner tablet headset server
 projector kettle lift speaker charger mouse modem heater"""

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from remask.engine import Engine
+    from remask.api import Engine
 
 __all__ = ["Engine"]
 
@@ -11,7 +11,7 @@ __all__ = ["Engine"]
 def __getattr__(name: str) -> Any:
     """Import on first use: a client's command, or Triton's unary model, needs no runtime."""
     if name == "Engine":
-        from remask.engine import Engine
+        from remask.api import Engine
 
         return Engine
     raise AttributeError(f"module 'remask' has no attribute {name!r}")

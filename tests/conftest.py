@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from remask import Engine
-from remask.models import prepare
+from remask.loading.models import prepare_bundle
 from tests import tiny
 from tests.probe import probed_engine
 from tests.servers import serving
@@ -40,7 +40,7 @@ def tiny_adapter(tmp_path_factory, tiny_model):
 
 @pytest.fixture(scope="session")
 def tiny_bundle(tiny_model, tiny_adapter):
-    return prepare(tiny_model, adapter=tiny_adapter)
+    return prepare_bundle(tiny_model, adapter=tiny_adapter)
 
 
 @pytest.fixture(scope="session")

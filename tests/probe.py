@@ -1,45 +1,93 @@
 """An engine whose passes a test can see, hold up and spoil."""
 
 import threading
+from contextlib import contextmanager
 
 from remask import Engine
-from remask.engine import Limits
-from remask.engine.costs import Costs
-from remask.runtimes.base import Extent
-from remask.runtimes.onnx_cpu import OnnxCpuRuntime
+from remask.engine.latency import LatencyModel
+from remask.engine.limits import MB, Limits, page_bytes
+from remask.loading.selection import Choice, Setup
+from remask.runtimes.native.runtime import NativeRuntime
+from remask_export.families import CAUSAL
+from tests import tiny
+from tests.passes import LIMITS
 
-# Wide passes are nearly free, so batches and guesses are as wide as they can be.
-FIXED_COSTS = Costs({1: 0.020, 32: 0.040}, 256)
+# Wide passes are nearly free, so drafts are as long as they can be.
+FIXED_LATENCY = LatencyModel({1: 0.020, 32: 0.040})
 
 
-class ProbedRuntime(OnnxCpuRuntime):
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.batches = []
+class ProbedRuntime:
+    def __init__(self, inner):
+        self.inner, self.batches = inner, []
         self.may_run = threading.Event()
         self.may_run.set()
         self.before_pass = lambda batch: None
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
 
     def run(self, batch):
         assert self.may_run.wait(60)
         self.batches.append(batch)
         self.before_pass(batch)
-        return super().run(batch)
+        return self.inner.run(batch)
 
 
-def cpu_runtime(bundle, rows):
-    return OnnxCpuRuntime(bundle, Extent(rows, 128, 256, 128), threads=1)
+def native_runtime(bundle, threads=3):
+    return NativeRuntime(bundle, LIMITS, threads)
 
 
-def probed_engine(bundle, **limits):
+def poison_page(native, page):
+    native._cache[page] = float("nan")
+
+
+def megabytes_of(bundle, pages):
+    return pages * page_bytes(bundle.architecture, bundle.recipe.precision) / MB
+
+
+def probed_engine(bundle, runtime="native", pages=None, **limits):
+    """On the default runtime unless another is named. `pages` sizes the KV cache."""
+    if pages:
+        limits["kv_cache_mb"] = megabytes_of(bundle, pages)
     plan = Limits.plan(bundle, threads=1, **limits)
-    runtime = ProbedRuntime(bundle, plan.extent(bundle, 256), plan.threads)
-    return Engine(bundle, plan, runtime, FIXED_COSTS), runtime
+    probed = ProbedRuntime(Setup(Choice(runtime, "fp32", None), bundle, plan).runtime)
+    return Engine(bundle, plan, probed, FIXED_LATENCY), probed
 
 
-def start_together(engine, runtime, requests):
-    """Streams of requests that are all queued before any pass has run."""
-    runtime.may_run.clear()
-    streams = [engine.stream(**request) for request in requests]
-    runtime.may_run.set()
-    return streams
+def start_together(engine, requests):
+    """Streams of requests that are all queued before the scheduler sees any."""
+    with held(engine):
+        return [engine.stream(**request) for request in requests]
+
+
+@contextmanager
+def held(engine):
+    """Keeps the loop between two steps, where it answers a probe."""
+    is_held, may_go_on = threading.Event(), threading.Event()
+    engine.probe(lambda: (is_held.set(), may_go_on.wait(60)))
+    assert is_held.wait(60)
+    try:
+        yield
+    finally:
+        may_go_on.set()
+
+
+def most_sequences(runtime):
+    """In any one batch so far."""
+    return max(len(batch.lengths) for batch in runtime.batches)
+
+
+def random_request(chance, context):
+    shared = tiny.random_ids(chance.randrange(60), seed=chance.randrange(2))
+    own = tiny.random_ids(chance.randint(1, context - 61), seed=chance.randrange(1000))
+    return {
+        "prompt": shared + own,
+        "max_tokens": chance.randint(1, 80),
+        "strategy": chance.choice(CAUSAL.decoding.strategies),
+        "threshold": 0.02,
+        "temperature": chance.choice([0, 0.4]),
+        "repetition_penalty": chance.choice([1, 0.5]),
+        "width": chance.choice([None, None, 32]),
+        "seed": chance.randrange(100),
+        "diffusing": chance.random() < 0.2,
+    }

@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 from remask import Engine
-from remask.models import DEFAULT_MODEL, DEFAULT_REVISION
+from remask.loading.models import DEFAULT_MODEL, DEFAULT_REVISION
 from tests import tiny
 
 QUESTIONS = [
@@ -58,7 +58,7 @@ def test_sampled_text_is_autoregressives_whatever_else_runs(default_engine):
         assert [reply.token_ids for reply in replies] == expected
 
 
-def test_the_adapter_alone_settles_several_tokens_a_pass(default_engine):
+def test_the_adapter_alone_drafts_several_tokens_a_pass(default_engine):
     replies = ask_all(default_engine, 1, width=12, copy_guesses=False)
     assert sum(r.completion_tokens for r in replies) / sum(r.passes for r in replies) > 1.4
 

@@ -1,7 +1,15 @@
 """Compiles a bundle for a GPU, with TensorRT."""
 
-from remask_build.compiler import BuildError, BuildReport, compile_bundle
+from remask_build.compiler import BuildReport, compile_bundle, compile_pieces
+from remask_build.errors import BuildError
 from remask_build.profiles import Profiles
 from remask_build.store import ensure_engine
 
-__all__ = ["BuildError", "BuildReport", "Profiles", "compile_bundle", "ensure_engine"]
+__all__ = [
+    "BuildError",
+    "BuildReport",
+    "Profiles",
+    "compile_bundle",
+    "compile_pieces",
+    "ensure_engine",
+]

@@ -1,26 +1,53 @@
-"""From a bundle's graph to a serialised engine. Most of TensorRT's calls fail without raising."""
+"""From a bundle's graph to serialised engines. Most of TensorRT's calls fail without raising."""
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import onnx_ir as ir
 
+from remask_build.errors import BuildError
 from remask_build.messages import logger_for, progress_monitor
-from remask_build.profiles import DECODE, PREFILL, Profiles
-from remask_export import Bundle, ModelError
+from remask_build.pieces import cut, writing_pieces
+from remask_build.profiles import DECODE, PREFILL, Bounds, Profiles
+from remask_export import Bundle
 from remask_export.files import replacing
 from remask_export.graph import GRAPH_FILE
 
 
-class BuildError(ModelError):
-    """An engine could not be built, or was rejected."""
-
-
 class BuildReport(NamedTuple):
     scratch_bytes: int  # for activations, in the larger profile; 0 if the log doesn't say
-    fused_attention: bool
+    fused_attention: bool  # False for pieces, which have no attention
+
+
+def compile_pieces(
+    trt: Any,
+    bundle: Bundle,
+    profiles: Profiles,
+    path: Path,
+    *,
+    timing_cache: Path | None = None,
+    configure: Callable[[Any], None] = lambda config: None,
+    progress: Callable[[str], None] = lambda status: None,
+) -> BuildReport:
+    """Write an engine for each piece between attentions to `path`. These are what Remask serves.
+
+    `trt` is the `tensorrt` module, or one with its interface.
+    """
+    compiler = _Compiler(trt, bundle, profiles.piece_bounds, timing_cache, configure)
+    layers, scratch = bundle.architecture.layers, 0
+
+    def show(number: int, status: str) -> None:
+        progress(f"Engine {number} of {layers + 1}. {status}")
+
+    with writing_pieces(path) as open_next:
+        for number, piece in enumerate(cut(bundle.graph(), layers), 1):
+            report = compiler.compile(piece, open_next, partial(show, number))
+            scratch = max(scratch, report.scratch_bytes)
+    return BuildReport(scratch, fused_attention=False)
 
 
 def compile_bundle(
@@ -33,63 +60,76 @@ def compile_bundle(
     configure: Callable[[Any], None] = lambda config: None,
     progress: Callable[[str], None] = lambda status: None,
 ) -> BuildReport:
-    """Write the engine to `path`. `trt` is the `tensorrt` module, or one with its interface."""
-    logger = logger_for(trt)
-    logger.lines.clear()
-    logger.errors.clear()
-    builder = trt.Builder(logger)
-    network = builder.create_network(0)
-    parser = trt.OnnxParser(network, logger)  # it holds the weights, so it must outlive the build
-    graph = _with_capacity(bundle, profiles.capacity)
-    if not parser.parse(ir.to_proto(graph).SerializeToString(), str(bundle.path / GRAPH_FILE)):
-        errors = "; ".join(str(parser.get_error(i)) for i in range(min(parser.num_errors, 3)))
-        raise BuildError(f"TensorRT can't parse the graph: {errors}")
+    """Write one engine of the whole graph to `path`.
 
-    config = builder.create_builder_config()
-    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-    if bundle.recipe.precision == "fp32":
-        config.clear_flag(trt.BuilderFlag.TF32)  # which would round products to 10 bits
-    config.progress_monitor = monitor = progress_monitor(trt, progress)
-    for index in (DECODE, PREFILL):
-        if config.add_optimization_profile(_profile(builder, graph, profiles, index)) != index:
-            raise BuildError(f"TensorRT refused a profile: {'; '.join(logger.errors)}")
-    timings = _load_timings(config, timing_cache) if timing_cache else None
-    configure(config)
+    Remask does not serve it, because TensorRT cannot update a paged KV cache in place.
+    """
+    compiler = _Compiler(trt, bundle, profiles.bounds, timing_cache, configure)
+    return compiler.compile(bundle.graph(), lambda: path.open("wb"), progress)
 
-    def build() -> bool:
-        with path.open("wb") as file:
-            return bool(
-                builder.build_serialized_network_to_stream(network, config, _writer(trt, file))
-            )
 
-    if not (fused := build()):
-        progress(f"Trying again with unfused attention, after: {'; '.join(logger.errors)}")
-        _allow_unfused_attention(trt, network)
-        if not build():
+@dataclass(frozen=True)
+class _Compiler:
+    trt: Any
+    bundle: Bundle
+    bounds: Callable[[int], Bounds]
+    timing_cache: Path | None
+    configure: Callable[[Any], None]
+
+    def compile(
+        self, model: ir.Model, open_file: Callable[[], IO[bytes]], progress: Callable[[str], None]
+    ) -> BuildReport:
+        trt, logger = self.trt, logger_for(self.trt)
+        logger.lines.clear()
+        logger.errors.clear()
+        builder = trt.Builder(logger)
+        network = builder.create_network(0)
+        parser = trt.OnnxParser(network, logger)  # it holds the weights, so it outlives the build
+        beside_weights = str(self.bundle.path / GRAPH_FILE)
+        if not parser.parse(ir.to_proto(model).SerializeToString(), beside_weights):
+            errors = "; ".join(str(parser.get_error(i)) for i in range(min(parser.num_errors, 3)))
+            raise BuildError(f"TensorRT can't parse the graph: {errors}")
+
+        config = self._config(builder, model)
+        config.progress_monitor = monitor = progress_monitor(trt, progress)
+        timings = _load_timings(config, self.timing_cache) if self.timing_cache else None
+        self.configure(config)
+
+        def build() -> bool:
+            with open_file() as file:
+                writer = _writer(trt, file)
+                return bool(builder.build_serialized_network_to_stream(network, config, writer))
+
+        built = fused = build()
+        if not built and _allow_unfused_attention(trt, network):
+            progress(f"Trying again with unfused attention, after: {'; '.join(logger.errors)}")
+            built = build()
+        if not built:
             raise BuildError(f"TensorRT can't compile the graph: {'; '.join(logger.errors)}")
-    del monitor
-    if timing_cache and timings:
-        with replacing(timing_cache) as partial:
-            partial.write_bytes(timings.serialize())
-    # An input that was dropped, with only this warning, gives wrong tokens and no error.
-    if unused := [line for line in logger.lines if "Unused Input" in line]:
-        raise BuildError(f"TensorRT ignores part of the graph: {unused[0]}")
-    scratch = re.findall(r"Total Activation Memory: (\d+)", "\n".join(logger.lines))
-    return BuildReport(max(map(int, scratch), default=0), fused)
+        del monitor
+        if self.timing_cache and timings:
+            with replacing(self.timing_cache) as unfinished:
+                unfinished.write_bytes(timings.serialize())
+        # An input that was dropped, with only this warning, gives wrong tokens and no error.
+        if unused := [line for line in logger.lines if "Unused Input" in line]:
+            raise BuildError(f"TensorRT ignores part of the graph: {unused[0]}")
+        scratch = re.findall(r"Total Activation Memory: (\d+)", "\n".join(logger.lines))
+        return BuildReport(max(map(int, scratch), default=0), fused)
+
+    def _config(self, builder: Any, model: ir.Model) -> Any:
+        trt, config = self.trt, builder.create_builder_config()
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+        if self.bundle.recipe.precision == "fp32":
+            config.clear_flag(trt.BuilderFlag.TF32)  # which would round products to 10 bits
+        for index in (DECODE, PREFILL):
+            profile = _profile(builder, model, self.bounds(index))
+            if config.add_optimization_profile(profile) != index:
+                raise BuildError(f"TensorRT refused a profile: {'; '.join(logger_for(trt).errors)}")
+        return config
 
 
-def _with_capacity(bundle: Bundle, capacity: int) -> ir.Model:
-    """TensorRT updates a cache in place only if its capacity is a constant."""
-    model = ir.load(bundle.path / GRAPH_FILE)
-    for value in (*model.graph.inputs, *model.graph.outputs):
-        value.shape = ir.Shape(
-            capacity if axis == "capacity" else axis for axis in value.shape or ()
-        )
-    return model
-
-
-def _profile(builder: Any, model: ir.Model, profiles: Profiles, index: int) -> Any:
-    profile, bounds = builder.create_optimization_profile(), profiles.bounds(index)
+def _profile(builder: Any, model: ir.Model, bounds: Bounds) -> Any:
+    profile = builder.create_optimization_profile()
     for value in model.graph.inputs:
         axes = [(n, n, n) if isinstance(n, int) else bounds[str(n)] for n in value.shape or ()]
         profile.set_shape(value.name, *zip(*axes, strict=True))
@@ -105,7 +145,7 @@ def _load_timings(config: Any, path: Path) -> Any:
     return None
 
 
-def _writer(trt: Any, file: BinaryIO) -> Any:
+def _writer(trt: Any, file: IO[bytes]) -> Any:
     class Writer(trt.IStreamWriter):
         def write(self, data: bytes) -> int:
             return file.write(data)
@@ -113,9 +153,11 @@ def _writer(trt: Any, file: BinaryIO) -> Any:
     return Writer()
 
 
-def _allow_unfused_attention(trt: Any, network: Any) -> None:
-    for index in range(network.num_layers):
-        layer = network.get_layer(index)
-        if layer.type == trt.LayerType.ATTENTION_INPUT:
-            layer.__class__ = trt.IAttentionInputLayer
-            layer.attention.decomposable = True
+def _allow_unfused_attention(trt: Any, network: Any) -> bool:
+    """Return whether the network has any attention."""
+    layers = map(network.get_layer, range(network.num_layers))
+    attentions = [layer for layer in layers if layer.type == trt.LayerType.ATTENTION_INPUT]
+    for layer in attentions:
+        layer.__class__ = trt.IAttentionInputLayer
+        layer.attention.decomposable = True
+    return bool(attentions)

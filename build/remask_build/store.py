@@ -8,13 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 from filelock import FileLock
 
-from remask_build.compiler import BuildError, compile_bundle
-from remask_build.profiles import Profiles
+from remask_build.compiler import compile_pieces
+from remask_build.errors import BuildError
+from remask_build.profiles import DECODE, PREFILL, Profiles
 from remask_export import Bundle
 from remask_export.files import home, slug
-from remask_export.graph import GRAPH_FILE
 
 log = logging.getLogger(__name__)
 
@@ -29,14 +30,16 @@ def ensure_engine(
     accept: Callable[[Path], None],
     rebuild: bool = False,
 ) -> Path:
-    """The engine's file, built if need be. `accept` rejects a new one by raising `BuildError`.
+    """The file of the pieces' engines, which are built if need be.
 
-    A rejection is remembered, so that each start doesn't spend minutes on the same result.
+    `accept` rejects new engines by raising `BuildError`. A rejection is remembered, so that
+    each start doesn't spend minutes on the same result.
     """
     machine = (trt.__version__, gpu, platform.machine())
-    graph = hashlib.sha256((bundle.path / GRAPH_FILE).read_bytes()).hexdigest()
-    # The graph holds no weights, so the recipe stands for them.
-    key = _digest(machine, graph, bundle.recipe, profiles)
+    graph = hashlib.sha256(ir.to_proto(bundle.graph()).SerializeToString()).hexdigest()
+    bounds = [profiles.piece_bounds(index) for index in (DECODE, PREFILL)]
+    # The graph holds no weights, so the recipe and the exporter's version stand for them.
+    key = _digest(machine, graph, bundle.recipe, bundle.exporter_version, bounds)
     folder = home() / "engines"
     path = folder / f"{slug(bundle.recipe.origin.model)}-{bundle.recipe.precision}-{key}.engine"
     partial, verdict = path.with_suffix(".partial"), path.with_suffix(".rejected")
@@ -45,16 +48,13 @@ def ensure_engine(
             return path
         if verdict.exists() and not rebuild:
             raise BuildError(f"{verdict.read_text('utf-8')} (`remask build --rebuild` tries again)")
-        log.info("Building a TensorRT engine for %s, which can take minutes", gpu)
+        log.info("Building TensorRT engines for %s, which can take minutes", gpu)
         try:
             timings = folder / f"timings-{_digest(machine)}"
-            report = compile_bundle(
+            report = compile_pieces(
                 trt, bundle, profiles, partial, timing_cache=timings, progress=_now_and_then()
             )
-            attention = "fused" if report.fused_attention else "unfused, which is slower"
-            log.info(
-                "Scratch memory: %d MiB. Attention is %s", report.scratch_bytes >> 20, attention
-            )
+            log.info("Scratch memory: %d MiB", report.scratch_bytes >> 20)
             try:
                 accept(partial)
             except BuildError as error:

@@ -10,7 +10,7 @@ MASK_GLYPH = "░"
 
 
 class Span(NamedTuple):
-    """A stretch of the canvas. A guess can still be remasked; settled text never changes."""
+    """A part of the canvas: accepted text ("settled"), a draft ("guess"), or a mask."""
 
     text: str
     state: Literal["settled", "guess", "mask"]
@@ -40,12 +40,12 @@ class Update:
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of the prompt, taken from an earlier request
     completion_tokens: int = 0
-    passes: int = 0  # from the one that settled the first token
+    passes: int = 0  # from the one that accepted the first token
     reasoning: str = ""
     reasoning_tokens: int = 0  # of the completion's
     tool_calls: list[ToolCall] = field(default_factory=list)
     token_bytes: dict[int, bytes] = field(default_factory=dict)  # of the ids that have logprobs
-    progress: float = 0.0  # the settled share of the tokens allowed; 1 in the last update only
+    progress: float = 0.0  # the accepted share of the tokens allowed; 1 in the last update only
     warning: str | None = None  # in the last update
 
     @classmethod

@@ -1,37 +1,50 @@
-"""Collects an ONNX graph's nodes, while its weights stream to a file beside it."""
+"""Collects an ONNX graph's nodes and initializers."""
 
-from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
 
 _OPSET, _IR_VERSION = 24, 11  # the newest that both TensorRT 11 and ONNX Runtime read
-_ALIGNMENT = 64
 
 Shape = Sequence[int | str]
 
 
+class TensorSource(Protocol):
+    """Weights by name: those of a checkpoint that is being exported, or of an older bundle."""
+
+    def __contains__(self, name: str, /) -> bool: ...
+
+    def __getitem__(self, name: str, /) -> ir.TensorProtocol: ...
+
+
 class Builder:
-    def __init__(self, weights_file: BinaryIO, dtype: ir.DataType) -> None:
-        self._file, self.dtype = weights_file, dtype
+    def __init__(self, tensors: TensorSource, dtype: ir.DataType) -> None:
+        self.tensors, self.dtype = tensors, dtype
         self._graph = ir.Graph([], [], nodes=[], opset_imports={"": _OPSET}, name="denoiser")
 
     def input(self, name: str, dtype: ir.DataType, shape: Shape) -> ir.Value:
-        value = ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(shape))
+        value = self.named(ir.Value(), name, dtype, shape)
         self._graph.inputs.append(value)
         return value
 
     def output(self, value: ir.Value, name: str, dtype: ir.DataType, shape: Shape) -> None:
+        self._graph.outputs.append(self.named(value, name, dtype, shape))
+
+    def named(self, value: ir.Value, name: str, dtype: ir.DataType, shape: Shape) -> ir.Value:
         value.name, value.type, value.shape = name, ir.TensorType(dtype), ir.Shape(shape)
-        self._graph.outputs.append(value)
+        return value
 
     def op(self, kind: str, *inputs: ir.Value, domain: str = "", **attributes: Any) -> ir.Value:
         node = ir.node(kind, inputs, attributes, domain=domain)
         self._graph.opset_imports.setdefault(domain, 1)
         self._graph.append(node)
         return node.outputs[0]
+
+    def reshape(self, value: ir.Value, *shape: int) -> ir.Value:
+        """A size of 0 keeps that of the same axis of `value`."""
+        return self.op("Reshape", value, self.ints(shape))
 
     def split(self, value: ir.Value, sizes: Sequence[int], axis: int) -> Sequence[ir.Value]:
         node = ir.node("Split", [value, self.ints(sizes)], {"axis": axis}, num_outputs=len(sizes))
@@ -41,36 +54,30 @@ class Builder:
     def ints(self, values: int | Sequence[int]) -> ir.Value:
         return self.constant(np.array(values, np.int64))
 
-    def constant(self, array: np.ndarray, name: str | None = None) -> ir.Value:
-        name = name or f"{array.dtype}:{array.tolist()}"
+    def constant(self, array: np.ndarray) -> ir.Value:
+        """Its name has a colon, which tells it from a weight."""
+        name = f"{array.dtype}:{array.tolist()}"
         known = self._graph.initializers.get(name)
         return self._register(ir.tensor(array, name=name)) if known is None else known
 
-    def weight(
-        self,
-        name: str,
-        shape: Sequence[int],
-        pieces: Iterable[np.ndarray],
-        dtype: ir.DataType | None = None,
-    ) -> ir.Value:
-        """A weight that is asked for twice is written once."""
-        if name in self._graph.initializers:
-            return self._graph.initializers[name]
-        dtype = dtype or self.dtype
-        self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
-        offset = self._file.tell()
-        for piece in pieces:
-            self._file.write(piece.astype(dtype.numpy(), copy=False).tobytes())
-        length = self._file.tell() - offset
-        location = Path(self._file.name).name
-        return self._register(
-            ir.ExternalTensor(location, offset, length, dtype, shape=ir.Shape(shape), name=name)
-        )
+    def weight(self, name: str) -> ir.Value:
+        """A weight that is used twice is taken from the source once."""
+        known = self._graph.initializers.get(name)
+        return self._register(self.tensors[name]) if known is None else known
 
-    def save(self, path: Path) -> None:
-        ir.save(ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="remask"), path)
+    def model(self) -> ir.Model:
+        return ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="remask")
 
     def _register(self, tensor: ir.TensorProtocol) -> ir.Value:
         value = ir.Value(name=tensor.name, const_value=tensor)
         self._graph.register_initializer(value)
         return value
+
+
+def weights_of(model: ir.Model) -> dict[str, ir.TensorProtocol]:
+    """The graph's weights and scales by name, without its constants."""
+    return {
+        name: value.const_value
+        for name, value in model.graph.initializers.items()
+        if value.const_value is not None and ":" not in name
+    }

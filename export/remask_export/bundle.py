@@ -13,15 +13,21 @@ from filelock import FileLock
 
 from remask_export.adapter import Adapter
 from remask_export.architecture import Architecture
+from remask_export.builder import weights_of
 from remask_export.checkpoint import Checkpoint, Origin
 from remask_export.draft_lora import read_draft_lora
 from remask_export.errors import ModelError
 from remask_export.families import Decoding
 from remask_export.files import read_json, read_text
-from remask_export.graph import GRAPH_FILE, WEIGHTS_FILE, write_graph
+from remask_export.graph import GRAPH_FILE, WEIGHTS_FILE, build_graph
 from remask_export.vocabulary import Vocabulary
+from remask_export.weights_writer import WeightsWriter
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Raise this whenever the same recipe gives other bytes, so that cached bundles are exported again.
+# tests/export/test_versions.py fails until you do.
+EXPORTER_VERSION = 2
+
 MANIFEST_FILE = "manifest.json"
 _TOKENIZER_FILE = "tokenizer.json"
 _TEMPLATE_FILE = "chat_template.jinja"
@@ -33,7 +39,7 @@ Calibrate = Callable[[], Mapping[str, float]]
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that a bundle's contents depend on."""
+    """All that a bundle's contents depend on, besides the exporter's version."""
 
     origin: Origin
     precision: str
@@ -61,6 +67,8 @@ class Bundle:
     masks: int  # the most that the adapter fills in a block; 0 without one
     stop_ids: list[int]
     template_variables: dict[str, Any]
+    format_version: int = FORMAT_VERSION  # of the files in `path`
+    exporter_version: int = EXPORTER_VERSION
 
     @staticmethod
     def is_at(path: str | Path) -> bool:
@@ -87,22 +95,45 @@ class Bundle:
                 manifest["masks"],
                 manifest["stop_ids"],
                 manifest["template_variables"],
+                manifest["format_version"],
+                manifest.get("exporter_version", 1),
             )
         except (KeyError, TypeError) as error:
             raise ModelError(f"{folder / MANIFEST_FILE} is no bundle's manifest: {error}") from None
 
+    def graph(self) -> ir.Model:
+        """The ONNX graph in the current format. Its weights stay in their file.
+
+        Format 1 has the same weights under a graph without a paged cache. It is migrated here, in
+        memory, so that nothing is written or copied and the folder still opens in Remask 0.1.
+        """
+        stored = self._stored_graph()
+        if self.format_version == FORMAT_VERSION:
+            return stored
+        try:
+            return build_graph(self.architecture, self.recipe.precision, weights_of(stored))
+        except KeyError as error:
+            raise ModelError(f"can't load {self.path}: its graph lacks {error}") from None
+
     def weights(self) -> Iterator[tuple[str, np.ndarray]]:
         """The graph's weights and scales by name, one at a time."""
-        try:
-            graph = ir.load(self.path / GRAPH_FILE).graph
-        except Exception as error:  # protobuf's, or the system's
-            raise ModelError(f"can't load {self.path}: {error}") from None
-        for name, value in graph.initializers.items():
-            if (tensor := value.const_value) is not None and ":" not in name:  # not a mere constant
-                array = tensor.numpy().copy()
-                if isinstance(tensor, ir.ExternalTensor):
-                    tensor.release()
-                yield name, array
+        for name, tensor in weights_of(self._stored_graph()).items():
+            array = tensor.numpy().copy()
+            if isinstance(tensor, ir.ExternalTensor):
+                tensor.release()
+            yield name, array
+
+    def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
+        """The same names and arrays as `weights`, but memory-mapped and read-only."""
+        data = None  # mapped once, since each mapping holds a file descriptor
+        for name, tensor in weights_of(self._stored_graph()).items():
+            if not isinstance(tensor, ir.ExternalTensor):
+                yield name, tensor.numpy()
+                continue
+            if data is None:
+                data = np.memmap(self.path / WEIGHTS_FILE, mode="r")
+            shape, dtype = tensor.shape.numpy(), tensor.dtype.numpy()
+            yield name, np.ndarray(shape, dtype, data, tensor.offset or 0)
 
     def pairs(self) -> np.ndarray:
         """The adapter's counts of token pairs, or none."""
@@ -118,6 +149,12 @@ class Bundle:
             self.decoding.mask_id,
         )
 
+    def _stored_graph(self) -> ir.Model:
+        try:
+            return ir.load(self.path / GRAPH_FILE)
+        except Exception as error:  # protobuf's, or the system's
+            raise ModelError(f"can't load {self.path}: {error}") from None
+
 
 def write_bundle(
     folder: Path,
@@ -126,11 +163,12 @@ def write_bundle(
     adapter: Adapter | None,
     calibrate: Calibrate,
 ) -> Bundle:
-    """Write under a lock, and move into place when whole. A bundle of that recipe is kept."""
+    """Write under a lock, and move into place when whole. A bundle that is up to date is kept."""
     staging = folder.with_name(f".{folder.name}.partial")
     try:
         with FileLock(folder.with_name(f".{folder.name}.lock")):
-            if (found := open_intact(folder)) and found.recipe == recipe:
+            found = open_intact(folder)
+            if found and (found.recipe, found.exporter_version) == (recipe, EXPORTER_VERSION):
                 return found
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir()
@@ -165,7 +203,10 @@ def _write_files(
     if recipe.wants_adapter and checkpoint.draft_lora:
         tensors = read_draft_lora(checkpoint.draft_lora, checkpoint.family, checkpoint.architecture)
     peaks = calibrate() if recipe.precision == "fp8" else {}
-    write_graph(folder, checkpoint, tensors, recipe.precision, peaks)
+    with (folder / WEIGHTS_FILE).open("wb") as file:
+        writer = WeightsWriter(file, checkpoint, tensors, recipe.precision, peaks)
+        graph = build_graph(checkpoint.architecture, recipe.precision, writer)
+    ir.save(graph, folder / GRAPH_FILE)
     (folder / _TOKENIZER_FILE).write_text(vocabulary.tokenizer_json, encoding="utf-8")
     if vocabulary.chat_template:
         (folder / _TEMPLATE_FILE).write_text(vocabulary.chat_template, encoding="utf-8")
@@ -173,6 +214,7 @@ def _write_files(
         np.save(folder / _PAIRS_FILE, adapter.pairs())
     manifest = {
         "format_version": FORMAT_VERSION,
+        "exporter_version": EXPORTER_VERSION,
         "recipe": asdict(recipe),
         "family": checkpoint.family.name,
         "architecture": asdict(checkpoint.architecture),

@@ -1,4 +1,4 @@
-"""A checkpoint's own LoRA for draft passes, from PEFT's files. Merged in, it would spoil checks."""
+"""A checkpoint's own LoRA, from PEFT's files. It is not merged, since only draft passes use it."""
 
 import math
 from pathlib import Path

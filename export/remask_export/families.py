@@ -12,7 +12,7 @@ class Decoding:
     """How a family decodes, with its authors' defaults. A bundle's manifest has a copy."""
 
     strategies: tuple[str, ...]  # the first is the default
-    # What settled text sees: earlier tokens, its own block as well, or the whole canvas.
+    # What committed text sees: earlier tokens, its own block as well, or the whole sequence.
     attention: Literal["causal", "block", "full"]
     # Blocks start where the prompt ends. Otherwise they are counted from position 0, and the
     # prompt's tail shares the first block with the answer.

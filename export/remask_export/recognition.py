@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from remask_export.architecture import Architecture
+from remask_export.architecture import SLIDING_REFUSAL, Architecture
 from remask_export.errors import ModelError
-from remask_export.families import FAMILIES, Family
+from remask_export.families import CAUSAL, FAMILIES, Family
 from remask_export.files import read_json
 
 FAMILY_KEY = "remask_family"  # in the config of a fine-tuned model, whose name may not say
@@ -42,7 +42,10 @@ def recognise(folder: Path, model: str, family: str | None = None) -> Recognised
         if config.get(key) not in (None, built):
             raise ModelError(f"unsupported {found.name} variant: {key} is {config[key]!r}")
     config |= {usual: config[own] for usual, own in found.config_keys.items() if config.get(own)}
-    return Recognised(found, Architecture.from_config(config), config)
+    shape = Architecture.from_config(config)
+    if shape.windows and found is not CAUSAL:
+        raise ModelError(SLIDING_REFUSAL)
+    return Recognised(found, shape, config)
 
 
 def _refuse_sparse(config: Mapping[str, Any], architecture: str) -> None:

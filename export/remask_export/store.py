@@ -8,7 +8,7 @@ from pathlib import Path
 
 from remask_export.adapter import Adapter
 from remask_export.bundle import (
-    FORMAT_VERSION,
+    EXPORTER_VERSION,
     MANIFEST_FILE,
     Bundle,
     Calibrate,
@@ -41,7 +41,8 @@ def export(
     """Return the bundle of a hub id or a folder, from the cache or in `output`.
 
     A hub model that was exported before is found without the network. A `revision` that is a
-    branch or a tag is always looked up, which is the way to update. `vet` can refuse a model
+    branch or a tag is always looked up, which is the way to update. A bundle from an older
+    exporter is exported again, and is used as it is only if that fails. `vet` can refuse a model
     before its weights are downloaded.
     """
     if precision not in PRECISIONS:
@@ -55,37 +56,52 @@ def export(
             origin, precision, adapter.digest() if adapter else None, family, wants_adapter
         )
 
+    def write(revision: str | None, folder: Path | None = None) -> Bundle:
+        checkpoint = Checkpoint.open(model, revision, family, vet)
+        recipe = recipe_for(checkpoint.origin)
+        if recipe.adapter and checkpoint.family is not CAUSAL:
+            raise ModelError(f"{model} is a diffusion model already, and takes no adapter")
+        folder = folder or _cached(recipe)
+        if not folder.exists():
+            log.info("Exporting %s in %s", model, precision)
+        return write_bundle(
+            folder, recipe, checkpoint, adapter_for(checkpoint.origin), calibrate or dict
+        )
+
     if output is not None:
         _check_replaceable(output := output.expanduser().resolve())
-    elif not Path(model).expanduser().exists() and (known := _last_exported(str(model), revision)):
-        if bundle := open_intact(_cached(recipe_for(known))):
-            return bundle
-        revision = known.revision
-    checkpoint = Checkpoint.open(model, revision, family, vet)
-    recipe = recipe_for(checkpoint.origin)
-    if recipe.adapter and checkpoint.family is not CAUSAL:
-        raise ModelError(f"{model} is a diffusion model already, and takes no adapter")
-    folder = output or _cached(recipe)
-    if not folder.exists():
-        log.info("Exporting %s in %s", model, precision)
-    return write_bundle(
-        folder, recipe, checkpoint, adapter_for(checkpoint.origin), calibrate or dict
-    )
+        return write(revision, output)
+    if Path(model).expanduser().exists() or not (known := _exported(str(model), revision)):
+        return write(revision)
+    recipe = recipe_for(known[0].recipe.origin)
+    if bundle := open_intact(_cached(recipe)):
+        return bundle
+    try:
+        return write(recipe.origin.revision)
+    except ModelError as error:
+        older = next((bundle for bundle in known if bundle.recipe == recipe), None)
+        if older is None:
+            raise
+        log.warning("Using the bundle of another Remask version, since exporting failed: %s", error)
+        return older
 
 
 def _cached(recipe: Recipe) -> Path:
-    key = hashlib.sha256(repr((FORMAT_VERSION, astuple(recipe))).encode()).hexdigest()[:12]
+    key = hashlib.sha256(repr((EXPORTER_VERSION, astuple(recipe))).encode()).hexdigest()[:12]
     return home() / "bundles" / f"{slug(recipe.origin.model)}-{recipe.precision}-{key}"
 
 
-def _last_exported(model: str, revision: str | None) -> Origin | None:
+def _exported(model: str, revision: str | None) -> list[Bundle]:
+    """The model's cached bundles from any version of the exporter, the newest first."""
     folders = (home() / "bundles").glob("[!.]*")
-    for folder in sorted(folders, key=lambda path: path.stat().st_mtime, reverse=True):
-        if bundle := open_intact(folder):
-            origin = bundle.recipe.origin
-            if origin.model == model and revision in (None, origin.revision):
-                return origin
-    return None
+    newest_first = sorted(folders, key=lambda path: path.stat().st_mtime, reverse=True)
+    return [
+        bundle
+        for bundle in map(open_intact, newest_first)
+        if bundle
+        and bundle.recipe.origin.model == model
+        and revision in (None, bundle.recipe.origin.revision)
+    ]
 
 
 def _check_replaceable(output: Path) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from remask.cli import display, options
-from remask.models import adapter_home, pinned
+from remask.loading.models import adapter_home, pinned
 from remask.text.prompt_file import read_prompts
 from remask_export import Bundle, Checkpoint, ModelError
 from remask_export.families import CAUSAL

@@ -3,10 +3,10 @@
 import argparse
 from typing import Any, get_args
 
+from remask.api import Engine
 from remask.cli import options
 from remask.decoding.strategies import STRATEGIES
-from remask.engine import Engine
-from remask.engine.setup.devices import gpus_for
+from remask.loading.devices import gpus_for
 from remask_client import Client, Request
 from remask_client.request import OPTIONS
 

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from remask.api import Engine
 from remask.cli import asking, display, options
-from remask.engine import Engine
 from remask.text.prompt_file import read_rows
 from remask_client import InvalidRequest
 

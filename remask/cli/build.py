@@ -3,7 +3,7 @@
 import argparse
 
 from remask.cli import options
-from remask.engine.setup.selection import choose
+from remask.loading.selection import choose
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

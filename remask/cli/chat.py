@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from remask.api import Engine
 from remask.cli import asking, display
-from remask.engine import Engine
 from remask_client import Client, ContextLengthExceeded, RemaskError
 from remask_client.chat import Message
 

@@ -6,7 +6,7 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from remask.engine.setup.devices import open_device, require
+from remask.loading.devices import open_device, require
 from remask.runtimes.gpus import Gpu, find_gpus
 from remask.runtimes.machine import usable_cores, usable_memory
 from remask.runtimes.native.library import load_library

@@ -10,8 +10,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from remask.api import Engine
 from remask.cli import display, options
-from remask.engine import Engine
 from remask.evaluation import synthetic, tasks
 from remask.evaluation.answers import MATCHES
 from remask.evaluation.problems import Problem, Task
@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--thresholds",
         type=_listed(options.number(float, 0, 1)),
         default=[],
-        help="confidences to trust unchecked",
+        help="confidences to trust unverified",
     )
     add("--steps", type=_listed(_COUNT), default=[], help="passes for a block")
     options.add_bundle_flags(parser)

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from remask.cli import options
-from remask.engine.setup.calibration import prepare_calibrated
-from remask.models import mention_adapt
+from remask.loading.calibration import prepare_calibrated
+from remask.loading.models import mention_adapt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

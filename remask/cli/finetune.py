@@ -7,8 +7,8 @@ from pathlib import Path
 
 from remask.cli import display, options
 from remask.cli.adapt import add_training_flags, budget_progress, open_for_training
-from remask.models import OWN_ADAPTER, find_adapter
-from remask.text.codec import Codec
+from remask.loading.models import OWN_ADAPTER, find_adapter
+from remask.text.tokenizer import Tokenizer
 from remask_export import Checkpoint, ModelError
 from remask_export.files import slug
 
@@ -53,11 +53,11 @@ def run(arguments: argparse.Namespace) -> None:
     from remask.training.dataset import read_dataset
     from remask.training.finetune import Schedule, finetune, hold_out
 
-    codec = Codec(checkpoint.vocabulary)
+    tokenizer = Tokenizer(checkpoint.vocabulary)
     longest = min(arguments.max_length, checkpoint.architecture.max_positions)
-    rows = read_dataset(arguments.data, codec, longest, arguments.raw)
+    rows = read_dataset(arguments.data, tokenizer, longest, arguments.raw)
     if arguments.validation:
-        others = read_dataset(arguments.validation, codec, longest, arguments.raw)
+        others = read_dataset(arguments.validation, tokenizer, longest, arguments.raw)
         training, validation = list(chain(*rows)), list(chain(*others))
     else:
         training, validation = hold_out(rows)

@@ -6,8 +6,8 @@ import sys
 from dataclasses import asdict
 from typing import Any
 
+from remask.api import Engine
 from remask.cli import asking, display
-from remask.engine import Engine
 from remask_client import Request
 
 
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     request = _request(arguments)
     Request.of(**request)
     with asking.open_source(arguments) as source:
-        if isinstance(source, Engine) and not source.codec.can_chat and not arguments.system:
+        if isinstance(source, Engine) and not source.tokenizer.can_chat and not arguments.system:
             request = _as_raw(request)
         if arguments.json:
             reply = asdict(source.generate(**request))

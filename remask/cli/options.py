@@ -7,8 +7,8 @@ from dataclasses import fields
 from typing import Any
 
 from remask.engine import limits
-from remask.engine.setup.selection import RUNTIMES
-from remask.models import DEFAULT_MODEL
+from remask.loading.models import DEFAULT_MODEL
+from remask.loading.selection import RUNTIMES
 from remask_client import InvalidRequest
 from remask_export import FAMILIES, PRECISIONS
 
@@ -70,13 +70,19 @@ def add_engine_flags(parser: argparse.ArgumentParser, runtime: bool = True) -> N
         "--max-context",
         type=number(int, 2),
         metavar="TOKENS",
-        help=f"prompt and answer together ({_defaults('context')})",
+        help="prompt and answer together (default: the model's own, if the KV cache holds it)",
+    )
+    group.add_argument(
+        "--kv-cache-mb",
+        type=number(float, 0),
+        metavar="MB",
+        help="the pool of KV cache pages (default: a share of free memory)",
     )
     group.add_argument(
         "--max-batch",
         type=number(int, 1),
         metavar="N",
-        help=f"requests that run at once, if memory allows ({_defaults('batch')})",
+        help=f"requests that run at once (default: {limits.CPU.batch}, {limits.GPU.batch} on a GPU)",
     )
     group.add_argument(
         "--max-wait",
@@ -88,7 +94,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, runtime: bool = True) -> N
         "--prefix-cache-mb",
         type=number(float, 0),
         metavar="MB",
-        help=f"memory for reusing earlier prompts ({_defaults('prefix_cache_mb')})",
+        help="how much of the pool keeps earlier prompts (default: all; 0 shares no prefix)",
     )
     group.add_argument(
         "--threads", type=number(int, 1), metavar="N", help="default: the cores that we may use"
@@ -109,7 +115,3 @@ def loading_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def refuse_loading_flags(arguments: argparse.Namespace) -> None:
     for name in loading_options(arguments):
         raise InvalidRequest(f"--{name.replace('_', '-')} is the server's to set, with --url")
-
-
-def _defaults(name: str) -> str:
-    return f"default: {getattr(limits.CPU, name):g}, or {getattr(limits.GPU, name):g} on a GPU"

@@ -6,10 +6,10 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
+from remask.api import Engine
 from remask.cli import options
 from remask.cli.display import summarise
 from remask.cli.lifecycle import Signals, add_gateway_flags, open_gateway, say
-from remask.engine import Engine
 from remask.serving.addresses import Addresses
 from remask.serving.installation import TritonMissing
 from remask.serving.launch import plan_launch

@@ -1,1 +1,1 @@
-"""Decoders: generators that yield the pass they want, and receive its predictions."""
+"""Decoders and drafters. A decoder is a generator: it yields a pass, and receives its samples."""

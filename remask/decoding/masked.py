@@ -1,81 +1,77 @@
-"""Decoders for models with a mask token: block after block over a cache, or over a whole canvas."""
+"""Decoders for models with a mask token: block after block, or under full attention."""
 
 from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
-
-from remask.decoding.canvas import Canvas
-from remask.decoding.denoising import Denoiser, Looking, Plan
-from remask.decoding.passes import CAUSAL_GRID, Decoder, Grid, Pass, block_pass
-from remask.decoding.predictions import Question, Sampler
-from remask.decoding.prefill import catch_up, prefill
+from remask.decoding.denoising import Denoiser, Plan
+from remask.decoding.state import Decoder, DecodingState
+from remask.forward import CAUSAL_GRID, BlockGrid, ForwardPass, block_layout, full_layout
+from remask.sampling import Sampler, SamplingRequest
 from remask_export import Decoding
 
 
-def grids(decoding: Decoding, block_size: int, prompt_length: int) -> tuple[Grid, Grid]:
-    """The grid of the blocks that are filled, and that on which settled text sees itself."""
-    blocks = Grid(block_size, prompt_length % block_size if decoding.blocks_follow_prompt else 0)
+def grids(decoding: Decoding, block_size: int, prompt_length: int) -> tuple[BlockGrid, BlockGrid]:
+    """The grid of the blocks that are filled, and the grid on which committed text attends."""
+    offset = prompt_length % block_size if decoding.blocks_follow_prompt else 0
+    blocks = BlockGrid(block_size, offset)
     return blocks, CAUSAL_GRID if decoding.attention == "causal" else blocks
 
 
-def by_blocks(canvas: Canvas, sampler: Sampler, plan: Plan, decoding: Decoding) -> Decoder:
-    """The cache is exact. A finished block is committed in the next block's first pass."""
-    blocks, settled = grids(decoding, plan.block_size, canvas.prompt_length)
-    denoiser = Denoiser(canvas, sampler, plan)
-    end = len(canvas.tokens) + canvas.room
+def by_blocks(state: DecodingState, sampler: Sampler, plan: Plan, decoding: Decoding) -> Decoder:
+    """The KV cache is exact. The scheduler commits a block along with the next one's first pass."""
+    blocks, committed = grids(decoding, plan.block_size, state.prompt_length)
+    denoiser = Denoiser(state, sampler, plan)
+    end = len(state.tokens) + state.room
 
-    def look(block: range, masks: Sequence[int], question: Question) -> Looking:
-        read = [position - block.start - decoding.shifted for position in masks]
-        uncommitted = canvas.tokens[canvas.cached : block.start]
-        step = block_pass(canvas.cached, uncommitted, settled, denoiser.ids(block), read)
-        predictions = yield step.asking(question)
-        canvas.cached = block.start
-        return predictions
+    def pass_for(block: range, masks: Sequence[int], sampling: SamplingRequest) -> ForwardPass:
+        rows = [position - block.start - decoding.shifted for position in masks]
+        layout = block_layout(len(block))
+        return ForwardPass(block.start, denoiser.ids(block), layout, rows, sampling)
 
-    yield from prefill(canvas, sampler, settled, blocks)
-    while not canvas.finished:
-        start = blocks.floor(len(canvas.tokens))
+    while not state.finish_reason:
+        start = blocks.floor(len(state.tokens))
         stop = start + plan.block_size
         block = range(start, stop if decoding.whole_blocks else min(stop, end))
-        if decoding.seeded and start == len(canvas.tokens):
-            # The block needs the commit's output, so here the commit is a pass of its own.
-            canvas.draft = [None]
-            commit = block_pass(canvas.cached, canvas.uncached, settled, [], read=[-1])
-            question = sampler.ask(canvas.tokens, [], [0]).within(canvas.vet([])[1])
-            predictions = yield commit.asking(question)
-            canvas.cached = start
-            canvas.passes += 1
-            canvas.settle(canvas.read(predictions, 0))
-        yield from denoiser.fill(block, partial(look, block), shown=block)
-        yield from catch_up(canvas, sampler, settled, blocks)
+        if decoding.seeded and start == len(state.tokens):
+            # The block's first token is predicted by the committed text, in a pass of its own.
+            state.canvas = [None]
+            last = state.tokens[committed.floor(start - 1) :]
+            sampling = sampler.at_offsets(state.tokens, [], [0], 0, state.next_bitmask())
+            layout, rows = block_layout(len(last)), [len(last) - 1]
+            result = yield ForwardPass(start - len(last), last, layout, rows, sampling, len(last))
+            state.accept(state.token_at(result, 0))
+        yield from denoiser.fill(block, partial(pass_for, block), shown=block)
+        state.accept_forced()
 
 
-def whole_canvas(
-    canvas: Canvas, sampler: Sampler, plan: Plan, decoding: Decoding, dual_cache: bool
+def full_attention(
+    state: DecodingState, sampler: Sampler, plan: Plan, decoding: Decoding, dual_cache: bool
 ) -> Decoder:
-    """Every pass sees the prompt, all masks and the suffix, so no cache is exact.
+    """Every pass sees the prompt, all masks and the suffix, so no KV cache is exact.
 
     With `dual_cache`, only a block's first pass feeds them all. Its later ones feed the block
     alone, against the first one's keys and values. Those have their positions built in, so the
     block is fed last, which makes all the rest a prefix of the cache.
     """
-    denoiser = Denoiser(canvas, sampler, plan)
-    answer = range(len(canvas.tokens), len(canvas.tokens) + canvas.room)
+    denoiser = Denoiser(state, sampler, plan)
+    answer = range(state.prompt_length, len(state.tokens) + state.room)
+    first_pass: ForwardPass | None = None
 
-    def look(fed: range, masks: Sequence[int], question: Question) -> Looking:
-        ids = denoiser.ids(range(answer.stop)) + canvas.suffix
-        others = [] if canvas.cached else [*range(fed.start), *range(fed.stop, len(ids))]
+    def pass_for(fed: range, masks: Sequence[int], sampling: SamplingRequest) -> ForwardPass:
+        nonlocal first_pass
+        ids = denoiser.ids(range(answer.stop)) + state.suffix
+        context = len(ids) - len(fed) if first_pass else 0
+        others = [] if first_pass else [*range(fed.start), *range(fed.stop, len(ids))]
         positions = [*others, *fed]
-        read = [len(others) + max(at - decoding.shifted, 0) - fed.start for at in masks]
-        pattern = np.ones((len(positions), len(positions)), bool)
-        step = Pass(canvas.cached, [ids[at] for at in positions], positions, pattern, read)
-        predictions = yield step.asking(question)
-        canvas.cached = len(ids) - len(fed) if dual_cache else 0
-        return predictions
+        rows = [len(others) + max(at - decoding.shifted, 0) - fed.start for at in masks]
+        layout, fed_ids = full_layout(context, positions), [ids[at] for at in positions]
+        step = ForwardPass(context, fed_ids, layout, rows, sampling, context_pass=first_pass)
+        if dual_cache and not first_pass:
+            first_pass = step
+        return step
 
     for start in answer[:: plan.block_size]:
         block = range(start, min(start + plan.block_size, answer.stop))
         fed = range(max(start - decoding.shifted, 0), block.stop)
-        canvas.cached = 0
-        yield from denoiser.fill(block, partial(look, fed), shown=answer)
+        first_pass = None
+        yield from denoiser.fill(block, partial(pass_for, fed), shown=answer)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from remask.decoding.predictions import Predictions
+from remask.sampling import SamplingResult
 
 _LAST_TIME = 0.001  # where Dream's schedule ends
 
@@ -31,16 +31,16 @@ def time_schedule(masks: int, positions: int, steps: int) -> Iterator[int]:
     yield masks
 
 
-def confidence(predictions: Predictions, read: int) -> float:
-    return math.exp(predictions.logprob(read))
+def confidence(result: SamplingResult, row: int) -> float:
+    return math.exp(result.logprob(row))
 
 
-def certainty(predictions: Predictions, read: int) -> float:
-    return -predictions.entropy(read)
+def certainty(result: SamplingResult, row: int) -> float:
+    return -result.entropy(row)
 
 
 class Rule(NamedTuple):
-    rank: Callable[[Predictions, int], float]
+    rank: Callable[[SamplingResult, int], float]
     schedule: Schedule
     threshold: float = np.inf  # all masks that rank above it are revealed, beyond the quota
 

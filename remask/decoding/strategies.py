@@ -3,92 +3,102 @@
 import math
 
 from remask.decoding import causal, masked
-from remask.decoding.canvas import Canvas
+from remask.decoding.bigrams import BigramTable
 from remask.decoding.denoising import Plan
-from remask.decoding.guessing import Guesser, Lore
-from remask.decoding.passes import CAUSAL_GRID, Decoder, Grid
-from remask.decoding.predictions import Sampler
+from remask.decoding.drafter import AcceptanceStats, Drafter
 from remask.decoding.rules import Rule, certainty, confidence, even_schedule, time_schedule
-from remask_client import InvalidRequest
-from remask_export import FAMILIES, Bundle, Decoding
+from remask.decoding.state import Decoder, DecodingState
+from remask.forward import CAUSAL_GRID, BlockGrid
+from remask.sampling import Sampler
+from remask_client import InvalidRequest, Request
+from remask_export import FAMILIES, Bundle
 from remask_export.graph import SPARE_POSITIONS
 
 STRATEGIES = tuple(dict.fromkeys(s for family in FAMILIES for s in family.decoding.strategies))
 
 # What `reasoning_effort` makes of a lossy strategy's defaults: the power that its threshold is
 # raised to, and the least tokens a pass.
-_HASTE = {"instant": (4, 4), "low": (2, 2), "medium": (1, 1), "high": (0.25, 1)}
+_BY_EFFORT = {"instant": (4, 4), "low": (2, 2), "medium": (1, 1), "high": (0.25, 1)}
 
 
-def start_decoder(canvas: Canvas, bundle: Bundle, lore: Lore) -> tuple[Decoder, Grid | None]:
-    """The decoder, and the grid of what it commits: None if nothing is worth keeping."""
-    request, decoding = canvas.request, bundle.decoding
-    strategy = decoding.strategies[0] if request.strategy is None else request.strategy
-    if strategy not in decoding.strategies:
-        problem = f"{bundle.family} has no" if strategy in STRATEGIES else "unknown"
-        choices = ", ".join(decoding.strategies)
-        raise InvalidRequest(f"{problem} strategy {strategy!r:.40}: use {choices}")
-    sampler = Sampler(request, canvas.prompt_length, decoding.mask_id)
-    if strategy == "autoregressive":
-        return causal.autoregressive(canvas, sampler), CAUSAL_GRID
-    if decoding.mask_id is None:
-        return _adapted(canvas, sampler, strategy, bundle, lore), CAUSAL_GRID
+class Strategies:
+    """A model's decoders, and the statistics that their drafters share."""
 
-    plan = _plan(canvas, strategy, decoding, decoding.mask_id)
-    if decoding.attention == "full":
-        dual_cache = strategy == "threshold_dual_cache"
-        return masked.whole_canvas(canvas, sampler, plan, decoding, dual_cache), None
-    if decoding.whole_blocks and plan.block_size > SPARE_POSITIONS:
-        raise InvalidRequest(f"block_size can be at most {SPARE_POSITIONS} for {bundle.family}")
-    if strategy == "self_speculation":
-        size = min(plan.block_size, request.width or plan.block_size)
-        return causal.draft_then_check(canvas, sampler, size, plan.mask_id), CAUSAL_GRID
-    _, settled = masked.grids(decoding, plan.block_size, canvas.prompt_length)
-    return masked.by_blocks(canvas, sampler, plan, decoding), settled
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle, self._decoding = bundle, bundle.decoding
+        self._bigrams, self._acceptance = BigramTable(bundle.pairs()), AcceptanceStats()
 
+    def start(self, state: DecodingState) -> tuple[Decoder, BlockGrid | None]:
+        """The decoder, and the grid on which its text is committed: None under full attention."""
+        request, decoding = state.request, self._decoding
+        strategy = decoding.strategies[0] if request.strategy is None else request.strategy
+        if strategy not in decoding.strategies:
+            problem = f"{self._bundle.family} has no" if strategy in STRATEGIES else "unknown"
+            choices = ", ".join(decoding.strategies)
+            raise InvalidRequest(f"{problem} strategy {strategy!r:.40}: use {choices}")
+        sampler = Sampler(request, state.prompt_length, decoding.mask_id)
+        if strategy == "autoregressive":
+            return causal.autoregressive(state, sampler), CAUSAL_GRID
+        if decoding.mask_id is None:
+            return self._adapted(state, sampler, strategy), CAUSAL_GRID
 
-def _adapted(
-    canvas: Canvas, sampler: Sampler, strategy: str, bundle: Bundle, lore: Lore
-) -> Decoder:
-    request = canvas.request
-    masks = min(request.block_size or bundle.masks, bundle.masks)
-    if strategy == "self_speculation":
-        guesser = Guesser(sampler, lore, masks, request.copy_guesses)
-        return causal.self_speculation(canvas, sampler, guesser, request.width)
-    if not masks:
-        raise InvalidRequest("threshold needs an adapter: `remask adapt` makes one")
-    if request.remask_threshold:
-        raise InvalidRequest(
-            "an adapter can't retry a token: self_speculation corrects every error"
+        plan = self._plan(state, strategy, decoding.mask_id)
+        is_full = decoding.attention == "full"
+        if not is_full and decoding.whole_blocks and plan.block_size > SPARE_POSITIONS:
+            raise InvalidRequest(
+                f"block_size can be at most {SPARE_POSITIONS} for {self._bundle.family}"
+            )
+        if strategy == "self_speculation":
+            size = min(plan.block_size, request.width or plan.block_size)
+            return causal.draft_then_verify(state, sampler, size, plan.mask_id), CAUSAL_GRID
+        state.max_passes = request.steps or math.inf
+        if is_full:
+            dual_cache = strategy == "threshold_dual_cache"
+            return masked.full_attention(state, sampler, plan, decoding, dual_cache), None
+        _, committed = masked.grids(decoding, plan.block_size, state.prompt_length)
+        return masked.by_blocks(state, sampler, plan, decoding), committed
+
+    def _adapted(self, state: DecodingState, sampler: Sampler, strategy: str) -> Decoder:
+        request, trained = state.request, self._bundle.masks
+        masks = min(request.block_size or trained, trained)
+        if strategy == "self_speculation":
+            drafter = Drafter(sampler, self._bigrams, self._acceptance, masks, request.copy_guesses)
+            return causal.self_speculation(state, sampler, drafter, request.width)
+        if not masks:
+            raise InvalidRequest("threshold needs an adapter: `remask adapt` makes one")
+        if request.remask_threshold:
+            raise InvalidRequest(
+                "an adapter can't retry a token: self_speculation corrects every error"
+            )
+        return causal.threshold(state, sampler, masks, self._threshold(request))
+
+    def _plan(self, state: DecodingState, strategy: str, mask_id: int) -> Plan:
+        request, decoding = state.request, self._decoding
+        room = max(state.room, 1)  # `apply` often leaves the model nothing to write
+        block_size = request.block_size or decoding.block_size
+        if request.steps and not request.block_size and decoding.attention == "full":
+            block_size = max(block_size, math.ceil(room / request.steps))
+        if strategy == "entropy":
+            rule = Rule(certainty, time_schedule)
+            block_size = min(request.block_size or room, room)
+        elif strategy == "low_confidence":
+            rule = Rule(confidence, even_schedule)
+        else:
+            rule = Rule(confidence, even_schedule, self._threshold(request))
+        steps = request.steps and math.ceil(request.steps * block_size / room)
+        _, pace = _BY_EFFORT[request.reasoning_effort or "medium"]
+        usual = block_size if strategy.startswith("threshold") else math.ceil(block_size / pace)
+        has_grammar = state.constraint and state.constraint.has_grammar  # it remasks by itself
+        return Plan(
+            rule,
+            mask_id,
+            block_size,
+            min(request.sub_block_size or decoding.sub_block_size or block_size, block_size),
+            request.steps_per_block or steps or usual,
+            0 if has_grammar else request.remask_threshold,
+            decoding.seeded,
         )
-    return causal.threshold(canvas, sampler, masks, _threshold(canvas, bundle.decoding))
 
-
-def _plan(canvas: Canvas, strategy: str, decoding: Decoding, mask_id: int) -> Plan:
-    request = canvas.request
-    block_size = request.block_size or decoding.block_size
-    if strategy == "entropy":
-        rule = Rule(certainty, time_schedule)
-        block_size = min(request.block_size or canvas.room, canvas.room)
-    elif strategy == "low_confidence":
-        rule = Rule(confidence, even_schedule)
-    else:
-        rule = Rule(confidence, even_schedule, _threshold(canvas, decoding))
-    steps = request.steps and math.ceil(request.steps * block_size / canvas.room)
-    _, pace = _HASTE[request.reasoning_effort or "medium"]
-    usual_steps = block_size if strategy.startswith("threshold") else math.ceil(block_size / pace)
-    has_grammar = canvas.guide and canvas.guide.has_grammar  # which remasks by its own rule
-    return Plan(
-        rule,
-        mask_id,
-        block_size,
-        min(request.sub_block_size or decoding.sub_block_size or block_size, block_size),
-        request.steps_per_block or steps or usual_steps,
-        0 if has_grammar else request.remask_threshold,
-    )
-
-
-def _threshold(canvas: Canvas, decoding: Decoding) -> float:
-    request = canvas.request
-    power, _ = _HASTE[request.reasoning_effort or "medium"]
-    return decoding.threshold**power if request.threshold is None else request.threshold
+    def _threshold(self, request: Request) -> float:
+        power, _ = _BY_EFFORT[request.reasoning_effort or "medium"]
+        return self._decoding.threshold**power if request.threshold is None else request.threshold

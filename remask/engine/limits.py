@@ -1,27 +1,31 @@
-"""How much an engine holds and takes on."""
+"""An engine's limits: the size of its KV cache, its context, and how many requests run at once."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from remask.runtimes.base import Extent
+from remask.engine.kv_cache import pages_for
+from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.machine import usable_cores, usable_memory
+from remask.runtimes.memory import weight_bytes
 from remask_export import PRECISIONS, Architecture, Bundle, ModelError
-from remask_export.graph import SPARE_POSITIONS, WEIGHTS_FILE
+from remask_export.graph import PAGE_SIZE, SPARE_POSITIONS
 
 DEFAULT_WAIT = 30.0
+MB = 2**20
 
 
 class Defaults(NamedTuple):
-    context: int
     batch: int
-    prefix_cache_mb: float
-    positions: int  # in a batch
-    cache_share: float  # of the spare memory
+    token_budget: int
+    cache_share: float  # the most of the spare memory that the KV cache takes
 
 
-CPU = Defaults(2048, 8, 256.0, 256, 0.5)
-GPU = Defaults(8192, 32, 2048.0, 1024, 0.9)
+CPU = Defaults(32, 256, 0.5)
+GPU = Defaults(128, 1024, 0.9)
 
+# The prefix cache fills its pool in time, and a CPU's memory is shared with other programs.
+_USUAL_CPU_POOL_TOKENS = 24_576
+_LONGEST_FULL_CONTEXT = 8192  # by default: under full attention, every pass has all of it
 _SAMPLING_COPIES = 10  # of the logits, at the peak of a sort for `top_p`
 _SCRATCH_BYTES = 2 << 30
 
@@ -29,10 +33,11 @@ _SCRATCH_BYTES = 2 << 30
 @dataclass(frozen=True)
 class Limits:
     max_context: int  # tokens a request: prompt and answer
-    max_batch: int  # requests at once, each in a cache row
-    prefix_cache_mb: float
-    max_wait: float  # seconds of estimated wait, beyond which a request is refused
+    max_batch: int  # requests that run at once
+    prefix_cache_mb: float  # of the pool, for pages that no request uses; with 0 none is shared
+    max_wait: float  # seconds that a request may wait for its first pass
     threads: int
+    kv_cache_mb: float | None = None  # None: `max_batch` whole contexts, and the prefix cache
 
     @classmethod
     def plan(
@@ -45,59 +50,110 @@ class Limits:
         prefix_cache_mb: float | None = None,
         max_wait: float | None = None,
         threads: int | None = None,
+        kv_cache_mb: float | None = None,
+        runtime: str | None = None,
     ) -> "Limits":
         """Fill in what isn't given from the model and the machine, and check that it all fits."""
-        a, usual = bundle.architecture, CPU if gpu_memory is None else GPU
-        # Under full attention a whole context goes through every pass.
-        roomy = CPU.context if bundle.decoding.attention == "full" else usual.context
-        context = _given("max_context", max_context, min(roomy, a.max_positions), least=2)
+        a, is_cpu = bundle.architecture, gpu_memory is None
+        usual, page = CPU if is_cpu else GPU, page_bytes(a, bundle.recipe.precision)
+        context = _given("max_context", max_context, _longest_context(bundle), least=2)
         if context > a.max_positions:
             raise ModelError(
                 f"max_context is {context}, but the model's limit is {a.max_positions}"
             )
-        prefix_mb = _given("prefix_cache_mb", prefix_cache_mb, usual.prefix_cache_mb, least=0)
+        batch = _given("max_batch", max_batch, usual.batch, least=1)
+        prefix_mb = _given("prefix_cache_mb", prefix_cache_mb, 0.0, least=0)
         memory = usable_memory() if gpu_memory is None else gpu_memory
-        weights = (bundle.path / WEIGHTS_FILE).stat().st_size
-        spare = memory - weights - prefix_mb * 2**20 - (0 if gpu_memory is None else gpu_reserve(a))
-        row = row_bytes(a, bundle.recipe.precision, context)
-        rows = _given("max_batch", max_batch, rows_that_fit(spare, row, usual), least=1)
-        if rows * row > spare:
-            raise ModelError(
-                f"not enough memory: the weights take {weights / 1e9:.1f} GB and a cache for "
-                f"{rows} x {context} tokens {rows * row / 1e9:.1f} GB, of {memory / 1e9:.1f} GB. "
-                "Lower max_context or max_batch, or use a smaller precision"
-            )
-        wait = _given("max_wait", max_wait, DEFAULT_WAIT, least=0)
-        cores = usable_cores() if gpu_memory is None else 1
-        return cls(context, rows, prefix_mb, wait, _given("threads", threads, cores, least=1))
+        weights = weight_bytes(bundle, runtime or ("native" if is_cpu else "tensorrt"))
+        spare = memory - weights - (0 if is_cpu else gpu_reserve(a))
 
-    def extent(self, bundle: Bundle, positions: int) -> Extent:
-        capacity = _capacity(self.max_context)
-        # Otherwise the widest pass is the last chunk of a prompt with the widest block.
+        least_pages = _pages_of_context(max_context or 2)
+        pool = spare * usual.cache_share
+        if is_cpu:
+            contexts = batch if max_batch and max_context else 1
+            wanted = max(contexts * _pages_of_context(context), pages_for(_USUAL_CPU_POOL_TOKENS))
+            pool = min(pool, wanted * page + prefix_mb * MB)
+        usual_mb = max(pool // page, least_pages) * page / MB
+        pool_mb = _given("kv_cache_mb", kv_cache_mb, float(usual_mb), least=0)
+        if pool_mb * MB > spare:
+            raise ModelError(
+                f"not enough memory: the weights take {weights / 1e9:.1f} GB and the KV cache "
+                f"{pool_mb * MB / 1e9:.1f} GB, of {memory / 1e9:.1f} GB. "
+                "Lower kv_cache_mb or max_context, or use a smaller precision"
+            )
+        if max_batch and batch * page > spare:
+            raise ModelError(
+                f"not enough memory: max_batch is {batch}, and each request takes a page of "
+                f"{page / MB:.4g} MB or more, of {spare / 1e9:.1f} GB"
+            )
+        if (pages := _pages_in(pool_mb, bundle)) < least_pages:
+            which = (
+                f"one context of {max_context} tokens" if max_context else "the shortest context"
+            )
+            raise ModelError(
+                f"kv_cache_mb is {pool_mb:g}, but {which} takes {least_pages * page / MB:.4g} MB. "
+                f"Raise kv_cache_mb{', or lower max_context' if max_context else ''}"
+            )
+        return cls(
+            min(context, pages * PAGE_SIZE - SPARE_POSITIONS),
+            batch,
+            pool_mb if prefix_cache_mb is None else prefix_mb,
+            _given("max_wait", max_wait, DEFAULT_WAIT, least=0),
+            _given("threads", threads, usable_cores() if is_cpu else 1, least=1),
+            pool_mb,
+        )
+
+    def for_runtime(self, bundle: Bundle, token_budget: int) -> RuntimeLimits:
+        pages, slots = self._pages(bundle), _pages_of_context(self.max_context) * PAGE_SIZE
+        # Otherwise the widest pass is the largest block, led by the block before it.
         is_full = bundle.decoding.attention == "full"
-        widest = capacity if is_full else min(capacity, 2 * GPU.positions + SPARE_POSITIONS)
-        return Extent(self.max_batch, capacity, positions, widest)
+        widest = slots if is_full else min(slots, 2 * GPU.token_budget + SPARE_POSITIONS)
+        return RuntimeLimits(pages, slots, min(self.max_batch, pages), token_budget, widest)
+
+    def extent(self, bundle: Bundle, positions: int) -> RuntimeLimits:
+        """The name that `for_runtime` was released under."""
+        return self.for_runtime(bundle, positions)
+
+    def most_cached_pages(self, bundle: Bundle) -> int:
+        return _pages_in(min(self.prefix_cache_mb, 1 << 40), bundle)
+
+    def context_advice(self, bundle: Bundle) -> str:
+        """What an error about a prompt's length says of the limit."""
+        pages = self._pages(bundle)
+        is_bound = pages * PAGE_SIZE - SPARE_POSITIONS == self.max_context
+        if is_bound and self.kv_cache_mb and self.max_context < _longest_context(bundle):
+            return f"that is all the KV cache's {self.kv_cache_mb:.4g} MB hold: see --kv-cache-mb"
+        return "see --max-context"
+
+    def _pages(self, bundle: Bundle) -> int:
+        if self.kv_cache_mb is None:
+            contexts = self.max_batch * _pages_of_context(self.max_context)
+            return contexts + self.most_cached_pages(bundle)
+        return _pages_in(self.kv_cache_mb, bundle)
 
 
 def gpu_reserve(architecture: Architecture) -> int:
     """Memory for activations, logits and sampling."""
-    return _SCRATCH_BYTES + _SAMPLING_COPIES * GPU.positions * architecture.vocab * 4
+    return _SCRATCH_BYTES + _SAMPLING_COPIES * GPU.token_budget * architecture.vocab * 4
 
 
-def row_bytes(architecture: Architecture, precision: str, context: int) -> int:
+def page_bytes(architecture: Architecture, precision: str) -> int:
     size = PRECISIONS[precision].dtype.bitwidth // 8
-    return size * architecture.cache_values_per_token * _capacity(context)
+    return size * architecture.cache_values_per_token * PAGE_SIZE
 
 
-def rows_that_fit(spare: float, row: int, usual: Defaults) -> int:
-    """A power of two, so that a little more or less free memory doesn't mean a new engine."""
-    fitting = max(1, min(usual.batch, int(spare * usual.cache_share / row)))
-    return 1 << (fitting.bit_length() - 1)
+def _pages_in(megabytes: float, bundle: Bundle) -> int:
+    return int(megabytes * MB // page_bytes(bundle.architecture, bundle.recipe.precision))
 
 
-def _capacity(context: int) -> int:
-    """Slots a row: masks and padding go after the text, and each row starts aligned."""
-    return context + -context % 64 + SPARE_POSITIONS
+def _pages_of_context(context: int) -> int:
+    """Drafts and masks take slots after the text."""
+    return pages_for(context + SPARE_POSITIONS)
+
+
+def _longest_context(bundle: Bundle) -> int:
+    longest = bundle.architecture.max_positions
+    return min(longest, _LONGEST_FULL_CONTEXT) if bundle.decoding.attention == "full" else longest
 
 
 def _given(name: str, value: Any, default: float, least: int) -> Any:

@@ -1,9 +1,12 @@
 """Carries a request's updates from the loop to its reader. Posting never waits."""
 
+import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from remask_client import RemaskError, Update
+
+log = logging.getLogger(__name__)
 
 _MOST_FRAMES = 256  # canvases kept for a reader who has fallen behind
 
@@ -25,7 +28,18 @@ class Mailbox:
                     self._updates[:2] = [Update.join(self._updates[:2])]
             self._posted.notify_all()
         if self._on_post:
-            self._on_post()
+            try:
+                self._on_post()
+            except Exception:  # the reader's fault, which must not reach the loop
+                log.exception("A request's on_post failed")
+
+    def follow(self) -> Iterator[Update]:
+        """Wait for each update, up to the last."""
+        while True:
+            for update in self.take(wait=True):
+                yield update
+                if update.finish_reason:
+                    return
 
     def take(self, wait: bool) -> list[Update]:
         """What is waiting: text as one update, canvases one by one. After that, any error."""

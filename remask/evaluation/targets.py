@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
-from remask.engine import Engine
+from remask.api import Engine
 from remask.evaluation.problems import Body
 from remask.gateway.backends import LocalBackend
 from remask.gateway.catalogue import Catalogue

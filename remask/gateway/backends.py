@@ -10,7 +10,8 @@ from remask.gateway.replicas import Replicas
 from remask_client import Overloaded, RemaskError, Request, Unavailable, Update, wire
 
 if TYPE_CHECKING:
-    from remask.engine import Engine, Mailbox
+    from remask.api import Engine
+    from remask.engine import Mailbox
 
 _TIMEOUT = 3600.0  # a client that tires sooner hangs up, which ends the work
 _PROBE_TIMEOUT = 20.0
@@ -71,8 +72,8 @@ class LocalBackend:
             asyncio.to_thread(self._engine.submit, request, on_post, stream)
         )
         try:
-            job = await asyncio.shield(submitted)
-            async with aclosing(_read(job.mailbox, has_mail)) as updates:
+            sequence = await asyncio.shield(submitted)
+            async with aclosing(_read(sequence.mailbox, has_mail)) as updates:
                 async for update in updates:
                     yield update
         finally:

@@ -1,57 +1,38 @@
 """What the engine needs of a runtime."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
-from remask.decoding.predictions import Predictions, Question
-
-NARROW = 64  # a row with more new positions than this has a batch to itself
+from remask.forward import ForwardBatch
+from remask.sampling import SamplingRequest, SamplingResult
 
 
-@dataclass(frozen=True)
-class Batch:
-    """One pass over adjacent cache rows. The arrays are the graph's inputs of those names."""
+class RuntimeLimits(NamedTuple):
+    """The size of a runtime's KV cache, and the largest batches that it must take."""
 
-    first_row: int
-    input_ids: np.ndarray  # [batch, new]
-    positions: np.ndarray  # [batch, new]
-    write_index: np.ndarray  # [batch]: the cache slots before it are visible
-    pattern: np.ndarray  # [batch, new, new]: who sees whom among the new positions
-    is_mask: np.ndarray  # [batch, new]
-    gate: np.ndarray  # [batch, new]: where the adapter acts
-    read: np.ndarray  # [reads], indices into batch * new
-    lengths: np.ndarray  # [batch]: the positions before the padding. No graph takes this
+    pages: int  # in the pool
+    slots: int  # in one sequence: a whole number of pages
+    sequences: int  # in a batch
+    token_budget: int  # positions in a batch of several sequences, and rows of logits in any batch
+    widest_pass: int  # positions in a batch of one sequence
 
 
-class Extent(NamedTuple):
-    """What a runtime holds, and the largest batches that it takes."""
+class PageStore(Protocol):
+    """The memory of the KV cache. The engine's `KVCache` decides which page holds what."""
 
-    rows: int
-    capacity: int  # slots a row
-    positions: int  # in a batch of several rows
-    widest: int  # in a batch of one
-    skips_padding: bool = False  # so rows of any widths can share a batch, at no cost
-    runs_ahead: bool = False  # `run` only queues a pass, so the host is free until `predict`
+    def copy_page(self, source: int, target: int) -> None: ...
+
+    def clear_pages(self, pages: Sequence[int]) -> None:
+        """Zero them: a NaN spoils attention even from a slot that is masked out."""
 
 
-class Runtime(Protocol):
+class Runtime(PageStore, Protocol):
     name: str
-    extent: Extent
+    limits: RuntimeLimits
+    is_asynchronous: bool  # `run` only queues the pass, so the host is free until `sample`
 
-    def run(self, batch: Batch) -> Any:
-        """Write the new keys and values in place, and return logits [reads, vocab]."""
+    def run(self, batch: ForwardBatch) -> Any:
+        """Write the new keys and values to their slots, and return logits [rows, vocab]."""
 
-    def predict(self, logits: Any, questions: Sequence[Question]) -> list[Predictions]:
-        """Answer each row's question from the logits of the last batch."""
-
-    def save(self, row: int, length: int) -> Any:
-        """A copy of the row's first slots, which has `nbytes`."""
-
-    def restore(self, row: int, saved: Any, length: int) -> None:
-        """Put the first `length` slots of a copy into the row."""
-
-    def clear(self, row: int) -> None:
-        """Zero the row: a NaN spoils attention even from a hidden slot."""
+    def sample(self, logits: Any, requests: Sequence[SamplingRequest]) -> list[SamplingResult]:
+        """Sample the last batch's logits, with one request for each of its sequences."""

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from remask.runtimes.host_memory import lazy_zeros
 from remask.runtimes.machine import usable_memory
 from remask_export import ModelError
 
@@ -35,16 +36,15 @@ class Device:
         return usable_memory()
 
     def zeros(self, size: int) -> Tensor:
-        """Aligned bytes."""
-        memory = torch.zeros(size + ALIGNMENT, dtype=torch.uint8, device=self.torch)
-        skip = -memory.data_ptr() % ALIGNMENT
-        return memory[skip : skip + size]
+        """Aligned bytes. On a CPU they take no memory until they are written."""
+        return torch.from_numpy(lazy_zeros(size))
 
-    def staging(self, size: int) -> Tensor:
-        return torch.zeros(size, dtype=torch.uint8)
+    def pin(self, array: np.ndarray) -> Tensor:
+        """A host tensor that can be copied to the device without waiting."""
+        return torch.from_numpy(array)
 
     def upload(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array)
+        return self.pin(array).to(self.torch, non_blocking=True)
 
     def download(self, tensor: Tensor) -> np.ndarray:
         """Waits for all that is queued."""
@@ -73,11 +73,14 @@ class CudaDevice(Device):
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.torch)[0]
 
-    def staging(self, size: int) -> Tensor:
-        return super().staging(size).pin_memory()
+    def zeros(self, size: int) -> Tensor:
+        memory = torch.zeros(size + ALIGNMENT, dtype=torch.uint8, device=self.torch)
+        skip = -memory.data_ptr() % ALIGNMENT
+        return memory[skip : skip + size]
 
-    def upload(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).pin_memory().to(self.torch, non_blocking=True)
+    def pin(self, array: np.ndarray) -> Tensor:
+        """A new copy each time, since a reused buffer would race with the upload before."""
+        return torch.from_numpy(array).pin_memory()
 
     def download(self, tensor: Tensor) -> np.ndarray:
         pinned = tensor.to("cpu", non_blocking=True)

@@ -1,4 +1,4 @@
-"""Answers a batch's questions where its logits are, so that only a few numbers a read come back."""
+"""Samples on the device, so that only a few numbers for each row of logits come back."""
 
 import hashlib
 import math
@@ -9,67 +9,70 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from remask.decoding.predictions import CANDIDATES, Predictions, Question
 from remask.runtimes.device import Device
 from remask.runtimes.packed import split_table
+from remask.sampling import CANDIDATES, SamplingRequest, SamplingResult
 
 _WORD = 0xFFFFFFFF
 
 
-def predict(device: Device, logits: Tensor, questions: Sequence[Question]) -> list[Predictions]:
+def sample(
+    device: Device, logits: Tensor, samplings: Sequence[SamplingRequest]
+) -> list[SamplingResult]:
     """The one download at the end is the pass's only wait for the device."""
     vocab = logits.shape[1]
-    tops = min(max(q.sampler.request.top_logprobs for q in questions), vocab)
-    scores = _score(device, logits, questions)
+    tops = min(max(each.sampler.request.top_logprobs for each in samplings), vocab)
+    with_rows = [sampling for sampling in samplings if sampling.noise_keys]  # not prefill chunks
+    scores = _score(device, logits, with_rows) if with_rows else logits
     logprobs = logits.log_softmax(-1)
     tokens = scores.argmax(-1, keepdim=True)
-    total = entropy = logits.mean(-1, keepdim=True)  # not finite if any logit isn't
-    if any(question.entropy for question in questions):
+    mean = entropy = logits.mean(-1, keepdim=True)  # not finite if any logit isn't
+    if any(sampling.entropy for sampling in samplings):
         entropy = -(logprobs.exp() * logprobs).sum(-1, keepdim=True)
-    columns = [tokens, logprobs.gather(1, tokens), entropy, total]
+    columns = [tokens, logprobs.gather(1, tokens), entropy, mean]
     if tops:
         columns += reversed(logprobs.topk(tops))
-    if any(question.hints for question in questions):
+    if any(sampling.candidate_rows for sampling in samplings):
         columns += reversed(scores.topk(min(CANDIDATES, vocab)))
     table = device.download(torch.cat([column.float() for column in columns], 1))
-    return split_table(table, tops, questions)
+    return split_table(table, tops, samplings)
 
 
-def _score(device: Device, logits: Tensor, questions: Sequence[Question]) -> Tensor:
-    def by_read(values: Sequence[Any], dtype: type) -> Tensor:
-        counts = [len(question.numbers) for question in questions]
+def _score(device: Device, logits: Tensor, samplings: Sequence[SamplingRequest]) -> Tensor:
+    def by_row(values: Sequence[Any], dtype: type) -> Tensor:
+        counts = [len(sampling.noise_keys) for sampling in samplings]
         return device.upload(np.repeat(np.array(values, dtype), counts)[:, None])
 
-    samplers = [question.sampler for question in questions]
+    samplers = [sampling.sampler for sampling in samplings]
     scores = logits.clone()
     if any(sampler.has_penalties for sampler in samplers):
-        _penalise(device, scores, questions)
-    if any(any(question.allowed) for question in questions):
-        _forbid(device, scores, questions)
+        _penalise(device, scores, samplings)
+    if any(any(sampling.bitmasks) for sampling in samplings):
+        _forbid(device, scores, samplings)
     if samplers[0].mask_id is not None:
         scores[:, samplers[0].mask_id].fill_(-math.inf)
     if all(sampler.is_greedy for sampler in samplers):
         return scores
-    scores /= by_read([1 if s.is_greedy else s.request.temperature for s in samplers], np.float32)
+    scores /= by_row([1 if s.is_greedy else s.request.temperature for s in samplers], np.float32)
     vocab = logits.shape[1]
     top_k = [s.request.top_k if 0 < s.request.top_k < vocab else vocab for s in samplers]
     top_p = [s.request.top_p if s.request.top_p < 1 else 2 for s in samplers]
     if min(top_k) < vocab or min(top_p) < 1:
-        scores = _truncate(scores, by_read(top_k, np.int64), by_read(top_p, np.float32))
-    keys = [_key(q.sampler.seed, number) for q in questions for number in q.numbers]
+        scores = _truncate(scores, by_row(top_k, np.int64), by_row(top_p, np.float32))
+    keys = [_key(each.sampler.seed, key) for each in samplings for key in each.noise_keys]
     noise = _gumbel(device.upload(np.array(keys, np.int64)), vocab)
-    return scores + noise * by_read([not s.is_greedy for s in samplers], np.float32)
+    return scores + noise * by_row([not s.is_greedy for s in samplers], np.float32)
 
 
-def _penalise(device: Device, scores: Tensor, questions: Sequence[Question]) -> None:
+def _penalise(device: Device, scores: Tensor, samplings: Sequence[SamplingRequest]) -> None:
     """In place, as `host_sampling.penalise` does."""
     places, changes = [], []
-    reads = ((q, read) for q in questions for read in range(len(q.numbers)))
-    for row, (question, read) in enumerate(reads):
-        sampler, request = question.sampler, question.sampler.request
+    rows = ((each, own_row) for each in samplings for own_row in range(len(each.noise_keys)))
+    for row, (sampling, own_row) in enumerate(rows):
+        sampler, request = sampling.sampler, sampling.sampler.request
         if not sampler.has_penalties:
             continue
-        history = np.array(question.history_of(read), np.int64)
+        history = np.array(sampling.history_of(own_row), np.int64)
         seen, index = np.unique(history, return_inverse=True)
         counts = np.bincount(index[sampler.prompt_length :], minlength=len(seen))
         minus = request.presence_penalty * (counts > 0) + request.frequency_penalty * counts
@@ -81,15 +84,15 @@ def _penalise(device: Device, scores: Tensor, questions: Sequence[Question]) -> 
     scores.view(-1)[at] = torch.where(old > 0, old / factor, old * factor) - subtrahend
 
 
-def _forbid(device: Device, scores: Tensor, questions: Sequence[Question]) -> None:
+def _forbid(device: Device, scores: Tensor, samplings: Sequence[SamplingRequest]) -> None:
     """In place. The masks go up as bits, and are spread out on the device."""
     rows, masks, first = [], [], 0
-    for question in questions:
-        for row, bits in enumerate(question.allowed, first):
+    for sampling in samplings:
+        for row, bits in enumerate(sampling.bitmasks, first):
             if bits:
                 rows.append(row)
                 masks.append(np.frombuffer(bits, np.uint8))
-        first += len(question.numbers)
+        first += len(sampling.noise_keys)
     at, packed = device.upload(np.array(rows, np.int64)), device.upload(np.stack(masks))
     spread = packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=packed.device) & 1
     scores[at] = scores[at].masked_fill(spread.flatten(1)[:, : scores.shape[1]] == 0, -math.inf)
@@ -115,6 +118,6 @@ def _gumbel(keys: Tensor, vocab: int) -> Tensor:
         x = x ^ word
         for shift, multiplier in ((16, 0x21F0AAAD), (15, 0x735A2D97)):  # both fit 31 bits
             x = ((x ^ (x >> shift)) * multiplier) & _WORD
-    # Small waits decide the draw, and `log1p` keeps all 32 bits of those.
+    # The smallest values give the largest noise, and `log1p` keeps all 32 bits of those.
     uniform = ((x.float() + 0.5) / 2**32).clamp(max=1 - 2**-24)
     return -torch.log(-torch.log1p(-uniform))

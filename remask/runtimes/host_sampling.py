@@ -1,11 +1,11 @@
-"""Answers a pass's question with NumPy, and works out only the answers that are read."""
+"""Samples with NumPy, lazily: a row that the decoder never looks at costs nothing."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from remask.decoding.predictions import CANDIDATES, Predictions, Question, Sampler
+from remask.sampling import CANDIDATES, Candidates, Sampler, SamplingRequest, SamplingResult
 from remask_client import Request
 
 _NEAR = 10.0  # a token that scores this far below the best is no candidate
@@ -15,46 +15,49 @@ _STRETCH = 256  # tokens, whose best is found in one sweep
 _REACH, _LUCKY = 9.2, int(2**32 * math.exp(-6))
 
 
-class HostPredictions:
-    def __init__(self, logits: np.ndarray, question: Question) -> None:
-        self._logits, self._question = logits, question
+class HostSamplingResult:
+    def __init__(self, logits: np.ndarray, sampling: SamplingRequest) -> None:
+        self._logits, self._sampling = logits, sampling
         self._tokens: dict[int, int] = {}
         self.is_finite = math.isfinite(logits.min(initial=0) + logits.max(initial=0))
 
-    def token(self, read: int) -> int:
-        if read not in self._tokens:
-            ids, scores = self._contenders(read)
-            self._tokens[read] = int(scores.argmax() if ids is None else ids[scores.argmax()])
-        return self._tokens[read]
+    def token(self, row: int) -> int:
+        if row not in self._tokens:
+            ids, scores = self._contenders(row)
+            self._tokens[row] = int(scores.argmax() if ids is None else ids[scores.argmax()])
+        return self._tokens[row]
 
-    def logprob(self, read: int) -> float:
-        logits = self._logits[read]
-        return float(logits[self.token(read)] - _log_total(logits))
+    def tokens(self, count: int) -> list[int]:
+        return list(map(self.token, range(count)))
 
-    def entropy(self, read: int) -> float:
-        probabilities = softmax(self._logits[read])
+    def logprob(self, row: int) -> float:
+        logits = self._logits[row]
+        return float(logits[self.token(row)] - _log_total(logits))
+
+    def entropy(self, row: int) -> float:
+        probabilities = softmax(self._logits[row])
         return -float((probabilities * np.log(probabilities)).sum())
 
-    def top_logprobs(self, read: int) -> list[tuple[int, float]]:
-        if not (count := self._question.sampler.request.top_logprobs):
+    def top_logprobs(self, row: int) -> list[tuple[int, float]]:
+        if not (count := self._sampling.sampler.request.top_logprobs):
             return []
-        ids, logits = _best(self._logits[read], count)
-        logprobs = logits - _log_total(self._logits[read])
+        ids, logits = _best(self._logits[row], count)
+        logprobs = logits - _log_total(self._logits[row])
         return list(zip(ids.tolist(), logprobs.tolist(), strict=True))
 
-    def candidates(self, read: int) -> tuple[np.ndarray, np.ndarray]:
-        ids, scores = self._contenders(read)
+    def candidates(self, row: int) -> Candidates:
+        ids, scores = self._contenders(row)
         best, best_scores = _best(scores, CANDIDATES)
         near = best_scores > best_scores[0] - _NEAR
-        return (best if ids is None else ids[best])[near], best_scores[near]
+        return Candidates((best if ids is None else ids[best])[near], best_scores[near])
 
-    def _contenders(self, read: int) -> tuple[np.ndarray | None, np.ndarray]:
+    def _contenders(self, row: int) -> tuple[np.ndarray | None, np.ndarray]:
         """The tokens that can win (None for all), and their processed and noised scores."""
-        question, logits = self._question, self._logits[read]
-        sampler, request = question.sampler, question.sampler.request
+        sampling, logits = self._sampling, self._logits[row]
+        sampler, request = sampling.sampler, sampling.sampler.request
         if sampler.has_penalties:
-            logits = penalise(logits, question.history_of(read), sampler.prompt_length, request)
-        if read < len(question.allowed) and (mask := question.allowed[read]):
+            logits = penalise(logits, sampling.history_of(row), sampler.prompt_length, request)
+        if row < len(sampling.bitmasks) and (mask := sampling.bitmasks[row]):
             allowed = np.unpackbits(np.frombuffer(mask, np.uint8), None, len(logits), "little")
             logits = np.where(allowed.view(bool), logits, np.float32(-np.inf))
         if sampler.mask_id is not None:
@@ -63,26 +66,26 @@ class HostPredictions:
         if sampler.is_greedy:
             return None, logits
         kept = truncate(logits / np.float32(request.temperature), request.top_k, request.top_p)
-        bits = _bits(sampler, question.numbers[read], len(kept))
+        bits = _bits(sampler, sampling.noise_keys[row], len(kept))
         ids = np.flatnonzero((kept > kept.max() - _REACH) | (bits < _LUCKY))
         return ids, kept[ids] - np.log(-np.log1p((bits[ids] + 0.5) / -(2**32)))
 
 
-def predict(logits: np.ndarray, questions: Sequence[Question]) -> list[Predictions]:
-    answers: list[Predictions] = []
-    for question in questions:
-        own, logits = logits[: len(question.numbers)], logits[len(question.numbers) :]
-        answers.append(HostPredictions(own, question))
-    return answers
+def sample(logits: np.ndarray, samplings: Sequence[SamplingRequest]) -> list[SamplingResult]:
+    results: list[SamplingResult] = []
+    for sampling in samplings:
+        own, logits = logits[: len(sampling.noise_keys)], logits[len(sampling.noise_keys) :]
+        results.append(HostSamplingResult(own, sampling))
+    return results
 
 
-def _bits(sampler: Sampler, number: int, size: int) -> np.ndarray:
-    """32 for each token. Kept for a while, since a guess and its check share their noise."""
-    if number not in sampler.noise:
-        sampler.noise = {n: noise for n, noise in sampler.noise.items() if abs(n - number) < 8}
-        source = np.random.SFC64([*divmod(number, 1 << 32), sampler.seed])
-        sampler.noise[number] = source.random_raw((size + 1) // 2).view(np.uint32)[:size]
-    return sampler.noise[number]
+def _bits(sampler: Sampler, key: int, size: int) -> np.ndarray:
+    """32 for each token. Kept for a while, since a draft and its verification share noise."""
+    if key not in sampler.noise:
+        sampler.noise = {n: noise for n, noise in sampler.noise.items() if abs(n - key) < 8}
+        source = np.random.SFC64([*divmod(key, 1 << 32), sampler.seed])
+        sampler.noise[key] = source.random_raw((size + 1) // 2).view(np.uint32)[:size]
+    return sampler.noise[key]
 
 
 def _best(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

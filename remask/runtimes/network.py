@@ -16,6 +16,8 @@ from remask_export.linear import FP8_MAX
 
 # Takes a layer's index and its new keys and values; returns all that the layer attends to.
 Memory = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+# Takes a layer's index and its QKV projection; returns the input of its output projection.
+Attention = Callable[[int, Tensor], Tensor]
 AdapterWeights = Mapping[str, Tensor]
 
 DTYPES = {
@@ -36,7 +38,7 @@ class Network:
     ) -> None:
         """`arrays` go by the graph's names. FP8 is emulated: its rounding, but not its speed."""
         self.architecture, self.device, self.dtype = architecture, device, dtype
-        weights = {name: _to_tensor(array).to(device).to(dtype) for name, array in arrays}
+        weights = load_weights(arrays, device, dtype)
         for name in [name.removesuffix(".codes") for name in weights if name.endswith(".codes")]:
             weights[name] = weights.pop(f"{name}.codes") * weights.pop(f"{name}.scales")[:, None]
         self.weights = weights
@@ -77,37 +79,29 @@ class Network:
         adapter: AdapterWeights | None = None,
         gate: Tensor | None = None,  # [batch, new, 1]: where the adapter acts, if not everywhere
     ) -> Tensor:
-        a = self.architecture
-        group, (batch, new) = a.heads // a.kv_heads, positions.shape
-        rotate_k = self._rotation("rope.", positions)
-        rotate_q = self._rotation("rope.q", positions) if "rope.q0" in self.weights else rotate_k
-        # Query heads that share keys are folded into the query axis, so no key is repeated.
-        bias = (~visible).to(self.dtype) * (torch.finfo(self.dtype).min / 2)
-        bias = bias.repeat(1, group, 1)[:, None]
+        """Padded sequences under a dense mask, for training. Sliding windows are not applied."""
+        heads, hidden = RotaryHeads(self.architecture, self.weights, positions), ~visible
+
+        def attention(layer: int, qkv: Tensor) -> Tensor:
+            q, k, v = heads(layer, qkv)
+            return attend(q, *memory(layer, k.transpose(1, 2), v.transpose(1, 2)), hidden)
+
+        return self.run_layers(x, attention, adapter, gate)
+
+    def run_layers(
+        self, x: Tensor, attention: Attention, adapter: AdapterWeights | None, gate: Tensor | None
+    ) -> Tensor:
         project = partial(self._project, adapter=adapter or {}, gate=gate)
-        for index in range(a.layers):
+        for index in range(self.architecture.layers):
             layer = f"layers.{index}."
             qkv = project(self._norm(x, layer + "attention_norm"), layer + "qkv")
-            heads = qkv.view(batch, new, -1, a.head_dim).transpose(1, 2)
-            q, k, v = heads.split([a.heads, a.kv_heads, a.kv_heads], 1)
-            if layer + "q_norm.weight" in self.weights:
-                q, k = self._norm(q, layer + "q_norm"), self._norm(k, layer + "k_norm")
-            q = rotate_q(q).reshape(batch, a.kv_heads, group * new, a.head_dim)
-            mixed = _attend(q, *memory(index, rotate_k(k), v), bias)
-            mixed = mixed.reshape(batch, a.heads, new, a.head_dim).transpose(1, 2).flatten(2)
-            x = x + project(mixed, layer + "out")
+            x = x + project(attention(index, qkv), layer + "out")
             opening, up = project(self._norm(x, layer + "mlp_norm"), layer + "gate_up").chunk(2, -1)
             x = x + project(functional.silu(opening) * up, layer + "down")
         return x
 
-    def _rotation(self, table: str, positions: Tensor) -> Callable[[Tensor], Tensor]:
-        cos, sin = (self.weights[f"{table}{index}"][positions][:, None] for index in (0, 1))
-        cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-        return lambda x: x * cos + x.roll(x.shape[-1] // 2, -1) * sin
-
     def _norm(self, x: Tensor, name: str) -> Tensor:
-        weight = self.weights[name + ".weight"]
-        return functional.rms_norm(x, weight.shape, weight, self.architecture.eps)
+        return _rms_norm(x, self.weights[name + ".weight"], self.architecture.eps)
 
     def _project(
         self, x: Tensor, name: str, adapter: AdapterWeights, gate: Tensor | None
@@ -128,11 +122,63 @@ class Network:
         return y + functional.linear(low, adapter[name + ".b"].to(x.dtype))
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+class RotaryHeads:
+    """Splits a QKV projection into heads, and applies the QK norms and rope."""
+
+    def __init__(
+        self, architecture: Architecture, weights: Mapping[str, Tensor], positions: Tensor
+    ) -> None:
+        self._a, self._weights = architecture, weights
+        self._rotate_q = self._rotate_k = self._rotation("rope.", positions)
+        if "rope.q0" in weights:
+            self._rotate_q = self._rotation("rope.q", positions)
+
+    @staticmethod
+    def needs(weight: str) -> bool:
+        return weight.startswith("rope.") or weight.endswith((".q_norm.weight", ".k_norm.weight"))
+
+    def __call__(self, layer: int, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each result is [..., heads, head_dim]."""
+        a = self._a
+        q, k, v = qkv.unflatten(-1, (-1, a.head_dim)).split([a.heads, a.kv_heads, a.kv_heads], -2)
+        if f"layers.{layer}.q_norm.weight" in self._weights:
+            q = _rms_norm(q, self._weights[f"layers.{layer}.q_norm.weight"], a.eps)
+            k = _rms_norm(k, self._weights[f"layers.{layer}.k_norm.weight"], a.eps)
+        return self._rotate_q(q), self._rotate_k(k), v
+
+    def _rotation(self, table: str, positions: Tensor) -> Callable[[Tensor], Tensor]:
+        cos, sin = (self._weights[f"{table}{index}"][positions].unsqueeze(-2) for index in (0, 1))
+        cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        return lambda x: x * cos + x.roll(x.shape[-1] // 2, -1) * sin
+
+
+def attend(
+    q: Tensor,  # [batch, new, heads, head_dim]
+    k: Tensor,  # [batch, kv_heads, keys, head_dim]
+    v: Tensor,
+    hidden: Tensor,  # [batch, new, keys], boolean
+) -> Tensor:
+    """Return [batch, new, heads * head_dim]."""
+    (batch, new, heads, size), (_, kv_heads, keys, _) = q.shape, k.shape
+    # Query heads that share keys are folded into the query axis, so no key is repeated.
+    q = q.transpose(1, 2).reshape(batch, kv_heads, -1, size)
+    bias = q.new_zeros(batch, heads // kv_heads, new, keys)
+    bias = bias.masked_fill_(hidden[:, None], torch.finfo(q.dtype).min / 2).view(batch, 1, -1, keys)
     if q.is_cuda:
-        return functional.scaled_dot_product_attention(q, k, v, bias)
-    # On a CPU, plain products take half the time of the fused kernel at these lengths.
-    return ((q * q.shape[-1] ** -0.5) @ k.transpose(-1, -2) + bias).softmax(-1) @ v
+        mixed = functional.scaled_dot_product_attention(q, k, v, bias)
+    else:  # plain products take half the time of the fused kernel at these lengths
+        mixed = ((q * size**-0.5) @ k.transpose(-1, -2) + bias).softmax(-1) @ v
+    return mixed.reshape(batch, heads, new, size).transpose(1, 2).flatten(2)
+
+
+def load_weights(
+    arrays: Iterable[tuple[str, np.ndarray]], device: torch.device, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    return {name: _to_tensor(array).to(device).to(dtype) for name, array in arrays}
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return functional.rms_norm(x, weight.shape, weight, eps)
 
 
 def _to_tensor(array: np.ndarray) -> Tensor:

@@ -1,59 +1,60 @@
-"""ONNX Runtime on a CPU, with the cache in NumPy memory that the graph updates in place."""
+"""ONNX Runtime on a CPU, with the KV cache in NumPy memory that the graph updates in place."""
+
+from collections.abc import Sequence
+from math import prod
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime as ort
 
+from remask.forward import ForwardBatch
 from remask.runtimes import host_sampling
-from remask.runtimes.base import Batch, Extent
+from remask.runtimes.base import RuntimeLimits
+from remask.runtimes.host_memory import lazy_zeros
+from remask.runtimes.tiling import add_spare_groups, graph_inputs, split_batch, tile
 from remask_export import Bundle, ModelError
-from remask_export.graph import GRAPH_FILE, cache_names
+from remask_export.attention import PAGE_SIZE, cache_names
 
 
 class OnnxCpuRuntime:
     name = "onnxruntime"
-    predict = staticmethod(host_sampling.predict)
+    is_asynchronous = False
+    sample = staticmethod(host_sampling.sample)
 
-    def __init__(self, bundle: Bundle, extent: Extent, threads: int) -> None:
+    def __init__(self, bundle: Bundle, limits: RuntimeLimits, threads: int) -> None:
         a = bundle.architecture
-        self.extent = extent
-        self._vocab = a.vocab
+        self.limits, self._vocab = limits, a.vocab
         self._session = open_session(bundle, threads, ("CPUExecutionProvider", {}))
-        self._cache_names = cache_names(a.layers)
-        shape = (2 * a.layers, extent.rows, a.kv_heads, extent.capacity, a.head_dim)
-        self._cache = np.zeros(shape, np.float32)
-        declared = {value.name for value in self._session.get_inputs()}
-        self._inputs = declared & Batch.__annotations__.keys()
-        self._bindings: dict[tuple[int, int], ort.IOBinding] = {}
+        self._declared = {value.name for value in self._session.get_inputs()}
+        width = a.kv_heads * a.head_dim
+        shape = (2 * a.layers, limits.pages, PAGE_SIZE, width)
+        self._pool = lazy_zeros(4 * prod(shape)).view(np.float32).reshape(shape)
+        self._binding = self._session.io_binding()
+        for (name, updated), cache in zip(cache_names(a.layers), self._pool, strict=True):
+            value = ort.OrtValue.ortvalue_from_numpy(cache.reshape(-1, width))
+            self._binding.bind_ortvalue_input(name, value)
+            self._binding.bind_ortvalue_output(updated, value)
 
-    def run(self, batch: Batch) -> np.ndarray:
-        count, new = batch.input_ids.shape
-        binding = self._binding(batch.first_row, count)
-        for name in self._inputs:
-            binding.bind_cpu_input(name, getattr(batch, name))
-        window = np.arange(batch.write_index.max() + new, dtype=np.int64)
-        binding.bind_cpu_input("window", window)
-        logits = np.empty((len(batch.read), self._vocab), np.float32)
-        binding.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
-        self._session.run_with_iobinding(binding)
+    def run(self, batch: ForwardBatch) -> np.ndarray:
+        logits = np.empty((len(batch.logit_indices), self._vocab), np.float32)
+        for part, rows in split_batch(batch):
+            self._forward(part, logits[rows])
         return logits
 
-    def save(self, row: int, length: int) -> np.ndarray:
-        return self._cache[:, row, :, :length].copy()
+    def copy_page(self, source: int, target: int) -> None:
+        self._pool[:, target] = self._pool[:, source]
 
-    def restore(self, row: int, saved: np.ndarray, length: int) -> None:
-        self._cache[:, row, :, :length] = saved[:, :, :length]
+    def clear_pages(self, pages: Sequence[int]) -> None:
+        self._pool[:, list(pages)] = 0
 
-    def clear(self, row: int) -> None:
-        self._cache[:, row] = 0
-
-    def _binding(self, first_row: int, count: int) -> ort.IOBinding:
-        if (first_row, count) not in self._bindings:
-            binding = self._bindings[first_row, count] = self._session.io_binding()
-            for (name, updated), cache in zip(self._cache_names, self._cache, strict=True):
-                value = ort.OrtValue.ortvalue_from_numpy(cache[first_row : first_row + count])
-                binding.bind_ortvalue_input(name, value)
-                binding.bind_ortvalue_output(updated, value)
-        return self._bindings[first_row, count]
+    def _forward(self, batch: ForwardBatch, logits: np.ndarray) -> None:
+        binding, inputs = self._binding, graph_inputs(batch, tile(batch))
+        add_spare_groups(inputs)
+        for name in self._declared & inputs.keys():
+            inputs[name] = np.ascontiguousarray(inputs[name])  # the binding only points to it
+            binding.bind_cpu_input(name, inputs[name])
+        binding.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
+        self._session.run_with_iobinding(binding)
 
 
 def open_session(
@@ -65,7 +66,12 @@ def open_session(
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # A memory pattern is planned and kept for each input shape, and ours change every pass.
     options.enable_mem_pattern = False
+    # The graph comes from memory, since an older bundle's is migrated there.
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(bundle.path)
+    )
+    graph = ir.to_proto(bundle.graph()).SerializeToString()
     try:
-        return ort.InferenceSession(bundle.path / GRAPH_FILE, options, [provider])
+        return ort.InferenceSession(graph, options, [provider])
     except Exception as error:  # its errors share no narrower base
         raise ModelError(f"ONNX Runtime can't load {bundle.path}: {error}") from None

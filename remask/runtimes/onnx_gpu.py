@@ -1,17 +1,19 @@
 """ONNX Runtime's CUDA provider, on the buffers and the stream that the other GPU runtimes use."""
 
 from collections.abc import Mapping
-from functools import partial
 
 import onnxruntime as ort
 import torch
 from torch import Tensor
 
-from remask.runtimes.base import Extent
+from remask.forward import ForwardBatch
+from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.buffered import BufferedRuntime
-from remask.runtimes.device import Device, Launch
+from remask.runtimes.device import Device
 from remask.runtimes.onnx_cpu import open_session
+from remask.runtimes.tiling import add_spare_groups, split_batch
 from remask_export import Bundle, ModelError
+from remask_export.attention import cache_names
 
 _CUDA = "CUDAExecutionProvider"
 _ONNX_TYPES = {
@@ -28,7 +30,7 @@ class OnnxGpuRuntime(BufferedRuntime):
 
     captures = False  # it computes shapes on the host, in the middle of a pass
 
-    def __init__(self, bundle: Bundle, extent: Extent, device: Device) -> None:
+    def __init__(self, bundle: Bundle, limits: RuntimeLimits, device: Device) -> None:
         provider, settings = "CPUExecutionProvider", {}
         if device.torch.type == "cuda":
             provider = _CUDA
@@ -45,9 +47,22 @@ class OnnxGpuRuntime(BufferedRuntime):
             raise ModelError("ONNX Runtime can't load its CUDA libraries")
         self._options = ort.RunOptions()
         self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        super().__init__(bundle, extent, device)
+        super().__init__(bundle, limits, device)
 
-    def _bind(self, tensors: Mapping[str, Tensor]) -> Launch:
+    @torch.inference_mode()
+    def run(self, batch: ForwardBatch) -> Tensor:
+        with self.device.active():
+            logits = torch.empty_like(self._logits[: len(batch.logit_indices)])
+            for part, rows in split_batch(batch):
+                logits[rows] = super().run(part)
+        return logits
+
+    def _forward(self, inputs: Mapping[str, Tensor], logits: Tensor) -> None:
+        tensors = {**inputs, "logits": logits}
+        add_spare_groups(tensors)
+        names = cache_names(self._architecture.layers)
+        for (name, updated), cache in zip(names, self._pool.flatten(2), strict=True):
+            tensors[name] = tensors[updated] = cache
         session, binding = self._session, self._session.io_binding()
         place = self.device.torch.type, self.device.torch.index or 0
         for bind, values in (
@@ -57,4 +72,4 @@ class OnnxGpuRuntime(BufferedRuntime):
             for value in values:
                 t = tensors[value.name]
                 bind(value.name, *place, _ONNX_TYPES[t.dtype], tuple(t.shape), t.data_ptr())
-        return partial(session.run_with_iobinding, binding, self._options)
+        session.run_with_iobinding(binding, self._options)

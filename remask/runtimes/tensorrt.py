@@ -1,68 +1,119 @@
-"""TensorRT, with each cache output at its input's address. Its calls fail without raising."""
+"""TensorRT engines for the pieces between attentions, with PyTorch's paged attention in between.
+
+TensorRT never sees the KV cache. Its calls fail without raising, so each result is checked.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from remask.runtimes.base import NARROW, Extent
+from remask.runtimes.base import RuntimeLimits
+from remask.runtimes.buckets import DECODE_WIDTH, max_positions
 from remask.runtimes.buffered import BufferedRuntime
-from remask.runtimes.device import Device, Launch
+from remask.runtimes.device import Device
+from remask.runtimes.network import DTYPES, RotaryHeads, load_weights
+from remask.runtimes.paged_attention import PagedAttention
 from remask_build import BuildError, Profiles
 from remask_build.messages import logger_for
+from remask_build.pieces import read_pieces
 from remask_export import Bundle
 
 
-def profiles_for(extent: Extent) -> Profiles:
-    return Profiles(extent.rows, extent.capacity, NARROW, extent.widest, extent.positions)
+def profiles_for(limits: RuntimeLimits) -> Profiles:
+    return Profiles(
+        limits.sequences, limits.slots, DECODE_WIDTH, max_positions(limits), limits.token_budget
+    )
 
 
 class TensorRTRuntime(BufferedRuntime):
     name = "tensorrt"
 
     def __init__(
-        self, trt: Any, path: Path, bundle: Bundle, extent: Extent, device: Device
+        self, trt: Any, path: Path, bundle: Bundle, limits: RuntimeLimits, device: Device
     ) -> None:
-        """`extent` may have fewer rows than the engine was built for, but is otherwise the same."""
-        self._trt, self._logger, self._profiles = trt, logger_for(trt), profiles_for(extent)
+        """`limits` may be smaller than those that the engines in `path` were built for."""
+        a, dtype = bundle.architecture, DTYPES[bundle.recipe.precision]
+        self._trt, self._logger, self._profiles = trt, logger_for(trt), profiles_for(limits)
         with device.active():
-            self._runtime = trt.Runtime(self._logger)  # it must outlive the engine
-            self.engine = self._runtime.deserialize_cuda_engine(path.read_bytes())
-            if self.engine is None:
+            self._runtime = trt.Runtime(self._logger)  # it must outlive the engines
+            self._engines = list(map(self._runtime.deserialize_cuda_engine, read_pieces(path)))
+            if any(engine is None for engine in self._engines):
                 raise BuildError(f"TensorRT can't load {path}: {'; '.join(self._logger.errors)}")
-            # Passes never overlap, so all contexts share this.
-            self._scratch = device.zeros(max(self.engine.device_memory_size_v2, 1))
-        super().__init__(bundle, extent, device)
-        self._names = list(map(self.engine.get_tensor_name, range(self.engine.num_io_tensors)))
-        for name, updated in self._cache_names:
-            if self.engine.get_aliased_input_tensor(updated) != name:
-                raise BuildError(f"the engine doesn't update {name} in place")
+            # Engines never run at the same time, so all contexts share this.
+            scratch = max(engine.device_memory_size_v2 for engine in self._engines)
+            self._scratch = device.zeros(max(scratch, 1))
+            own = ((name, x.copy()) for name, x in bundle.tensors() if RotaryHeads.needs(name))
+            self._weights = load_weights(own, device.torch, dtype)
+        super().__init__(bundle, limits, device)
+        self._contexts: dict[tuple[int, int, int], Any] = {}
+        most = max_positions(limits)
+        with device.active():
+            # Contexts outlive buckets, so they are bound to buffers that never move.
+            self._inputs = {
+                "input_ids": self._allocate((most,), torch.int64),
+                "is_mask": self._allocate((most,), torch.bool),
+                "gate": self._allocate((most,), torch.bool),
+                "logit_indices": self._allocate((limits.token_budget,), torch.int64),
+            }
+            self._qkv = self._allocate((most, a.projections["qkv"][0]), dtype)
+            self._attended = self._allocate((most, a.heads * a.head_dim), dtype)
+            self._residuals = [self._allocate((most, a.hidden), dtype) for _ in range(2)]
 
     def __str__(self) -> str:
-        """Which kernels TensorRT chose shows whether attention is fused, or copies the cache."""
-        inspector = self.engine.create_engine_inspector()
+        """The kernels that TensorRT chose for the second piece, which the middle ones repeat."""
+        inspector = self._engines[1].create_engine_inspector()
         layers = inspector.get_engine_information(self._trt.LayerInformationFormat.ONELINE)
-        return f"{layers.strip()}\nScratch memory: {len(self._scratch) >> 20} MiB"
+        return (
+            f"{len(self._engines)} engines. The layers of the second:\n{layers.strip()}\n"
+            f"Scratch memory: {len(self._scratch) >> 20} MiB"
+        )
 
-    def _bind(self, tensors: Mapping[str, Tensor]) -> Launch:
-        """A context for each bucket, since a captured graph freezes its context's state."""
-        trt, stream = self._trt, self.device.stream_handle
-        strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        context = self.engine.create_execution_context(strategy)
+    def _forward(self, inputs: Mapping[str, Tensor], logits: Tensor) -> None:
+        a, positions = self._architecture, len(inputs["input_ids"])
+        attention = PagedAttention(a, self._weights, self._pool, inputs)
+        for name, buffer in self._inputs.items():
+            buffer[: len(inputs[name])].copy_(inputs[name])
+        for layer in range(a.layers):
+            self._execute(layer, positions)
+            self._attended[:positions].copy_(attention(layer, self._qkv[:positions]))
+        self._execute(a.layers, positions, len(logits))
+
+    def _execute(self, piece: int, positions: int, logit_rows: int = 0) -> None:
+        """Each shape has a context of its own, since a CUDA graph freezes a context's state."""
+        if (key := (piece, positions, logit_rows)) not in self._contexts:
+            self._contexts[key] = self._create_context(*key)
+        self._check(self._contexts[key].execute_async_v3(self.device.stream_handle), "run a pass")
+
+    def _create_context(self, piece: int, positions: int, logit_rows: int) -> Any:
+        trt, engine, stream = self._trt, self._engines[piece], self.device.stream_handle
+        context = engine.create_execution_context(
+            trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        )
         self._check(context is not None, "create a context")
         context.set_device_memory(self._scratch.data_ptr(), len(self._scratch))
-        profile = self._profiles.index_for(tensors["input_ids"].shape[1])
+        profile = self._profiles.index_for(positions)
         self._check(context.set_optimization_profile_async(profile, stream), "choose a profile")
-        for name in self._names:
-            if self.engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT:
-                self._check(
-                    context.set_input_shape(name, tuple(tensors[name].shape)), f"shape {name}"
-                )
+        buffers = {
+            name: self._buffer(name)[: logit_rows if name.startswith("logit") else positions]
+            for name in map(engine.get_tensor_name, range(engine.num_io_tensors))
+        }
+        for name, buffer in buffers.items():
+            if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT:
+                self._check(context.set_input_shape(name, tuple(buffer.shape)), f"shape {name}")
         self._check(not context.infer_shapes(), "infer the shapes")
-        for name in self._names:
-            self._check(context.set_tensor_address(name, tensors[name].data_ptr()), f"bind {name}")
-        return lambda: self._check(context.execute_async_v3(stream), "run a pass")
+        for name, buffer in buffers.items():
+            self._check(context.set_tensor_address(name, buffer.data_ptr()), f"bind {name}")
+        return context
+
+    def _buffer(self, name: str) -> Tensor:
+        kind, _, layer = name.partition(".")
+        if kind == "residual":  # a piece reads one and writes the other
+            return self._residuals[int(layer) % 2]
+        others = {"qkv": self._qkv, "attended": self._attended, "logits": self._logits}
+        return (self._inputs | others)[kind]
 
     def _check(self, succeeded: bool, what: str) -> None:
         if not succeeded:

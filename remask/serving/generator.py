@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from remask.engine import Engine, Mailbox
+from remask.api import Engine
+from remask.engine import Mailbox
 from remask.logs import show_our_log
 from remask.serving import settings
 from remask.serving.metrics import Metrics
@@ -23,7 +24,9 @@ from remask_client.values import REQUEST_ID
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.02  # between looks at whether clients have gone: each look crosses to Triton
+# Between checks of whether clients have gone. Each check is a call to Triton's process, so with
+# many requests they are further apart.
+_POLL_SECONDS, _POLL_SECONDS_A_CALL, _LONGEST_POLL_SECONDS = 0.02, 0.005, 0.25
 # These take a grammar or an alignment, which must not hold up the requests behind them.
 _SLOW_INPUTS = {"json_schema", "regex", "choices", "tools", "task"}
 _INTAKE_THREADS = 4
@@ -97,9 +100,9 @@ class Generator:
                 call.mailbox = self._engine.probe(self._has_mail.set)
             else:
                 values = {"request_id": call.id} | values
-                wanted, call.streams = wire.decode_request(values, self._engine.codec.can_chat)
-                job = self._engine.submit(wanted, self._has_mail.set, call.streams)
-                call.mailbox, call.cancel = job.mailbox, job.cancel
+                wanted, call.streams = wire.decode_request(values, self._engine.tokenizer.can_chat)
+                sequence = self._engine.submit(wanted, self._has_mail.set, call.streams)
+                call.mailbox, call.cancel = sequence.mailbox, sequence.cancel
         except Exception as error:
             self._end(call, error)
         else:
@@ -111,7 +114,8 @@ class Generator:
         while self._calls or not self._is_closing:
             self._has_mail.wait(_POLL_SECONDS if self._calls else None)
             self._has_mail.clear()
-            if polls := time.monotonic() - polled >= _POLL_SECONDS:
+            interval = min(len(self._calls) * _POLL_SECONDS_A_CALL, _LONGEST_POLL_SECONDS)
+            if polls := time.monotonic() - polled >= max(interval, _POLL_SECONDS):
                 polled = time.monotonic()
             for call in self._calls.copy():
                 try:
@@ -123,7 +127,7 @@ class Generator:
                     call.cancel()
                     self._end(call, error)
             if polls or not self._calls:
-                self._metrics.show_load(**self._engine.load_now())
+                self._metrics.show_stats(self._engine.stats())
 
     def _deliver(self, call: _Call) -> bool:
         """Send what is waiting. True once the call has had its last response."""

@@ -6,8 +6,8 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from remask.engine.setup.devices import gpus_for
-from remask.engine.setup.selection import choose
+from remask.loading.devices import gpus_for
+from remask.loading.selection import choose
 from remask.logs import show_our_log
 from remask.serving.installation import ServerError
 

@@ -10,6 +10,7 @@ import triton_python_backend_utils as pb_utils
 from remask.serving.settings import IN_FLIGHT_METRIC
 from remask_client import Update
 from remask_client.errors import CODES
+from remask_export.graph import PAGE_SIZE
 
 _SECONDS = [0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160]
 _TOKENS_A_PASS = [1, 1.25, 1.5, 2, 3, 4, 6, 8, 16, 32]
@@ -23,22 +24,32 @@ class Metrics:
         self._lock = threading.Lock()  # two threads in one metric corrupt Triton's shared memory
         self._families: dict[str, Any] = {}
         self._metrics: dict[str, Any] = {}
-        self._load = {"waiting": 0, "running": 0}
+        self._shown: dict[str, int] = {}
         add = self._add
         add("in_flight", IN_FLIGHT_METRIC, "GAUGE", "Requests taken in and not yet answered")
-        add("waiting", "remask_requests_waiting", "GAUGE", "Requests queued for a cache row")
-        add("running", "remask_requests_running", "GAUGE", "Requests that have a cache row")
+        add("waiting", "remask_requests_waiting", "GAUGE", "Requests queued, or preempted")
+        add("running", "remask_requests_running", "GAUGE", "Requests that hold KV cache pages")
         add("rows", "remask_rows", "GAUGE", "Requests that can run at once")
         add("started", "remask_start_time_seconds", "GAUGE", "When the model was loaded")
+        for key, meaning in (
+            ("kv_cache_pages", f"Pages of {PAGE_SIZE} tokens in the KV cache's pool"),
+            ("kv_cache_pages_used", "Pages that running requests hold"),
+            ("kv_cache_pages_cached", "Pages that only the prefix cache holds"),
+        ):
+            add(key, f"remask_{key}", "GAUGE", meaning)
         labels = {name: str(facts[name]) for name in _FACTS}
         add("info", "remask_model_info", "GAUGE", "What is being served", labels)
         for code in ("ok", *CODES):
             add(code, "remask_requests_total", "COUNTER", "Requests, by outcome", {"code": code})
         for key, meaning in (
             ("prompt_tokens", "Tokens in prompts"),
-            ("cached_tokens", "Tokens in prompts that an earlier request had computed"),
+            ("cached_tokens", "Tokens in prompts that came from the prefix cache"),
             ("completion_tokens", "Tokens in answers"),
             ("passes", "Passes, counted for each request in them"),
+            ("prefix_cache_queries", "Tokens looked up in the prefix cache, after preemption too"),
+            ("prefix_cache_hits", "Tokens found in the prefix cache"),
+            ("preemptions", "Times that a request gave up its pages, to be recomputed later"),
+            ("steps", "Steps of the engine"),
         ):
             add(key, f"remask_{key}_total", "COUNTER", meaning)
         for key, meaning, buckets in (
@@ -70,12 +81,13 @@ class Metrics:
                     self._metrics["tokens_per_pass"].observe(last.tokens_per_pass)
             self._metrics["in_flight"].increment(-1)
 
-    def show_load(self, **load: int) -> None:
+    def show_stats(self, stats: dict[str, int]) -> None:
+        """Those of `Engine.stats`."""
         with self._lock:
-            for key, count in load.items():
-                if change := count - self._load[key]:
+            for key, count in stats.items():
+                if change := count - self._shown.get(key, 0):
                     self._metrics[key].increment(change)
-            self._load = load
+            self._shown = stats
 
     def close(self) -> None:
         """In this order, and before the model is unloaded: later the backend crashes."""

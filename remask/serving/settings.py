@@ -18,6 +18,7 @@ _SETTINGS: dict[str, Callable[[str], Any]] = {
     "max_context": int,
     "max_batch": int,
     "prefix_cache_mb": float,
+    "kv_cache_mb": float,
     "max_wait": float,
     "threads": int,
 }

@@ -1,25 +1,22 @@
-"""Turns a request into its canvas: what the model is given, and how its answer is read."""
+"""Turns a request into a `PreparedPrompt`: the model's input, and how its answer is parsed."""
 
-from remask.decoding.canvas import Canvas
-from remask.tasks.apply import brief_apply
-from remask.tasks.briefing import Model
-from remask.tasks.chat import brief_chat, brief_prompt
-from remask.tasks.edit import brief_edit
-from remask.tasks.fim import brief_fim
+from remask.tasks.apply import prepare_apply
+from remask.tasks.chat import prepare_chat, prepare_prompt
+from remask.tasks.edit import prepare_edit
+from remask.tasks.fim import prepare_fim
+from remask.tasks.model import Model, PreparedPrompt
 from remask_client import Request
 
-__all__ = ["Model", "lay_canvas"]
+__all__ = ["Model", "PreparedPrompt", "prepare"]
 
-_TASKS = {"fim": brief_fim, "edit": brief_edit, "apply": brief_apply}
+_TASKS = {"fim": prepare_fim, "edit": prepare_edit, "apply": prepare_apply}
 
 
-def lay_canvas(request: Request, model: Model) -> Canvas:
+def prepare(request: Request, model: Model) -> PreparedPrompt:
     if request.task:
-        brief = _TASKS[request.task](request, model)
-    elif request.messages:
-        brief = brief_chat(request, model)
-    elif request.suffix is not None and not model.sees_ahead:
-        brief = brief_fim(request, model)
-    else:
-        brief = brief_prompt(request, model)
-    return Canvas(request, brief, model.codec.bytes_of)
+        return _TASKS[request.task](request, model)
+    if request.messages:
+        return prepare_chat(request, model)
+    if request.suffix is not None and not model.has_full_attention:
+        return prepare_fim(request, model)
+    return prepare_prompt(request, model)

@@ -3,45 +3,46 @@
 import re
 from collections.abc import Sequence
 
-from remask.decoding.canvas import Brief
-from remask.decoding.guide import Guide
-from remask.tasks.briefing import Model
-from remask.tasks.chat import brief_chat
+from remask.tasks.chat import prepare_chat
+from remask.tasks.model import Model, PreparedPrompt
+from remask.text.constraint import Constraint
 from remask.text.merge import Doubt, plan_merge
+from remask.text.output_parser import OutputParser
 from remask.text.stages import Whole
-from remask.text.transcript import Transcript
 from remask_client import Request
 
 _LONGEST_EXCERPT = 2000  # characters
 
 
-def brief_apply(request: Request, model: Model) -> Brief:
+def prepare_apply(request: Request, model: Model) -> PreparedPrompt:
     texts = [m["content"] for m in request.messages or () if m["role"] == "user"]
     text = texts[-1] if texts else ""
     if not (parts := _tagged(text) or _labelled(text)):
-        brief = brief_chat(request, model)
-        brief.warning = "the message has no original code and update, and was answered as a chat"
-        return brief
-    merge, codec = plan_merge(*parts), model.codec
+        prepared = prepare_chat(request, model)
+        prepared.warning = "the message has no original code and update, and was answered as a chat"
+        return prepared
+    merge, tokenizer = plan_merge(*parts), model.tokenizer
 
     def merged(answer: str, was_cut: bool) -> str:
         return merge.render([int(digit) - 1 for digit in re.findall(r"\d", answer)])
 
-    transcript = Transcript(codec.decode, [Whole(merged)])
-    brief = Brief([], 0, model.bundle.stop_ids, transcript)
+    parser = OutputParser(tokenizer.decode, [Whole(merged)])
+    prepared = PreparedPrompt([], 0, model.bundle.stop_ids, parser)
     if not merge.doubts:
-        return brief
+        return prepared
     answer_tokens = 4 * len(merge.doubts)
     question = {"role": "user", "content": _question(merge.doubts)}
-    if codec.can_chat and codec.follows_grammars:
-        prompt = codec.encode_chat([question], enable_thinking=False)
+    if tokenizer.can_chat and tokenizer.follows_grammars:
+        prompt = tokenizer.encode_chat([question], enable_thinking=False)
         if len(prompt) + answer_tokens <= model.context:
             picks = ", ".join(f"[1-{len(doubt.options)}]" for doubt in merge.doubts)
-            brief.prompt, brief.max_tokens = prompt, answer_tokens
-            brief.guide = Guide(codec.size, brief.stop_ids, codec.grammars.matching(picks))
-    chooser = "the model chose one" if brief.guide else "the likeliest was taken"
-    brief.warning = f"a part of the update fits in several places, and {chooser}"
-    return brief
+            prepared.prompt, prepared.max_tokens = prompt, answer_tokens
+            prepared.constraint = Constraint(
+                tokenizer.size, prepared.stop_ids, tokenizer.grammars.matching(picks)
+            )
+    chooser = "the model chose one" if prepared.constraint else "the likeliest was taken"
+    prepared.warning = f"a part of the update fits in several places, and {chooser}"
+    return prepared
 
 
 def _tagged(text: str) -> tuple[str, str] | None:

@@ -5,14 +5,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from remask.decoding.canvas import Brief
-from remask.decoding.guide import Guide, Thinking
-from remask.decoding.loops import Loops
-from remask.tasks.briefing import Model, stops_of
+from remask.tasks.model import Model, PreparedPrompt, stops_of
 from remask.tasks.tools import present
+from remask.text.constraint import Constraint, Thinking
+from remask.text.output_parser import OutputParser
+from remask.text.repetition import RepetitionGuard
 from remask.text.stream import Decode
 from remask.text.tool_calls import OWN_FORM, CallForm, CallReader
-from remask.text.transcript import Transcript
 from remask_client import Request
 from remask_client.chat import Message
 
@@ -20,51 +19,59 @@ from remask_client.chat import Message
 _BUDGETS = {"instant": (0, 0), "low": (512, 0.25), "medium": (2048, 0.5), "high": (math.inf, 0.75)}
 
 
-def brief_prompt(request: Request, model: Model) -> Brief:
-    codec = model.codec
+def prepare_prompt(request: Request, model: Model) -> PreparedPrompt:
+    tokenizer = model.tokenizer
     model.refuse_far_too_long(len(request.prompt or ()) + len(request.suffix or ()))
-    prompt = _ids(request.prompt, codec.encode) or codec.start_of_text()
-    transcript = Transcript(codec.decode, stops_of(request), before=prompt)
-    brief = model.brief(request, prompt, transcript, _ids(request.suffix, codec.encode_suffix))
-    return _guided(brief, request, model, OWN_FORM, None)
+    prompt = _ids(request.prompt, tokenizer.encode) or tokenizer.start_of_text()
+    parser = OutputParser(tokenizer.decode, stops_of(request), before=prompt)
+    prepared = model.fit(request, prompt, parser, _ids(request.suffix, tokenizer.encode_suffix))
+    return _constrained(prepared, request, model, OWN_FORM, None)
 
 
-def brief_chat(request: Request, model: Model) -> Brief:
-    codec, messages = model.codec, list(request.messages or ())
+def prepare_chat(request: Request, model: Model) -> PreparedPrompt:
+    tokenizer, messages = model.tokenizer, list(request.messages or ())
     model.refuse_far_too_long(sum(map(_size, messages)))
     prefill = ""
     if messages[1:] and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
         prefill = messages.pop()["content"]
     offered = request.callable_tools
     model.refuse_far_too_long(len(json.dumps(offered, ensure_ascii=False)))
-    messages, form, variables = present(codec, messages, offered)
+    messages, form, variables = present(tokenizer, messages, offered)
     variables |= _thinking_switch(request, model, prefill)
-    prompt = codec.encode_chat(_with_schema(messages, request, model), prefill, **variables)
+    prompt = tokenizer.encode_chat(_with_schema(messages, request, model), prefill, **variables)
     stages = stops_of(request)
-    decode: Decode = codec.decode
+    decode: Decode = tokenizer.decode
     if offered:
         stages.insert(0, CallReader(form, only_at_start=request.is_structured))
-    if offered or codec.think_ids:
-        decode = codec.decoder("".join(form) if offered else "", hidden=codec.think_ids or ())
-    brief = model.brief(request, prompt, Transcript(decode, stages, prompt if prefill else ()))
-    thinking = None if prefill else _thinking(request, model, brief)
-    return _guided(brief, request, model, form, thinking)
+    if offered or tokenizer.think_ids:
+        decode = tokenizer.decoder(
+            "".join(form) if offered else "", hidden=tokenizer.think_ids or ()
+        )
+    prepared = model.fit(request, prompt, OutputParser(decode, stages, prompt if prefill else ()))
+    thinking = None if prefill else _thinking(request, model, prepared)
+    return _constrained(prepared, request, model, form, thinking)
 
 
-def _guided(
-    brief: Brief, request: Request, model: Model, form: CallForm, thinking: Thinking | None
-) -> Brief:
+def _constrained(
+    prepared: PreparedPrompt,
+    request: Request,
+    model: Model,
+    form: CallForm,
+    thinking: Thinking | None,
+) -> PreparedPrompt:
     matcher = None
     if request.is_structured or request.callable_tools:
-        matcher = model.codec.grammars.for_request(request, form)
-        brief.stop_ids = model.bundle.stop_ids  # the grammar allows these only at its end
+        matcher = model.tokenizer.grammars.for_request(request, form)
+        prepared.stop_ids = model.bundle.stop_ids  # the grammar allows these only at its end
     if matcher or thinking:
-        brief.guide = Guide(model.codec.size, brief.stop_ids, matcher, thinking)
+        prepared.constraint = Constraint(model.tokenizer.size, prepared.stop_ids, matcher, thinking)
         is_json = request.json_schema is not None or request.tool_choice != "auto"
         if matcher and is_json and request.regex is None:
-            prompt = "".join(map(chr, brief.prompt))
-            brief.guide.loops = Loops(model.exits, model.codec.bytes_of, prompt)
-    return brief
+            prompt = "".join(map(chr, prepared.prompt))
+            prepared.constraint.repetition = RepetitionGuard(
+                model.exits, model.tokenizer.bytes_of, prompt
+            )
+    return prepared
 
 
 def _with_schema(messages: list[Message], request: Request, model: Model) -> list[Message]:
@@ -75,7 +82,7 @@ def _with_schema(messages: list[Message], request: Request, model: Model) -> lis
     schema = json.dumps(request.json_schema, ensure_ascii=False)
     texts = [schema, *(message["content"] for message in messages)]
     is_shown = request.json_schema.keys() - {"type"} and (
-        sum(len(model.codec.encode_suffix(text)) for text in texts) < model.context * 0.6
+        sum(len(model.tokenizer.encode_suffix(text)) for text in texts) < model.context * 0.6
     )
     ask = f"Answer in JSON that fits this schema: {schema}" if is_shown else "Answer in JSON."
     asked = messages[last] | {"content": f"{messages[last]['content']}\n\n{ask}"}
@@ -83,22 +90,22 @@ def _with_schema(messages: list[Message], request: Request, model: Model) -> lis
 
 
 def _thinking_switch(request: Request, model: Model, prefill: str) -> dict[str, Any]:
-    if not model.codec.think_ids or not (prefill or request.reasoning_effort):
+    if not model.tokenizer.think_ids or not (prefill or request.reasoning_effort):
         return {}
     return {"enable_thinking": not prefill and request.reasoning_effort != "instant"}
 
 
-def _thinking(request: Request, model: Model, brief: Brief) -> Thinking | None:
-    if not (ids := model.codec.think_ids):
+def _thinking(request: Request, model: Model, prepared: PreparedPrompt) -> Thinking | None:
+    if not (ids := model.tokenizer.think_ids):
         return None
     opening, closing = ids
-    is_open = model.codec.thinking_state(brief.prompt)
+    is_open = model.tokenizer.thinking_state(prepared.prompt)
     is_held = request.is_structured or request.callable_tools  # so it must get to its answer
     effort = request.reasoning_effort or ("medium" if is_held else None)
     if is_open is False or (is_held and effort == "instant" and not is_open):
         return None
     most, share = _BUDGETS[effort] if effort else (math.inf, 1)
-    return Thinking(opening, closing, bool(is_open), min(most, share * brief.max_tokens))
+    return Thinking(opening, closing, bool(is_open), min(most, share * prepared.max_tokens))
 
 
 def _size(message: Message) -> int:

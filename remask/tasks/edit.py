@@ -4,12 +4,11 @@ import re
 from collections import Counter
 from functools import partial
 
-from remask.decoding.canvas import Brief
-from remask.tasks.briefing import Model
-from remask.tasks.chat import brief_chat
+from remask.tasks.chat import prepare_chat
+from remask.tasks.model import Model, PreparedPrompt
 from remask.tasks.trimming import first_tokens, last_tokens
+from remask.text.output_parser import OutputParser
 from remask.text.stages import Stops, Whole
-from remask.text.transcript import Transcript
 from remask_client import Request
 
 _CURSOR = "<|cursor|>"
@@ -19,42 +18,45 @@ _OVERHEAD = 256  # tokens, for the instructions and the chat around them
 _GROWTH = 128  # tokens that a region may gain, beyond doubling
 
 
-def brief_edit(request: Request, model: Model) -> Brief:
+def prepare_edit(request: Request, model: Model) -> PreparedPrompt:
     texts = [m["content"] for m in request.messages or () if m["role"] == "user"]
     text = texts[-1] if texts else ""
     above, opened, rest = text.partition("<|code_to_edit|>")
     marked, closed, below = rest.partition("<|/code_to_edit|>")
     if not (opened and closed):
-        brief = brief_chat(request, model)
-        brief.warning = "the message has no <|code_to_edit|> region, and was answered as a chat"
-        return brief
+        prepared = prepare_chat(request, model)
+        prepared.warning = "the message has no <|code_to_edit|> region, and was answered as a chat"
+        return prepared
     marked = re.sub(r"\A\r?\n|\r?\n\Z", "", marked)
     model.refuse_far_too_long(len(marked))
     region = marked.replace(_CURSOR, "")
     code = region.replace("\r\n", "\n").strip("\n")
 
-    codec = model.codec
-    size = len(codec.encode_literal(code))
+    tokenizer = model.tokenizer
+    size = len(tokenizer.encode_literal(code))
     share = max(model.context - 3 * size - _GROWTH - _OVERHEAD, 0) // 8
     above, anchor = _split_anchor(above.rpartition("<|current_file_content|>")[2])
     below = below.partition("<|/current_file_content|>")[0]
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", anchor + code))])
     sections = {
         "Code seen lately": last_tokens(
-            codec, _section("recently_viewed_code_snippets", text), share
+            tokenizer, _section("recently_viewed_code_snippets", text), share
         ),
-        "The latest edits": last_tokens(codec, _section("edit_diff_history", text), 2 * share),
-        "Above the region": last_tokens(codec, above, 4 * share),
-        "Below it": first_tokens(codec, below, share),
+        "The latest edits": last_tokens(tokenizer, _section("edit_diff_history", text), 2 * share),
+        "Above the region": last_tokens(tokenizer, above, 4 * share),
+        "Below it": first_tokens(tokenizer, below, share),
     }
     question = {"role": "user", "content": _question(sections, marked, anchor + code, fence)}
-    opening = codec.encode_chat([question], f"{fence}\n{anchor}", enable_thinking=False)
-    prompt, lead, guide = model.heal(opening, most=1)
+    opening = tokenizer.encode_chat([question], f"{fence}\n{anchor}", enable_thinking=False)
+    prompt, lead, constraint = model.heal(opening, most=1)
     stages = [Stops([f"\n{fence}", *_overrun(code, below)]), Whole(partial(_fenced, region))]
-    brief = model.brief(request, prompt, Transcript(codec.decode, stages, prompt))
-    brief.max_tokens, brief.guide = min(brief.max_tokens, 2 * size + _GROWTH), guide
-    brief.prediction = codec.encode_literal(f"{lead}{code}\n{fence}")
-    return brief
+    prepared = model.fit(request, prompt, OutputParser(tokenizer.decode, stages, prompt))
+    prepared.max_tokens, prepared.constraint = (
+        min(prepared.max_tokens, 2 * size + _GROWTH),
+        constraint,
+    )
+    prepared.prediction = tokenizer.encode_literal(f"{lead}{code}\n{fence}")
+    return prepared
 
 
 def _split_anchor(above: str) -> tuple[str, str]:

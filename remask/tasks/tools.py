@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from remask.text.codec import Codec
+from remask.text.tokenizer import Tokenizer
 from remask.text.tool_calls import OWN_FORM, CallForm
 from remask_client.chat import Message, Tool
 from remask_client.values import is_too_deep
@@ -19,13 +19,13 @@ Its result comes back inside <tool_response>. If you need none, answer in plain 
 
 
 def present(
-    codec: Codec, messages: list[Message], tools: list[Tool]
+    tokenizer: Tokenizer, messages: list[Message], tools: list[Tool]
 ) -> tuple[list[Message], CallForm, dict[str, Any]]:
     """The chat for the template, how calls are written, and the template's variables."""
     if not (tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)):
         return messages, OWN_FORM, {}
-    if codec.call_form:
-        return _for_template(messages), codec.call_form, {"tools": tools or None}
+    if tokenizer.call_form:
+        return _for_template(messages), tokenizer.call_form, {"tools": tools or None}
     return _in_own_words(messages, tools), OWN_FORM, {}
 
 

@@ -1,1 +1,1 @@
-"""Text in and out: tokenizer, chat template, and the stream of settled characters."""
+"""Text in and out: the tokenizer, chat templates, constraints and output parsers."""

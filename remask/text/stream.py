@@ -1,4 +1,4 @@
-"""Turns settled tokens into text, in whole characters."""
+"""Turns accepted tokens into text, in whole characters."""
 
 from collections.abc import Callable, Sequence
 

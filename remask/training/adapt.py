@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from remask.text.codec import Codec
 from remask.text.prompt_file import Prompt
+from remask.text.tokenizer import Tokenizer
 from remask.training.corpus import ANSWER_TOKENS, Author, Example, count_pairs
 from remask.training.hardware import load_for_training
 from remask.training.trainer import Trainer
@@ -51,8 +51,8 @@ def adapt(
     `seconds` is the budget of all runs together. Prompts may be `encoded` already. With `start`,
     training goes on from that adapter, at its rank and masks; with no budget, it is only copied.
     """
-    codec, architecture = Codec(checkpoint.vocabulary), checkpoint.architecture
-    given = _encode(prompts, codec, architecture.max_positions) if prompts else None
+    tokenizer, architecture = Tokenizer(checkpoint.vocabulary), checkpoint.architecture
+    given = _encode(prompts, tokenizer, architecture.max_positions) if prompts else None
     if len(distinct := dict.fromkeys(map(tuple, encoded))) > 1:
         given = list(map(list, distinct))
     known = start.read(architecture) if start else {}
@@ -71,7 +71,7 @@ def adapt(
                 adapter.write(known, start.pairs())
             return Report(adapter, 0, 0, Tally(), [])
         network = load_for_training(checkpoint)
-        author = Author(network, codec, checkpoint.vocabulary.stop_ids)
+        author = Author(network, tokenizer, checkpoint.vocabulary.stop_ids)
         _write_answers(author, work, given, seconds * _WRITING_SHARE, progress)
         training, held_out = _split(work.examples)
         trainer = Trainer(network, rank, masks)
@@ -84,12 +84,16 @@ def adapt(
         return Report(adapter, len(training), len(held_out), tally, trainer.accuracy(held_out))
 
 
-def _encode(prompts: Sequence[Prompt], codec: Codec, max_positions: int) -> list[list[int]]:
+def _encode(prompts: Sequence[Prompt], tokenizer: Tokenizer, max_positions: int) -> list[list[int]]:
     """Each prompt once, since a repeat could be both trained on and held out."""
     longest = min(_LONGEST_PROMPT, max(max_positions - ANSWER_TOKENS, max_positions // 2))
     encoded: dict[tuple[int, ...], None] = {}
     for line, chat in prompts:
-        ids = codec.encode_chat(chat) if codec.can_chat else codec.encode(chat[-1]["content"])
+        ids = (
+            tokenizer.encode_chat(chat)
+            if tokenizer.can_chat
+            else tokenizer.encode(chat[-1]["content"])
+        )
         if len(ids) > longest:
             raise InvalidRequest(f"the prompt on line {line} has {len(ids)} tokens, over {longest}")
         encoded[tuple(ids)] = None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from remask.runtimes.network import Network
-from remask.text.codec import Codec
+from remask.text.tokenizer import Tokenizer
 from remask.training.openings import choose_opening
 from remask.training.rollout import roll_out
 
@@ -33,8 +33,8 @@ def count_pairs(examples: Sequence[Example], earlier: Iterable[Sequence[int]] = 
 
 
 class Author:
-    def __init__(self, network: Network, codec: Codec, stop_ids: Collection[int]) -> None:
-        self._network, self._codec, self._stop_ids = network, codec, stop_ids
+    def __init__(self, network: Network, tokenizer: Tokenizer, stop_ids: Collection[int]) -> None:
+        self._network, self._tokenizer, self._stop_ids = network, tokenizer, stop_ids
 
     def batch_size(self, prompt_tokens: int = 2 * _PROMPT_TOKENS) -> int:
         network = self._network
@@ -45,17 +45,17 @@ class Author:
     def invent_prompts(self, count: int, seed: int) -> list[list[int]]:
         chance = random.Random(seed)
         openings = [choose_opening(chance) for _ in range(count)]
-        if not self._codec.can_chat:
-            return [self._codec.encode(opening or "The") for opening in openings]
-        starts = [self._codec.open_user_turn(opening) for opening in openings]
+        if not self._tokenizer.can_chat:
+            return [self._tokenizer.encode(opening or "The") for opening in openings]
+        starts = [self._tokenizer.open_user_turn(opening) for opening in openings]
         endings = self._continue(starts, [0.9] * count, _PROMPT_TOKENS, seed)
         chats = []
         for opening, ending in zip(openings, endings, strict=True):
-            text = opening + self._codec.decode(ending)
+            text = opening + self._tokenizer.decode(ending)
             if ending[-1] not in self._stop_ids and "?" in text:  # it ran on past its question
                 text = text[: text.rindex("?") + 1]
             chats.append([{"role": "user", "content": text.strip()}])
-        return [self._codec.encode_chat(chat) for chat in chats]
+        return [self._tokenizer.encode_chat(chat) for chat in chats]
 
     def answer(self, prompts: Sequence[list[int]], seed: int) -> list[Example]:
         """Most answers are greedy and some sampled, as they are in service."""

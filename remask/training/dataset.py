@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from remask.tasks.tools import present
-from remask.text.codec import Codec
 from remask.text.prompt_file import Row, read_rows
+from remask.text.tokenizer import Tokenizer
 from remask.training.corpus import Example
 from remask_client import InvalidRequest
 from remask_client.chat import Message, Tool, read_messages, read_tools
@@ -15,12 +15,12 @@ from remask_client.values import read_text
 _FAULTS_SHOWN = 20
 
 
-def read_dataset(path: Path, codec: Codec, longest: int, raw: bool) -> list[list[Example]]:
+def read_dataset(path: Path, tokenizer: Tokenizer, longest: int, raw: bool) -> list[list[Example]]:
     """For each row, an example of each of its answers. Bad rows are all named at once."""
     rows, faults = [], []
     for row in read_rows(path):
         try:
-            rows.append(examples := list(_examples(row, codec, raw)))
+            rows.append(examples := list(_examples(row, tokenizer, raw)))
             if not examples:
                 raise InvalidRequest("there is no assistant message to learn from")
             if (length := max(len(each.prompt + each.answer) for each in examples)) > longest:
@@ -33,7 +33,7 @@ def read_dataset(path: Path, codec: Codec, longest: int, raw: bool) -> list[list
     return rows
 
 
-def _examples(row: Row, codec: Codec, raw: bool) -> Iterator[Example]:
+def _examples(row: Row, tokenizer: Tokenizer, raw: bool) -> Iterator[Example]:
     fields: dict[str, Any] = row.value if isinstance(row.value, dict) else {}
     if row.fault or not ("messages" in fields or fields.keys() >= {"prompt", "completion"}):
         raise InvalidRequest(row.fault or 'expected "messages", or "prompt" and "completion"')
@@ -44,23 +44,30 @@ def _examples(row: Row, codec: Codec, raw: bool) -> Iterator[Example]:
         prompt, answer = (read_text(key, fields.get(key)) for key in ("prompt", "completion"))
         if not (prompt and answer):
             raise InvalidRequest("the prompt or the completion is empty")
-        if raw or not codec.can_chat:
-            yield Example(codec.encode(prompt), [*codec.encode_literal(answer), codec.end_of_turn])
+        if raw or not tokenizer.can_chat:
+            yield Example(
+                tokenizer.encode(prompt), [*tokenizer.encode_literal(answer), tokenizer.end_of_turn]
+            )
             return
         given = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
     messages, tools = read_messages(given), read_tools(fields.get("tools") or ())
     for at, message in enumerate(messages):
         if at >= first and message["role"] == "assistant" and given[at].get("weight") != 0:
-            yield _turn(codec, messages[:at], list(tools), message)
+            yield _turn(tokenizer, messages[:at], list(tools), message)
 
 
-def _turn(codec: Codec, before: list[Message], tools: list[Tool], answer: Message) -> Example:
-    shown, form, variables = present(codec, before, tools)
-    prompt, ids = codec.encode_chat(shown, **variables), codec.encode_literal(answer["content"])
+def _turn(
+    tokenizer: Tokenizer, before: list[Message], tools: list[Tool], answer: Message
+) -> Example:
+    shown, form, variables = present(tokenizer, before, tools)
+    prompt, ids = (
+        tokenizer.encode_chat(shown, **variables),
+        tokenizer.encode_literal(answer["content"]),
+    )
     if functions := [call["function"] for call in answer.get("tool_calls", ())]:
-        ids += codec.encode_suffix(form.write([(f["name"], f["arguments"]) for f in functions]))
+        ids += tokenizer.encode_suffix(form.write([(f["name"], f["arguments"]) for f in functions]))
     if not ids:
         raise InvalidRequest(f"messages[{len(before)}] is an empty answer")
-    if (marks := codec.think_ids) and codec.thinking_state(prompt) and marks[1] not in ids:
+    if (marks := tokenizer.think_ids) and tokenizer.thinking_state(prompt) and marks[1] not in ids:
         ids.insert(0, marks[1])  # the template has opened a thought, and the data has none
-    return Example(prompt, [*ids, codec.end_of_turn])
+    return Example(prompt, [*ids, tokenizer.end_of_turn])

@@ -6,11 +6,16 @@ import platform
 import torch
 
 from remask.runtimes.network import Network
-from remask_export import Checkpoint
+from remask_export import Checkpoint, ModelError
 
 
 def load_for_training(checkpoint: Checkpoint) -> Network:
     """bf16 is several times faster where the hardware has it, and far slower where not."""
+    if checkpoint.architecture.windows:
+        raise ModelError(
+            f"{checkpoint.origin.model} has sliding-window attention, which can be served but not "
+            "trained"
+        )
     _keep_freed_memory()
     if torch.cuda.is_available():
         device, is_fast = "cuda", torch.cuda.is_bf16_supported(including_emulation=False)

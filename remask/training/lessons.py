@@ -76,8 +76,8 @@ def _whole_canvas(
 def _by_blocks(example: Example, decoding: Decoding, mask_id: int, chance: random.Random) -> Lesson:
     """The clean text, then a masked copy of each block, which sees the text before and itself."""
     text, begin = example.prompt + example.answer, len(example.prompt)
-    blocks, settled = grids(decoding, decoding.block_size, begin)
-    text += text[-1:] * (blocks.next_start(len(text) - 1) - len(text))
+    blocks, committed = grids(decoding, decoding.block_size, begin)
+    text += text[-1:] * (blocks.ceil(len(text)) - len(text))
     first = blocks.floor(begin)
     copy = len(text) - first  # how far an input of the copy is from its position
     ids, targets = text + text[first:], []
@@ -93,7 +93,7 @@ def _by_blocks(example: Example, decoding: Decoding, mask_id: int, chance: rando
 
     positions = np.r_[: len(text), first : len(text)]
     is_clean = np.arange(len(ids)) < len(text)
-    block, step = blocks.index_of(positions), settled.index_of(positions)
+    block, step = blocks.index_of(positions), committed.index_of(positions)
     from_clean = is_clean & (step[:, None] >= step)
     from_copy = np.where(is_clean, block[:, None] > block, block[:, None] == block)
     visible = np.where(is_clean[:, None], from_clean, from_copy)

@@ -9,12 +9,12 @@ from torch import Tensor
 from remask.runtimes.network import AdapterWeights, Network
 from remask.training.corpus import Example
 
-# Sharper than the backbone's own distribution, since a guess only counts if it is the choice.
+# Sharper than the backbone's own distribution, since a draft counts only if it is the top token.
 TEMPERATURE = 0.6
-# A later mask's guess is of use only when all before it were right.
+# A later mask's draft is of use only when all before it were right.
 _SLOT_DECAY = 0.7
 
-Block = tuple[int, int]  # the last settled position, and how many masks follow it
+Block = tuple[int, int]  # the last accepted position, and how many masks follow it
 
 
 def choose_blocks(example: Example, masks: int, count: int, chance: random.Random) -> list[Block]:
@@ -54,12 +54,12 @@ def predict(
         target = network.logits(hidden[0, positions])
     visible = torch.cat([text <= anchors[:, None], anchors == anchors[:, None]], 1)
     masks = adapter["mask_embedding"].to(network.dtype).expand(1, len(pairs), -1)
-    guessed = network.run(masks, positions[None], visible[None], recall, adapter)
-    return network.logits(guessed[0]), target, slots
+    drafted = network.run(masks, positions[None], visible[None], recall, adapter)
+    return network.logits(drafted[0]), target, slots
 
 
-def loss(guess: Tensor, target: Tensor, slots: Tensor) -> Tensor:
+def loss(draft: Tensor, target: Tensor, slots: Tensor) -> Tensor:
     """The weighted sum over masks of the cross-entropy from the backbone's distribution."""
     wanted = (target / TEMPERATURE).softmax(-1)
-    each = torch.nn.functional.cross_entropy(guess / TEMPERATURE, wanted, reduction="none")
+    each = torch.nn.functional.cross_entropy(draft / TEMPERATURE, wanted, reduction="none")
     return (each * _SLOT_DECAY**slots).sum()

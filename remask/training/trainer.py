@@ -36,8 +36,8 @@ class Trainer:
             epoch, index = divmod(draw, len(examples))
             example = random.Random(epoch).sample(examples, len(examples))[index]
             blocks = objective.choose_blocks(example, self._masks, _BLOCKS_AN_EXAMPLE, chance)
-            guess, target, slots = objective.predict(self._network, self.adapter, example, blocks)
-            loss = objective.loss(guess, target, slots)
+            draft, target, slots = objective.predict(self._network, self.adapter, example, blocks)
+            loss = objective.loss(draft, target, slots)
             (loss / (_EXAMPLES_A_STEP * _BLOCKS_AN_EXAMPLE)).backward()
             total, masks = total + loss.item(), masks + len(slots)
         self.lora.step(self._rate * min((step + 1) / _WARM_UP_STEPS, 1 - done))
@@ -50,8 +50,8 @@ class Trainer:
         right, seen = torch.zeros(self._masks), torch.zeros(self._masks)
         for example in examples:
             blocks = objective.choose_blocks(example, self._masks, _BLOCKS_AN_EXAMPLE, chance)
-            guess, target, slots = objective.predict(self._network, self.adapter, example, blocks)
-            agree = guess.argmax(-1) == target.argmax(-1)
+            draft, target, slots = objective.predict(self._network, self.adapter, example, blocks)
+            agree = draft.argmax(-1) == target.argmax(-1)
             right += slots[agree].bincount(minlength=self._masks).cpu()
             seen += slots.bincount(minlength=self._masks).cpu()
         return (right / seen.clamp(min=1)).tolist()

@@ -6,8 +6,8 @@ import torch
 from scipy import special, stats
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from remask.decoding.predictions import Sampler
-from remask.runtimes.host_sampling import HostPredictions, penalise, truncate
+from remask.runtimes.host_sampling import HostSamplingResult, penalise, truncate
+from remask.sampling import Sampler
 from remask_client import Request
 from tests import tiny
 
@@ -32,8 +32,8 @@ def test_the_noise_never_lifts_a_hopeless_token():
     logits = np.full(150_000, -50, np.float32)
     logits[7] = 0
     sampler = Sampler(Request(prompt=[0], temperature=1, seed=0), 0)
-    questions = (sampler.ask([], [], [n]) for n in range(400))
-    assert {HostPredictions(logits[None], question).token(0) for question in questions} == {7}
+    requests = (sampler.at_offsets([], [], [n]) for n in range(400))
+    assert {HostSamplingResult(logits[None], request).token(0) for request in requests} == {7}
 
 
 def exact_distribution(oracle, prompt, length, temperature, top_k):
@@ -51,7 +51,7 @@ def exact_distribution(oracle, prompt, length, temperature, top_k):
 
 def test_sampled_answers_follow_the_models_distribution(engine, tiny_oracle):
     """A chi-squared test over whole answers. The same draws reject a wrong temperature."""
-    # Every token has stood before, so there is always a guess to copy.
+    # Every token has stood before, so there is always an n-gram to draft from.
     prompt, draws = [*range(256), 5, 9], 3000
     options = {"max_tokens": 3, "temperature": 0.7, "top_k": 3, "width": 8}
     replies = [engine.generate(prompt, seed=seed, **options) for seed in range(draws)]
@@ -72,6 +72,7 @@ def test_a_long_tail_gets_its_share_though_few_tokens_are_given_noise():
     logits[0], draws = 0, 3000
     sampler = Sampler(Request(prompt=[0], temperature=1, seed=0), 0)
     tokens = [
-        HostPredictions(logits[None], sampler.ask([], [], [n])).token(0) for n in range(draws)
+        HostSamplingResult(logits[None], sampler.at_offsets([], [], [n])).token(0)
+        for n in range(draws)
     ]
     assert stats.binomtest(tokens.count(0), draws, special.softmax(logits)[0]).pvalue > 0.001

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy import special
 
-from remask.decoding.guessing import find_repeat
-from remask.decoding.layout import lay_out, rank_additions
-from remask.decoding.pairs import Pairs
+from remask.decoding.bigrams import BigramTable
+from remask.decoding.draft_plan import count_masks, rank_additions
+from remask.decoding.drafter import find_ngram
 from remask_client import Reply
 from remask_export.families import CAUSAL
 from tests import tiny
@@ -86,7 +86,7 @@ def test_logprobs_are_the_models_own_before_any_processing(engine, tiny_oracle):
     assert top_ids == np.argsort(-expected)[:, :3].tolist()
 
 
-def test_threshold_runs_from_every_guess_trusted_to_none(engine):
+def test_threshold_runs_from_every_mask_accepted_to_none(engine):
     options = {"strategy": "threshold", "max_tokens": 24}
     exact = engine.generate(PROMPT, strategy="autoregressive", max_tokens=24)
     assert engine.generate(PROMPT, threshold=1, **options).token_ids == exact.token_ids
@@ -109,26 +109,26 @@ def test_diffusing_shows_the_whole_canvas_at_each_pass(engine, strategy):
     assert (joined.text, joined.token_ids) == (plain.text, plain.token_ids)
 
 
-def test_a_copied_guess_follows_the_longest_and_latest_match():
-    assert find_repeat("abcX.bcY.abc") == (3, ord("X"))
-    assert find_repeat("cX.cY,c") == (1, ord("Y"))
-    assert find_repeat("abc") == (0, None)
-    assert find_repeat("aaa") == (2, ord("a"))
+def test_ngram_lookup_follows_the_longest_and_latest_match():
+    assert find_ngram("abcX.bcY.abc") == (3, ord("X"))
+    assert find_ngram("cX.cY,c") == (1, ord("Y"))
+    assert find_ngram("abc") == (0, None)
+    assert find_ngram("aaa") == (2, ord("a"))
 
 
-def test_pairs_settle_what_a_mask_could_not_know():
+def test_bigrams_decide_between_a_masks_candidates():
     new, york, los, angeles, unseen = range(5)
-    pairs = Pairs(np.array([(los, angeles, 9), (new, los, 1), (new, york, 9)]))
+    bigrams = BigramTable(np.array([(los, angeles, 9), (new, los, 1), (new, york, 9)]))
     undecided = np.float32([0, 2, 0, 2, 0])
-    corrected = [undecided + pairs.lifts(first, np.arange(5)) for first in (new, los)]
+    corrected = [undecided + bigrams.logit_biases(first, np.arange(5)) for first in (new, los)]
     assert np.argmax(corrected, axis=1).tolist() == [york, angeles]
-    assert pairs.likeliest_after(new)[0] == york
-    assert pairs.likeliest_after(unseen) is None
+    assert bigrams.likeliest_after(new)[0] == york
+    assert bigrams.likeliest_after(unseen) is None
 
 
 def test_positions_go_where_they_win_most():
-    def masks(guess_odds, room=100):
-        return lay_out(rank_additions(guess_odds, [0.5, 0.5], most=3, room=room, usual=3))
+    def masks(draft_rates, room=100):
+        return count_masks(rank_additions(draft_rates, [0.5, 0.5], most=3, room=room, usual=3))
 
     assert masks([0.99, 0.99, 0.99]) == [0, 0, 0, 0]
     assert masks([0.95, 0.01]) == [0, 2]

@@ -1,21 +1,22 @@
 import math
 import time
 
-import numpy as np
 import pytest
 
 from remask import Engine
+from remask.engine.output import OutputProcessor
 from remask_client import (
     ContextLengthExceeded,
     DeadlineExceeded,
     InternalError,
     InvalidRequest,
-    Overloaded,
     Reply,
+    Request,
     Unavailable,
 )
 from remask_export import ModelError
-from tests.probe import start_together
+from remask_export.graph import PAGE_SIZE
+from tests.probe import poison_page, start_together
 
 PLAIN = {"strategy": "autoregressive", "max_tokens": 20}
 BAD_REQUESTS = [
@@ -66,6 +67,10 @@ def test_a_prompt_must_leave_room_for_an_answer(probed, prompt):
         ({"max_context": 5000}, "model's limit is 1024"),
         ({"max_batch": 0}, "max_batch must be"),
         ({"max_batch": 10**9}, "not enough memory"),
+        ({"kv_cache_mb": 10**9}, "not enough memory"),
+        ({"kv_cache_mb": -1}, "kv_cache_mb must be"),
+        ({"kv_cache_mb": 0.01}, "kv_cache_mb is 0.01, but the shortest context takes 0.02344 MB"),
+        ({"kv_cache_mb": 0.1, "max_context": 1024}, "one context of 1024 tokens takes 0.2656 MB"),
         ({"precision": "fp4"}, "unknown precision"),
     ],
 )
@@ -79,30 +84,30 @@ def test_threshold_needs_an_adapter(tiny_model):
         engine.generate("hi", strategy="threshold")
 
 
-def raise_for_marked_row(runtime, batch):
-    if (batch.positions == 205).any():
+def raise_at_a_position(runtime, batch):
+    if 205 in batch.positions:
         raise MemoryError
 
 
-def poison_marked_row(runtime, batch):
-    for row in np.flatnonzero((batch.positions == 205).any(axis=1)) + batch.first_row:
-        runtime.restore(row, runtime.save(row, 300) * np.nan, 300)
+def poison_at_a_position(runtime, batch):
+    for slot in batch.slots[batch.positions == 205]:
+        poison_page(runtime.inner, slot // PAGE_SIZE)
 
 
-@pytest.mark.parametrize("fault", [raise_for_marked_row, poison_marked_row])
+@pytest.mark.parametrize("fault", [raise_at_a_position, poison_at_a_position])
 def test_a_fault_ends_its_own_request_and_leaves_no_trace(probed, fault):
     engine, runtime = probed(max_batch=3)
     requests = [{"prompt": prompt, **PLAIN} for prompt in ([1, 2], [3] * 200, [4], [5] * 9)]
     expected = [probed()[0].generate(**request).token_ids for request in requests]
     runtime.before_pass = lambda batch: fault(runtime, batch)
 
-    streams = start_together(engine, runtime, requests)
+    streams = start_together(engine, requests)
     with pytest.raises(InternalError):
         Reply.join(streams.pop(1))
     assert [Reply.join(stream).token_ids for stream in streams] == [expected[0], *expected[2:]]
 
     runtime.before_pass = lambda batch: None
-    again = start_together(engine, runtime, requests)
+    again = start_together(engine, requests)
     assert [Reply.join(stream).token_ids for stream in again] == expected
 
 
@@ -133,20 +138,43 @@ def test_deadlines_end_running_and_queued_requests(probed):
     assert Reply.join(patient).completion_tokens == 20
 
 
-def test_admission_goes_by_the_work_that_is_queued(probed):
-    def admitted(max_tokens):
-        engine, runtime = probed(max_batch=2, max_wait=2)
-        runtime.may_run.clear()
-        streams = []
-        with pytest.raises(Overloaded):
-            while True:
-                streams.append(engine.stream([1], max_tokens=max_tokens))
-        runtime.may_run.set()
-        assert all(Reply.join(stream).finish_reason for stream in streams)
-        assert engine.generate([1], max_tokens=1).finish_reason
-        return len(streams)
+@pytest.mark.parametrize("failing_call", [1, 2, 5])
+@pytest.mark.parametrize("max_tokens", [5, 20])
+def test_a_fault_in_reporting_ends_its_own_request(probed, monkeypatch, failing_call, max_tokens):
+    """With 5 tokens, the fifth report is the last."""
+    engine, _ = probed()
+    options = PLAIN | {"max_tokens": max_tokens}
+    expected, take_update = engine.generate([2], **options), OutputProcessor.take_update
 
-    assert 2 <= admitted(max_tokens=100) < admitted(max_tokens=5) / 5
+    def faulty(output, *arguments):
+        if output._state.tokens[0] == 1 and output._state.passes >= failing_call:
+            raise ZeroDivisionError
+        return take_update(output, *arguments)
+
+    monkeypatch.setattr(OutputProcessor, "take_update", faulty)
+    failing, other = start_together(engine, [{"prompt": [n], **options} for n in (1, 2)])
+
+    with pytest.raises(InternalError, match="reporting failed with ZeroDivisionError"):
+        Reply.join(failing)
+    assert Reply.join(other).token_ids == expected.token_ids
+
+
+def test_a_reader_whose_callback_raises_still_gets_its_answer(engine):
+    sequence = engine.submit(Request.of(prompt=[1], **PLAIN), on_post=lambda: 1 / 0)
+    assert Reply.join(sequence.mailbox.follow()).completion_tokens == 20
+
+
+def test_a_prefix_that_cannot_be_copied_is_computed_again(probed):
+    engine, runtime = probed()
+    requests = [{"prompt": prompt, **PLAIN} for prompt in ([1], [3] * 45 + [4], [2])]
+    expected = [probed()[0].generate(**request).token_ids for request in requests]
+    engine.generate([3] * 50, **PLAIN)
+    runtime.copy_page = lambda source, target: 1 / 0
+
+    replies = [Reply.join(stream) for stream in start_together(engine, requests)]
+
+    assert [reply.token_ids for reply in replies] == expected
+    assert replies[1].cached_tokens == PAGE_SIZE
 
 
 def test_a_reader_who_stalls_holds_no_one_up_and_loses_nothing(probed):

@@ -1,6 +1,6 @@
 import pytest
 
-from remask.models import prepare
+from remask.loading.models import prepare_bundle
 from remask_client import Reply
 from tests import tiny
 
@@ -10,10 +10,12 @@ LENGTH = 8192
 @pytest.mark.parametrize("family", ["causal", "sdar"])
 def test_a_long_prompt_goes_in_shrinking_chunks_while_a_stream_moves(probed, tmp_path, family):
     model = tiny.write_checkpoint(tmp_path, max_position_embeddings=LENGTH, mask_token_id=0)
-    engine, runtime = probed(prepare(model, family=family), max_context=LENGTH, prefix_cache_mb=0)
+    engine, runtime = probed(
+        prepare_bundle(model, family=family), max_context=LENGTH, prefix_cache_mb=0
+    )
     prompt = tiny.random_ids(LENGTH - 8)
     alone = engine.generate(prompt, max_tokens=8)
-    chunks = [(int(b.write_index[0]), b.input_ids.shape[1]) for b in runtime.batches]
+    chunks = [(int(b.positions[0]), len(b.input_ids)) for b in runtime.batches]
     assert {width for start, width in chunks if start < 4096} == {256}
     assert max(width for start, width in chunks if start >= 4096) == 128
     if family == "causal":
@@ -26,5 +28,5 @@ def test_a_long_prompt_goes_in_shrinking_chunks_while_a_stream_moves(probed, tmp
     runtime.may_run.set()
     assert Reply.join(long).token_ids == alone.token_ids
     moving.close()
-    prefills = [batch for batch in runtime.batches if batch.input_ids.shape[1] > 16]
-    assert sum(batch.first_row == 0 for batch in runtime.batches) >= len(prefills) - 1 > 40
+    prefills = [batch for batch in runtime.batches if len(batch.input_ids) > 16]
+    assert sum(len(batch.lengths) == 2 for batch in prefills) >= len(prefills) - 1 > 40

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from remask import Engine
-from remask.models import prepare
+from remask.loading.models import prepare_bundle
 from remask_export import Bundle, ModelError
 from remask_export.graph import WEIGHTS_FILE
 from tests import tiny
@@ -69,37 +69,37 @@ FAULTS = {
 def test_a_bad_checkpoint_is_named_and_leaves_no_bundle(model, tmp_path, message, damage):
     damage(model)
     with pytest.raises(ModelError, match=message):
-        prepare(model, output=tmp_path / "out" / "bundle")
+        prepare_bundle(model, output=tmp_path / "out" / "bundle")
     assert not [path for path in tmp_path.glob("out/*") if path.is_dir()]
 
 
 def test_a_bundle_is_written_once_even_by_racing_callers(model):
     with ThreadPoolExecutor(4) as pool:
-        (path,) = {bundle.path for bundle in pool.map(prepare, [model] * 4)}
+        (path,) = {bundle.path for bundle in pool.map(prepare_bundle, [model] * 4)}
     written = (path / WEIGHTS_FILE).stat().st_mtime_ns
-    assert (prepare(model).path / WEIGHTS_FILE).stat().st_mtime_ns == written
+    assert (prepare_bundle(model).path / WEIGHTS_FILE).stat().st_mtime_ns == written
 
 
 def test_other_weights_or_options_get_another_bundle(model, tiny_adapter):
     bundles = [
-        prepare(model),
-        prepare(model, precision="int8"),
-        prepare(model, adapter=tiny_adapter),
+        prepare_bundle(model),
+        prepare_bundle(model, precision="int8"),
+        prepare_bundle(model, adapter=tiny_adapter),
     ]
     set_tensor(UP, torch.ones(80, 48))(model)
-    assert len({bundle.path for bundle in [*bundles, prepare(model)]}) == 4
+    assert len({bundle.path for bundle in [*bundles, prepare_bundle(model)]}) == 4
 
 
 def test_a_damaged_bundle_is_named_and_exported_again(model):
-    path = prepare(model).path
+    path = prepare_bundle(model).path
     cut(WEIGHTS_FILE)(path)
     with pytest.raises(ModelError, match="cut short"):
         Bundle.open(path)
-    assert prepare(model) == Bundle.open(path)
+    assert prepare_bundle(model) == Bundle.open(path)
 
 
 def test_a_bundle_works_when_moved_and_without_its_checkpoint(model, tmp_path, tiny_oracle):
-    prepare(model, output=tmp_path / "bundle").path.rename(tmp_path / "moved é")
+    prepare_bundle(model, output=tmp_path / "bundle").path.rename(tmp_path / "moved é")
     shutil.rmtree(model)
     with Engine.load(tmp_path / "moved é") as engine:
         reply = engine.generate([1, 2, 3], max_tokens=8)
@@ -108,40 +108,40 @@ def test_a_bundle_works_when_moved_and_without_its_checkpoint(model, tmp_path, t
 
 def test_export_replaces_a_bundle_but_nothing_else(model, tmp_path):
     output = tmp_path / "bundle"
-    prepare(model, output=output)
-    assert prepare(model, precision="int8", output=output).recipe.precision == "int8"
+    prepare_bundle(model, output=output)
+    assert prepare_bundle(model, precision="int8", output=output).recipe.precision == "int8"
     (output / "notes.txt").write_text("mine")
     for folder in (output, model):
         with pytest.raises(ModelError, match="holds other files"):
-            prepare(model, output=folder)
+            prepare_bundle(model, output=folder)
     assert (output / "notes.txt").read_text() == "mine"
 
 
 def test_a_bundle_refuses_options_that_it_cannot_honour(tiny_bundle):
-    assert prepare(tiny_bundle.path, precision="fp32") == tiny_bundle
+    assert prepare_bundle(tiny_bundle.path, precision="fp32") == tiny_bundle
     with pytest.raises(ModelError, match="finished fp32 bundle"):
-        prepare(tiny_bundle.path, precision="int8")
+        prepare_bundle(tiny_bundle.path, precision="int8")
 
 
 def test_a_newer_format_is_refused(model, tmp_path):
-    path = prepare(model, output=tmp_path / "bundle").path
+    path = prepare_bundle(model, output=tmp_path / "bundle").path
     edit_json(path / "manifest.json", format_version=99)
     with pytest.raises(ModelError, match="newer Remask"):
-        prepare(path)
+        prepare_bundle(path)
 
 
 def test_an_adapter_of_another_shape_is_refused(tmp_path, tiny_adapter):
     other = tiny.write_checkpoint(tmp_path, intermediate_size=64)
     with pytest.raises(ModelError, match="of another shape"):
-        prepare(other, adapter=tiny_adapter)
+        prepare_bundle(other, adapter=tiny_adapter)
 
 
 def test_a_hub_model_starts_again_without_the_hub(fake_hub, model):
     hub = fake_hub(model)
-    bundle = prepare("someone/tiny")
+    bundle = prepare_bundle("someone/tiny")
     hub.clear()
     shutil.rmtree(model)
-    assert prepare("someone/tiny") == bundle
+    assert prepare_bundle("someone/tiny") == bundle
     assert not hub
 
 
@@ -149,6 +149,6 @@ def test_an_unsupported_model_is_refused_before_its_weights_download(fake_hub, m
     hub = fake_hub(model)
     configure(architectures=["GPT2LMHeadModel"])(model)
     with pytest.raises(ModelError, match="unsupported architecture"):
-        prepare("someone/other")
+        prepare_bundle("someone/other")
     assert "config.json" in hub
     assert "model.safetensors" not in hub

@@ -2,12 +2,13 @@ import numpy as np
 import onnx
 import pytest
 
-from remask.decoding.passes import causal_pass
-from remask.engine.batching import pack
-from remask.models import prepare
+from remask.loading.models import prepare_bundle
+from remask.runtimes.onnx_cpu import OnnxCpuRuntime
+from remask_build.pieces import cut
+from remask_export.attention import TILE_GROUPS
 from remask_export.graph import GRAPH_FILE
 from tests import tiny
-from tests.probe import cpu_runtime
+from tests.passes import LIMITS, batch_of, text_pass
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -29,44 +30,29 @@ BODIES = {
 }
 
 
-def read_all(start, ids):
-    return causal_pass(start, ids, [0] * len(ids))
+def cpu_runtime(bundle):
+    return OnnxCpuRuntime(bundle, LIMITS, threads=1)
 
 
 @pytest.mark.parametrize(("body", "overrides"), BODIES.values(), ids=BODIES)
-def test_logits_match_transformers_in_a_padded_batch_over_a_cache(tmp_path, body, overrides):
+def test_logits_match_transformers_in_a_ragged_batch_over_a_cache(tmp_path, body, overrides):
     model = tiny.write_checkpoint(tmp_path, body, **overrides)
-    runtime = cpu_runtime(prepare(model), 3)
+    runtime = cpu_runtime(prepare_bundle(model))
     oracle = tiny.load_oracle(model)
     long, short = tiny.random_ids(90, 1), tiny.random_ids(12, 2)
 
-    runtime.run(pack(1, [read_all(0, long[:80]), read_all(0, short[:9])]))
-    logits = runtime.run(pack(1, [read_all(80, long[80:]), read_all(9, short[9:])]))
+    runtime.run(batch_of(text_pass(0, long[:80]), text_pass(0, short[:9])))
+    logits = runtime.run(batch_of(text_pass(80, long[80:]), text_pass(9, short[9:])))
 
     expected = [tiny.oracle_logits(oracle, long)[80:], tiny.oracle_logits(oracle, short)[9:]]
     np.testing.assert_allclose(logits, np.concatenate(expected), atol=2e-4)
 
 
-def test_the_adapter_and_the_masks_leave_the_text_alone(tiny_bundle, tiny_oracle):
-    runtime = cpu_runtime(tiny_bundle, 1)
-    ids = tiny.random_ids(10)
-    logits = runtime.run(pack(0, [causal_pass(0, ids, [3, 1, 2])]))
-    np.testing.assert_allclose(logits[:3], tiny.oracle_logits(tiny_oracle, ids)[-3:], atol=2e-4)
-
-
-def test_a_block_of_masks_sees_only_the_text_before_it(tiny_bundle):
-    runtime = cpu_runtime(tiny_bundle, 1)
-    ids = tiny.random_ids(10)
-    among_others = runtime.run(pack(0, [causal_pass(0, ids, [3, 2, 1])]))[6:8]
-    alone = runtime.run(pack(0, [causal_pass(0, ids[:-1], [2])]))[1:]
-    np.testing.assert_allclose(among_others, alone, atol=2e-4)
-
-
 def test_int8_is_close_and_independent_of_its_neighbours(tiny_model, tiny_oracle):
-    runtime = cpu_runtime(prepare(tiny_model, precision="int8"), 2)
+    runtime = cpu_runtime(prepare_bundle(tiny_model, precision="int8"))
     ids = tiny.random_ids(40)
     one, other = (
-        runtime.run(pack(0, [read_all(0, ids), read_all(0, tiny.random_ids(40, seed))]))[:40]
+        runtime.run(batch_of(text_pass(0, ids), text_pass(0, tiny.random_ids(40, seed))))[:40]
         for seed in (1, 2)
     )
     exact = tiny.oracle_logits(tiny_oracle, ids)
@@ -86,11 +72,20 @@ def test_the_graph_has_the_form_that_tensorrt_needs(tiny_bundle):
     assert model.ir_version == 11
     assert inputs <= {name for node in graph.node for name in node.input}
     attentions = [node for node in graph.node if node.op_type == "Attention"]
-    assert len(attentions) == tiny_bundle.architecture.layers
+    assert len(attentions) == TILE_GROUPS * tiny_bundle.architecture.layers
     for node in attentions:
-        assert (len(node.input), len(node.output), len(node.attribute)) == (4, 1, 0)
-        for window in (maker[name] for name in node.input[1:3]):
-            write = maker[window.input[0]]
-            assert (window.op_type, write.op_type) == ("Slice", "TensorScatter")
+        assert (len(node.input), len(node.output)) == (4, 1)
+        for gather in (maker[name] for name in node.input[1:3]):
+            write = maker[gather.input[0]]
+            assert (gather.op_type, write.op_type) == ("Gather", "ScatterND")
             assert write.input[0] in inputs
             assert write.output[0] in outputs
+
+
+def test_no_piece_between_attentions_has_the_kv_cache_as_an_input(tiny_bundle):
+    pieces = cut(tiny_bundle.graph(), tiny_bundle.architecture.layers)
+    assert [{value.name for value in piece.graph.inputs} for piece in pieces] == [
+        {"input_ids", "is_mask", "gate"},
+        {"residual.0", "attended.0", "gate"},
+        {"residual.1", "attended.1", "gate", "logit_indices"},
+    ]

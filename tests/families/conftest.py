@@ -1,10 +1,10 @@
 import pytest
 
-from remask.models import prepare
+from remask.loading.models import prepare_bundle
 from tests.goldens import ROOT
 
 
 @pytest.fixture
 def golden_engine(probed):
     """Makes an engine on a family's golden checkpoint, and gives its runtime too."""
-    return lambda family, **limits: probed(prepare(ROOT / family), **limits)
+    return lambda family, **limits: probed(prepare_bundle(ROOT / family), **limits)

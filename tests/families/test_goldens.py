@@ -3,10 +3,11 @@ import pytest
 from remask_client import Client, Reply
 from remask_export import FAMILIES
 from tests.goldens import GOLDENS, ROOT, expected_of, request_of, result_of
-from tests.probe import start_together
+from tests.probe import most_sequences, start_together
 from tests.servers import serving
 
 each_family = pytest.mark.parametrize("family", GOLDENS)
+each_runtime = pytest.mark.parametrize("runtime_name", ["native", "onnxruntime", "torch"])
 
 
 def test_every_family_has_a_golden():
@@ -22,8 +23,9 @@ def test_the_family_and_its_ids_are_read_from_the_files(golden_engine, family):
 
 
 @each_family
-def test_each_case_alone(golden_engine, family):
-    engine, runtime = golden_engine(family, prefix_cache_mb=0)
+@each_runtime
+def test_each_case_alone(golden_engine, family, runtime_name):
+    engine, runtime = golden_engine(family, runtime=runtime_name, prefix_cache_mb=0)
     for case in GOLDENS[family]["cases"]:
         runtime.batches.clear()
         assert result_of(engine.generate(**request_of(case))) == expected_of(case)
@@ -31,12 +33,13 @@ def test_each_case_alone(golden_engine, family):
 
 
 @each_family
-def test_all_cases_at_once_and_again_from_cached_prefixes(golden_engine, family):
-    engine, runtime = golden_engine(family)
+@each_runtime
+def test_all_cases_at_once_and_again_from_cached_prefixes(golden_engine, family, runtime_name):
+    engine, runtime = golden_engine(family, runtime=runtime_name)
     cases = GOLDENS[family]["cases"] * 2
-    streams = start_together(engine, runtime, map(request_of, cases))
+    streams = start_together(engine, map(request_of, cases))
     assert [result_of(Reply.join(stream)) for stream in streams] == list(map(expected_of, cases))
-    assert max(len(batch.input_ids) for batch in runtime.batches) > 1
+    assert most_sequences(runtime) > 1
 
 
 @each_family

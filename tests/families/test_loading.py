@@ -6,21 +6,23 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer
 
 from remask import Engine
 from remask.cli import main
-from remask.engine.setup import selection
-from remask.models import DEFAULT_MODEL, DEFAULT_REVISION, prepare
-from remask.text.codec import Codec
+from remask.forward import block_layout
+from remask.loading import selection
+from remask.loading.models import DEFAULT_MODEL, DEFAULT_REVISION, prepare_bundle
+from remask.text.tokenizer import Tokenizer
 from remask_export import Checkpoint, ModelError
 from remask_export.tokenizer import read_tokenizer
 from tests.families.layouts import copy_golden
 from tests.files import edit_json
 from tests.goldens import GOLDENS, ROOT, expected_of, request_of, result_of
+from tests.passes import batch_of, forward_pass
 
 
 def assert_first_case_holds(model, golden, **options):
@@ -32,11 +34,11 @@ def assert_first_case_holds(model, golden, **options):
 def test_tiny_a2d_is_told_apart_by_its_name_or_a_flag(tmp_path):
     nameless = copy_golden(tmp_path, "a2d-mdlm", "model")
     with pytest.raises(ModelError, match="pass --family a2d-bd3lm or a2d-mdlm"):
-        prepare(nameless)
+        prepare_bundle(nameless)
     assert_first_case_holds(nameless, "a2d-mdlm", family="a2d-mdlm")
-    assert prepare(nameless, family="a2d-bd3lm").family == "a2d-bd3lm"
+    assert prepare_bundle(nameless, family="a2d-bd3lm").family == "a2d-bd3lm"
     in_hub_cache = copy_golden(tmp_path, "a2d-mdlm", "models--x--y-mdlm-v0.1/snapshots/abc")
-    assert prepare(in_hub_cache).family == "a2d-mdlm"
+    assert prepare_bundle(in_hub_cache).family == "a2d-mdlm"
 
 
 @pytest.mark.parametrize(
@@ -72,7 +74,7 @@ def test_sparse_experts_are_refused_by_name_before_any_download(tmp_path, fake_h
     edit_json(folder / "config.json", **config)
     asked = fake_hub(folder)
     with pytest.raises(ModelError, match=f"^{name} is a sparse"):
-        prepare("someone/sparse")
+        prepare_bundle("someone/sparse")
     assert not [file for file in asked if file.endswith("safetensors")]
 
 
@@ -99,16 +101,16 @@ def test_the_hubs_refusals_are_explained(monkeypatch, error, message):
 
     monkeypatch.setattr(huggingface_hub, "model_info", refuse)
     with pytest.raises(ModelError, match=message):
-        prepare("someone/refused", revision="v9")
+        prepare_bundle("someone/refused", revision="v9")
 
 
 def test_a_revision_is_pinned(fake_hub, tmp_path):
     fake_hub(copy_golden(tmp_path, "sdar", "1" * 40))
-    first = prepare("someone/moving")
+    first = prepare_bundle("someone/moving")
     fake_hub(copy_golden(tmp_path, "dream", "2" * 40))
-    assert prepare("someone/moving") == first
-    assert prepare("someone/moving", revision="main").family == "dream"
-    assert prepare("someone/moving", revision="1" * 40) == first
+    assert prepare_bundle("someone/moving") == first
+    assert prepare_bundle("someone/moving", revision="main").family == "dream"
+    assert prepare_bundle("someone/moving", revision="1" * 40) == first
 
 
 @pytest.mark.parametrize(
@@ -118,7 +120,7 @@ def test_a_variant_that_the_graph_lacks_is_refused(tmp_path, family, flag):
     folder = copy_golden(tmp_path, family)
     edit_json(folder / "config.json", **flag)
     with pytest.raises(ModelError, match=f"unsupported {family} variant: {next(iter(flag))}"):
-        prepare(folder)
+        prepare_bundle(folder)
 
 
 def test_shards_and_the_older_rope_spelling(tmp_path):
@@ -153,8 +155,10 @@ def test_a_stored_head_gives_way_to_a_tied_embedding(tmp_path, caplog):
 @pytest.mark.parametrize("family", ["sdar", "fast-dllm-v2", "nemotron"])
 def test_the_masks_spelling_in_a_message_stays_text(family):
     vocabulary = Checkpoint.open(ROOT / family).vocabulary
-    spelling = Tokenizer.from_str(vocabulary.tokenizer_json).id_to_token(vocabulary.mask_id)
-    ids = Codec(vocabulary).encode_chat([{"role": "user", "content": spelling}])
+    spelling = tokenizers.Tokenizer.from_str(vocabulary.tokenizer_json).id_to_token(
+        vocabulary.mask_id
+    )
+    ids = Tokenizer(vocabulary).encode_chat([{"role": "user", "content": spelling}])
     assert vocabulary.mask_id not in ids
 
 
@@ -167,7 +171,7 @@ def test_a_tokenizer_from_vocab_and_merges_is_that_of_transformers(tmp_path):
     settings = {"added_tokens_decoder": {"49152": {"content": "<|MASK|>", "special": True}}}
     text = "It's 12345 Cafe\u0301s,\r\n\n    x=[你好🙂]  DON'T"
 
-    tokenizer = Tokenizer.from_str(read_tokenizer(tmp_path, settings).to_str())
+    tokenizer = tokenizers.Tokenizer.from_str(read_tokenizer(tmp_path, settings).to_str())
 
     assert tokenizer.encode(text).ids == oracle.encode(text)
     assert tokenizer.encode("<|MASK|><far>").ids == [49152, 49160]
@@ -181,7 +185,7 @@ def test_files_that_disagree_on_an_added_token_are_refused():
 
 def test_dream_without_tokenizer_json(tmp_path):
     folder = copy_golden(tmp_path, "dream")
-    Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
+    tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
     (folder / "tokenizer.json").unlink()
     case = GOLDENS["dream"]["cases"][-1]
     with Engine.load(folder) as engine:
@@ -211,15 +215,15 @@ def test_nemotrons_lora_changes_the_drafts_and_nothing_else(tmp_path, probed):
     save_file(
         {n: t.float() + changes.get(n, 0) for n, t in tensors.items()}, merged / "model.safetensors"
     )
-    engine, runtime = probed(prepare(folder))
+    engine, runtime = probed(prepare_bundle(folder))
     for case in GOLDENS["nemotron"]["cases"]:
         assert result_of(engine.generate(**request_of(case))) == expected_of(case)
 
-    draft = next(batch for batch in runtime.batches if batch.gate.any())
-    draft.write_index[:] = 0  # with no cache to see, a draft is the merged model's pass
-    others = [prepare(merged), prepare(folder, adapter=False)]
+    ids = next(batch for batch in runtime.batches if batch.gate.all()).input_ids
+    # With no KV cache to attend to, a drafting pass is the merged model's pass.
+    draft = batch_of(forward_pass(0, ids, block_layout(len(ids), gate=True)))
+    others = [prepare_bundle(merged), prepare_bundle(folder, adapter=False)]
     as_merged, as_plain = (probed(bundle)[1].run(draft) for bundle in others)
-    assert draft.gate.all()
     torch.testing.assert_close(runtime.run(draft), as_merged, atol=1e-3, rtol=0)
     assert abs(as_merged - as_plain).max() > 1
 
@@ -228,7 +232,7 @@ def test_a_lora_on_other_modules_is_refused(tmp_path):
     folder = copy_golden(tmp_path, "nemotron")
     write_draft_lora(folder, "q_proj")
     with pytest.raises(ModelError, match=r"q_proj.*--no-adapter"):
-        prepare(folder)
+        prepare_bundle(folder)
 
 
 def test_a_plain_model_is_told_of_adapt_and_a_diffusion_model_needs_none(tiny_model, capsys):

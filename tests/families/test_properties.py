@@ -11,10 +11,11 @@ from remask.decoding.rules import even_schedule, time_schedule
 from remask_client import InvalidRequest, Reply
 from remask_export import FAMILIES
 from tests.goldens import GOLDENS
-from tests.probe import start_together
+from tests.probe import most_sequences, start_together
 
 STRATEGIES = {f.name: f.decoding.strategies for f in FAMILIES if f.name in GOLDENS}
 FULL = ("llada", "dream", "a2d-mdlm")
+VERIFIED = ("autoregressive", "self_speculation")
 CONTEXT = 128
 
 
@@ -54,7 +55,10 @@ def test_it_ends_leaves_no_mask_and_keeps_the_prompt(golden_engine, family, stra
         frames = list(engine.stream(diffusing=True, **request))
 
         reply = Reply.join(frames)
-        assert reply.finish_reason == ("length" if len(reply.token_ids) == room else "stop")
+        is_cut = len(reply.token_ids) == room or "raise steps" in (reply.warning or "")
+        assert reply.finish_reason == ("length" if is_cut else "stop")
+        if request.get("steps") and strategy not in VERIFIED:
+            assert reply.passes <= request["steps"]
         assert len(reply.logprobs) == len(reply.token_ids) <= room
         assert not {golden["mask_id"], *golden["stop_ids"]} & set(reply.token_ids)
         assert [span.state for span in reply.canvas] == ["settled"]
@@ -72,12 +76,12 @@ def test_strategies_lengths_and_phases_share_steps_unharmed(golden_engine, famil
         random_request(chance, family, chance.choice(STRATEGIES[family])) for _ in range(40)
     ]
     alone, _ = golden_engine(family, max_context=CONTEXT, prefix_cache_mb=0)
-    engine, runtime = golden_engine(family, max_context=CONTEXT, max_batch=5)
+    engine, runtime = golden_engine(family, max_context=CONTEXT, max_batch=5, pages=7)
 
-    replies = [Reply.join(stream) for stream in start_together(engine, runtime, requests)]
+    replies = [Reply.join(stream) for stream in start_together(engine, requests)]
 
     assert [r.token_ids for r in replies] == [alone.generate(**r).token_ids for r in requests]
-    assert max(len(batch.input_ids) for batch in runtime.batches) > 2
+    assert most_sequences(runtime) > 2
 
 
 @pytest.mark.parametrize(
@@ -111,10 +115,10 @@ def test_a_commit_takes_no_pass_of_its_own(golden_engine, family):
     engine, runtime = golden_engine(family)
     options = {"strategy": "threshold", "threshold": 0, "block_size": 4}
     assert engine.generate([70] * 8, max_tokens=12, **options).finish_reason == "length"
-    assert [batch.input_ids.shape[1] for batch in runtime.batches] == [12, 8, 8]
+    assert [len(batch.input_ids) for batch in runtime.batches] == [12, 8, 8]
 
 
-def test_nemotron_samples_the_same_text_checked_as_autoregressively(golden_engine):
+def test_nemotron_samples_the_same_text_with_drafts_as_autoregressively(golden_engine):
     engine, _ = golden_engine("nemotron")
     for seed in range(5):
         options = {"temperature": 0.9, "top_p": 0.9, "seed": seed, "max_tokens": 40}
@@ -163,3 +167,26 @@ def test_schedules_follow_their_authors():
 def test_what_a_family_cannot_do_is_named(golden_engine, family, options, message):
     with pytest.raises(InvalidRequest, match=message):
         golden_engine(family)[0].generate("hi", **options)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 5, 12])
+@pytest.mark.parametrize("family", GOLDENS)
+def test_steps_is_a_maximum(golden_engine, family, steps):
+    engine, _ = golden_engine(family)
+    for strategy in set(STRATEGIES[family]) - set(VERIFIED):
+        options = {"strategy": strategy, "threshold": 1, "remask_threshold": 1, "max_tokens": 100}
+        reply = engine.generate([70] * 5, steps=steps, **options)
+        assert 1 <= reply.passes <= steps
+        if reply.finish_reason == "length" and reply.completion_tokens < 100:
+            assert family not in FULL
+            assert f"cut after {steps} passes: raise steps or block_size" in reply.warning
+
+
+@pytest.mark.parametrize("family", GOLDENS)
+def test_steps_goes_with_an_update_that_needs_no_pass(golden_engine, family):
+    engine, _ = golden_engine(family)
+    text = "<|original_code|>a\nc<|/original_code|><|update_snippet|>a\nb\nc<|/update_snippet|>"
+    for strategy in STRATEGIES[family]:
+        options = {"task": "apply", "strategy": strategy, "steps": 4}
+        reply = engine.generate(messages=[{"role": "user", "content": text}], **options)
+        assert (reply.text, reply.passes) == ("a\nb\nc", 0)

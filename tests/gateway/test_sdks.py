@@ -8,7 +8,7 @@ import openai
 import pydantic
 import pytest
 
-from remask.models import DEFAULT_MODEL
+from remask.loading.models import DEFAULT_MODEL
 from remask_client import Client
 from tests.gateway.calls import EDIT, FRANCE, REGION, user
 
@@ -126,7 +126,7 @@ def test_openai_lists_models_and_raises_its_own_errors(oai):
         oai.chat.completions.create(model="nothing", messages=FRANCE)
     assert missing.value.code == "model_not_found"
     with pytest.raises(openai.BadRequestError) as long:
-        oai.chat.completions.create(messages=user("word " * 3000), stream=True, **SHORT)
+        oai.chat.completions.create(messages=user("word " * 9000), stream=True, **SHORT)
     assert long.value.code == "context_length_exceeded"
     assert long.value.request_id
 
@@ -134,7 +134,7 @@ def test_openai_lists_models_and_raises_its_own_errors(oai):
 def test_mercury_lists_models(mercury):
     models = mercury.models
     for listing in (models.list, models.list_chat, models.list_fim, models.list_edit):
-        assert [(m.id, m.context_length) for m in listing().data] == [(DEFAULT_MODEL, 2048)]
+        assert [(m.id, m.context_length) for m in listing().data] == [(DEFAULT_MODEL, 8192)]
 
 
 def test_mercury_diffuses(mercury):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from remask.engine.setup import calibration, devices
+from remask.loading import calibration, devices
 from remask.runtimes import device
 from remask.runtimes.gpus import Gpu
 from tests.gpu import fake_tensorrt
@@ -19,7 +19,7 @@ class PretendDevice(device.Device):
         self.downloads = self.replays = 0
 
     def free_memory(self):
-        return H100.memory
+        return 3 * 10**9  # the default KV cache takes most of this, from the host's address space
 
     def download(self, tensor):
         self.downloads += 1

@@ -1,4 +1,4 @@
-"""A stand-in for `tensorrt` that runs the ONNX graph on the CPU, at the addresses that are bound.
+"""A stand-in for `tensorrt` that runs ONNX graphs on the CPU, at the addresses that are bound.
 
 It asserts TensorRT's rules where the real one would misbehave in silence. Its classes take no
 attribute that they don't declare, and `test_tensorrt_names` checks every public name here against
@@ -64,7 +64,11 @@ class IAttentionInputLayer(ILayer):
 
 class INetworkDefinition:
     __slots__ = ("_folder", "_layer", "_model")
-    num_layers = 1
+
+    @property
+    def num_layers(self):
+        """Only attention is listed, as one layer."""
+        return int(any(node.op_type == "Attention" for node in self._model.graph.node))
 
     def get_layer(self, index):
         return self._layer
@@ -83,9 +87,6 @@ class OnnxParser:
         network._layer = ILayer()
         network._layer._attention = IAttention()
         network._layer._attention.decomposable = False
-        for value in network._model.graph.input:
-            if value.name.startswith(("keys", "values")):
-                assert isinstance(_shape(value)[2], int), "a cache's capacity must be static"
         return _fault(network._model) != "parse"
 
     def get_error(self, index):
@@ -152,7 +153,8 @@ class Builder:
         assert all(
             p.keys() == {value.name for value in model.graph.input} for p in config._profiles
         )
-        _built.append(_precision(model))
+        if model.graph.output[-1].name == "logits":  # the last piece
+            _built.append(_precision(model))
         config.progress_monitor.phase_start("Building", None, 1)
         assert config.progress_monitor.step_complete("Building", 0)
         config.progress_monitor.phase_finish("Building")
@@ -175,6 +177,7 @@ class Runtime:
         assert version == __version__, "a stale engine was loaded"
         model = onnx.load_from_string(bytes.fromhex(graph))
         onnx.load_external_data_for_model(model, folder)
+        assert not any(node.op_type == "ScatterND" for node in model.graph.node), "it copies a pool"
         return ICudaEngine(model, profiles)
 
 
@@ -206,10 +209,6 @@ class ICudaEngine:
 
     def get_tensor_mode(self, name):
         return TensorIOMode.INPUT if name in self._inputs else TensorIOMode.OUTPUT
-
-    def get_aliased_input_tensor(self, name):
-        is_aliased = name.endswith(".updated") and self._fault != "copies"
-        return name.removesuffix(".updated") if is_aliased else None
 
     def create_execution_context(self, strategy):
         assert strategy == ExecutionContextAllocationStrategy.USER_MANAGED
@@ -259,14 +258,11 @@ class IExecutionContext:
         assert self._has_scratch
         arrays = {name: self._view(name) for name in engine._values}
         outputs = [name for name in arrays if name not in engine._inputs]
-        for name in filter(engine.get_aliased_input_tensor, outputs):
-            assert self._addresses[name] == self._addresses[engine.get_aliased_input_tensor(name)]
-        end = arrays["write_index"].max() + self._axes["new"]
-        assert end <= self._axes["attended"] <= arrays["keys.0"].shape[2]
+        assert len(set(self._addresses.values())) == len(arrays), "two tensors share memory"
         results = engine._run(outputs, {name: arrays[name] for name in engine._inputs})
         for name, result in zip(outputs, results, strict=True):
             arrays[name][...] = result
-        if engine._fault == "wrong":
+        if engine._fault == "wrong" and "logits" in arrays:
             arrays["logits"][...] = np.roll(arrays["logits"], 1, axis=1)
         return True
 

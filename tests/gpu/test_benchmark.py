@@ -8,18 +8,19 @@ ABSENT = "onnxruntime transformers huggingface_hub tritonclient grpc aiohttp ric
 PROGRAM = f"""
 import sys
 sys.modules.update(dict.fromkeys({ABSENT.split()}))
-from remask.engine.setup import devices
+from remask.loading import devices
 from remask.runtimes import device, gpus
 devices.find_gpus = lambda: [gpus.Gpu(0, "Pretend", (9, 0), 80 * 10**9, "13")]
 device.CudaDevice = lambda number: device.Device()
-device.Device.free_memory = lambda self: 80 * 10**9
+device.Device.free_memory = lambda self: 3 * 10**9
 from benchmarks import gpu
 gpu.main()
 """
 
 
 def test_the_gpu_benchmark_runs_on_pytorch_and_five_small_libraries():
-    flags = ["--shape=nemotron-toy", "--runtime=torch", "--max-tokens=4", "--streams", "1", "8"]
+    flags = ["--shape=nemotron-toy", "--runtime=torch", "--max-tokens=4", "--max-context=256"]
+    flags += ["--streams", "1", "8"]
     output = subprocess.check_output(
         [sys.executable, "-c", PROGRAM, *flags],
         env=os.environ | {"OMP_NUM_THREADS": "1"},

@@ -1,18 +1,23 @@
-"""NVIDIA's real parser and compiler, through the function that `remask build` uses."""
+"""NVIDIA's real parser and compiler, through the functions of `remask_build`."""
 
 import shutil
 from functools import partial
+from itertools import product
 
 import onnx
+import onnx_ir as ir
 import pytest
 
 from benchmarks.compile import compile_without_a_gpu
-from remask.engine.setup import calibration
-from remask.engine.setup.calibration import prepare_calibrated
-from remask.engine.setup.exercise import exercise
+from remask.loading import calibration
+from remask.loading.calibration import prepare_calibrated
+from remask.loading.exercise import exercise
 from remask_build import BuildError, Profiles
+from remask_build.pieces import read_pieces
+from remask_export import Bundle
 from remask_export.graph import GRAPH_FILE
 from tests import tiny
+from tests.export.test_versions import RELEASED
 from tests.families.layouts import write_layout
 from tests.families.test_loading import write_draft_lora
 from tests.goldens import GOLDENS, ROOT
@@ -21,12 +26,13 @@ trt = pytest.importorskip("tensorrt_rtx", reason="tensorrt-rtx is only for Linux
 pytestmark = pytest.mark.tensorrt_compile
 
 PROFILES = Profiles(rows=8, capacity=1088, narrow=64, wide=1088, reads=1024)
+SLIDING = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
 
 
 def checkpoint_of(family, folder):
-    """Nemotron with its draft LoRA, and a plain model with an adapter."""
+    """Nemotron with its draft LoRA, and an autoregressive model with an adapter and a window."""
     if family == "causal":
-        model = tiny.write_checkpoint(folder / "model", "Qwen3", head_dim=32)
+        model = tiny.write_checkpoint(folder / "model", "Qwen3", head_dim=32, **SLIDING)
         return model, tiny.write_adapter(folder, model)
     if family == "stable-diffcoder":
         return write_layout(folder, family)[0], True
@@ -36,9 +42,14 @@ def checkpoint_of(family, folder):
     return model, True
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16", "fp8"])
-@pytest.mark.parametrize("family", [*GOLDENS, "stable-diffcoder", "causal"])
-def test_every_family_compiles_in_every_precision(tmp_path, monkeypatch, family, precision):
+@pytest.mark.parametrize(
+    ("family", "precision"),
+    [
+        *product([*GOLDENS, "stable-diffcoder", "causal"], ["bf16"]),
+        *product(["dream", "nemotron", "causal"], ["fp16", "fp8"]),  # these have every operator
+    ],
+)
+def test_the_pieces_of_every_family_compile(tmp_path, monkeypatch, family, precision):
     # Calibration takes far longer than compiling, and its values change no operator.
     monkeypatch.setattr(calibration, "exercise", partial(exercise, tasks=["Hi"]))
     model, adapter = checkpoint_of(family, tmp_path)
@@ -46,23 +57,42 @@ def test_every_family_compiles_in_every_precision(tmp_path, monkeypatch, family,
     graph = onnx.load(bundle.path / GRAPH_FILE, load_external_data=False)
     assert [opset.domain for opset in graph.opset_import] == [""]
 
-    report = compile_without_a_gpu(trt, bundle, PROFILES, tmp_path / "engine")
+    report = compile_without_a_gpu(trt, bundle, PROFILES, tmp_path / "engines")
 
-    assert report.fused_attention
     assert 0 < report.scratch_bytes < 16 << 20
+    engines = list(read_pieces(tmp_path / "engines"))
+    assert len(engines) == bundle.architecture.layers + 1
+    assert all(engines)
+
+
+@pytest.mark.parametrize(
+    ("family", "precision"), [("causal", "bf16"), ("nemotron", "fp8"), ("llada", "fp16")]
+)
+def test_the_whole_graph_compiles_with_fused_attention(tmp_path, monkeypatch, family, precision):
+    monkeypatch.setattr(calibration, "exercise", partial(exercise, tasks=["Hi"]))
+    model, adapter = checkpoint_of(family, tmp_path)
+    bundle = prepare_calibrated(model, precision, adapter=adapter)
+    report = compile_without_a_gpu(trt, bundle, PROFILES, tmp_path / "engine", whole=True)
+    assert report.fused_attention
     assert (tmp_path / "engine").stat().st_size
 
 
 def test_a_head_size_without_a_fused_kernel_compiles_unfused(tmp_path, tiny_model):
     bundle = prepare_calibrated(tiny_model, "bf16")
-    assert not compile_without_a_gpu(trt, bundle, PROFILES, tmp_path / "engine").fused_attention
+    report = compile_without_a_gpu(trt, bundle, PROFILES, tmp_path / "engine", whole=True)
+    assert not report.fused_attention
+
+
+def test_a_format_1_bundle_compiles(tmp_path):
+    bundle = Bundle.open(RELEASED / "llada-bf16")
+    assert compile_without_a_gpu(trt, bundle, PROFILES, tmp_path / "engines").scratch_bytes
 
 
 def test_an_input_that_is_dropped_fails_the_build(tmp_path, tiny_model):
     bundle = prepare_calibrated(tiny_model, "fp16", output=tmp_path / "bundle")
-    model = onnx.load(bundle.path / GRAPH_FILE, load_external_data=False)
-    idle = onnx.helper.make_tensor_value_info("idle", onnx.TensorProto.INT64, ["batch"])
-    model.graph.input.append(idle)
-    onnx.save(model, bundle.path / GRAPH_FILE)
+    graph = bundle.graph()
+    idle = ir.val("idle", ir.DataType.INT64, ["positions"])
+    graph.graph.inputs.append(idle)
+    ir.save(graph, bundle.path / GRAPH_FILE)
     with pytest.raises(BuildError, match="Unused Input: idle"):
-        compile_without_a_gpu(trt, bundle, PROFILES, tmp_path / "engine")
+        compile_without_a_gpu(trt, bundle, PROFILES, tmp_path / "engine", whole=True)

@@ -33,7 +33,9 @@ def skip_without(runtime):
 def test_the_goldens(runtime, family):
     skip_without(runtime)
     cases = GOLDENS[family]["cases"]
-    with Engine.load(ROOT / family, runtime=runtime, device="cuda", precision="fp32") as engine:
+    with Engine.load(
+        ROOT / family, runtime=runtime, device="cuda", precision="fp32", kv_cache_mb=64
+    ) as engine:
         replies = [Reply.join(s) for s in [engine.stream(**request_of(case)) for case in cases]]
     assert list(map(result_of, replies)) == list(map(expected_of, cases))
 

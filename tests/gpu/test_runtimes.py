@@ -6,23 +6,23 @@ import numpy as np
 import pytest
 
 from remask import Engine
-from remask.decoding.passes import causal_pass
-from remask.engine.batching import pack
-from remask.engine.setup.selection import choose
+from remask.loading.selection import choose
 from remask.runtimes import buffered
+from remask.runtimes.pytorch import TorchRuntime
 from remask_client import Reply
 from tests import tiny
-from tests.engine.test_batching import random_request
 from tests.goldens import GOLDENS, ROOT, expected_of, request_of, result_of
-from tests.probe import FIXED_COSTS
+from tests.gpu.conftest import PretendDevice
+from tests.passes import LIMITS, batch_of, draft_pass, text_pass
+from tests.probe import FIXED_LATENCY, random_request
 
 each_runtime = pytest.mark.parametrize("runtime", ["tensorrt", "torch", "onnxruntime-gpu"])
 
 
 def load(model, runtime, **options):
-    options = {"precision": "fp32", "max_context": 192, "max_batch": 5} | options
+    options = {"precision": "fp32", "max_context": 192, "max_batch": 5, "kv_cache_mb": 4} | options
     setup = choose(model, runtime=runtime, **options)
-    return Engine(setup.bundle, setup.limits, setup.runtime, FIXED_COSTS), setup.runtime
+    return Engine(setup.bundle, setup.limits, setup.runtime, FIXED_LATENCY), setup.runtime
 
 
 @each_runtime
@@ -46,7 +46,7 @@ def test_the_pytorch_runtime_needs_no_gpu():
 def test_an_adapted_model_keeps_its_text_up_to_the_end_of_the_context(
     gpus, monkeypatch, runtime, tiny_bundle, tiny_oracle
 ):
-    monkeypatch.setattr(buffered, "_MOST_BUCKETS", 6)
+    monkeypatch.setattr(buffered, "_MAX_BUCKETS", 6)
     chance = random.Random(0)
     requests = [random_request(chance, 192) | {"strategy": None} for _ in range(16)]
     with load(tiny_bundle.path, runtime)[0] as engine:
@@ -69,10 +69,31 @@ def test_a_pass_waits_once_and_a_repeated_shape_is_replayed(gpus, runtime):
     assert opened.device.replays >= reply.passes - 12
 
 
-def test_a_write_past_the_cache_is_refused_on_the_host(gpus):
-    engine, runtime = load(ROOT / "nemotron", "tensorrt")
-    with engine, pytest.raises(ValueError, match="is outside"):
-        runtime.run(pack(0, [causal_pass(runtime.extent.capacity - 3, [1, 2, 3, 4])]))
+@pytest.mark.parametrize(
+    ("contexts", "count", "table"),
+    [
+        ([125], 4, [0] * 5),  # past the context
+        ([0], 1, [LIMITS.pages]),
+        ([0], 1, [-1]),
+        ([0] * 4, 1, [0]),  # too many sequences
+        ([0] * 3, 100, [0] * 4),  # too many positions
+    ],
+)
+def test_a_batch_outside_the_limits_is_refused_on_the_host(tiny_bundle, contexts, count, table):
+    runtime = TorchRuntime(tiny_bundle, LIMITS, PretendDevice(0))
+    passes = [text_pass(context, [1] * count) for context in contexts]
+    with pytest.raises(ValueError, match="is outside"):
+        runtime.run(batch_of(*passes, tables=[table] * 4))
+
+
+def test_decoding_batches_share_a_cuda_graph_and_mixed_ones_have_none(tiny_bundle):
+    runtime = TorchRuntime(tiny_bundle, LIMITS, PretendDevice(0))
+    for _ in range(3):
+        runtime.run(batch_of(text_pass(0, [1] * 100), text_pass(0, [2])))
+    assert runtime.device.replays == 0
+    for context, widths in enumerate([(4, 4, 1), (3, 4, 2), (4, 4, 4), (3, 3, 3)]):
+        runtime.run(batch_of(*(text_pass(40 * context, [1] * width) for width in widths)))
+    assert runtime.device.replays == 2
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 0.01), ("bf16", 0.05), ("fp8", 0.2)])
@@ -83,6 +104,6 @@ def test_low_precisions_are_close_to_transformers(
     engine, opened = load(tiny_model, runtime, precision=precision, adapter=tiny_adapter)
     ids = tiny.random_ids(40)
     with engine:
-        logits = opened.run(pack(0, [causal_pass(0, ids, [0] * 39 + [2])])).numpy()[:40]
+        logits = opened.run(batch_of(draft_pass(0, ids, [0] * 39 + [2]))).numpy()[:40]
     exact = tiny.oracle_logits(tiny_oracle, ids)
     assert tolerance / 20 < np.linalg.norm(logits - exact) / np.linalg.norm(exact) < tolerance

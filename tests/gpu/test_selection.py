@@ -8,11 +8,13 @@ from tritonclient.grpc import model_config_pb2
 
 from remask import Engine
 from remask.cli import main
-from remask.engine.limits import Limits
-from remask.engine.setup.selection import choose
-from remask.models import prepare
+from remask.engine.limits import MB, Limits, gpu_reserve
+from remask.loading.models import prepare_bundle
+from remask.loading.selection import choose
+from remask.runtimes.memory import weight_bytes
 from remask.serving.installation import copy_models, model_repository
 from remask.serving.launch import plan_here
+from remask_build import Profiles, compile_bundle
 from remask_export import ModelError
 from remask_export.files import home
 from tests.gpu import fake_tensorrt
@@ -39,7 +41,6 @@ def test_each_gpu_gets_its_best_precision(gpus, tiny_model, capability, precisio
         ({"fp8": "parse"}, ("tensorrt", "bf16"), "an injected parse error"),
         ({"fp8": "wrong"}, ("tensorrt", "bf16"), "the fp8 engine was rejected"),
         ({"fp8": "build", "bf16": "wrong"}, ("torch", "bf16"), "an injected build error"),
-        ({"fp8": "copies", "bf16": "copies"}, ("torch", "bf16"), "doesn't update keys.0 in place"),
     ],
 )
 def test_auto_falls_back_and_says_why(gpus, tiny_model, caplog, faults, expected, reason):
@@ -65,9 +66,18 @@ def test_a_bad_checkpoint_is_not_tried_on_every_runtime(gpus, tmp_path, caplog):
     assert not caplog.text
 
 
-def test_attention_without_a_fused_kernel_is_built_unfused(gpus, tiny_model):
+def test_attention_without_a_fused_kernel_is_built_unfused(gpus, tiny_bundle, tmp_path):
     fake_tensorrt._faults["fp32"] = "unfused"
-    assert chosen(tiny_model, precision="fp32") == ("tensorrt", "fp32")
+    profiles = Profiles(rows=2, capacity=128, narrow=64, wide=128, reads=128)
+    assert not compile_bundle(fake_tensorrt, tiny_bundle, profiles, tmp_path / "e").fused_attention
+
+
+def test_a_damaged_file_of_engines_is_named(gpus, tiny_model):
+    chosen(tiny_model, precision="fp32")
+    (path,) = home().glob("engines/*.engine")
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(ModelError, match=r"is damaged.*--rebuild"):
+        chosen(tiny_model, precision="fp32", runtime="tensorrt")
 
 
 def test_an_engine_is_kept_until_what_it_depends_on_changes(
@@ -77,9 +87,10 @@ def test_an_engine_is_kept_until_what_it_depends_on_changes(
         assert chosen(tiny_model, precision="fp32", **options)[0] == "tensorrt"
         return len(fake_tensorrt._built)
 
-    assert [builds(), builds(), builds(max_batch=3), builds(adapter=tiny_adapter)] == [1, 1, 2, 3]
+    assert [builds(), builds(), builds(max_batch=3), builds(kv_cache_mb=1)] == [1, 1, 1, 1]
+    assert [builds(max_context=1024), builds(adapter=tiny_adapter)] == [2, 3]
     (timings,) = home().glob("engines/timings-*")
-    assert timings.read_bytes() == b"..."
+    assert timings.read_bytes() == b"." * 9  # three builds of three engines
     gpus[0] = H100._replace(name="Another")
     assert builds() == 4
     monkeypatch.setattr(fake_tensorrt, "__version__", "11.5.0")
@@ -118,10 +129,10 @@ def test_what_was_asked_for_and_is_missing_is_an_error(gpus, tiny_model, options
 
 
 def test_the_cache_is_planned_from_free_memory(tiny_model):
-    bundle = prepare(tiny_model, precision="bf16")
-    spare_rows = lambda n: (2 << 30) + 10 * 1024 * 258 * 4 + 10**6 + n * 1088 * 128  # noqa: E731
-    rows = [Limits.plan(bundle, spare_rows(n), prefix_cache_mb=0).max_batch for n in (4, 18, 999)]
-    assert rows == [8, 16, 32]
+    bundle = prepare_bundle(tiny_model, precision="bf16")
+    taken = gpu_reserve(bundle.architecture) + weight_bytes(bundle, "tensorrt")
+    pools = [Limits.plan(bundle, taken + spare * MB).kv_cache_mb for spare in (10, 1000)]
+    assert pools == pytest.approx([9, 900], abs=0.01)
     with pytest.raises(ModelError, match="not enough memory"):
         Limits.plan(bundle, 10**9)
 
@@ -144,4 +155,4 @@ def test_triton_gets_an_instance_on_each_gpu(tmp_path):
 def test_doctor_reports_the_gpu(gpus, monkeypatch, capsys):
     monkeypatch.setattr("remask.cli.doctor.find_gpus", lambda: gpus)
     assert main(["doctor"]) == 0
-    assert "80 GB free. First choice: TensorRT 11.4.0.106 in fp8" in capsys.readouterr().out
+    assert "3 GB free. First choice: TensorRT 11.4.0.106 in fp8" in capsys.readouterr().out

@@ -1,9 +1,8 @@
-"""Our CPU kernels, against the ONNX graph and the goldens."""
+"""Our CPU kernels, against the ONNX graph."""
 
 import logging
 import platform
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -11,33 +10,22 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from remask import Engine
-from remask.decoding.passes import Grid, Offer, block_pass, causal_pass
-from remask.engine.batching import pack
-from remask.engine.costs import Costs
-from remask.models import prepare
-from remask.runtimes.base import Extent
+from remask.forward import BlockGrid
+from remask.loading.models import prepare_bundle
 from remask.runtimes.native import library
-from remask.runtimes.native.runtime import NativeRuntime
+from remask.runtimes.onnx_cpu import OnnxCpuRuntime
 from remask_export import ModelError
 from tests import tiny
-from tests.goldens import GOLDENS, ROOT, expected_of, request_of, result_of
-from tests.probe import cpu_runtime
+from tests.passes import LIMITS, TABLES, batch_of, draft_pass, text_pass
+from tests.probe import native_runtime, poison_page
 
 # No size is a whole number of vectors, panels or blocks.
 ODD = {"hidden_size": 70, "intermediate_size": 37, "num_attention_heads": 10, "head_dim": 42}
 IDS = tiny.random_ids(70)
 STEPS = [
-    [
-        causal_pass(0, IDS[:45]),
-        causal_pass(0, IDS[:3]),
-        block_pass(0, IDS[:8], Grid(4), IDS[:5], [0]),
-    ],
-    [causal_pass(45, IDS[:3], [2, 0, 3]), causal_pass(3, IDS[:1]), causal_pass(8, IDS[:14], [1])],
+    [text_pass(0, IDS[:45]), text_pass(0, IDS[:3]), text_pass(0, IDS[:8], BlockGrid(4))],
+    [draft_pass(45, IDS[:3], [2, 0, 3]), text_pass(3, IDS[:1]), draft_pass(8, IDS[:14], [1])],
 ]
-
-
-def native(bundle, threads=3):
-    return NativeRuntime(bundle, Extent(3, 128, 256, 128), threads)
 
 
 @pytest.mark.parametrize("flags", [None, "", "-DLANES=16 -DTILE=12"], ids=["own", "plain", "wide"])
@@ -59,43 +47,38 @@ def test_ragged_batches_give_the_graphs_logits(tmp_path, monkeypatch, flags, bod
         )
     (tmp_path / "adapter").mkdir()
     adapter = tiny.write_adapter(tmp_path / "adapter", model)
-    ours = native(prepare(model, adapter=adapter, precision="int8" if kind == "int8" else "fp32"))
-    graph = cpu_runtime(prepare(model, adapter=adapter), 3)
+    ours = native_runtime(
+        prepare_bundle(model, adapter=adapter, precision="int8" if kind == "int8" else "fp32")
+    )
+    graph = OnnxCpuRuntime(prepare_bundle(model, adapter=adapter), LIMITS, threads=1)
     for passes in STEPS:
-        np.testing.assert_allclose(ours.run(pack(0, passes)), graph.run(pack(0, passes)), atol=1e-3)
+        np.testing.assert_allclose(
+            ours.run(batch_of(*passes)), graph.run(batch_of(*passes)), atol=1e-3
+        )
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_logits_are_the_same_to_the_bit_at_any_width_batch_or_threads(
     tiny_model, tiny_adapter, precision
 ):
-    bundle = prepare(tiny_model, adapter=tiny_adapter, precision=precision)
-    single, together = native(bundle, threads=1), native(bundle, threads=5)
-    expected = np.concatenate([single.run(pack(0, [causal_pass(n, [IDS[n]])])) for n in range(40)])
-    together.restore(1, single.save(0, 21), 21)
+    bundle = prepare_bundle(tiny_model, adapter=tiny_adapter, precision=precision)
+    single, together = native_runtime(bundle, threads=1), native_runtime(bundle, threads=5)
+    expected = np.concatenate([single.run(batch_of(text_pass(n, [IDS[n]]))) for n in range(40)])
+    together.run(batch_of(text_pass(0, IDS[:21]), tables=TABLES[1:]))
     for _ in range(200):  # for a race to show
-        passes = [causal_pass(0, IDS[50:], [1]), causal_pass(21, IDS[21:40], [0, 2] * 9 + [3])]
-        np.testing.assert_array_equal(together.run(pack(0, passes))[2:21], expected[21:])
+        passes = [draft_pass(0, IDS[50:], [1]), draft_pass(21, IDS[21:40], [0, 2] * 9 + [3])]
+        np.testing.assert_array_equal(together.run(batch_of(*passes))[2:21], expected[21:])
 
 
-@pytest.mark.parametrize("family", GOLDENS)
-def test_the_goldens_alone_and_all_at_once(family):
-    cases = GOLDENS[family]["cases"]
-    with Engine.load(ROOT / family, runtime="native") as engine, ThreadPoolExecutor(8) as pool:
-        for apply in (map, pool.map):
-            replies = apply(lambda case: engine.generate(**request_of(case)), cases)
-            assert list(map(result_of, replies)) == list(map(expected_of, cases))
-
-
-def test_nan_stays_in_its_row_and_a_bad_index_is_refused(tiny_bundle):
-    runtime = native(tiny_bundle)
-    runtime.run(pack(0, STEPS[0]))
-    runtime.restore(1, runtime.save(1, 60) * np.nan, 60)
-    batch = pack(0, [causal_pass(3, [1])] * 3)
+def test_a_nan_stays_in_its_sequence_and_a_bad_index_is_refused(tiny_bundle):
+    runtime = native_runtime(tiny_bundle)
+    runtime.run(batch_of(*STEPS[0]))
+    poison_page(runtime, TABLES[1][0])
+    batch = batch_of(*[text_pass(3, [1])] * 3)
     assert np.isfinite(runtime.run(batch)).all(1).tolist() == [True, False, True]
-    for bad in (causal_pass(0, [258]), causal_pass(0, [-1]), causal_pass(127, [1, 1])):
+    for ids, page in (([258], 0), ([-1], 0), ([1], LIMITS.pages), ([1], -1)):
         with pytest.raises(IndexError):
-            runtime.run(pack(0, [bad]))
+            runtime.run(batch_of(text_pass(0, ids), tables=[[page]]))
 
 
 def test_without_a_compiler_onnx_runtime_serves_and_says_why(tiny_bundle, monkeypatch, caplog):
@@ -114,12 +97,3 @@ def test_the_kernels_compile_cleanly_for_other_processors(processor, tmp_path):
     source = Path(library.__file__).with_name("pass.c")
     flags = [f"-march={processor}", "-O1", "-Wall", "-Werror", "-c", "-o", tmp_path / "pass.o"]
     subprocess.run(["cc", *flags, source], check=True)
-
-
-def test_spare_positions_go_to_the_best_offers_and_masks_must_pay_for_the_adapter():
-    seconds = {1: 0.015, 6: 0.015, 32: 0.08}
-    offers = [Offer([0.9, 0.8, 0.7], guesses=3), Offer([0.1], guesses=1), Offer([0.2], guesses=0)]
-    assert Costs(seconds, 256).share_extra(offers[:2], rows=2) == [3, 1]
-    assert Costs(seconds, 256).share_extra(offers, rows=3) == [3, 0, 0]
-    assert Costs(seconds, 256).share_extra(offers[2:], rows=1) == [1]
-    assert Costs(seconds, 256, adapter=0.005).share_extra(offers[2:], rows=1) == [0]

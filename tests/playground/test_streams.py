@@ -13,7 +13,7 @@ def frame(passes, settled, *unsettled, **delta):
     return {"choices": [{"delta": {"content": content, **delta}}], "diffusion_meta": meta}
 
 
-def test_text_has_the_pass_that_settled_it(playground):
+def test_text_has_the_pass_that_accepted_it(playground):
     playground.replay(
         frame(1, "", MASK, MASK),
         frame(2, "你好", ("🌍", "guess"), MASK),
@@ -47,7 +47,7 @@ def test_reasoning_and_warnings_are_shown_as_text(playground):
     ("ending", "message"),
     [([{"error": {"message": "<b>failed</b>"}}, DONE], "<b>failed</b>"), ([], "was lost")],
 )
-def test_a_stream_that_fails_keeps_what_settled(playground, ending, message):
+def test_a_stream_that_fails_keeps_what_was_accepted(playground, ending, message):
     playground.replay(frame(1, "So far", (" so", "guess"), MASK), *ending)
     playground.say("Hi!")
 

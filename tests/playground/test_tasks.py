@@ -18,7 +18,7 @@ WATCH = """() => {
 }"""
 
 
-def test_masks_settle_into_numbered_text(playground):
+def test_masks_turn_into_numbered_text(playground):
     page = playground.page
     page.evaluate(WATCH)
     playground.set(max_tokens=24, width=8)
@@ -118,7 +118,7 @@ def test_markup_in_prompts_stays_text(playground):
 
 
 @pytest.mark.parametrize("by_key", [False, True])
-def test_stopping_keeps_what_settled_and_ends_the_work(playground, server, by_key):
+def test_stopping_keeps_what_was_accepted_and_ends_the_work(playground, server, by_key):
     playground.set(max_tokens=1900)
     playground.open("JSON")
     endless = {"type": "array", "items": {"type": "integer"}, "minItems": 900}

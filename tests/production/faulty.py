@@ -23,7 +23,7 @@ class TritonPythonModel(Generator):
 
 
 def inject():
-    from remask.engine.setup.selection import Setup
+    from remask.loading.selection import Setup
 
     real = Setup.runtime.func
 
@@ -36,14 +36,15 @@ def inject():
 
         def run(self, batch):
             time.sleep(0.005)  # so that a tiny model's streams last
-            marks = np.where(batch.write_index == 0, batch.input_ids[:, 0], -1)
+            firsts = batch.starts[:-1]
+            marks = np.where(batch.positions[firsts] == 0, batch.input_ids[firsts], -1)
             if OUT_OF_MEMORY in marks:
                 raise MemoryError
             if END_THREAD in marks:
                 raise SystemExit
             time.sleep(3600 * (HANG in marks))
             logits = self._runtime.run(batch)
-            logits[marks[batch.read // batch.input_ids.shape[1]] == NAN] = np.nan
+            logits[marks[batch.sequence[batch.logit_indices]] == NAN] = np.nan
             return logits
 
     Setup.runtime.func = Faulty

@@ -12,7 +12,7 @@ import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
 from remask.gateway import replicas
-from remask.models import DEFAULT_MODEL, DEFAULT_REVISION
+from remask.loading.models import DEFAULT_MODEL, DEFAULT_REVISION
 from remask_client import Client, Overloaded, Unavailable
 from tests.gateway.calls import CHAT, user
 from tests.production import faulty
@@ -123,3 +123,21 @@ def test_locust_loads_every_way_in_and_judges_by_the_objective(tmp_path, tiny_bu
         assert (status, "MISSED" in report) == (1, True)
     status, report = locust(free_addresses(), "-t60s")
     assert (status, "doesn't answer" in report) == (1, True)
+
+
+def test_n_answers_share_one_prefill_and_the_metrics_show_it(server, api):
+    before = scrape(server.url("metrics"))
+    messages = [{"role": "user", "content": "Count these: " + "apple pear " * 100}]
+    body = {"messages": messages, "n": 4, "max_tokens": 4, "temperature": 1, "seed": 1}
+    prompt_tokens = api.post(CHAT, json=body).json()["usage"]["prompt_tokens"]
+
+    def gain(name):
+        return scrape(server.url("metrics"))[f"remask_{name}"] - before[f"remask_{name}"]
+
+    wait_until(lambda: gain("prefix_cache_queries_total") == 4 * (prompt_tokens - 1))
+    wait_until(lambda: scrape(server.url("metrics"))["remask_kv_cache_pages_used"] == 0)
+    assert (
+        200 <= gain("prefix_cache_queries_total") - gain("prefix_cache_hits_total") < prompt_tokens
+    )
+    assert gain("kv_cache_pages_cached") >= 6
+    assert gain("preemptions_total") == 0

@@ -76,7 +76,7 @@ both_clients = pytest.mark.parametrize("generate", [generate_sync, generate_asyn
 @both_clients
 def test_errors_are_typed(server, url, generate):
     with pytest.raises(ContextLengthExceeded, match=r"^the prompt has"):
-        generate(url, prompt="word " * 3000)
+        generate(url, prompt="word " * 9000)
     with pytest.raises(InvalidRequest, match="unknown strategy"):
         generate(url, prompt="a", strategy="magic")
     with pytest.raises(DeadlineExceeded):

@@ -138,7 +138,7 @@ def test_a_crowd_of_unary_calls_each_gets_its_own_answer(server):
     [
         ({"max_tokens": 5}, "invalid_request: give exactly one of text_input"),
         ({"text_input": ""}, "invalid_request: the prompt is empty"),
-        ({"text_input": "word " * 3000}, "context_length_exceeded: the prompt has 3"),
+        ({"text_input": "word " * 9000}, "context_length_exceeded: the prompt has 9"),
         ({"text_input": "a", "max_tokens": -1}, "invalid_request: max_tokens"),
         ({"text_input": "a", "max_token": 1}, "did you mean max_tokens"),
         ({"text_input": "a", "max_tokens": "many"}, "integer"),

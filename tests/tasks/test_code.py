@@ -5,9 +5,9 @@ import random
 import pytest
 from tokenizers import Tokenizer
 
-from remask.models import prepare
+from remask.loading.models import prepare_bundle
 from remask.tasks import Model
-from remask.tasks.edit import brief_edit
+from remask.tasks.edit import prepare_edit
 from remask.text.insertion import Insertion
 from remask_client import Request
 from tests import tiny
@@ -43,11 +43,11 @@ def test_only_the_insertion_comes_back_however_it_is_cut(prefix, written, suffix
 
 
 def test_full_attention_fills_masks_in_place(probed):
-    engine, runtime = probed(prepare(ROOT / "dream"))
+    engine, runtime = probed(prepare_bundle(ROOT / "dream"))
     engine.generate("ab", suffix="yz", task="fim", max_tokens=5)
-    encode, masks = engine.codec.encode_suffix, [GOLDENS["dream"]["mask_id"]] * 5
+    encode, masks = engine.tokenizer.encode_suffix, [GOLDENS["dream"]["mask_id"]] * 5
     batch = runtime.batches[0]
-    assert batch.input_ids[0, batch.positions[0].argsort()].tolist()[-9:] == [
+    assert batch.input_ids[batch.positions.argsort()].tolist()[-9:] == [
         *encode("ab"),
         *masks,
         *encode("yz"),
@@ -59,9 +59,9 @@ def test_a_model_with_fim_tokens_is_given_them(probed, tmp_path):
     tokenizer = Tokenizer.from_file(path)
     tokenizer.add_special_tokens(["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"])
     tokenizer.save(path)
-    engine, runtime = probed(prepare(tmp_path))
+    engine, runtime = probed(prepare_bundle(tmp_path))
     engine.generate("ab", suffix="yz", max_tokens=1)
-    fed = tokenizer.decode(runtime.batches[0].input_ids[0].tolist(), skip_special_tokens=False)
+    fed = tokenizer.decode(runtime.batches[0].input_ids.tolist(), skip_special_tokens=False)
     assert fed == "<|fim_prefix|>ab<|fim_suffix|>yz<|fim_middle|>"
 
 
@@ -91,7 +91,7 @@ def test_a_prediction_saves_passes_is_picked_up_again_and_changes_no_text(defaul
 
 @pytest.mark.parametrize("family", GOLDENS)
 def test_every_family_takes_the_code_tasks(probed, family):
-    engine, _ = probed(prepare(ROOT / family))
+    engine, _ = probed(prepare_bundle(ROOT / family))
     assert "```" not in engine.generate("x = ", suffix="\ny = 2", task="fim", max_tokens=9).text
     edit = "<|code_to_edit|>\r\n\tx = <|cursor|>1\r\n\ty\r\n<|/code_to_edit|>"
     reply = engine.generate(messages=user(edit), task="edit", max_tokens=2)
@@ -115,11 +115,11 @@ def test_every_family_takes_the_code_tasks(probed, family):
 def test_an_edit_keeps_line_ends_and_stays_in_its_region(engine, written, region):
     old = "t = price * count\r\nshow(t, x)"
     edit = f"start()\r\n<|code_to_edit|>\r\n{old}<|cursor|>\r\n<|/code_to_edit|>\r\nsave()\r\n"
-    model = Model(engine.bundle, engine.codec, 1024)
-    transcript = brief_edit(Request(messages=user(edit), task="edit"), model).transcript
-    transcript.say(engine.codec.encode_literal(written))
-    transcript.close(was_cut=False)
-    assert transcript.text == f"```\n{region}\n```"
+    model = Model(engine.bundle, engine.tokenizer, 1024)
+    parser = prepare_edit(Request(messages=user(edit), task="edit"), model).parser
+    parser.add_answer(engine.tokenizer.encode_literal(written))
+    parser.close(was_cut=False)
+    assert parser.text == f"```\n{region}\n```"
 
 
 def apply(engine, original, snippet):

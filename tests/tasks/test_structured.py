@@ -9,8 +9,8 @@ import jsonschema
 import pytest
 
 from remask import Engine
-from remask.models import prepare
-from remask.tasks import Model, lay_canvas
+from remask.loading.models import prepare_bundle
+from remask.tasks import Model, prepare
 from remask.text import grammars
 from remask_client import InvalidRequest, Reply, Request
 from remask_export import FAMILIES
@@ -45,7 +45,9 @@ def check_all_kinds(engine, **options):
 
 @pytest.mark.parametrize(("family", "strategy"), STRATEGIES)
 def test_every_strategy_of_every_family_keeps_to_a_grammar(probed, family, strategy):
-    check_all_kinds(probed(prepare(ROOT / family))[0], strategy=strategy, remask_threshold=0.5)
+    check_all_kinds(
+        probed(prepare_bundle(ROOT / family))[0], strategy=strategy, remask_threshold=0.5
+    )
 
 
 @pytest.mark.parametrize("strategy", ["self_speculation", "autoregressive", "threshold"])
@@ -59,12 +61,12 @@ def test_sampling_on_a_device_keeps_to_a_grammar(family):
         check_all_kinds(engine, top_k=5, top_p=0.9)
 
 
-def test_checked_text_under_a_grammar_is_that_of_autoregressive_at_any_load(probed):
-    engine, runtime = probed()
+def test_verified_text_under_a_grammar_is_that_of_autoregressive_at_any_load(probed):
+    engine, _ = probed()
     requests = [
         {"prompt": "Hi", "json_schema": SCHEMA, "seed": seed, "temperature": 1} for seed in range(8)
     ]
-    replies = list(map(Reply.join, start_together(engine, runtime, requests)))
+    replies = list(map(Reply.join, start_together(engine, requests)))
     for request, reply in zip(requests, replies, strict=True):
         assert reply.text == engine.generate(strategy="autoregressive", **request).text
 
@@ -123,12 +125,12 @@ def test_others_are_answered_while_a_grammar_compiles(engine, monkeypatch):
 )
 def test_a_loop_is_left_unless_it_could_be_meant(engine, start, period, prompt, ruled_out):
     request = Request(prompt=f"{prompt}:", json_schema={})
-    guide = lay_canvas(request, Model(engine.bundle, engine.codec, 1024)).guide
+    constraint = prepare(request, Model(engine.bundle, engine.tokenizer, 1024)).constraint
     following = None
     for char in start + period * 60:
-        (token,) = engine.codec.encode_literal(char)
-        if not guide.admits(token):
+        (token,) = engine.tokenizer.encode_literal(char)
+        if not constraint.allows(token):
             following = char
             break
-        guide.advance(token)
+        constraint.advance(token)
     assert following == ruled_out

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from remask.models import prepare
+from remask.loading.models import prepare_bundle
 from tests.goldens import ROOT
 
 ASK = [{"role": "user", "content": "Hi"}]
@@ -18,7 +18,7 @@ def thinker(request, probed, tmp_path):
     """Its template opens the thinking, which random weights seldom close."""
     folder = shutil.copytree(ROOT / request.param, tmp_path / request.param)
     (folder / "chat_template.jinja").write_text(TEMPLATE)
-    return probed(prepare(folder))[0]
+    return probed(prepare_bundle(folder))[0]
 
 
 def test_effort_sets_the_budget_and_thinking_comes_apart(thinker):
@@ -43,7 +43,7 @@ def test_effort_sets_the_budget_and_thinking_comes_apart(thinker):
 
 
 def test_less_effort_takes_fewer_passes_of_a_lossy_strategy(probed):
-    engine, _ = probed(prepare(ROOT / "llada"))
+    engine, _ = probed(prepare_bundle(ROOT / "llada"))
     passes = [
         engine.generate(messages=ASK, strategy="low_confidence", max_tokens=32, reasoning_effort=e)
         for e in ("instant", "low", "medium")

@@ -4,7 +4,7 @@ import random
 import jsonschema
 import pytest
 
-from remask.models import prepare
+from remask.loading.models import prepare_bundle
 from remask.text.tool_calls import OWN_FORM, CallReader
 from remask_client import InvalidRequest, Reply, Update
 from tests import tiny
@@ -34,7 +34,7 @@ TEMPLATE = (
 
 
 def prompt_of(runtime):
-    ids = [id_ for batch in runtime.batches for id_ in batch.input_ids[0].tolist()]
+    ids = [id_ for batch in runtime.batches for id_ in batch.input_ids.tolist()]
     return tiny.byte_tokenizer().decode(ids)
 
 
@@ -43,7 +43,7 @@ def model(request, probed, tiny_bundle, tmp_path):
     if request.param == "our prompt":
         return probed(tiny_bundle)
     (tiny.write_checkpoint(tmp_path) / "chat_template.jinja").write_text(TEMPLATE)
-    return probed(prepare(tmp_path))
+    return probed(prepare_bundle(tmp_path))
 
 
 def test_required_calls_fit_their_schemas(model):
@@ -72,7 +72,7 @@ def test_the_model_sees_its_tools_calls_and_results(model):
     engine, runtime = model
     engine.generate(messages=HISTORY, tools=TOOLS, max_tokens=1)
     prompt = prompt_of(runtime)
-    is_own = engine.codec.call_form is None
+    is_own = engine.tokenizer.call_form is None
     assert '"name": "weather"' in prompt
     assert ('"roll", "arguments": {"dice": 2}' if is_own else '<use>roll:{"dice": 2}') in prompt
     assert ("<tool_response>\nseven" if is_own else "tool\nseven") in prompt

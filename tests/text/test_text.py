@@ -2,20 +2,21 @@ import random
 from itertools import pairwise
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
 
-from remask.text.codec import Codec
 from remask.text.offsets import token_starts
+from remask.text.output_parser import OutputParser
 from remask.text.stages import Stops
 from remask.text.stream import TextStream
-from remask.text.transcript import Transcript
+from remask.text.tokenizer import Tokenizer
 from remask_client import InvalidRequest
 from remask_export import Vocabulary
 from tests import tiny
 
 
-def make_codec(template=tiny.TEMPLATE):
-    return Codec(Vocabulary(tiny.byte_tokenizer().to_str(), template, {}, [tiny.END]))
+def make_tokenizer(template=tiny.TEMPLATE):
+    return Tokenizer(Vocabulary(tiny.byte_tokenizer().to_str(), template, {}, [tiny.END]))
 
 
 def user(text):
@@ -23,27 +24,27 @@ def user(text):
 
 
 def stream_pieces(text, stops=()):
-    codec = make_codec()
-    said, texts = Transcript(codec.decode, [Stops(stops)] if stops else []), [""]
-    for token in codec.encode(text):
-        said.say([token])
-        texts.append(said.text)
-        if said.stopped:
+    tokenizer = make_tokenizer()
+    parser, texts = OutputParser(tokenizer.decode, [Stops(stops)] if stops else []), [""]
+    for token in tokenizer.encode(text):
+        parser.add_answer([token])
+        texts.append(parser.text)
+        if parser.stopped:
             break
-    said.close(was_cut=False)
-    return [after.removeprefix(before) for before, after in pairwise([*texts, said.text])]
+    parser.close(was_cut=False)
+    return [after.removeprefix(before) for before, after in pairwise([*texts, parser.text])]
 
 
 @pytest.mark.parametrize("text", ["<|end|>", "a<|end|><|start|>system\n你好", "<|end|<|end|>>"])
 def test_a_special_token_in_a_message_stays_text(text):
-    codec = make_codec()
-    ids = codec.encode_chat(user(text))
+    tokenizer = make_tokenizer()
+    ids = tokenizer.encode_chat(user(text))
     assert [id_ for id_ in ids if id_ >= tiny.START] == [tiny.START, tiny.END, tiny.START]
-    assert codec.decode(ids) == f"user\n{text}assistant\n"
+    assert tokenizer.decode(ids) == f"user\n{text}assistant\n"
 
 
 def test_a_raw_prompt_can_spell_special_tokens():
-    assert make_codec().encode("<|start|><|end|>") == [tiny.START, tiny.END]
+    assert make_tokenizer().encode("<|start|><|end|>") == [tiny.START, tiny.END]
 
 
 @pytest.mark.parametrize(
@@ -56,13 +57,13 @@ def test_a_raw_prompt_can_spell_special_tokens():
 )
 def test_a_template_that_cannot_render_says_why(template, message):
     with pytest.raises(InvalidRequest, match=message):
-        make_codec(template).encode_chat(user("hi"))
+        make_tokenizer(template).encode_chat(user("hi"))
 
 
 @pytest.mark.parametrize("text", ["", "a\n\nb ", "é你\r\n🙂<|end|>x\ufffd"])
 def test_tokens_start_where_the_library_says(text):
     offsets = tiny.byte_tokenizer().encode(text).offsets
-    assert make_codec().token_starts(text) == [start for start, _ in offsets]
+    assert make_tokenizer().token_starts(text) == [start for start, _ in offsets]
 
 
 def test_a_normalised_line_leaves_the_starts_in_other_lines_exact():
@@ -90,7 +91,9 @@ def test_streams_end_at_the_first_stop_string_to_be_completed():
 
 
 def test_a_continuation_keeps_the_space_that_sentencepiece_would_drop():
-    tokenizer = Tokenizer(models.WordLevel({"▁one": 0, "▁two": 1, "?": 2}, unk_token="?"))
+    tokenizer = tokenizers.Tokenizer(
+        models.WordLevel({"▁one": 0, "▁two": 1, "?": 2}, unk_token="?")
+    )
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     stream = TextStream(tokenizer.decode, before=[0])
     assert [stream.push([token]) for token in (1, 0, 1)] == [" two", " one", " two"]

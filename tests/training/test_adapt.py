@@ -6,8 +6,6 @@ import torch
 
 from remask import Engine
 from remask.cli import main
-from remask.decoding.passes import causal_pass
-from remask.engine.batching import pack
 from remask.runtimes.network import Network
 from remask.training import objective
 from remask.training.adapt import adapt
@@ -16,7 +14,8 @@ from remask.training.rollout import roll_out
 from remask.training.trainer import Trainer
 from remask_export import Adapter, Checkpoint, ModelError
 from tests import tiny
-from tests.probe import cpu_runtime
+from tests.passes import batch_of, draft_pass
+from tests.probe import native_runtime
 
 
 def load_network(model):
@@ -28,13 +27,13 @@ def test_training_computes_what_serving_does(tiny_model, tiny_adapter, tiny_bund
     weights = Adapter.open(tiny_adapter).read(network.architecture)
     adapter = {name: torch.from_numpy(weight) for name, weight in weights.items()}
 
-    guess, target, _ = objective.predict(
+    draft, target, _ = objective.predict(
         network, adapter, Example(ids[:5], ids[5:]), blocks=[(9, 2), (19, 3)]
     )
 
-    runtime = cpu_runtime(tiny_bundle, 1)
-    served = runtime.run(pack(0, [causal_pass(0, ids[:20], [3])]))[1:]
-    np.testing.assert_allclose(guess[2:], served, atol=2e-4)
+    runtime = native_runtime(tiny_bundle, 1)
+    served = runtime.run(batch_of(draft_pass(0, ids[:20], [3])))[1:]
+    np.testing.assert_allclose(draft[2:], served, atol=2e-4)
     np.testing.assert_allclose(target[2:], tiny.oracle_logits(tiny_oracle, ids)[20:23], atol=2e-4)
 
 
@@ -53,7 +52,7 @@ def test_rollouts_of_uneven_prompts_are_the_models_own(tmp_path, body):
     assert answers == [ids[:end] for ids, end in zip(endless, ends, strict=True)]
 
 
-def test_training_improves_the_guesses_and_resumes_exactly(tiny_model):
+def test_training_improves_the_drafts_and_resumes_exactly(tiny_model):
     """The answers repeat a few tokens, since no adapter can foresee a random model's own."""
     network = load_network(tiny_model)
     prompts = [tiny.random_ids(2, seed) for seed in range(64)]
@@ -98,9 +97,11 @@ def test_a_run_that_is_stopped_goes_on_with_its_answers(tiny_model, tmp_path):
 def test_the_command_makes_an_adapter_that_serving_finds(tmp_path, capsys):
     model = tiny.write_checkpoint(tmp_path / "model", "Qwen3")
     prompts = tmp_path / "prompts.jsonl"
-    prompts.write_text("\n".join(json.dumps({"prompt": f"Question {n % 6}"}) for n in range(12)))
+    prompts.write_text(
+        "\n".join(json.dumps({"prompt": f"SamplingRequest {n % 6}"}) for n in range(12))
+    )
     with Engine.load(model) as engine:
-        before = engine.generate("Question", max_tokens=30)
+        before = engine.generate("SamplingRequest", max_tokens=30)
 
     flags = ["--prompts", str(prompts), "--minutes", "0.02", "--masks", "2"]
     assert main(["adapt", str(model), *flags]) == 0
@@ -110,4 +111,4 @@ def test_the_command_makes_an_adapter_that_serving_finds(tmp_path, capsys):
     assert "On 1 held-out answers" in report
     with Engine.load(model) as engine:
         assert engine.bundle.masks == 2
-        assert engine.generate("Question", max_tokens=30).token_ids == before.token_ids
+        assert engine.generate("SamplingRequest", max_tokens=30).token_ids == before.token_ids

@@ -8,8 +8,8 @@ import pytest
 
 from remask import Engine
 from remask.cli import main
-from remask.models import adapter_home, prepare
-from remask.text.codec import Codec
+from remask.loading.models import adapter_home, prepare_bundle
+from remask.text.tokenizer import Tokenizer
 from remask.training.corpus import Example
 from remask.training.dataset import read_dataset
 from remask.training.finetune import Schedule, finetune
@@ -78,7 +78,7 @@ def test_each_familys_objective_teaches_all_its_strategies(tmp_path, probed, fam
     validation = write_rows(tmp_path / "validation.jsonl", PAIRS)
     flags = [f"--validation={validation}", "--epochs=4", "--batch-size=4", "--learning-rate=0.01"]
     tuned = tune(ROOT / family.name, PAIRS * 100, tmp_path, "--rank=32", *flags)
-    engine, _ = probed(prepare(tuned))
+    engine, _ = probed(prepare_bundle(tuned))
     for strategy in family.decoding.strategies:
         for row in PAIRS:
             reply = engine.generate(messages=user(row["prompt"]), strategy=strategy, max_tokens=32)
@@ -97,7 +97,7 @@ def test_an_adapted_model_keeps_an_adapter_and_transformers_agrees(tmp_path, cap
     with Engine.load(shutil.move(tuned, tmp_path / "moved")) as engine:
         assert engine.bundle.masks == start.masks
         assert engine.bundle.recipe.adapter != start.digest()
-        prompt = engine.codec.encode_chat(user("one"))
+        prompt = engine.tokenizer.encode_chat(user("one"))
         reply = engine.generate(prompt)
     assert reply.text == "red sky at night"
     assert reply.token_ids == tiny.oracle_greedy(tiny.load_oracle(tmp_path / "moved"), prompt, 30)
@@ -139,9 +139,9 @@ def test_every_answer_of_a_chat_is_an_example_as_the_server_would_prompt_it(tmp_
     ]
     tools = [{"type": "function", "function": {"name": "f"}}]
     path = write_rows(tmp_path / "data.jsonl", [{"messages": chat, "tools": tools}])
-    ((called, said),) = read_dataset(path, Codec(engine.bundle.vocabulary()), 1000, raw=False)
-    assert '{"name": "f", "arguments": {}}' in engine.codec.decode(called.answer)
-    assert said.answer == [*engine.codec.encode("seven"), tiny.END]
+    ((called, said),) = read_dataset(path, Tokenizer(engine.bundle.vocabulary()), 1000, raw=False)
+    assert '{"name": "f", "arguments": {}}' in engine.tokenizer.decode(called.answer)
+    assert said.answer == [*engine.tokenizer.encode("seven"), tiny.END]
     served = engine.generate(messages=chat[:-1], tools=tools, max_tokens=1)
     assert served.prompt_tokens == len(said.prompt)
 

@@ -15,7 +15,7 @@ function label(ink, number) {
   if (lack > 0) ink.style.setProperty("--lack", lack);
 }
 
-/** An answer's text: a span for what each pass settled, and then the guesses and masks. */
+/** An answer's text: a span for what each pass accepted, and then the draft and the masks. */
 export class Canvas {
   element = element("span", "canvas");
   text = "";
@@ -25,7 +25,7 @@ export class Canvas {
   show(content, { passes, unsettled }) {
     const tailLength = unsettled.reduce((sum, [text]) => sum + text.length, 0);
     this.dropUnsettled();
-    this.#settle(content.slice(0, content.length - tailLength), passes);
+    this.#accept(content.slice(0, content.length - tailLength), passes);
     this.#tail = unsettled.map(([text, state]) =>
       element("span", state === "mask" ? "mask" : "guess", text),
     );
@@ -36,7 +36,7 @@ export class Canvas {
     for (const span of this.#tail.splice(0)) span.remove();
   }
 
-  #settle(text, pass) {
+  #accept(text, pass) {
     let kept = 0;
     while (kept < this.text.length && this.text[kept] === text[kept]) kept++;
     // A later pass may add to a character (an accent, a skin tone), which must stay in one span.
@@ -53,7 +53,7 @@ export class Canvas {
   #append(start, end, pass) {
     if (start >= end) return;
     const span = markWithPass(element("span", "settled"), pass);
-    span.title = `Settled at pass ${pass}`;
+    span.title = `Accepted at pass ${pass}`;
     // Line breaks and indents stay uncoloured, so that code keeps its shape.
     const startsLine = /(^|\n)[ \t]*$/.test(this.text.slice(0, start));
     const parts = this.text.slice(start, end).split(startsLine ? /(^\s+|\n\s*)/ : /(\n\s*)/);

@@ -1,10 +1,10 @@
 import { listModels } from "./api.js";
 
 const STRATEGIES = {
-  self_speculation: "Checks its guesses, and remasks from the first wrong one.",
+  self_speculation: "Verifies its draft, and remasks from the first wrong token.",
   autoregressive: "One token a pass, for comparison.",
   low_confidence: "Reveals the block's most confident masks, an equal share each step.",
-  threshold: "Keeps the guesses that reach the threshold, unchecked.",
+  threshold: "Keeps the tokens that reach the threshold, unverified.",
   threshold_dual_cache: "As threshold, but feeds the current block alone. Approximate.",
   entropy: "Reveals the masks of lowest entropy, anywhere in the answer.",
 };

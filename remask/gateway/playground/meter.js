@@ -3,7 +3,7 @@ import { element } from "./dom.js";
 
 const LEAST_SCALE = 4;
 
-/** The latest answer's figures, and a bar for the tokens that each pass settled. */
+/** The latest answer's figures, and a bar for the tokens that each pass accepted. */
 export class Meter {
   element = document.getElementById("meter").content.firstElementChild.cloneNode(true);
   #bars = this.element.querySelector(".bars");
@@ -50,7 +50,7 @@ export class Meter {
     }
     const bar = this.#bars.lastChild;
     const tokens = Number(bar.style.getPropertyValue("--tokens")) + more;
-    bar.title = `Pass ${pass} settled ${tokens} ${tokens === 1 ? "token" : "tokens"}`;
+    bar.title = `Pass ${pass} accepted ${tokens} ${tokens === 1 ? "token" : "tokens"}`;
     bar.style.setProperty("--tokens", tokens);
     this.#most = Math.max(this.#most, tokens);
     this.#bars.style.setProperty("--most", this.#most);

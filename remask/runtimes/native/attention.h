@@ -1,4 +1,4 @@
-// Attention over the cache, a tile of queries at a time, so that memory is linear in the context.
+// Paged attention, a tile of queries at a time, so that its memory is linear in the context.
 #pragma once
 #include <math.h>
 
@@ -8,8 +8,7 @@ typedef struct {
     const Model *model;
     const Layer *layer;
     const Batch *batch;
-    const int *row_of;       // for each token
-    const int *first_tasks;  // for each row, and then the number of all
+    const int *first_tasks;  // for each sequence, and then the number of all
     float *qkv, *mixed, *scratch;
     int64_t scratch_step;  // for each thread
 } Attention;
@@ -35,24 +34,22 @@ static void rotate(float *restrict head, const float *cosines, const float *sine
 
 INLINE int padded_size(const Model *m) { return parts(m->head_size, PANEL) * PANEL; }
 
-INLINE int64_t cache_of(const Attention *job, int row, int kv_head) {
-    const Model *m = job->model;
-    int64_t head = (int64_t)(job->batch->first_row + row) * m->kv_heads + kv_head;
-    return head * m->capacity * padded_size(m);
+// Where a KV head's keys in a page are, counted from `keys`, and likewise its values.
+INLINE int64_t offset_in_cache(const Model *m, int64_t page, int kv_head) {
+    return page * m->page_floats + kv_head * PAGE_SIZE * padded_size(m);
 }
 
-// Rotate the queries and keys of a tile of tokens, and write their keys and values.
-static void remember(const void *argument, int task, int thread) {
+// Rotate the queries and keys of a tile of tokens, and write their keys and values to the cache.
+static void write_cache(const void *argument, int task, int thread) {
     const Attention *job = argument;
     const Model *m = job->model;
     const Batch *batch = job->batch;
     int size = m->head_size, half = size / 2, padded = padded_size(m);
-    for (int token = task * TILE; token < least((task + 1) * TILE, batch->firsts[batch->rows]);
-         token++) {
+    int end = least((task + 1) * TILE, batch->starts[batch->sequences]);
+    for (int token = task * TILE; token < end; token++) {
         float *head = job->qkv + (int64_t)token * job->layer->qkv.weights.outputs;
-        int row = job->row_of[token];
-        int64_t turn = batch->positions[token] * half;
-        int64_t slot = batch->write_index[row] + token - batch->firsts[row];
+        int64_t turn = batch->positions[token] * half, page = batch->slots[token] / PAGE_SIZE;
+        int slot = batch->slots[token] % PAGE_SIZE;
         for (int n = 0; n < m->heads; n++, head += size) {
             if (job->layer->q_norm) normalise(head, job->layer->q_norm, size, m->eps, head);
             rotate(head, m->q_cos + turn, m->q_sin + turn, half);
@@ -60,17 +57,18 @@ static void remember(const void *argument, int task, int thread) {
         for (int n = 0; n < m->kv_heads; n++, head += size) {
             if (job->layer->k_norm) normalise(head, job->layer->k_norm, size, m->eps, head);
             rotate(head, m->k_cos + turn, m->k_sin + turn, half);
-            float *key = job->layer->keys + cache_of(job, row, n) + slot / PANEL * PANEL * padded;
+            int64_t offset = offset_in_cache(m, page, n);
+            float *key = job->layer->keys + offset + slot / PANEL * PANEL * padded;
             for (int at = 0; at < size; at++) key[at * PANEL + slot % PANEL] = head[at];
-            float *value = job->layer->values + cache_of(job, row, n) + slot * padded;
+            float *value = job->layer->values + offset + slot * padded;
             memcpy(value, head + m->kv_heads * size, size * sizeof(float));
         }
     }
 }
 
-// Turn scores into weights, and return their total. Lanes go by slot, so hidden slots change
-// nothing.
-static float soften(float *scores, int count) {
+// The numerators of a softmax, in place, and their total. A slot always has the same lane, so
+// slots that are masked out don't change the order of the sum.
+static float exponentiate(float *scores, int count) {
     floats most = splat(-INFINITY), totals = {0};
     for (int at = 0; at < count; at += LANES)
         most = choose(load(scores + at) > most, load(scores + at), most);
@@ -85,60 +83,94 @@ static float soften(float *scores, int count) {
     return total;
 }
 
-// A tile is some of a row's queries that share a KV head: those of one token, then the next's.
+// The slots that a token attends to. None is outside [from, end).
+typedef struct {
+    int from, until, end, last;  // bit i stands for the slot `last` - i
+    uint64_t bits;
+} Visible;
+
+static Visible visible_to(const Attention *job, int64_t token) {
+    const Batch *batch = job->batch;
+    int64_t window = job->layer->window, position = batch->positions[token];
+    Visible v = {.until = batch->visible_until[token], .bits = batch->visible_bits[token]};
+    v.from = window && position >= window ? position + 1 - window : 0;
+    v.last = batch->lengths[batch->sequence[token]] - 1;
+    v.end = v.bits ? greatest(v.until, v.last + 1 - __builtin_ctzll(v.bits)) : v.until;
+    return v;
+}
+
+// `scores` are those of the slots [begin, end).
+static void mask_scores(float *scores, int begin, int end, Visible v) {
+    for (int slot = begin; slot < least(v.from, end); slot++) scores[slot - begin] = -INFINITY;
+    for (int slot = greatest(v.until, begin); slot < end; slot++) {
+        unsigned bit = v.last - slot;
+        if (bit >= 64 || !(v.bits >> bit & 1)) scores[slot - begin] = -INFINITY;
+    }
+}
+
+// A tile is some of a sequence's queries that share a KV head: one token's, then the next's.
 static void attend(const void *argument, int task, int thread) {
     const Attention *job = argument;
     const Model *m = job->model;
     const Batch *batch = job->batch;
-    int row = 0;
-    while (task >= job->first_tasks[row + 1]) row++;
-    task -= job->first_tasks[row];
+    int sequence = 0;
+    while (task >= job->first_tasks[sequence + 1]) sequence++;
+    task -= job->first_tasks[sequence];
     int size = m->head_size, padded = padded_size(m), group = m->heads / m->kv_heads;
-    int tokens = batch->firsts[row + 1] - batch->firsts[row], start = batch->write_index[row];
+    int tokens = batch->starts[sequence + 1] - batch->starts[sequence];
     int tiles = parts(tokens * group, TILE), kv_head = task / tiles, first = task % tiles * TILE;
-    int count = least(TILE, tokens * group - first), seen = 0;
+    int count = least(TILE, tokens * group - first), begin = INT32_MAX, end = 0;
 
     float *queries = job->scratch + thread * job->scratch_step, *scores = queries + TILE * size;
     float *mixed[TILE], totals[TILE], scale = 1 / sqrtf(size);
-    const uint8_t *sees[TILE];
+    Visible visible[TILE];
     for (int r = 0; r < count; r++) {
-        int new = (first + r) / group, head = kv_head *group + (first + r) % group;
-        int64_t token = batch->firsts[row] + new;
+        int head = kv_head * group + (first + r) % group;
+        int64_t token = batch->starts[sequence] + (first + r) / group;
         const float *query = job->qkv + token * job->layer->qkv.weights.outputs + head * size;
         for (int at = 0; at < size; at++) queries[r * size + at] = query[at] * scale;
         mixed[r] = job->mixed + (token * m->heads + head) * size;
-        sees[r] = batch->pattern + ((int64_t)row * batch->width + new) * batch->width;
-        for (int at = tokens; at > seen; at--) seen = sees[r][at - 1] ? at : seen;
+        visible[r] = visible_to(job, token);
+        begin = least(begin, visible[r].from), end = greatest(end, visible[r].end);
     }
-    int slots = start + seen, step = parts(slots, PANEL) * PANEL;
-    const float *keys = job->layer->keys + cache_of(job, row, kv_head);
-    const float *values = job->layer->values + cache_of(job, row, kv_head);
-    for (int64_t slot = 0; slot < slots; slot += PANEL) {
+    begin = least(begin, end) / PAGE_SIZE * PAGE_SIZE;
+    int step = parts(end - begin, PANEL) * PANEL, last_page = (end - 1) / PAGE_SIZE;
+    const int64_t *table = batch->block_tables + (int64_t)sequence * batch->table_width;
+    const float *keys = job->layer->keys + offset_in_cache(m, 0, kv_head);
+    const float *values = job->layer->values + offset_in_cache(m, 0, kv_head);
+
+    // Pages lie anywhere in the pool, so each is fetched while the one before it is used.
+    for (int slot = begin; slot < end; slot += PANEL) {
+        int page = slot / PAGE_SIZE, within = slot % PAGE_SIZE * padded;
+        const char *panel = (const char *)(keys + table[page] * m->page_floats + within);
+        const float *next = page < last_page ? keys + table[page + 1] * m->page_floats
+                                             : values + table[begin / PAGE_SIZE] * m->page_floats;
+        Operands o = {queries, size, panel, 4 * PANEL, size, (const char *)(next + within), 4 * PANEL};
         Sums sums;
         memset(sums, 0, count * sizeof sums[0]);
-        const char *panel = (const char *)(keys + slot * padded);
-        const char *ahead = (const char *)(values + slot * padded);
-        accumulate(FP32, count, (Operands){queries, size, panel, 4 * PANEL, size, ahead, 4 * PANEL},
-                   sums);
-        for (int r = 0; r < count; r++) memcpy(scores + r * step + slot, sums[r], sizeof sums[r]);
+        accumulate(FP32, count, o, sums);
+        for (int r = 0; r < count; r++)
+            memcpy(scores + r * step + slot - begin, sums[r], sizeof sums[r]);
     }
     for (int r = 0; r < count; r++) {
-        float *own = scores + (int64_t)r * step;
-        for (int at = start; at < step; at++)
-            own[at] = at < slots && sees[r][at - start] ? own[at] : -INFINITY;
-        totals[r] = soften(own, step);
+        mask_scores(scores + r * step, begin, begin + step, visible[r]);
+        totals[r] = exponentiate(scores + r * step, step);
+    }
+    Sums sums[padded / PANEL];
+    memset(sums, 0, sizeof sums);
+    for (int slot = begin; slot < end; slot += PAGE_SIZE) {
+        const float *page = values + table[slot / PAGE_SIZE] * m->page_floats;
+        const float *next = values + table[least(slot / PAGE_SIZE + 1, last_page)] * m->page_floats;
+        for (int at = 0; at < size; at += PANEL) {
+            Operands o = {scores + slot - begin, step, (const char *)(page + at), 4 * padded,
+                          least(PAGE_SIZE, end - slot), (const char *)(next + at * PAGE_SIZE), 4 * PANEL};
+            accumulate(FP32, count, o, sums[at / PANEL]);
+        }
     }
     for (int at = 0; at < size; at += PANEL) {
-        Sums sums;
-        memset(sums, 0, count * sizeof sums[0]);
-        const char *panel = (const char *)(values + at);
-        accumulate(
-            FP32, count,
-            (Operands){scores, step, panel, 4 * padded, slots, panel + 64 * padded, 4 * padded},
-            sums);
         for (int r = 0; r < count; r++) {
-            store(mixed[r] + at, sums[r][0] / totals[r], size - at);
-            store(mixed[r] + at + LANES, sums[r][1] / totals[r], size - at - LANES);
+            store(mixed[r] + at, sums[at / PANEL][r][0] / totals[r], size - at);
+            store(mixed[r] + at + LANES, sums[at / PANEL][r][1] / totals[r], size - at - LANES);
         }
     }
 }

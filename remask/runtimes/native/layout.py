@@ -22,6 +22,7 @@ class Layer(Structure):
     _fields_ = (
         *_of(Projection, "qkv out gate_up down"),
         *_of(c_void_p, "q_norm k_norm keys values"),
+        ("window", c_int64),
     )
 
 
@@ -31,13 +32,17 @@ class Model(Structure):
         ("embedding", Matrix),
         ("head", Projection),
         *_of(c_void_p, "mask_embedding q_cos q_sin k_cos k_sin"),
-        *_of(c_int32, "layer_count hidden heads kv_heads head_size mlp rank capacity"),
+        ("page_floats", c_int64),
+        *_of(c_int32, "layer_count hidden heads kv_heads head_size mlp rank"),
         ("eps", c_float),
     )
 
 
 class Batch(Structure):
     _fields_ = (
-        *_of(c_void_p, "ids positions read firsts write_index pattern is_mask gate logits"),
-        *_of(c_int32, "first_row rows width reads"),
+        *_of(
+            c_void_p, "input_ids positions slots sequence visible_until visible_bits is_mask gate"
+        ),
+        *_of(c_void_p, "starts lengths block_tables logit_indices logits"),
+        *_of(c_int32, "sequences table_width logit_rows"),
     )

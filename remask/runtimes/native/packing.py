@@ -15,7 +15,7 @@ _SLAB = 64 << 20
 
 
 class Packed:
-    """Owns all the memory that `model` points to, but for the cache."""
+    """Owns all the memory that `model` points to, except the KV cache."""
 
     def __init__(self, bundle: Bundle, lanes: int, cache: np.ndarray) -> None:
         a = self._architecture = bundle.architecture
@@ -46,11 +46,11 @@ class Packed:
             self._vectors.get("adapter.mask_embedding"),
             *(self._vectors.get(f"rope.q{n}", rope[n]) for n in (0, 1)),
             *rope,
+            cache[0].size,
             *(a.layers, a.hidden, a.heads, a.kv_heads, a.head_dim, a.mlp),
             max(
                 [m.outputs for name, m in self._matrices.items() if name.endswith(".a")], default=0
             ),
-            cache.shape[3],
             a.eps,
         )
 
@@ -68,7 +68,8 @@ class Packed:
             *(projection("qkv", "attention_norm"), projection("out")),
             *(projection("gate_up", "mlp_norm"), projection("down")),
             *(vector("q_norm.weight"), vector("k_norm.weight")),
-            *(cache[2 * index + n].ctypes.data for n in (0, 1)),
+            *(cache[0, 2 * index + n].ctypes.data for n in (0, 1)),
+            self._architecture.window_of(index),
         )
 
     def _weights(self, module: str) -> layout.Matrix:
@@ -83,7 +84,7 @@ class Packed:
     def _pack_exactly(self, matrix: np.ndarray) -> layout.Matrix:
         """In 16 bits if that loses nothing, as for any checkpoint that is stored in bf16."""
         lanes, (outputs, inputs) = self._lanes, matrix.shape
-        is_short = not np.bitwise_or.reduce(matrix.view(np.uint32), None) & 0xFFFF
+        is_short = is_exact_in_bf16(matrix)
         panels = _in_groups(matrix.view(np.uint32), 2 * lanes).transpose(0, 2, 1)
         packed = self._allocate((len(panels), inputs, lanes * (2 - is_short)), np.uint32)
         for start in range(0, len(panels), _PANELS_AT_ONCE):
@@ -117,8 +118,12 @@ class Packed:
         return taken.view(dtype).reshape(shape)
 
 
+def is_exact_in_bf16(values: np.ndarray) -> bool:
+    return not np.bitwise_or.reduce(values.view(np.uint32), None) & 0xFFFF
+
+
 def zeroed(size: int) -> np.ndarray:
-    """Aligned bytes, in huge pages where there are any: a pass reads them all."""
+    """Aligned bytes that take no memory until they are written, in huge pages if possible."""
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)

@@ -1,4 +1,4 @@
-// One forward pass on a CPU: what the ONNX graph does, without its copies or its padding.
+// One forward pass over a ragged batch, on a CPU. It computes what the ONNX graph does.
 #include "attention.h"
 #include "pool.h"
 
@@ -107,18 +107,18 @@ static void project(Pool *pool, Product job, const Projection *p, const Projecti
     run_all(pool, multiply, &job, panels(&p->weights));
 }
 
-// Returns 0, or 1 if there was not the memory.
+// Returns 0, or 1 if it ran out of memory.
 int run_pass(Pool *pool, const Model *m, const Batch *batch) {
-    int64_t tokens = batch->firsts[batch->rows], hidden = m->hidden, attended = 0;
-    int first_tasks[batch->rows + 1], group = m->heads / m->kv_heads;
+    int64_t tokens = batch->starts[batch->sequences], hidden = m->hidden, longest = 0;
+    int first_tasks[batch->sequences + 1], group = m->heads / m->kv_heads;
     first_tasks[0] = 0;
-    for (int row = 0; row < batch->rows; row++) {
-        int count = batch->firsts[row + 1] - batch->firsts[row];
-        first_tasks[row + 1] = first_tasks[row] + m->kv_heads * parts(count * group, TILE);
-        if (batch->write_index[row] + count > attended) attended = batch->write_index[row] + count;
+    for (int n = 0; n < batch->sequences; n++) {
+        int count = batch->starts[n + 1] - batch->starts[n];
+        first_tasks[n + 1] = first_tasks[n] + m->kv_heads * parts(count * group, TILE);
+        longest = greatest(longest, batch->lengths[n]);
     }
-    int64_t scratch = TILE * (m->head_size + attended + PANEL) + 32;
-    int64_t most = tokens > batch->reads ? tokens : batch->reads;
+    int64_t scratch = TILE * (m->head_size + longest + PANEL) + 32;
+    int64_t most = greatest(tokens, batch->logit_rows);
     int64_t sizes[] = {
         tokens * hidden,
         most * hidden,
@@ -126,33 +126,27 @@ int run_pass(Pool *pool, const Model *m, const Batch *batch) {
         tokens * m->heads * m->head_size,
         tokens * m->mlp,
         tokens * m->rank,
-        tokens,
         pool->threads * scratch,
     };
-    enum { X, NORMED, QKV, MIXED, INNER, LOW, ROW_OF, SCRATCH, BUFFERS };
+    enum { X, NORMED, QKV, MIXED, INNER, LOW, SCRATCH, BUFFERS };
     int64_t starts[BUFFERS + 1] = {0};
     for (int n = 0; n < BUFFERS; n++) starts[n + 1] = starts[n] + (sizes[n] + 15) / 16 * 16;
     float *memory = aligned_alloc(64, starts[BUFFERS] * sizeof(float));
     if (!memory) return 1;
     float *x = memory + starts[X], *normed = memory + starts[NORMED],
           *inner = memory + starts[INNER];
-    int *row_of = (int *)(memory + starts[ROW_OF]);
 
     announce(pool, 1, 0);
-    for (int row = 0; row < batch->rows; row++) {
-        for (int token = batch->firsts[row]; token < batch->firsts[row + 1]; token++) {
-            row_of[token] = row;
-            if (m->mask_embedding && batch->is_mask[token])
-                memcpy(x + token * hidden, m->mask_embedding, hidden * sizeof(float));
-            else unpack(&m->embedding, batch->ids[token], x + token * hidden);
-        }
+    for (int token = 0; token < tokens; token++) {
+        if (m->mask_embedding && batch->is_mask[token])
+            memcpy(x + token * hidden, m->mask_embedding, hidden * sizeof(float));
+        else unpack(&m->embedding, batch->input_ids[token], x + token * hidden);
     }
     const uint8_t *gate = memchr(batch->gate, 1, tokens) ? batch->gate : NULL;
     Product product = {m, pool, gate, normed, memory + starts[LOW], tokens};
     Attention attention = {m,
                            NULL,
                            batch,
-                           row_of,
                            first_tasks,
                            memory + starts[QKV],
                            memory + starts[MIXED],
@@ -162,16 +156,16 @@ int run_pass(Pool *pool, const Model *m, const Batch *batch) {
         const Projection *next = layer + 1 < m->layers + m->layer_count ? &layer[1].qkv : &m->head;
         attention.layer = layer;
         project(pool, product, &layer->qkv, &layer->out, x, attention.qkv, WRITE);
-        run_all(pool, remember, &attention, parts(tokens, TILE));
-        run_all(pool, attend, &attention, first_tasks[batch->rows]);
+        run_all(pool, write_cache, &attention, parts(tokens, TILE));
+        run_all(pool, attend, &attention, first_tasks[batch->sequences]);
         project(pool, product, &layer->out, &layer->gate_up, attention.mixed, x, ADD);
         project(pool, product, &layer->gate_up, &layer->down, x, inner, SWIGLU);
         project(pool, product, &layer->down, next, inner, x, ADD);
     }
-    for (int n = 0; n < batch->reads; n++)
-        memcpy(normed + n * hidden, x + batch->read[n] * hidden, hidden * sizeof(float));
-    product.gate = NULL, product.tokens = batch->reads;
-    if (batch->reads) project(pool, product, &m->head, &m->head, normed, batch->logits, WRITE);
+    for (int n = 0; n < batch->logit_rows; n++)
+        memcpy(normed + n * hidden, x + batch->logit_indices[n] * hidden, hidden * sizeof(float));
+    product.gate = NULL, product.tokens = batch->logit_rows;
+    if (batch->logit_rows) project(pool, product, &m->head, &m->head, normed, batch->logits, WRITE);
     announce(pool, 0, 0);
     free(memory);
     return 0;

@@ -23,6 +23,7 @@ typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 INLINE int least(int a, int b) { return a < b ? a : b; }
+INLINE int greatest(int a, int b) { return a > b ? a : b; }
 INLINE int parts(int count, int size) { return (count + size - 1) / size; }
 INLINE floats load(const float *from) { return *(const floats *)from; }
 INLINE floats splat(float x) { return x - (floats){0}; }

@@ -1,0 +1,5 @@
+from remask_export import ModelError
+
+
+class BuildError(ModelError):
+    """An engine could not be built, or was rejected."""

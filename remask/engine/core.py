@@ -1,0 +1,198 @@
+"""The loop that owns the model: schedule a batch, run it, and give the results to the decoders."""
+
+import atexit
+import json
+import logging
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from remask.decoding.strategies import Strategies
+from remask.engine.kv_cache import KVCache
+from remask.engine.latency import LatencyModel, Workload
+from remask.engine.limits import Limits
+from remask.engine.mailbox import Mailbox
+from remask.engine.reporter import Reporter
+from remask.engine.scheduler import Scheduler
+from remask.engine.sequence import Sequence
+from remask.engine.token_budget import ScheduledPass, workload_of
+from remask.forward import ForwardBatch
+from remask.runtimes.base import Runtime
+from remask.sampling import SamplingResult
+from remask.tasks import Model, prepare
+from remask.text.tokenizer import Tokenizer
+from remask_client import InternalError, Request, Unavailable, Update
+from remask_export import Bundle
+from remask_export.graph import PAGE_SIZE
+
+log = logging.getLogger(__name__)
+
+
+class EngineCore:
+    """Its methods are for any thread. The loop has a thread of its own, and waits on no client."""
+
+    def __init__(
+        self, bundle: Bundle, limits: Limits, runtime: Runtime, costs: LatencyModel
+    ) -> None:
+        self.bundle, self.limits = bundle, limits
+        self.tokenizer = Tokenizer(bundle.vocabulary(), bundle.architecture.vocab)
+        self._runtime, self._latency, self._strategies = runtime, costs, Strategies(bundle)
+        advice = limits.context_advice(bundle)
+        self._model = Model(bundle, self.tokenizer, limits.max_context, advice)
+        self._slowest_step = self._predict_slowest_step()
+        self._cache = KVCache(runtime, runtime.limits.pages, limits.most_cached_pages(bundle))
+        self._scheduler = Scheduler(self._cache, costs, runtime.limits, limits.max_wait)
+        self._reporter = Reporter()
+        self._arrivals = threading.Condition()
+        self._probes: list[Mailbox] = []
+        self._is_closed = False
+        self._thread = threading.Thread(target=self._loop, name="remask-loop", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)  # the interpreter must not end in the middle of a pass
+
+    def submit(
+        self, request: Request, on_post: Callable[[], None] | None = None, streamed: bool = True
+    ) -> Sequence:
+        """Queue a request without waiting. `on_post` is called whenever its mailbox gets mail."""
+        prepared, bytes_of = prepare(request, self._model), self.tokenizer.bytes_of
+        mailbox = Mailbox(on_post)
+        sequence = Sequence(request, prepared, self._strategies, bytes_of, mailbox, streamed)
+        sequence.advance(None)
+        if sequence.ended or sequence.state.finish_reason:  # the model has nothing to write
+            sequence.report()
+            sequence.close()
+            return sequence
+        with self._arrivals:
+            self._check_open()
+            self._scheduler.add(sequence)
+            self._arrivals.notify()
+        return sequence
+
+    def probe(self, on_post: Callable[[], None] | None = None) -> Mailbox:
+        """The loop itself posts the description, between two steps, however full its queue."""
+        with self._arrivals:
+            self._check_open()
+            self._probes.append(mailbox := Mailbox(on_post))
+            self._arrivals.notify()
+        return mailbox
+
+    def describe(self) -> dict[str, Any]:
+        """The model and its limits."""
+        recipe, decoding = self.bundle.recipe, self.bundle.decoding
+        source = Path(recipe.origin.model)
+        return {
+            "model": source.name if source.is_absolute() else recipe.origin.model,
+            "revision": recipe.origin.revision,
+            "family": self.bundle.family,
+            "runtime": self._runtime.name,
+            "precision": recipe.precision,
+            "strategies": list(decoding.strategies),
+            "max_context": self.limits.max_context,
+            "max_output": self._model.longest_answer,
+            "max_batch": self.limits.max_batch,
+            "kv_cache_tokens": self._cache.num_pages * PAGE_SIZE,
+            "slowest_step": round(self._slowest_step, 3),
+        }
+
+    def load_now(self) -> dict[str, int]:
+        """How many requests are `waiting`, and how many `running`."""
+        return self._scheduler.load()
+
+    def stats(self) -> dict[str, int]:
+        """`load_now`, the KV cache's pages by their state, and totals since the start."""
+        cache, scheduler = self._cache, self._scheduler
+        return self.load_now() | {
+            "kv_cache_pages": cache.num_pages,
+            "kv_cache_pages_used": cache.num_pages - cache.num_available,
+            "kv_cache_pages_cached": cache.num_cached,
+            "prefix_cache_queries": scheduler.prefix_queries,
+            "prefix_cache_hits": scheduler.prefix_hits,
+            "preemptions": scheduler.preemptions,
+            "steps": scheduler.steps,
+        }
+
+    def close(self) -> None:
+        """Stop after the current step. Unfinished requests fail with `Unavailable`."""
+        atexit.unregister(self.close)
+        with self._arrivals:
+            self._is_closed = True
+            self._arrivals.notify()
+        self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _loop(self) -> None:
+        try:
+            while self._wait_for_work():
+                try:
+                    self._step()
+                except Exception as error:  # a fault of the scheduler's, and no one request's
+                    log.exception("A step failed")
+                    for sequence in self._scheduler.running or self._scheduler.sequences():
+                        sequence.fail(InternalError(f"the step failed with {type(error).__name__}"))
+        finally:
+            with self._arrivals:
+                self._is_closed = True
+            for sequence in self._scheduler.sequences():
+                sequence.fail(Unavailable("the engine was closed before the answer ended"))
+            for mailbox in self._probes:
+                mailbox.post(Unavailable("the engine is closed"))
+
+    def _step(self) -> None:
+        if batch := self._scheduler.schedule(began := time.monotonic()):
+            work = workload_of(batch)
+            self._reporter.before_pass(batch, began, self._latency.predict(work))
+            results = self._run(batch, work)
+            self._scheduler.update(batch, results, time.monotonic())
+            self._reporter.after_pass(batch)
+        else:
+            self._reporter.flush()
+
+    def _run(self, batch: list[ScheduledPass], work: Workload) -> list[SamplingResult | Exception]:
+        """If a batch fails, each of its passes runs alone, so that the fault stays with its own."""
+        runtime, passes = self._runtime, [each.forward_pass for each in batch]
+        try:
+            if not runtime.is_asynchronous:
+                self._reporter.flush_if_due()
+            began = time.perf_counter()
+            logits = runtime.run(ForwardBatch.of(passes, [s.table.pages for s, _, _ in batch]))
+            self._reporter.flush_if_due()  # while a GPU is busy
+            results = runtime.sample(logits, [each.sampling for each in passes])
+        except Exception as error:
+            if len(batch) == 1:
+                return [error]
+            return [self._run([each], workload_of([each]))[0] for each in batch]
+        self._latency.observe(work, time.perf_counter() - began)
+        return [*results]
+
+    def _wait_for_work(self) -> bool:
+        """Answer the probes meanwhile. False once the engine is closed."""
+        while not self._is_closed:
+            if self._probes:
+                description = Update(json.dumps(self.describe()), finish_reason="stop")
+                while self._probes:
+                    self._probes.pop(0).post(description)
+            if self._scheduler.has_work:
+                return True
+            self._reporter.flush()
+            with self._arrivals:
+                self._arrivals.wait_for(
+                    lambda: self._is_closed or self._probes or self._scheduler.has_work
+                )
+        return False
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise Unavailable("the engine is closed")
+
+    def _predict_slowest_step(self) -> float:
+        limits = self._runtime.limits
+        widest = limits.widest_pass if self._model.has_full_attention else limits.token_budget
+        context = min(limits.pages * PAGE_SIZE, limits.sequences * limits.slots)
+        return self._latency.predict(Workload(widest, context, widest * limits.slots))

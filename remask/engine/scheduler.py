@@ -1,0 +1,250 @@
+"""Decides what each step runs: admission, preemption, chunked prefill and the token budget."""
+
+import math
+import threading
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+
+from remask.engine.kv_cache import KVCache
+from remask.engine.latency import LatencyModel
+from remask.engine.sequence import Sequence
+from remask.engine.token_budget import ScheduledPass, TokenBudget
+from remask.engine.wait_estimate import WaitEstimate
+from remask.engine.waiting import User, WaitingQueue, expected_tokens
+from remask.forward import BlockGrid, ForwardPass
+from remask.runtimes.base import RuntimeLimits
+from remask.sampling import SamplingResult
+from remask_client import InternalError, Overloaded
+from remask_export.graph import PAGE_SIZE
+
+MOST_WAITING = 4096  # for one user, and twice that for all
+_START_GRACE_SECONDS = 1.0  # for its first chunk, once a sequence is admitted
+_WORTH_SHARING = 8  # tokens: for fewer, a sequence doesn't wait on another's prefill
+
+
+class Scheduler:
+    """`add`, `sequences` and `load` are for any thread. The rest is the loop's."""
+
+    def __init__(
+        self, cache: KVCache, latency: LatencyModel, limits: RuntimeLimits, max_wait: float
+    ) -> None:
+        self._cache, self._latency, self._limits, self._max_wait = cache, latency, limits, max_wait
+        self._lock = threading.Lock()  # for the queue, and for who is running
+        self._waiting, self._wait_estimate = WaitingQueue(), WaitEstimate()
+        self._shares = Counter[User]()  # running sequences
+        self.running: list[Sequence] = []
+        self.steps = self.preemptions = self.prefix_queries = self.prefix_hits = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.running or self._waiting)
+
+    def sequences(self) -> list[Sequence]:
+        with self._lock:
+            return [*self.running, *self._waiting]
+
+    def load(self) -> dict[str, int]:
+        with self._lock:
+            groups = {"waiting": self._waiting, "running": self.running}
+            return {name: sum(not s.ended for s in group) for name, group in groups.items()}
+
+    def add(self, sequence: Sequence) -> None:
+        with self._lock:
+            counts = self._waiting.counts
+            if counts[sequence.request.user] >= MOST_WAITING or counts.total() >= 2 * MOST_WAITING:
+                raise Overloaded(f"the queue is full, with {counts.total()} requests: try later")
+            if (wait := self._estimate_wait(sequence)) > self._max_wait:
+                raise Overloaded(f"the queue is full, with about {wait:.1f} s of work: try later")
+            sequence.start_by = sequence.arrived + self._max_wait
+            self._waiting.add(sequence)
+
+    def schedule(self, now: float) -> list[ScheduledPass]:
+        """The passes of the next batch, each with pages for all of its positions."""
+        self.steps += 1
+        for sequence in self.sequences():  # not under the lock, since it calls the reader back
+            sequence.end_if_unwanted(now)
+        with self._lock:
+            self._remove_ended(now)
+            self._grow_running(now)
+            admitted = self._admit(now) if self._waiting else 0
+            overdue = [each for each in self._waiting if now > each.start_by]
+            self._wait_estimate.observe(now, admitted, bool(self._waiting))
+        budget = TokenBudget(self._limits.token_budget, self._cache, self._latency, self.steps)
+        batch = budget.fill(self.running, self._shares)
+        for sequence, _, _ in batch:
+            sequence.last_step, sequence.start_by = self.steps, math.inf
+        for sequence in overdue + [each for each in self.running if now > each.start_by]:
+            waited = f"the request waited over {self._max_wait:g} s"
+            sequence.fail(Overloaded(f"the queue is full, and {waited}: try later"))
+        return batch
+
+    def update(
+        self, batch: list[ScheduledPass], results: Iterable[SamplingResult | Exception], now: float
+    ) -> None:
+        """Decoders accept or remask, and sequences that have ended give back their pages."""
+        for (sequence, forward_pass, is_prefill), result in zip(batch, results, strict=True):
+            if isinstance(result, Exception) or not result.is_finite:
+                self._retire(sequence, now, is_suspect=True)
+                nan = InternalError("the model gave NaN or infinite logits")
+                sequence.fail_in("the pass", result if isinstance(result, Exception) else nan)
+                continue
+            if not is_prefill:
+                sequence.advance(result)
+            self._commit(sequence, forward_pass)
+            sequence.is_prefilled = not is_prefill
+            if sequence.ended or sequence.state.finish_reason:
+                self._retire(sequence, now)
+                sequence.report()
+
+    def _commit(self, sequence: Sequence, ran: ForwardPass) -> None:
+        """Keep the new keys and values that belong to accepted tokens. The rest is overwritten."""
+        table = sequence.table
+        if table.grid is None:
+            table.computed = ran.end
+            return
+        kept = sequence.tokens[ran.context : ran.context + ran.committable]
+        while kept and kept != ran.ids[: len(kept)]:
+            kept.pop()
+        table.computed = ran.context + len(kept)
+        if not sequence.is_prefilled or table.computed // PAGE_SIZE > table.full_pages:
+            self._cache.share(table, sequence.tokens, partial=not sequence.is_prefilled)
+
+    # Admission and preemption. These run under the lock.
+
+    def _estimate_wait(self, new: Sequence) -> float:
+        running = [each for each in self.running if each.is_wanted]
+        ahead, tokens = self._waiting.ahead_of(new, self._shares)
+        places = self._limits.sequences
+        beyond = len(running) + ahead - places  # of those ahead, the ones that get no place now
+        if beyond >= 0:
+            beyond -= sum(not each.is_wanted for each in self._waiting)
+        if beyond < 0 or self._victim_for(new, self._waiting.counts[new.request.user]):
+            return 0
+        step = self._latency.seconds(places)
+        queued = tokens * min(beyond / max(ahead, 1), 1)
+        placed = sum(map(expected_tokens, running)) + tokens - queued
+        return step + self._wait_estimate.seconds_for(queued, placed, step / places)
+
+    def _remove_ended(self, now: float) -> None:
+        for sequence in [*self.running, *self._waiting]:
+            if sequence.ended:
+                if sequence in self.running:
+                    self._stop_running(sequence, now)
+                else:
+                    self._waiting.remove(sequence)
+                sequence.close()
+
+    def _grow_running(self, now: float) -> None:
+        """Give each running sequence the pages for its next pass, preempting others if need be."""
+        for sequence in self.running.copy():
+            table, end = sequence.table, sequence.next_pass.end
+            while table.pages and not self._cache.reserve(table, end):
+                self._preempt(max(self.running, key=self._expendability), now)
+
+    def _admit(self, now: float) -> int:
+        """Admit in the queue's order, up to the first that can't fit. Returns their tokens."""
+        admitted, preempted = list[Sequence](), list[Sequence]()
+        places = self._limits.sequences
+        for sequence in self._waiting.in_order(self._shares.copy()):
+            while len(self.running) >= places or not (
+                self._is_waiting_for_prefill(sequence, now) or self._try_to_start(sequence, now)
+            ):
+                if not (victim := self._victim_for(sequence)):
+                    break
+                self._stop_running(victim, now)
+                preempted.append(victim)
+            if sequence.table.pages:
+                admitted.append(sequence)
+            elif sequence.waits_for and len(self.running) < places:
+                places -= 1  # its place is kept
+            else:
+                break
+        for sequence in admitted:
+            self._waiting.remove(sequence)
+            self._waiting.note_served(sequence.request.user, now)
+        for sequence in preempted:
+            self._waiting.add(sequence)
+        self.preemptions += len(preempted)
+        return sum(map(expected_tokens, admitted))
+
+    def _is_waiting_for_prefill(self, sequence: Sequence, now: float) -> bool:
+        """Whether a running sequence is about to compute a prefix that this one can share."""
+        if sequence.waits_for:
+            leader, length = sequence.waits_for
+            if not leader.table.pages or leader.table.computed >= length:
+                sequence.waits_for = None
+        if sequence.waits_for and sequence.start_by < math.inf:  # in effect it is being served
+            sequence.start_by = max(sequence.start_by, now + max(self._max_wait, 1))
+        return sequence.waits_for is not None
+
+    def _try_to_start(self, sequence: Sequence, now: float) -> bool:
+        """Give it pages, or a prefill to wait for. False if too few pages are available."""
+        cache, table, wanted = self._cache, sequence.table, sequence.next_pass
+        # Some pages stay available, or the next step would preempt what this one admits.
+        available = cache.num_available - (len(self.running) + 1) // 2
+        if available < sequence.pages_wanted and self.running:
+            return False
+        match = cache.match(table.grid, sequence.tokens, wanted.context)
+        if table.grid and cache.shares_prefixes:
+            for other in self.running:
+                if not other.is_prefilled and other.table.grid == table.grid:
+                    length = _shared_length(sequence, other, table.grid)
+                    if length >= max(match.length, other.table.computed) + _WORTH_SHARING:
+                        sequence.waits_for = other, length
+                        return self._is_waiting_for_prefill(sequence, now)
+        sequence.pages_wanted = cache.pages_needed(match, wanted.end)
+        if available < sequence.pages_wanted:
+            return False
+        cache.open(table, match, wanted.end)
+        self.running.append(sequence)
+        self._shares[sequence.request.user] += 1
+        sequence.is_prefilled, sequence.pages_wanted = False, 0
+        sequence.start_by = max(sequence.start_by, now + _START_GRACE_SECONDS)
+        if not sequence.last_step:
+            sequence.cached_tokens = min(table.computed, len(sequence.prompt))
+        self.prefix_queries += wanted.context
+        self.prefix_hits += table.computed
+        return True
+
+    def _victim_for(self, waiting: Sequence, own_waiting: int = 0) -> Sequence | None:
+        """One of a lower priority, or of a user who has at least two more sequences running."""
+        victim = max(self.running, key=self._expendability, default=None)
+        share = self._shares[waiting.request.user] + own_waiting
+        if victim and self._expendability(victim)[:2] > (waiting.request.priority, share + 1):
+            return victim
+        return None
+
+    def _expendability(self, sequence: Sequence) -> tuple[int, int, float]:
+        request = sequence.request
+        return request.priority, self._shares[request.user], sequence.arrived
+
+    def _preempt(self, sequence: Sequence, now: float) -> None:
+        """Its decoder stays suspended. What the prefix cache loses meanwhile is recomputed."""
+        self._stop_running(sequence, now)
+        self._waiting.add(sequence)
+        self.preemptions += 1
+
+    def _stop_running(self, sequence: Sequence, now: float, is_suspect: bool = False) -> None:
+        if not is_suspect:
+            self._cache.share(sequence.table, sequence.tokens, partial=True)
+        self._cache.release(sequence.table, is_suspect)
+        self.running.remove(sequence)
+        user = sequence.request.user
+        self._shares[user] -= 1
+        if not self._shares[user]:
+            del self._shares[user]
+        self._waiting.note_served(user, now)
+
+    def _retire(self, sequence: Sequence, now: float, is_suspect: bool = False) -> None:
+        with self._lock:
+            self._stop_running(sequence, now, is_suspect)
+        sequence.close()
+
+
+def _shared_length(one: Sequence, other: Sequence, grid: BlockGrid) -> int:
+    """The tokens of their prompts that both need cached, and that are the same."""
+    length = min(len(one.prompt), len(other.prompt), one.next_pass.context, other.next_pass.context)
+    differing = np.flatnonzero(one.prompt[:length] != other.prompt[:length])
+    return grid.floor(int(differing[0]) if len(differing) else length)

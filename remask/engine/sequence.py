@@ -1,0 +1,124 @@
+"""A request inside the engine: its tokens, its pages, and the pass that its decoder waits for."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from remask.decoding.state import DecodingState
+from remask.decoding.strategies import Strategies
+from remask.engine.kv_cache import BlockTable
+from remask.engine.mailbox import Mailbox
+from remask.engine.output import OutputProcessor
+from remask.forward import ForwardPass
+from remask.sampling import SamplingResult
+from remask.tasks import PreparedPrompt
+from remask_client import Cancelled, DeadlineExceeded, InternalError, RemaskError, Request
+
+log = logging.getLogger(__name__)
+
+
+class Sequence:
+    """Any thread may read `mailbox` and `ended`, and call `cancel`. The rest is the loop's."""
+
+    next_pass: ForwardPass
+
+    def __init__(
+        self,
+        request: Request,
+        prepared: PreparedPrompt,
+        strategies: Strategies,
+        bytes_of: Callable[[int], bytes],
+        mailbox: Mailbox,
+        is_streamed: bool,
+    ) -> None:
+        """Unless it `is_streamed`, only its first and its last update are posted."""
+        self.request, self.mailbox, self.is_streamed = request, mailbox, is_streamed
+        self.state = state = DecodingState(
+            request,
+            prepared.prompt,
+            prepared.max_tokens,
+            prepared.stop_ids,
+            prepared.suffix,
+            prepared.constraint,
+            prepared.prediction,
+        )
+        self.tokens, self.prompt = state.tokens, np.array(prepared.prompt, np.int32)
+        self._output = OutputProcessor(state, prepared, bytes_of)
+        state.on_token = self._output.on_token if self._output.needs_each_token else None
+        self._decoder, grid = strategies.start(state)
+        self.table = BlockTable(grid)
+
+        self.arrived = time.monotonic()
+        self._deadline = self.arrived + (request.timeout or math.inf)
+        self.start_by = math.inf  # until its first pass: when it is refused as overloaded
+        self.last_step = 0  # the scheduler's, in which it last ran
+        self.is_prefilled = False  # it has run a decoder's pass since it was last admitted
+        self.waits_for: tuple[Sequence, int] | None = None  # another's prefill, up to a length
+        self.pages_wanted = 0  # when it was last not admitted for lack of them
+        self.cached_tokens = 0
+        self.has_reported = self.is_cancelled = self.ended = False
+
+    @property
+    def is_wanted(self) -> bool:
+        return not (self.ended or self.is_cancelled)
+
+    def cancel(self) -> None:
+        """It ends at the next step."""
+        self.is_cancelled = True
+
+    def end_if_unwanted(self, now: float) -> None:
+        if self.is_cancelled:
+            self.fail(Cancelled("the request was cancelled"))
+        elif now > self._deadline:
+            timeout = self.request.timeout
+            self.fail(DeadlineExceeded(f"the answer wasn't finished within {timeout} s"))
+
+    def advance(self, result: SamplingResult | None) -> None:
+        """Give the decoder its last pass's result, or None to start it, and get its next pass."""
+        state = self.state
+        try:
+            if result is None:
+                state.accept_forced()
+                self.next_pass = next(self._decoder)
+            else:
+                state.passes += 1
+                self.next_pass = self._decoder.send(result)
+            if state.passes >= state.max_passes:
+                state.finish_reason = "length"
+        except StopIteration:
+            pass
+        except Exception as error:
+            self.fail_in("decoding", error)
+
+    def report(self) -> None:
+        """Post what is new. Once the answer is finished, that ends the sequence."""
+        if self.ended:
+            return
+        try:
+            update = self._output.take_update(self.cached_tokens)
+        except Exception as error:
+            self.fail_in("reporting", error)
+            return
+        if update:
+            self.has_reported, self.ended = True, update.finish_reason is not None
+            self.mailbox.post(update)
+
+    def fail_in(self, stage: str, error: Exception) -> None:
+        """An error that we didn't foresee goes to the log, and only its type to the client."""
+        if not isinstance(error, RemaskError):
+            log.error("request=%s: %s failed", self.request.request_id, stage, exc_info=error)
+            error = InternalError(f"{stage} failed with {type(error).__name__}")
+        self.fail(error)
+
+    def fail(self, error: RemaskError) -> None:
+        if not self.ended:
+            self.ended = True
+            self.mailbox.post(error)
+
+    def close(self) -> None:
+        """Break its reference cycles, so that its memory is freed without the garbage collector."""
+        self._decoder.close()
+        self.state.on_token = self.waits_for = None

@@ -1,0 +1,148 @@
+"""Fills a step's token budget: prefill chunks first, then decoders' passes, then their drafts."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from remask.engine.kv_cache import KVCache
+from remask.engine.latency import LatencyModel, Workload
+from remask.engine.sequence import Sequence
+from remask.engine.speculation import share_positions
+from remask.engine.waiting import User
+from remask.forward import CAUSAL_GRID, GATE, ForwardPass, SpeculativePass, text_layout
+from remask.sampling import SamplingRequest
+
+_PREFILL_SLOWDOWN = 4  # beside decoding, a chunk may take as long as this many one-token passes
+_SMALLEST_CHUNK = 32
+_CHUNKS_A_SPAN = 16  # chunks shrink after each span of context, since attention costs more
+_LONGEST_UNCHUNKED = 64  # uncached tokens, beyond a block, that just lead a decoder's pass
+_FAIR_PREFILL_EVERY = 4  # steps: then the shortest prompt doesn't go first, so that none starves
+# Now and then drafts are priced too low or too high, so that the latency model sees other widths.
+_EXPLORING_PRICES = {31: 0.5, 63: 2.0}
+_EXPLORING_PERIOD = 64
+
+
+class ScheduledPass(NamedTuple):
+    sequence: Sequence
+    forward_pass: ForwardPass
+    is_prefill: bool  # otherwise it ends in the decoder's pass, and the decoder gets its result
+
+
+def workload_of(batch: list[ScheduledPass]) -> Workload:
+    positions = context = pairs = has_masks = 0
+    for _, each, _ in batch:
+        count = len(each.ids)
+        positions += count
+        context += each.context
+        pairs += count * (each.context + count // 2)
+        has_masks = has_masks or each.layout.item(GATE, -1)
+    return Workload(positions, context, pairs, bool(has_masks))
+
+
+class TokenBudget:
+    """One step's batch, as it is filled. A pass that exceeds the budget runs in a batch alone."""
+
+    def __init__(self, size: int, cache: KVCache, latency: LatencyModel, step: int) -> None:
+        self._size = self._left = size
+        self._cache, self._latency, self._step = cache, latency, step
+        self._batch: list[ScheduledPass] = []
+        self._prefill_tokens = 0
+
+    def fill(self, running: list[Sequence], shares: Counter[User]) -> list[ScheduledPass]:
+        """`shares` counts each user's running sequences."""
+        prefilling, decoding = list[Sequence](), list[Sequence]()
+        for sequence in running:
+            (prefilling if _needs_prefill(sequence) else decoding).append(sequence)
+        decoding.sort(key=lambda each: each.last_step)
+        if prefilling:
+            chunk = self._chunk_size(decoding)
+            if not self._step % _FAIR_PREFILL_EVERY:
+                prefilling.sort(key=lambda each: (shares[each.request.user], each.arrived))
+            else:
+                prefilling.sort(key=lambda each: (each.request.priority, _uncached(each)))
+                if decoding and decoding[0].last_step < self._step - 1:  # it was crowded out
+                    self._add_decoding(decoding.pop(0))
+            for sequence in prefilling:
+                if min(self._left, chunk - self._prefill_tokens) > 0:
+                    self._add_prefill(sequence, chunk)
+        for sequence in decoding:
+            self._add_decoding(sequence)
+        self._add_drafts()
+        return self._batch
+
+    def _chunk_size(self, decoding: list[Sequence]) -> int:
+        """A step's prefill tokens. Streams that are decoding wait for them."""
+        if not decoding:
+            return self._size
+        affordable = self._latency.positions_within(_PREFILL_SLOWDOWN * self._latency.seconds(1))
+        return min(max(_SMALLEST_CHUNK, affordable, len(decoding)), self._size // 2)
+
+    def _add_prefill(self, sequence: Sequence, chunk: int) -> None:
+        start, wanted = sequence.table.computed, sequence.next_pass
+        grid = sequence.table.grid or CAUSAL_GRID
+        shrunk = max(chunk // (1 + start // (_CHUNKS_A_SPAN * self._size)), _SMALLEST_CHUNK)
+        allowed = min(shrunk, chunk - self._prefill_tokens, self._left)
+        # A token attends to its whole block, so a chunk has whole blocks: at least one.
+        end = min(max(grid.floor(start + allowed), grid.ceil(start + 1)), wanted.context)
+        if end == wanted.context and self._add_decoding(sequence):
+            self._prefill_tokens += end - start
+            return
+        # Its last logits are sampled only to see that they are finite, before pages are shared.
+        sampling = SamplingRequest(wanted.sampling.sampler, [], [0])
+        count = end - start
+        layout = text_layout(start, count, grid)
+        chunk_pass = ForwardPass(start, sequence.tokens[start:end], layout, [count - 1], sampling)
+        chunk_pass.committable = count
+        if self._add(sequence, chunk_pass, is_prefill=True):
+            self._prefill_tokens += count
+
+    def _add_decoding(self, sequence: Sequence) -> bool:
+        wanted = sequence.next_pass
+        if wanted.context_pass and _uncached(sequence) > 0:  # it was preempted
+            return self._add(sequence, wanted.context_pass, is_prefill=True)
+        return self._add(sequence, _with_uncached_tokens(sequence), is_prefill=False)
+
+    def _add(self, sequence: Sequence, forward_pass: ForwardPass, is_prefill: bool) -> bool:
+        if self._batch and len(forward_pass.ids) > self._left:
+            return False
+        self._batch.append(ScheduledPass(sequence, forward_pass, is_prefill))
+        self._left -= len(forward_pass.ids)
+        return True
+
+    def _add_drafts(self) -> None:
+        """Drafts take only pages that are available: they never preempt."""
+        speculative = {
+            index: wanted
+            for index, (sequence, _, is_prefill) in enumerate(self._batch)
+            if isinstance(wanted := sequence.next_pass, SpeculativePass)
+            and wanted.gains
+            and not is_prefill
+        }
+        if not speculative or self._left <= 0:
+            return
+        tokens = self._prefill_tokens + sum(not each.is_prefill for each in self._batch)
+        price = _EXPLORING_PRICES.get(self._step % _EXPLORING_PERIOD, 1)
+        base, passes = workload_of(self._batch), list(speculative.values())
+        extras = share_positions(passes, base, tokens, self._left, self._latency, price)
+        for (index, wanted), extra in zip(speculative.items(), extras, strict=True):
+            sequence = self._batch[index].sequence
+            if extra and self._cache.reserve(sequence.table, wanted.end + extra):
+                wanted.widen(extra)
+                self._batch[index] = ScheduledPass(sequence, _with_uncached_tokens(sequence), False)
+
+
+def _uncached(sequence: Sequence) -> int:
+    """How much of its next pass's context is not in its pages."""
+    return sequence.next_pass.context - sequence.table.computed
+
+
+def _needs_prefill(sequence: Sequence) -> bool:
+    if (grid := sequence.table.grid) is None:
+        return False
+    return _uncached(sequence) > (grid.size + _LONGEST_UNCHUNKED) * sequence.is_prefilled
+
+
+def _with_uncached_tokens(sequence: Sequence) -> ForwardPass:
+    wanted, table = sequence.next_pass, sequence.table
+    if table.grid is None or table.computed >= wanted.context:
+        return wanted
+    return wanted.after(sequence.tokens[table.computed : wanted.context], table.grid)

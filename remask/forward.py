@@ -1,0 +1,229 @@
+"""One sequence's forward pass, and the ragged batch that a runtime makes of several.
+
+A sequence's KV cache is numbered in slots from 0, and a pass writes the slots that follow its
+`context`. A slot is not always a rope position: masks after different drafts share positions.
+"""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from remask.sampling import SamplingRequest
+from remask_export.graph import PAGE_SIZE
+
+MAX_DRAFT_WIDTH = 32  # positions in a pass that verifies a draft
+VISIBLE_BITS = 64
+
+# The rows of a layout, which has a column for each new position. The first two count from the
+# pass's context, so that one cached layout serves every pass of that shape. The others are
+# described in `ForwardBatch`.
+POSITION, VISIBLE_UNTIL, BITS, IS_MASK, GATE = _LAYOUT_ROWS = range(5)
+
+
+class BlockGrid(NamedTuple):
+    """Blocks of `size` tokens, one of which starts at `offset`. A token sees all of its block."""
+
+    size: int = 1
+    offset: int = 0
+
+    def index_of(self, positions: np.ndarray) -> np.ndarray:
+        return (positions - self.offset) // self.size
+
+    def floor(self, position: int) -> int:
+        """The start of the block that holds `position`."""
+        return max(position - (position - self.offset) % self.size, 0)
+
+    def ceil(self, position: int) -> int:
+        """The first start of a block at or after `position`."""
+        return position + (self.offset - position) % self.size
+
+
+CAUSAL_GRID = BlockGrid()
+
+
+@dataclass(slots=True, eq=False)
+class ForwardPass:
+    """New positions of one sequence, which attend to the first `context` slots of its KV cache.
+
+    The scheduler makes sure that those slots hold the sequence's first `context` tokens.
+    """
+
+    context: int
+    ids: list[int]
+    layout: np.ndarray
+    logit_indices: Sequence[int]  # the new positions whose logits are sampled
+    sampling: SamplingRequest
+    # Leading positions that attend as committed text does. Their keys and values are kept as far
+    # as the sequence's tokens turn out to equal them.
+    committable: int = 0
+    # Under full attention the context is no prefix of the tokens. This is the pass that wrote it.
+    context_pass: "ForwardPass | None" = None
+
+    @property
+    def end(self) -> int:
+        """The slots in use once it has run."""
+        return self.context + len(self.ids)
+
+    def after(self, tokens: Sequence[int], grid: BlockGrid) -> "ForwardPass":
+        """The same pass, led by the last `tokens` of its context, which are not yet cached."""
+        count = len(tokens)
+        own = self.layout.copy()
+        own[: VISIBLE_UNTIL + 1] += count
+        return ForwardPass(
+            self.context - count,
+            [*tokens, *self.ids],
+            np.concatenate([text_layout(self.context - count, count, grid), own], 1),
+            [count + index for index in self.logit_indices],
+            self.sampling,
+            count + self.committable,
+        )
+
+
+class SpeculativePass(ForwardPass):
+    """A pass that the scheduler can widen with draft tokens and masks, before it runs."""
+
+    gains: Sequence[float]  # the tokens that each further position is expected to add
+    leading_drafts: int  # how many of those positions come before the first mask
+
+    def widen(self, extra: int) -> None:
+        """Take exactly the first `extra` further positions."""
+
+
+def text_layout(context: int, count: int, grid: BlockGrid = CAUSAL_GRID) -> np.ndarray:
+    """Committed text, in which each token sees up to the end of its block."""
+    return _text_layout(count, grid.size, (grid.offset - context) % grid.size)
+
+
+@lru_cache(maxsize=256)
+def _text_layout(count: int, size: int, offset: int) -> np.ndarray:
+    places = np.arange(count)
+    return _layout(places, np.minimum(places + 1 + (offset - places - 1) % size, count))
+
+
+@lru_cache(maxsize=256)
+def block_layout(count: int, gate: bool = False) -> np.ndarray:
+    """One block, in which every position sees all the others."""
+    layout = _layout(np.arange(count), count)
+    layout[GATE] = gate
+    return layout
+
+
+def full_layout(context: int, positions: Sequence[int]) -> np.ndarray:
+    """Full attention among rope `positions` that come in any order."""
+    return _layout(np.array(positions) - context, len(positions))
+
+
+def tree_layout(parents: Sequence[int]) -> np.ndarray:
+    """A tree of draft tokens, each of which sees its ancestors. A root's parent is -1."""
+    if len(parents) > VISIBLE_BITS:
+        raise ValueError(f"a tree can have at most {VISIBLE_BITS} nodes")
+    depths, words = [0] * len(parents), [0] * len(parents)
+    for node, parent in enumerate(parents):
+        depths[node] = depths[parent] + 1 if parent >= 0 else 0
+        words[node] = 1 << len(parents) - 1 - node | (words[parent] if parent >= 0 else 0)
+    layout = _layout(np.array(depths), 0)
+    layout[BITS] = np.array(words, np.uint64).view(np.int64)
+    return layout
+
+
+@lru_cache(maxsize=1024)
+def draft_layout(count: int, masks: tuple[int, ...]) -> np.ndarray:
+    """`count` causal tokens, and then the adapter's masks.
+
+    `masks[i]` masks belong to the i-th of the last `len(masks)` tokens. They see the text up to
+    that token, and each other.
+    """
+    columns = [(place, place + 1, 0, 0, 0) for place in range(count)]
+    later = sum(masks)
+    for anchor, width in enumerate(masks, count - len(masks)):
+        later -= width
+        bits = (1 << width) - 1 << later
+        columns += ((anchor + 1 + place, anchor + 1, bits, 1, 1) for place in range(width))
+    return np.array(columns, np.int64).T.copy()
+
+
+def _layout(positions: np.ndarray, visible_until: np.ndarray | int) -> np.ndarray:
+    layout = np.zeros((len(_LAYOUT_ROWS), len(positions)), np.int64)
+    layout[POSITION], layout[VISIBLE_UNTIL] = positions, visible_until
+    return layout
+
+
+@dataclass(frozen=True)
+class ForwardBatch:
+    """A flat list of positions from any sequences, with no padding. Integers are int64.
+
+    A position attends to slot s of its own sequence if s < `visible_until`, or if bit
+    `lengths[sequence] - 1 - s` of its `visible_bits` is set. A layer with a sliding window of w
+    also needs s > `positions` - w.
+    """
+
+    # For each position:
+    input_ids: np.ndarray
+    positions: np.ndarray  # for rope
+    slots: np.ndarray  # where its key and value go in the pool: page * PAGE_SIZE + place
+    sequence: np.ndarray  # its index among the batch's sequences, whose positions are adjacent
+    visible_until: np.ndarray
+    visible_bits: np.ndarray
+    is_mask: np.ndarray  # boolean: it takes the adapter's mask embedding
+    gate: np.ndarray  # boolean: the adapter's weights act on it
+    # For each sequence:
+    starts: np.ndarray  # its first position in the batch; one more entry ends the last sequence
+    lengths: np.ndarray  # its slots in use, the new ones included
+    block_tables: np.ndarray  # [sequences, pages], padded with the sequence's own first page
+    logit_indices: np.ndarray  # the positions whose logits come out, sequence by sequence
+
+    @classmethod
+    def of(cls, passes: Sequence[ForwardPass], tables: Sequence[Sequence[int]]) -> "ForwardBatch":
+        """`tables` has each pass's block table, which must reach its end."""
+        ids, logit_indices, pages = array("q"), array("q"), array("q")
+        starts, ends = [0], []
+        for each in passes:
+            ids.fromlist(each.ids)
+            logit_indices += _shifted(each.logit_indices, starts[-1])
+            ends.append(each.context + len(each.ids))
+            starts.append(len(ids))
+        width = -(-max(ends) // PAGE_SIZE)
+        for table, end in zip(tables, ends, strict=True):
+            used = -(-end // PAGE_SIZE)
+            pages.extend(table[:used])
+            pages += array("q", table[:1]) * (width - used)
+        block_tables = np.frombuffer(pages, np.int64).reshape(len(passes), width)
+
+        first_positions, lengths = np.array(starts, np.int64), np.array(ends, np.int64)
+        counts = first_positions[1:] - first_positions[:-1]
+        sequence = np.arange(len(passes)).repeat(counts)
+        layout = np.concatenate([each.layout for each in passes], 1)
+        layout[: VISIBLE_UNTIL + 1] += (lengths - counts).repeat(counts)
+        flags = layout[IS_MASK:].astype(bool)
+        # Each position's slot, counted through the rows of `block_tables`.
+        offsets = lengths - first_positions[1:] + np.arange(len(passes)) * (width * PAGE_SIZE)
+        places = np.arange(len(ids)) + offsets.repeat(counts)
+        return cls(
+            np.frombuffer(ids, np.int64),
+            layout[POSITION],
+            block_tables.take(places // PAGE_SIZE) * PAGE_SIZE + (places & PAGE_SIZE - 1),
+            sequence,
+            layout[VISIBLE_UNTIL],
+            layout[BITS],
+            flags[0],
+            flags[1],
+            first_positions,
+            lengths,
+            block_tables,
+            np.frombuffer(logit_indices, np.int64),
+        )
+
+
+def _shifted(indices: Sequence[int], by: int) -> "array[int]":
+    if isinstance(indices, range):
+        return _range_array(indices.start + by, indices.stop + by)
+    return array("q", [index + by for index in indices])
+
+
+@lru_cache(maxsize=4096)
+def _range_array(start: int, stop: int) -> "array[int]":
+    return array("q", range(start, stop))

@@ -1,0 +1,112 @@
+"""What a decoder asks the runtime to sample, and what it gets back. The logits stay on the device."""
+
+import secrets
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from remask_client import Request
+
+CANDIDATES = 48  # top tokens that a drafter gets from a mask
+
+Bitmask = bytes | None  # a bit for each allowed token, the lowest first; None allows all
+
+_GREEDY_BELOW = 1e-5  # temperature
+_FIRST_FRESH_KEY = 1 << 32  # beyond every token's index in an answer
+
+
+class Sampler:
+    """One request's sampling state.
+
+    Token n is the argmax of the processed logits plus Gumbel noise keyed by (seed, n). That is an
+    exact draw from the processed distribution, and the same one in whichever pass it is made.
+    """
+
+    def __init__(self, request: Request, prompt_length: int, mask_id: int | None = None) -> None:
+        self.request, self.prompt_length, self.mask_id = request, prompt_length, mask_id
+        self.seed = secrets.randbits(64) if request.seed is None else request.seed
+        self.is_greedy = request.temperature < _GREEDY_BELOW
+        self.has_penalties = bool(
+            request.presence_penalty or request.frequency_penalty or request.repetition_penalty != 1
+        )
+        self.noise: dict[int, np.ndarray] = {}  # the runtime's cache of recent noise, by key
+        self._fresh_key = _FIRST_FRESH_KEY
+
+    def at_offsets(
+        self,
+        tokens: list[int],
+        draft: list[int],
+        offsets: Iterable[int],
+        candidate_rows: int = 0,
+        bitmasks: Sequence[Bitmask] = (),
+    ) -> "SamplingRequest":
+        """Sample the tokens that lie `offsets` places after `tokens`, with `draft` in between."""
+        first = len(tokens) - self.prompt_length
+        history = tokens + draft if self.has_penalties else []
+        if isinstance(offsets, range):
+            keys: Sequence[int] = range(first + offsets.start, first + offsets.stop)
+        else:
+            keys = [first + offset for offset in offsets]
+        return SamplingRequest(self, history, keys, candidate_rows, False, bitmasks)
+
+    def with_fresh_noise(
+        self,
+        tokens: list[int],
+        others: list[int],
+        rows: int,
+        entropy: bool,
+        bitmasks: Sequence[Bitmask] = (),
+    ) -> "SamplingRequest":
+        """For strategies that verify nothing: a position that stays masked is drawn anew."""
+        self._fresh_key += rows
+        history = tokens + others if self.has_penalties else []
+        keys = range(self._fresh_key - rows, self._fresh_key)
+        return SamplingRequest(self, history, keys, 0, entropy, bitmasks)
+
+
+class SamplingRequest(NamedTuple):
+    """How to sample one sequence's rows of logits."""
+
+    sampler: Sampler
+    history: list[int]  # the prompt and what follows it, if there are penalties
+    noise_keys: Sequence[int]  # one for each row
+    candidate_rows: int = 0  # trailing rows whose top tokens are wanted
+    entropy: bool = False
+    bitmasks: Sequence[Bitmask] = ()  # for the leading rows
+
+    def history_of(self, row: int) -> list[int]:
+        return self.history[: self.sampler.prompt_length + self.noise_keys[row]]
+
+
+class Candidates(NamedTuple):
+    """A row's top tokens by processed and noised score, the best first."""
+
+    ids: np.ndarray
+    scores: np.ndarray
+
+
+class SamplingResult(Protocol):
+    """One sequence's results, by row of logits.
+
+    Probabilities are the model's own, before any processing. After a `top_k` of 1, for example,
+    every token would have a confidence of 1.
+    """
+
+    @property
+    def is_finite(self) -> bool: ...
+
+    def token(self, row: int) -> int: ...
+
+    def tokens(self, count: int) -> list[int]:
+        """Those of the first `count` rows."""
+
+    def logprob(self, row: int) -> float:
+        """The logprob of `token`."""
+
+    def entropy(self, row: int) -> float: ...
+
+    def top_logprobs(self, row: int) -> list[tuple[int, float]]:
+        """As many as the request wants, the likeliest first."""
+
+    def candidates(self, row: int) -> Candidates: ...

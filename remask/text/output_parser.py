@@ -1,0 +1,53 @@
+"""Detokenizes an answer, and splits its thinking and tool calls from its text."""
+
+from collections.abc import Sequence
+
+from remask.text.stages import Stage
+from remask.text.stream import Decode, TextStream
+from remask.text.tool_calls import CallReader
+from remask_client import ToolCall
+
+
+class OutputParser:
+    def __init__(
+        self, decode: Decode, stages: Sequence[Stage] = (), before: Sequence[int] = ()
+    ) -> None:
+        self.decode, self._stages = decode, stages
+        self._answer, self._thought = TextStream(decode, before), TextStream(decode)
+        self._calls = next((each for each in stages if isinstance(each, CallReader)), None)
+        self.text = self.reasoning = ""
+        self.may_stop = any(stage.may_stop for stage in stages)
+        self.stopped = False
+        self._after_thought = False  # the blank line there belongs to neither
+
+    @property
+    def held(self) -> str:
+        return "".join(stage.held for stage in reversed(self._stages))
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._calls and self._calls.count)
+
+    def take_calls(self) -> list[ToolCall]:
+        return self._calls.take() if self._calls else []
+
+    def add_thinking(self, tokens: Sequence[int], trims_answer: bool) -> None:
+        text = self._thought.push(tokens)
+        self.reasoning += text if self.reasoning else text.lstrip()
+        self._after_thought = trims_answer
+
+    def add_answer(self, tokens: Sequence[int]) -> None:
+        text = self._answer.push(tokens)
+        if self._after_thought:
+            text = text.lstrip("\n")
+            self._after_thought = not text
+        for stage in self._stages:
+            text = stage.push(text)
+            self.stopped |= stage.stopped
+        self.text += text
+
+    def close(self, was_cut: bool) -> None:
+        text = ""
+        for stage in self._stages:
+            text = "" if stage.stopped else stage.push(text) + stage.flush(was_cut)
+        self.text += text
