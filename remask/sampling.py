@@ -1,4 +1,4 @@
-"""What a decoder asks the runtime to sample, and what it gets back. The logits stay on the device."""
+"""What a decoder asks the runtime to sample, and what it gets back. Logits stay on the device."""
 
 import secrets
 from collections.abc import Iterable, Sequence

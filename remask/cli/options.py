@@ -82,7 +82,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, runtime: bool = True) -> N
         "--max-batch",
         type=number(int, 1),
         metavar="N",
-        help=f"requests that run at once (default: {limits.CPU.batch}, {limits.GPU.batch} on a GPU)",
+        help=f"running requests (default: {limits.CPU.batch}, or {limits.GPU.batch} on a GPU)",
     )
     group.add_argument(
         "--max-wait",

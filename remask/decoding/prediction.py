@@ -23,7 +23,7 @@ class PredictionDrafter:
         self._place = self._answered = len(_START)  # in each text, at the last reliable match
 
     def propose(self, tokens: Sequence[int], most: int) -> PredictedTokens:
-        """What the prediction has after the end of `tokens`, which are the prompt and the answer."""
+        """What the prediction has after `tokens`, which are the prompt and the answer."""
         self._answer += "".join(map(chr, tokens[self._offset + len(self._answer) :]))
         for length in MATCH_LENGTHS:
             if length <= len(self._answer) and (place := self._find(self._answer[-length:])):

@@ -86,7 +86,7 @@ def prepare_bundle(
 def mention_adapt(bundle: Bundle) -> None:
     if bundle.family == CAUSAL.name and not bundle.masks and bundle.recipe.wants_adapter:
         log.warning(
-            "This is an autoregressive model without an adapter, so it drafts only by n-gram lookup. "
+            "This autoregressive model has no adapter, so it drafts only by n-gram lookup. "
             "`remask adapt %s` turns it into a denoiser.",
             bundle.recipe.origin.model,
         )
