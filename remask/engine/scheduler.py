@@ -47,7 +47,7 @@ class Scheduler:
 
     def load(self) -> dict[str, int]:
         with self._lock:
-            groups = {"waiting": self._waiting, "running": self.running}
+            groups = {"waiting": [*self._waiting], "running": self.running}
             return {name: sum(not s.ended for s in group) for name, group in groups.items()}
 
     def add(self, sequence: Sequence) -> None:
