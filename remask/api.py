@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self, cast
 
 from remask.engine.core import EngineCore
+from remask.engine.draft_model import DraftSetup
 from remask.engine.latency import LatencyModel
 from remask.engine.sequence import Sequence
 from remask.loading.selection import choose
@@ -20,11 +21,16 @@ class Engine(EngineCore):
         """Load a hub id, a folder or a bundle, exporting it if need be; or the default model.
 
         The options are `precision`, `runtime`, `device`, `revision`, `family`, `adapter` (a path,
-        or False for none), and the fields of `Limits`.
+        or False for none), `drafter` (a hub id, a folder, or False), and the fields of `Limits`.
         """
         setup = choose(model, **options)
         latency = LatencyModel.measure(setup.runtime, setup.bundle.architecture)
-        engine = cls(setup.bundle, setup.limits, setup.runtime, latency)
+        drafter = None
+        if setup.drafter:
+            runtime = setup.draft_runtime
+            own_latency = LatencyModel.measure(runtime, setup.drafter.architecture)
+            drafter = DraftSetup(setup.drafter, runtime, own_latency)
+        engine = cls(setup.bundle, setup.limits, setup.runtime, latency, drafter)
         engine.tokenizer.warm_up()
         return engine
 

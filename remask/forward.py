@@ -5,14 +5,14 @@ A sequence's KV cache is numbered in slots from 0, and a pass writes the slots t
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from remask.sampling import SamplingRequest
+from remask.sampling import Sampler, SamplingRequest, SamplingResult
 from remask_export.graph import PAGE_SIZE
 
 MAX_DRAFT_WIDTH = 32  # positions in a pass that verifies a draft
@@ -83,14 +83,37 @@ class ForwardPass:
         )
 
 
+class DraftPass(NamedTuple):
+    """A pass that a drafter wants of its own model, and what it expects of it."""
+
+    forward_pass: ForwardPass
+    tokens: list[int]  # the text that the pass continues
+    gain: float  # in tokens that the target will accept
+    positions: float  # that it will add to the target's pass
+    drafted_gain: float = 0  # the same two, for the draft so far
+    drafted: int = 0
+
+
 class SpeculativePass(ForwardPass):
     """A pass that the scheduler can widen with draft tokens and masks, before it runs."""
 
     gains: Sequence[float]  # the tokens that each further position is expected to add
     leading_drafts: int  # how many of those positions come before the first mask
+    is_fixed: bool  # its request wants all of them
+
+    def propose(self) -> Generator[DraftPass, SamplingResult | None, None]:
+        """Have its drafter make a draft, which sets `gains`."""
+        raise NotImplementedError
 
     def widen(self, extra: int) -> None:
-        """Take exactly the first `extra` further positions."""
+        """Take up to the first `extra` further positions."""
+        raise NotImplementedError
+
+
+def prefill_pass(context: int, ids: list[int], grid: BlockGrid, sampler: Sampler) -> ForwardPass:
+    """Its last logits are sampled only to see that they are finite, before its pages are shared."""
+    layout, sampling = text_layout(context, len(ids), grid), SamplingRequest(sampler, [], [0])
+    return ForwardPass(context, ids, layout, [len(ids) - 1], sampling, len(ids))
 
 
 def text_layout(context: int, count: int, grid: BlockGrid = CAUSAL_GRID) -> np.ndarray:
@@ -131,14 +154,19 @@ def tree_layout(parents: Sequence[int]) -> np.ndarray:
 
 
 @lru_cache(maxsize=1024)
-def draft_layout(count: int, masks: tuple[int, ...]) -> np.ndarray:
-    """`count` causal tokens, and then the adapter's masks.
+def draft_layout(count: int, masks: tuple[int, ...], branches: tuple[int, ...] = ()) -> np.ndarray:
+    """`count` causal tokens, then the nodes that branch off them, and then the adapter's masks.
 
+    `branches` has each node's parent, which is an earlier position of the pass.
     `masks[i]` masks belong to the i-th of the last `len(masks)` tokens. They see the text up to
     that token, and each other.
     """
     columns = [(place, place + 1, 0, 0, 0) for place in range(count)]
-    later = sum(masks)
+    later = len(branches) + sum(masks)
+    for parent in branches:
+        later -= 1
+        position, visible_until, bits, _, _ = columns[parent]
+        columns.append((position + 1, visible_until, bits | 1 << later, 0, 0))
     for anchor, width in enumerate(masks, count - len(masks)):
         later -= width
         bits = (1 << width) - 1 << later

@@ -1,7 +1,7 @@
 """What a decoder asks the runtime to sample, and what it gets back. Logits stay on the device."""
 
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -74,8 +74,11 @@ class SamplingRequest(NamedTuple):
     candidate_rows: int = 0  # trailing rows whose top tokens are wanted
     entropy: bool = False
     bitmasks: Sequence[Bitmask] = ()  # for the leading rows
+    branch_histories: Mapping[int, list[int]] = {}  # by row, where a tree leaves `history`
 
     def history_of(self, row: int) -> list[int]:
+        if row in self.branch_histories:
+            return self.branch_histories[row]
         return self.history[: self.sampler.prompt_length + self.noise_keys[row]]
 
 

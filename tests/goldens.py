@@ -5,7 +5,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent / "golden"
 GOLDENS = {
-    path.parent.name: json.loads(path.read_text()) for path in sorted(ROOT.glob("*/golden.json"))
+    path.parent.name: json.loads(path.read_text())
+    for path in sorted(ROOT.glob("*/golden.json"))
+    if path.with_name("config.json").exists()  # dflash holds a target and a head instead
 }
 
 

@@ -4,6 +4,7 @@ import threading
 from contextlib import contextmanager
 
 from remask import Engine
+from remask.engine.draft_model import DraftSetup
 from remask.engine.latency import LatencyModel
 from remask.engine.limits import MB, Limits, page_bytes
 from remask.loading.selection import Choice, Setup
@@ -14,6 +15,7 @@ from tests.passes import LIMITS
 
 # Wide passes are nearly free, so drafts are as long as they can be.
 FIXED_LATENCY = LatencyModel({1: 0.020, 32: 0.040})
+DRAFTER_LATENCY = LatencyModel({1: 0.001, 32: 0.002})
 
 
 class ProbedRuntime:
@@ -45,13 +47,16 @@ def megabytes_of(bundle, pages):
     return pages * page_bytes(bundle.architecture, bundle.recipe.precision) / MB
 
 
-def probed_engine(bundle, runtime="native", pages=None, **limits):
+def probed_engine(bundle, runtime="native", pages=None, drafter=None, **limits):
     """On the default runtime unless another is named. `pages` sizes the KV cache."""
     if pages:
         limits["kv_cache_mb"] = megabytes_of(bundle, pages)
     plan = Limits.plan(bundle, threads=1, **limits)
-    probed = ProbedRuntime(Setup(Choice(runtime, "fp32", None), bundle, plan).runtime)
-    return Engine(bundle, plan, probed, FIXED_LATENCY), probed
+    setup = Setup(Choice(runtime, "fp32", None), bundle, plan, drafter=drafter)
+    probed = ProbedRuntime(setup.runtime)
+    probed.of_drafter = drafter and ProbedRuntime(setup.draft_runtime)
+    drafting = drafter and DraftSetup(drafter, probed.of_drafter, DRAFTER_LATENCY)
+    return Engine(bundle, plan, probed, FIXED_LATENCY, drafting), probed
 
 
 def start_together(engine, requests):

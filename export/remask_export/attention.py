@@ -33,7 +33,10 @@ class _Group(NamedTuple):
 
 
 class PagedAttention:
-    def __init__(self, g: Builder, architecture: Architecture, positions: ir.Value) -> None:
+    def __init__(
+        self, g: Builder, architecture: Architecture, positions: ir.Value, cache_dtype: ir.DataType
+    ) -> None:
+        self._cache_dtype = cache_dtype
         self._g, self._a, self._positions = g, architecture, positions
         self._slots = g.reshape(g.input("slots", _INT, ["positions"]), -1, 1)
         self._visible_until = g.input("visible_until", _INT, ["positions"])
@@ -58,8 +61,8 @@ class PagedAttention:
             attended = g.op(
                 "Attention",
                 g.op("Gather", q, group.queries),
-                g.op("Gather", keys, group.key_slots),
-                g.op("Gather", values, group.key_slots),
+                self._cast(g.op("Gather", keys, group.key_slots), g.dtype),
+                self._cast(g.op("Gather", values, group.key_slots), g.dtype),
                 group.masks[a.window_of(layer)],
                 q_num_heads=a.heads,
                 kv_num_heads=a.kv_heads,
@@ -70,9 +73,16 @@ class PagedAttention:
     def _store(self, new: ir.Value, name: str, updated_name: str) -> ir.Value:
         g = self._g
         shape: list[int | str] = ["pool_slots", self._a.kv_heads * self._a.head_dim]
-        updated = g.op("ScatterND", g.input(name, g.dtype, shape), self._slots, new)
-        g.output(updated, updated_name, g.dtype, shape)
+        dtype = self._cache_dtype
+        updated = g.op(
+            "ScatterND", g.input(name, dtype, shape), self._slots, self._cast(new, dtype)
+        )
+        g.output(updated, updated_name, dtype, shape)
         return updated
+
+    def _cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        """To or from the cache's type, if that is not the activations'."""
+        return value if self._cache_dtype == self._g.dtype else self._g.op("Cast", value, to=dtype)
 
     def _group(self, index: int) -> _Group:
         g = self._g

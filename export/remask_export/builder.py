@@ -65,6 +65,12 @@ class Builder:
         known = self._graph.initializers.get(name)
         return self._register(self.tensors[name]) if known is None else known
 
+    def widened(self, value: ir.Value, weight: str) -> ir.Value:
+        """`value` is `weight`, or rows of it. That may be stored in a smaller type than `dtype`."""
+        stored = self.weight(weight).const_value
+        is_same = stored is not None and stored.dtype == self.dtype
+        return value if is_same else self.op("Cast", value, to=self.dtype)
+
     def model(self) -> ir.Model:
         return ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="remask")
 

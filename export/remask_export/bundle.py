@@ -20,15 +20,17 @@ from remask_export.errors import ModelError
 from remask_export.families import Decoding
 from remask_export.files import read_json, read_text
 from remask_export.graph import GRAPH_FILE, WEIGHTS_FILE, build_graph
+from remask_export.linear import PRECISIONS
 from remask_export.vocabulary import Vocabulary
 from remask_export.weights_writer import WeightsWriter
 
 FORMAT_VERSION = 2
 # Raise this whenever the same recipe gives other bytes, so that cached bundles are exported again.
 # tests/export/test_versions.py fails until you do.
-EXPORTER_VERSION = 2
+EXPORTER_VERSION = 3
 
 MANIFEST_FILE = "manifest.json"
+CONTEXT_GRAPH_FILE = "context.onnx"  # only a draft head has it
 _TOKENIZER_FILE = "tokenizer.json"
 _TEMPLATE_FILE = "chat_template.jinja"
 _PAIRS_FILE = "pairs.npy"
@@ -69,6 +71,9 @@ class Bundle:
     template_variables: dict[str, Any]
     format_version: int = FORMAT_VERSION  # of the files in `path`
     exporter_version: int = EXPORTER_VERSION
+    # A draft head reads these layers of one target, whose embedding and LM head it holds.
+    taps: tuple[int, ...] = ()
+    target_fingerprint: str | None = None
 
     @staticmethod
     def is_at(path: str | Path) -> bool:
@@ -97,6 +102,8 @@ class Bundle:
                 manifest["template_variables"],
                 manifest["format_version"],
                 manifest.get("exporter_version", 1),
+                tuple(manifest.get("taps", ())),
+                manifest.get("target_fingerprint"),
             )
         except (KeyError, TypeError) as error:
             raise ModelError(f"{folder / MANIFEST_FILE} is no bundle's manifest: {error}") from None
@@ -115,18 +122,24 @@ class Bundle:
         except KeyError as error:
             raise ModelError(f"can't load {self.path}: its graph lacks {error}") from None
 
+    def context_graph(self) -> ir.Model:
+        """A draft head's second graph, which writes its context to the KV cache."""
+        return self._stored_graph(CONTEXT_GRAPH_FILE)
+
     def weights(self) -> Iterator[tuple[str, np.ndarray]]:
-        """The graph's weights and scales by name, one at a time."""
-        for name, tensor in weights_of(self._stored_graph()).items():
-            array = tensor.numpy().copy()
+        """The weights and scales by name, one at a time. Floats have the precision's type."""
+        is_fp32 = PRECISIONS[self.recipe.precision].dtype == ir.DataType.FLOAT
+        for name, tensor in self._stored_weights().items():
+            is_narrow = is_fp32 and tensor.dtype.bitwidth == 16
+            array = tensor.numpy().astype(np.float32) if is_narrow else tensor.numpy().copy()
             if isinstance(tensor, ir.ExternalTensor):
                 tensor.release()
             yield name, array
 
     def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
-        """The same names and arrays as `weights`, but memory-mapped and read-only."""
+        """The same values as `weights`, but in their stored types, memory-mapped and read-only."""
         data = None  # mapped once, since each mapping holds a file descriptor
-        for name, tensor in weights_of(self._stored_graph()).items():
+        for name, tensor in self._stored_weights().items():
             if not isinstance(tensor, ir.ExternalTensor):
                 yield name, tensor.numpy()
                 continue
@@ -149,9 +162,13 @@ class Bundle:
             self.decoding.mask_id,
         )
 
-    def _stored_graph(self) -> ir.Model:
+    def _stored_weights(self) -> dict[str, ir.TensorProtocol]:
+        of_context = weights_of(self.context_graph()) if self.taps else {}
+        return weights_of(self._stored_graph()) | of_context
+
+    def _stored_graph(self, file: str = GRAPH_FILE) -> ir.Model:
         try:
-            return ir.load(self.path / GRAPH_FILE)
+            return ir.load(self.path / file)
         except Exception as error:  # protobuf's, or the system's
             raise ModelError(f"can't load {self.path}: {error}") from None
 
@@ -163,6 +180,14 @@ def write_bundle(
     adapter: Adapter | None,
     calibrate: Calibrate,
 ) -> Bundle:
+    return write_once(
+        folder,
+        recipe,
+        lambda staging: _write_files(staging, recipe, checkpoint, adapter, calibrate),
+    )
+
+
+def write_once(folder: Path, recipe: Recipe, write_files: Callable[[Path], None]) -> Bundle:
     """Write under a lock, and move into place when whole. A bundle that is up to date is kept."""
     staging = folder.with_name(f".{folder.name}.partial")
     try:
@@ -173,7 +198,7 @@ def write_bundle(
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir()
             try:
-                _write_files(staging, recipe, checkpoint, adapter, calibrate)
+                write_files(staging)
                 if folder.exists():
                     shutil.rmtree(folder)
                 staging.rename(folder)
@@ -212,6 +237,14 @@ def _write_files(
         (folder / _TEMPLATE_FILE).write_text(vocabulary.chat_template, encoding="utf-8")
     if adapter:
         np.save(folder / _PAIRS_FILE, adapter.pairs())
+    write_manifest(folder, recipe, checkpoint, adapter.masks if adapter else 0, {})
+
+
+def write_manifest(
+    folder: Path, recipe: Recipe, checkpoint: Checkpoint, masks: int, extra: Mapping[str, Any]
+) -> None:
+    """Last, since it lists the folder's files."""
+    vocabulary = checkpoint.vocabulary
     manifest = {
         "format_version": FORMAT_VERSION,
         "exporter_version": EXPORTER_VERSION,
@@ -219,9 +252,10 @@ def _write_files(
         "family": checkpoint.family.name,
         "architecture": asdict(checkpoint.architecture),
         "decoding": asdict(checkpoint.decoding),
-        "masks": adapter.masks if adapter else 0,
+        "masks": masks,
         "stop_ids": vocabulary.stop_ids,
         "template_variables": vocabulary.template_variables,
+        **extra,
         "files": {path.name: path.stat().st_size for path in sorted(folder.iterdir())},
     }
     (folder / MANIFEST_FILE).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")

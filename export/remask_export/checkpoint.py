@@ -40,24 +40,12 @@ class Checkpoint:
         vet: Callable[[Recognised], None] = lambda recognised: None,
     ) -> "Checkpoint":
         """`vet` can refuse the model, by raising, before any weights are downloaded."""
-        folder = Path(model).expanduser()
-        name = str(folder.resolve()) if folder.is_dir() else str(model)
 
-        def inspect(small_files: Path) -> Recognised:
+        def inspect(small_files: Path, name: str) -> Recognised:
             vet(recognised := recognise(small_files, name, family))
             return recognised
 
-        if folder.is_dir():
-            if revision:
-                raise ModelError(f"a revision applies to a hub id, and {model} is a folder")
-            recognised = inspect(folder)
-            revision = _folder_revision(folder, recognised.family)
-        elif folder.exists():
-            raise ModelError(f"{model} is a file: name the folder that holds config.json")
-        else:
-            folder, recognised = download(name, revision, inspect)
-            revision = folder.name
-        return cls._read(folder, recognised, name, revision)
+        return cls._read(*locate(model, revision, inspect))
 
     @classmethod
     def _read(cls, folder: Path, recognised: Recognised, name: str, revision: str) -> "Checkpoint":
@@ -70,6 +58,22 @@ class Checkpoint:
         origin = Origin(name, revision, weights.fingerprint())
         lora = lora if lora and lora.is_dir() else None
         return cls(origin, family, architecture, decoding, vocabulary, weights, lora)
+
+
+def locate(
+    model: str | Path, revision: str | None, inspect: Callable[[Path, str], Recognised]
+) -> tuple[Path, Recognised, str, str]:
+    """The model's folder, what `inspect` made of its small files, its name and its revision."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        if revision:
+            raise ModelError(f"a revision applies to a hub id, and {model} is a folder")
+        recognised = inspect(folder, name := str(folder.resolve()))
+        return folder, recognised, name, _folder_revision(folder, recognised.family)
+    if folder.exists():
+        raise ModelError(f"{model} is a file: name the folder that holds config.json")
+    folder, recognised = download(str(model), revision, lambda small: inspect(small, str(model)))
+    return folder, recognised, str(model), folder.name
 
 
 def _folder_revision(folder: Path, family: Family) -> str:

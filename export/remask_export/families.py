@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 Tensors = Mapping[str, tuple[str, ...]]
 
+DFLASH = "dflash"  # the family of a draft head's bundle, which is no model by itself
+
 
 @dataclass(frozen=True)
 class Decoding:

@@ -1,8 +1,8 @@
 """The denoiser as an ONNX graph, which takes a ragged batch over a paged KV cache.
 
 Its inputs have an entry for each position, apart from `logit_indices` and those that `attention.py`
-adds for the cache and the tiles. Every precision but int8 uses only standard operators, since
-TensorRT must compile it.
+adds for the cache and the tiles. Every precision but int8 and int4 uses only standard operators,
+since TensorRT must compile it.
 """
 
 from collections.abc import Sequence
@@ -37,20 +37,22 @@ def rope_weights(a: Architecture) -> dict[str, np.ndarray]:
 def build_graph(architecture: Architecture, precision: str, tensors: TensorSource) -> ir.Model:
     """Biases, QK norms and an adapter are part of the graph if `tensors` has them."""
     builder = Builder(tensors, PRECISIONS[precision].dtype)
-    _Denoiser(builder, architecture, Linear(builder, precision)).build()
+    _Denoiser(builder, architecture, precision).build()
     return builder.model()
 
 
 class _Denoiser:
     """Each layer names `residual.N`, `qkv.N` and `attended.N`, where the graph can be cut."""
 
-    def __init__(self, g: Builder, architecture: Architecture, linear: Linear) -> None:
-        self.g, self.a, self.linear = g, architecture, linear
+    def __init__(self, g: Builder, architecture: Architecture, precision: str) -> None:
+        self.g, self.a, self.linear = g, architecture, Linear(g, precision)
         self.ids = g.input("input_ids", _INT, ["positions"])
         positions = g.input("positions", _INT, ["positions"])
         self.rope_positions = g.reshape(positions, -1, 1)
         self.logit_indices = g.input("logit_indices", _INT, ["logit_rows"])
-        self.attention = PagedAttention(g, architecture, positions)
+        self.attention = PagedAttention(
+            g, architecture, positions, PRECISIONS[precision].cache_dtype
+        )
         tables = ("rope.0", "rope.1", "rope.q0", "rope.q1")
         rope = [g.weight(name) for name in tables if name in g.tensors]
         self.key_rope, self.query_rope = rope[:2], rope[-2:]
@@ -58,7 +60,7 @@ class _Denoiser:
 
     def build(self) -> None:
         g, a = self.g, self.a
-        x = g.op("Gather", g.weight("embedding.weight"), self.ids)
+        x = g.widened(g.op("Gather", g.weight("embedding.weight"), self.ids), "embedding.weight")
         if "adapter.mask_embedding" in g.tensors:
             x = g.op("Where", self._flags("is_mask"), g.weight("adapter.mask_embedding"), x)
         for layer in range(a.layers):

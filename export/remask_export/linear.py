@@ -9,17 +9,27 @@ import onnx_ir as ir
 from remask_export.builder import Builder
 
 FP8_MAX = 448.0
-INT8_BLOCK = 32  # weights that share a scale
+BLOCK = 32  # weights that share a scale, in int8 and int4
 
 
 class Precision(NamedTuple):
-    dtype: ir.DataType  # of activations, the cache, and weights that aren't quantised
+    dtype: ir.DataType  # of activations, and of weights that aren't quantised
     bytes_a_weight: float
+    bits: int = 0  # of integer weights
+
+    @property
+    def cache_dtype(self) -> ir.DataType:
+        return ir.DataType.FLOAT16 if self.bits else self.dtype
+
+    def bits_of(self, matrix: str) -> int:
+        """The head stays in int8, since the logits get its errors directly."""
+        return self.bits if matrix.startswith("layers.") else 8
 
 
 PRECISIONS = {
     "fp32": Precision(ir.DataType.FLOAT, 4),
-    "int8": Precision(ir.DataType.FLOAT, 1 + 4 / INT8_BLOCK),
+    "int8": Precision(ir.DataType.FLOAT, 1 + 2 / BLOCK, bits=8),
+    "int4": Precision(ir.DataType.FLOAT, 0.6, bits=4),
     "bf16": Precision(ir.DataType.BFLOAT16, 2),
     "fp16": Precision(ir.DataType.FLOAT16, 2),
     "fp8": Precision(ir.DataType.BFLOAT16, 1.15),  # the embedding and the head stay in bf16
@@ -34,14 +44,14 @@ class Linear:
         self, name: str, shape: tuple[int, int], x: ir.Value, addend: ir.Value | None = None
     ) -> ir.Value:
         g = self._g
-        if self._precision == "int8":
-            y = self._int8(name, shape, x)
+        if PRECISIONS[self._precision].bits:
+            y = self._integers(name, shape, x)
             return y if addend is None else g.op("Add", y, addend)
         if self._precision == "fp8" and name.startswith("layers."):
             x = self._fp8_input(name, x)
             matrix = g.op("DequantizeLinear", *self._codes_and_scales(name), axis=0)
         else:
-            matrix = g.weight(name)
+            matrix = g.widened(g.weight(name), name)
         return g.op("Gemm", x, matrix, *([] if addend is None else [addend]), transB=1)
 
     def _fp8_input(self, name: str, x: ir.Value) -> ir.Value:
@@ -51,7 +61,7 @@ class Linear:
         zero = g.constant(np.zeros((), ml_dtypes.float8_e4m3fn))
         return g.op("DequantizeLinear", g.op("QuantizeLinear", x, scale, zero), scale, zero)
 
-    def _int8(self, name: str, shape: tuple[int, int], x: ir.Value) -> ir.Value:
+    def _integers(self, name: str, shape: tuple[int, int], x: ir.Value) -> ir.Value:
         """An operator of ONNX Runtime's own, so for CPUs only.
 
         It scales each position's activations in blocks. `DynamicQuantizeMatMul` is faster, but
@@ -60,12 +70,13 @@ class Linear:
         return self._g.op(
             "MatMulNBits",
             x,
-            *self._codes_and_scales(name),
+            self._g.weight(f"{name}.codes"),
+            self._g.widened(self._g.weight(f"{name}.scales"), f"{name}.scales"),
             domain="com.microsoft",
             K=shape[1],
             N=shape[0],
-            bits=8,
-            block_size=INT8_BLOCK,
+            bits=PRECISIONS[self._precision].bits_of(name),
+            block_size=BLOCK,
             accuracy_level=4,
         )
 

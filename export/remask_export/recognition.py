@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from remask_export.architecture import SLIDING_REFUSAL, Architecture
+from remask_export.dflash_config import IsDraftHead, is_head
 from remask_export.errors import ModelError
 from remask_export.families import CAUSAL, FAMILIES, Family
 from remask_export.files import read_json
@@ -30,6 +31,8 @@ class Recognised(NamedTuple):
 def recognise(folder: Path, model: str, family: str | None = None) -> Recognised:
     """`model` is the name that the user gave, and `family` overrides what the files suggest."""
     config = read_json(folder / "config.json")
+    if is_head(config):
+        raise IsDraftHead(model)
     names = config.get("architectures")
     # `model_type` would mislead: several diffusion models give their parent's.
     architecture = str(names[0]) if isinstance(names, list) and names else "(none given)"

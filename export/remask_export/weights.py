@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
@@ -24,10 +24,14 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _VALUES_A_PIECE = 1 << 22
 
+# Our name, the checkpoint's names, the shape, and whether the weight must be there.
+Expected = tuple[str, list[str], tuple[int, ...], bool]
+
 
 class _Stored(NamedTuple):
     file: Path
     shape: tuple[int, ...]
+    dtype: str
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -48,11 +52,18 @@ def open_safetensors(path: Path) -> Iterator[Any]:
 class Weights:
     """Weights under our names, such as `layers.3.qkv.weight`. Matrices are [out, in]."""
 
-    def __init__(self, folder: Path, family: Family, architecture: Architecture) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        family: Family,
+        architecture: Architecture,
+        expected: Iterable[Expected] = (),
+    ) -> None:
+        """`expected` replaces the weights of a whole model."""
         self.folder, self._stored = folder, _list_tensors(folder)
         self._parts: dict[str, list[str]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        expected = list(_expected(family, architecture))
+        expected = list(expected or expected_weights(family, architecture))
         # An optional weight that one layer has, every layer must have.
         present = {
             _kind(name) for name, parts, _, _ in expected if any(p in self._stored for p in parts)
@@ -73,6 +84,11 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return name in self.shapes
+
+    def dtype(self, name: str) -> str:
+        """Safetensors' name for a type that holds all of the weight's parts."""
+        dtypes = {self._stored[part].dtype for part in self._parts[name]}
+        return dtypes.pop() if len(dtypes) == 1 else "F32"
 
     def pieces(self, name: str) -> Iterator[np.ndarray]:
         """The weight in fp32, some rows at a time, so that memory use stays small."""
@@ -137,14 +153,11 @@ def _list_tensors(folder: Path) -> dict[str, _Stored]:
                 tensor = file.get_slice(name)
                 if tensor.get_dtype() not in ("BF16", "F16", "F32"):
                     raise ModelError(f"tensor {name} has the unsupported type {tensor.get_dtype()}")
-                stored[name] = _Stored(path, tuple(tensor.get_shape()))
+                stored[name] = _Stored(path, tuple(tensor.get_shape()), tensor.get_dtype())
     return stored
 
 
-def _expected(
-    family: Family, a: Architecture
-) -> Iterator[tuple[str, list[str], tuple[int, ...], bool]]:
-    """Our name, the checkpoint's names, the shape, and whether the weight must be there."""
+def expected_weights(family: Family, a: Architecture) -> Iterator[Expected]:
     top = [
         ("embedding", "weight", (a.vocab, a.hidden), True),
         ("norm", "weight", (a.hidden,), True),

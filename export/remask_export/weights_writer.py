@@ -10,9 +10,11 @@ import onnx_ir as ir
 
 from remask_export.checkpoint import Checkpoint
 from remask_export.graph import rope_weights
-from remask_export.linear import FP8_MAX, INT8_BLOCK, PRECISIONS
+from remask_export.linear import BLOCK, FP8_MAX, PRECISIONS
+from remask_export.quantise import quantise
 
 _ALIGNMENT = 64
+_HALF_TYPES = {"BF16": ir.DataType.BFLOAT16, "F16": ir.DataType.FLOAT16}
 
 
 class WeightsWriter:
@@ -28,8 +30,8 @@ class WeightsWriter:
     ) -> None:
         """`peaks` has, by weight, the largest input that calibration saw. Only FP8 needs it."""
         self._file, self._weights, self._peaks = file, checkpoint.weights, peaks
-        self._dtype = PRECISIONS[precision].dtype
-        self._quantise = self._write_int8 if precision == "int8" else self._write_fp8
+        self._precision, self._dtype = PRECISIONS[precision], PRECISIONS[precision].dtype
+        self._quantise = self._write_integers if self._precision.bits else self._write_fp8
         # A matrix's scales join these once its codes have been written.
         self._arrays = rope_weights(checkpoint.architecture)
         self._arrays |= {f"adapter.{name}": array for name, array in adapter.items()}
@@ -47,29 +49,38 @@ class WeightsWriter:
             self._arrays[f"{matrix}.scales"] = np.concatenate(scales)
             return codes
         if name in self._weights:
-            return self._write(name, self._weights.shapes[name], self._weights.pieces(name))
-        array = self._arrays.pop(name) if kind == "scales" else self._arrays[name]
-        return self._write(name, array.shape, [array])
+            shape, pieces = self._weights.shapes[name], self._weights.pieces(name)
+            return self._write(name, shape, pieces, self._stored_dtype(name))
+        if kind == "scales":
+            array = self._arrays.pop(name)
+            return self._write(name, array.shape, [array], ir.DataType.BFLOAT16)
+        return self._write(name, self._arrays[name].shape, [self._arrays[name]])
 
     def _write_fp8(self, name: str, scales: list[np.ndarray]) -> ir.TensorProtocol:
-        def quantise(piece: np.ndarray) -> np.ndarray:
+        def codes_of(piece: np.ndarray) -> np.ndarray:
             scales.append(_fp8_scale(np.abs(piece).max(-1)))
             return np.clip(piece / scales[-1].astype(np.float32)[:, None], -FP8_MAX, FP8_MAX)
 
-        shape, codes = self._weights.shapes[name], map(quantise, self._weights.pieces(name))
+        shape, codes = self._weights.shapes[name], map(codes_of, self._weights.pieces(name))
         return self._write(f"{name}.codes", shape, codes, ir.DataType.FLOAT8E4M3FN)
 
-    def _write_int8(self, name: str, scales: list[np.ndarray]) -> ir.TensorProtocol:
-        outputs, inputs = self._weights.shapes[name]
-        blocks = (-(-inputs // INT8_BLOCK), INT8_BLOCK)
+    def _write_integers(self, name: str, scales: list[np.ndarray]) -> ir.TensorProtocol:
+        (outputs, inputs), bits = self._weights.shapes[name], self._precision.bits_of(name)
 
-        def quantise(piece: np.ndarray) -> np.ndarray:
-            padded = np.pad(piece, [(0, 0), (0, -inputs % INT8_BLOCK)]).reshape(-1, *blocks)
-            scales.append(np.maximum(np.abs(padded).max(-1) / 127, 1e-30))
-            return np.rint(padded / scales[-1][..., None]) + 128
+        def codes_of(piece: np.ndarray) -> np.ndarray:
+            codes, own_scales = quantise(piece, bits)
+            scales.append(own_scales)
+            return codes
 
-        codes = map(quantise, self._weights.pieces(name))
-        return self._write(f"{name}.codes", (outputs, *blocks), codes, ir.DataType.UINT8)
+        shape = (outputs, -(-inputs // BLOCK), BLOCK * bits // 8)
+        codes = map(codes_of, self._weights.pieces(name))
+        return self._write(f"{name}.codes", shape, codes, ir.DataType.UINT8)
+
+    def _stored_dtype(self, name: str) -> ir.DataType:
+        """A matrix that the checkpoint has in 16 bits stays so. The graph widens it."""
+        if self._dtype != ir.DataType.FLOAT or len(self._weights.shapes[name]) != 2:
+            return self._dtype
+        return _HALF_TYPES.get(self._weights.dtype(name), self._dtype)
 
     def _write(
         self,

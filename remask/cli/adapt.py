@@ -1,16 +1,16 @@
-"""Train the adapter that turns a Llama, Qwen2 or Qwen3 model into a denoiser."""
+"""Train the adapter that turns a Llama, Qwen2 or Qwen3 model into a denoiser, or a drafter."""
 
 import argparse
 import importlib.util
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from remask.cli import display, options
-from remask.loading.models import adapter_home, pinned
-from remask.text.prompt_file import read_prompts
+from remask.loading.models import adapter_home, head_home, pinned
+from remask.text.prompt_file import Prompt, read_prompts
 from remask_export import Bundle, Checkpoint, ModelError
 from remask_export.families import CAUSAL
 from remask_export.recognition import Recognised
@@ -58,6 +58,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=4,
         help="the most masks in a block (default: %(default)s)",
     )
+    head = parser.add_argument_group("a drafter instead of an adapter")
+    head.add_argument("--drafter", action="store_true", help="train a DFlash head")
+    head.add_argument(
+        "--layers",
+        type=options.number(int, 1, 16),
+        default=2,
+        help="of the head (default: %(default)s)",
+    )
+    head.add_argument(
+        "--block-size",
+        type=options.number(int, 2, 32),
+        default=8,
+        help="the last token and the head's draft tokens (default: %(default)s)",
+    )
 
 
 def open_for_training(arguments: argparse.Namespace, **how: Any) -> Checkpoint:
@@ -74,6 +88,35 @@ def open_for_training(arguments: argparse.Namespace, **how: Any) -> Checkpoint:
 
 def run(arguments: argparse.Namespace) -> None:
     prompts = read_prompts(arguments.prompts) if arguments.prompts else None
+    if arguments.drafter:
+        _train_head(arguments, prompts)
+    else:
+        _train_adapter(arguments, prompts)
+
+
+def _train_head(arguments: argparse.Namespace, prompts: Sequence[Prompt] | None) -> None:
+    checkpoint = open_for_training(arguments, vet=_require_verifier)
+    from remask.training.adapt_head import adapt_head
+    from remask.training.card import write_head_card
+
+    folder, seconds = arguments.output or head_home(checkpoint.origin), 60 * arguments.minutes
+    print(f"Working in {folder}. If this is stopped, the same command resumes.", flush=True)
+    with budget_progress(seconds) as progress:
+        report = adapt_head(
+            checkpoint,
+            folder,
+            seconds=seconds,
+            prompts=prompts,
+            layers=arguments.layers,
+            block_size=arguments.block_size,
+            progress=progress,
+        )
+    print(write_head_card(report, _command(arguments)))
+    serve = ["remask", "serve", arguments.model, "--drafter", str(folder)]
+    print(f"Serve it with: {shlex.join(serve)}")
+
+
+def _train_adapter(arguments: argparse.Namespace, prompts: Sequence[Prompt] | None) -> None:
     checkpoint = open_for_training(arguments, vet=_require_causal)
     from remask.training.adapt import adapt
     from remask.training.card import write_card
@@ -103,12 +146,22 @@ def _require_causal(recognised: Recognised) -> None:
         )
 
 
+def _require_verifier(recognised: Recognised) -> None:
+    if "self_speculation" not in recognised.family.decoding.strategies:
+        raise ModelError(
+            f"a {recognised.family.name} model can't verify drafts, "
+            "since its attention is not causal"
+        )
+
+
 def _command(arguments: argparse.Namespace) -> str:
-    """The command that makes this adapter again."""
+    """The command that makes this adapter or head again."""
     words = ["remask", "adapt", arguments.model, "--minutes", f"{arguments.minutes:g}"]
-    for name in ("revision", "prompts", "rank", "masks"):
+    words += ["--drafter"] * arguments.drafter
+    shape = ("layers", "block_size") if arguments.drafter else ("rank", "masks")
+    for name in ("revision", "prompts", *shape):
         if value := getattr(arguments, name):
-            words += [f"--{name}", str(value)]
+            words += [f"--{name.replace('_', '-')}", str(value)]
     return shlex.join(words)
 
 

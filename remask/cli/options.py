@@ -42,7 +42,9 @@ def add_family_flag(group: argparse._ActionsContainer) -> None:
 def add_bundle_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     group.add_argument(
-        "--precision", choices=PRECISIONS, help="default: fp32 on a CPU, and a GPU's fastest"
+        "--precision",
+        choices=PRECISIONS,
+        help="default: fp32 on a CPU if it fits, and a GPU's fastest",
     )
     group.add_argument("--revision", help=REVISION_HELP)
     add_family_flag(group)
@@ -65,6 +67,13 @@ def add_engine_flags(parser: argparse.ArgumentParser, runtime: bool = True) -> N
     group = parser.add_argument_group("engine")
     if runtime:
         group.add_argument("--runtime", choices=RUNTIMES, help="default: auto, the best that works")
+    either = group.add_mutually_exclusive_group()
+    either.add_argument(
+        "--drafter",
+        metavar="MODEL",
+        help="a smaller model or a DFlash head that drafts (default: the known one, if any)",
+    )
+    either.add_argument("--no-drafter", action="store_true", help="use no draft model")
     group.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU, if there is one)")
     group.add_argument(
         "--max-context",
@@ -103,7 +112,8 @@ def add_engine_flags(parser: argparse.ArgumentParser, runtime: bool = True) -> N
 
 def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
     names = ["runtime", "device", *(field.name for field in fields(limits.Limits))]
-    return {name: getattr(arguments, name, None) for name in names}
+    drafter = arguments.drafter or not arguments.no_drafter
+    return {name: getattr(arguments, name, None) for name in names} | {"drafter": drafter}
 
 
 def loading_options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -4,47 +4,19 @@ The same goes for an adapter's masks. A backbone with a mask token predicts a ma
 """
 
 import math
-from collections.abc import Sequence
 
-from remask.decoding.draft_plan import count_masks, rank_additions
-from remask.decoding.drafter import Drafter, DraftToken
 from remask.decoding.prediction import RELIABLE_MATCH
 from remask.decoding.state import Decoder, DecodingState
-from remask.forward import MAX_DRAFT_WIDTH, ForwardPass, SpeculativePass, block_layout, draft_layout
-from remask.sampling import Bitmask, Candidates, Sampler, SamplingResult
+from remask.decoding.verifier import verify, verifying_pass
+from remask.forward import ForwardPass, block_layout
+from remask.sampling import Sampler
 
 
 def autoregressive(state: DecodingState, sampler: Sampler) -> Decoder:
     """One token a pass: the baseline, and the text that `self_speculation` keeps."""
     while not state.finish_reason:
-        _verify(state, [], (yield _verifying(state, sampler, [], state.next_bitmask(), [0])))
+        verify(state, (yield verifying_pass(state, sampler, [], state.next_bitmask(), [0])))
         state.accept_forced()
-
-
-def self_speculation(
-    state: DecodingState, sampler: Sampler, drafter: Drafter, width: int | None
-) -> Decoder:
-    """Speculative decoding in which one pass verifies a draft and fills the masks for the next."""
-    most = (width or MAX_DRAFT_WIDTH) - 1
-    candidates: list[Candidates] = []
-    extra, usual_extra = most, float(most)  # the positions granted: last time, and on average
-    while not state.finish_reason:
-        longest = min(most, state.room - 1, 1 + 3 * extra)  # drafting takes time too
-        proposal = drafter.propose(state.tokens, candidates, state.predicted(longest), longest)
-        step = _VerifyAndDraft(state, sampler, proposal, drafter.mask_rates(), most, usual_extra)
-        if width:
-            step.widen(most)
-            step.gains = ()
-
-        result = yield step
-
-        extra, masks, before = step.extra, step.masks, len(state.tokens)
-        usual_extra += (extra - usual_extra) / 2
-        accepted = _verify(state, step.draft, result)
-        drafter.observe(state.tokens[before:])
-        first = len(masks) + sum(masks[:accepted])
-        unforced = range(first, first + masks[accepted])[state.accept_forced() :]
-        candidates = list(map(result.candidates, unforced))
 
 
 def draft_then_verify(
@@ -67,8 +39,8 @@ def draft_then_verify(
             result = yield ForwardPass(len(state.tokens) - 1, block, layout, rows, sampling)
             draft = result.tokens(count)
         draft, bitmasks = state.constrain(draft)
-        step = _verifying(state, sampler, draft, bitmasks, [0] * (1 + len(draft)))
-        _verify(state, draft, (yield step))
+        step = verifying_pass(state, sampler, draft, bitmasks, [0] * (1 + len(draft)))
+        verify(state, (yield step), draft)
         state.accept_forced()
 
 
@@ -78,8 +50,8 @@ def threshold(state: DecodingState, sampler: Sampler, masks: int, confidence: fl
     The masks of a block are filled at once, so penalties count only the text before the block.
     """
     while not state.finish_reason:
-        result = yield _verifying(state, sampler, [], state.next_bitmask(), [masks])
-        _verify(state, [], result)
+        result = yield verifying_pass(state, sampler, [], state.next_bitmask(), [masks])
+        verify(state, result)
         for row in range(1, 1 + masks):
             if state.accept_forced() or state.finish_reason:
                 break
@@ -88,75 +60,3 @@ def threshold(state: DecodingState, sampler: Sampler, masks: int, confidence: fl
                 break
             state.accept(token)
         state.accept_forced()
-
-
-class _VerifyAndDraft(SpeculativePass):
-    """It starts as plain decoding, and takes draft tokens and masks as it is widened."""
-
-    def __init__(
-        self,
-        state: DecodingState,
-        sampler: Sampler,
-        proposal: Sequence[DraftToken],
-        mask_rates: Sequence[float],
-        most: int,
-        usual_extra: float,
-    ) -> None:
-        self._state, self._sampler = state, sampler
-        self._proposed, self._bitmasks = state.constrain([each.token for each in proposal])
-        rates = [each.rate for each in proposal[: len(self._proposed)]]
-        self._additions = rank_additions(rates, mask_rates, most, state.room, usual_extra)
-        self.gains = [addition.gain for addition in self._additions]
-        is_draft = [addition.mask_after is None for addition in self._additions]
-        self.leading_drafts = [*is_draft, False].index(False)
-        self.extra = -1
-        self.widen(0)
-
-    def widen(self, extra: int) -> None:
-        if extra == self.extra:
-            return
-        self.extra, self.masks = extra, count_masks(self._additions[:extra])
-        self.draft = self._proposed[: len(self.masks) - 1]
-        bitmasks = self._bitmasks[: len(self.masks)]
-        new = _verifying(self._state, self._sampler, self.draft, bitmasks, self.masks)
-        super().__init__(
-            new.context, new.ids, new.layout, new.logit_indices, new.sampling, new.committable
-        )
-
-
-def _verifying(
-    state: DecodingState,
-    sampler: Sampler,
-    draft: list[int],
-    bitmasks: list[Bitmask],
-    masks: list[int],
-) -> ForwardPass:
-    """The pass that verifies `draft`, with `masks[i]` masks after its first i tokens."""
-    if state.request.diffusing:
-        state.canvas = [*draft, *[None] * (1 + masks[-1])][: state.room]
-    ids = [state.tokens[-1], *draft]
-    offsets: Sequence[int] = range(len(ids))
-    if mask_count := sum(masks):
-        ids += [0] * mask_count
-        of_masks = (at + 1 + place for at, count in enumerate(masks) for place in range(count))
-        offsets = [*offsets, *of_masks]
-    return ForwardPass(
-        len(state.tokens) - 1,
-        ids,
-        draft_layout(len(masks), tuple(masks)),
-        range(len(ids)),
-        sampler.at_offsets(state.tokens, draft, offsets, mask_count, bitmasks),
-        committable=len(masks),
-    )
-
-
-def _verify(state: DecodingState, draft: Sequence[int], result: SamplingResult) -> int:
-    """Accept the backbone's tokens up to the first that differs from the draft, and that one too.
-
-    Returns how many draft tokens were accepted.
-    """
-    accepted, token = 0, result.token
-    while accepted < len(draft) and token(accepted) == draft[accepted]:
-        accepted += 1
-    state.accept_rows(result, range(accepted + 1), result.tokens(accepted + 1))
-    return accepted

@@ -1,25 +1,61 @@
-"""Drafts the next tokens from three sources: the adapter's masks, n-gram lookup, a prediction."""
+"""The interface of all drafters, and the statistics by which they rate their drafts."""
 
 from bisect import bisect_right
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Generator, Hashable, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from remask.decoding.bigrams import BigramTable
-from remask.decoding.prediction import MATCH_LENGTHS, PredictedTokens
-from remask.sampling import Candidates, Sampler
+from remask.decoding.state import DecodingState
+from remask.forward import DraftPass
+from remask.sampling import Candidates, SamplingResult
 
-# Prior acceptance rates, which measurement replaces as drafts are verified. The first two go by
-# the length of the match.
-_NGRAM_RATES = {0: 0.0, 1: 0.15, 2: 0.35, 3: 0.5, 4: 0.6, 6: 0.7, 10: 0.8, 20: 0.92}
-_PREDICTION_RATES = {1: 0.3, 2: 0.5, 3: 0.65, 4: 0.8, 8: 0.92, 16: 0.97, 32: 0.985}
-_MASK_RATE = 0.5
 _PRIOR_WEIGHT, _MEMORY = 8, 400  # both in draft tokens
-
 _CONFIDENCE_EDGES = (0.02, 0.1, 0.2, 0.35, 0.5, 0.7, 0.85, 0.95)
-_GREEDY_TEMPERATURE = 0.6  # an adapter is trained to be calibrated at this
-_LEAST_CHANCE = 0.03  # a draft ends once it is less likely than this to be accepted whole
+
+
+class DraftToken(NamedTuple):
+    rate: float  # its chance of being accepted, if its parent is
+    token: int
+    kind: Hashable  # what `AcceptanceStats` counts it under
+
+
+class Draft(NamedTuple):
+    """A tree: the likeliest chain of tokens, and branches off it.
+
+    Nodes are numbered from 0, which is the sequence's last token, through the chain and then
+    through the branches.
+    """
+
+    chain: Sequence[DraftToken] = ()
+    branches: Sequence[tuple[int, DraftToken]] = ()  # each with its parent, an earlier node
+
+    @property
+    def nodes(self) -> list[tuple[int, DraftToken]]:
+        """From node 1 on, each with its parent."""
+        return [*enumerate(self.chain), *self.branches]
+
+    def reach(self) -> list[float]:
+        """Each node's chance of being accepted."""
+        chances = [1.0]
+        for parent, each in self.nodes:
+            chances.append(chances[parent] * each.rate)
+        return chances
+
+
+# A drafter with weights yields passes of its own model, which the engine batches across sequences.
+# It receives None for one that isn't worth its time, and then returns the draft that it has.
+Proposal = Generator[DraftPass, SamplingResult | None, Draft]
+
+
+class Drafter(Protocol):
+    """Drafts for one sequence."""
+
+    def propose(self, state: DecodingState, most: int, masks: Sequence[Candidates]) -> Proposal:
+        """A draft up to `most` tokens deep. `masks` are the target's own, at its first places."""
+
+    def observe(self, accepted: Sequence[int]) -> None:
+        """Learn from the tokens that followed the last draft."""
 
 
 class AcceptanceStats:
@@ -37,118 +73,23 @@ class AcceptanceStats:
         keep = 1 - 1 / _MEMORY
         self._tallies[kind] = accepted * keep + was_accepted, tried * keep + 1
 
-
-class DraftToken(NamedTuple):
-    rate: float  # its chance of being accepted, if the draft before it is
-    token: int
-    kind: Hashable
-
-
-class Drafter:
-    """At each place of a draft it takes the source with the best acceptance rate."""
-
-    def __init__(
-        self,
-        sampler: Sampler,
-        bigrams: BigramTable,
-        acceptance: AcceptanceStats,
-        masks: int,
-        uses_ngrams: bool,
-    ) -> None:
-        self._sampler, self._bigrams, self._acceptance = sampler, bigrams, acceptance
-        self._masks, self._uses_ngrams = masks, uses_ngrams
-        self._text = ""  # a character for each token, so that `rfind` does the searching
-        self._options: list[list[DraftToken]] = []  # at each place of the last draft
-        self._from_masks = 0  # how many of those places had a mask's candidates
-
-    def propose(
-        self,
-        tokens: list[int],
-        candidates: Sequence[Candidates],
-        predicted: PredictedTokens,
-        most: int,
-    ) -> list[DraftToken]:
-        """A draft to follow `tokens`. `candidates` come from masks at its first places."""
-        self._text += "".join(map(chr, tokens[len(self._text) :]))
-        text = self._text
-        self._options, self._from_masks = [], len(candidates)
-        draft: list[DraftToken] = []
-        chance = 1.0
-        while len(draft) < most and chance > _LEAST_CHANCE:
-            place = len(draft)
-            options = self._options_at(
-                text, candidates[place] if candidates[place:] else None, place
-            )
-            if predicted.tokens:
-                options.append(self._from_prediction(predicted))
-            if not options:
-                break
-            best = max(options, key=lambda option: option.rate)
-            self._options.append(options)
-            draft.append(best)
-            text += chr(best.token)
-            chance *= best.rate
-            if predicted.tokens:
-                rest = predicted.tokens[1:] if best.token == predicted.tokens[0] else ()
-                predicted = PredictedTokens(rest, predicted.matched + 1)
-        return draft
-
-    def observe(self, accepted: Sequence[int]) -> None:
-        """Score every source of the last draft against the tokens that followed."""
-        for place, (options, token) in enumerate(zip(self._options, accepted, strict=False)):
-            for option in options:
-                self._acceptance.record(option.kind, option.token == token)
-            if self._from_masks > place:
-                self._acceptance.record((self._sampler.is_greedy, place), options[0].token == token)
-
-    def mask_rates(self) -> list[float]:
-        """For each mask of a block, the acceptance rate of the token that it drafts."""
-        greedy = self._sampler.is_greedy
-        return [self._acceptance.rate((greedy, place), _MASK_RATE) for place in range(self._masks)]
-
-    def _from_prediction(self, predicted: PredictedTokens) -> DraftToken:
-        length = next(length for length in MATCH_LENGTHS if length <= predicted.matched)
-        kind = ("prediction", self._sampler.is_greedy, length)
-        rate = self._acceptance.rate(kind, _PREDICTION_RATES[length])
-        return DraftToken(rate, predicted.tokens[0], kind)
-
-    def _options_at(self, text: str, mask: Candidates | None, place: int) -> list[DraftToken]:
-        """The adapter's token and the n-gram's. With a mask, the adapter's comes first."""
-        matched, copied = find_ngram(text) if self._uses_ngrams else (0, None)
-        options = []
-        for token, confidence in self._confidences(ord(text[-1]), mask, copied).items():
-            length = matched * (token == copied)
-            level = bisect_right(_CONFIDENCE_EDGES, confidence)
-            kind = (self._sampler.is_greedy, length, level, mask is None, place > 0)
-            prior = 1 - (1 - confidence) * (1 - _NGRAM_RATES[length])
-            options.append(DraftToken(self._acceptance.rate(kind, prior), token, kind))
-        return options
-
-    def _confidences(
-        self, previous: int, mask: Candidates | None, copied: int | None
-    ) -> dict[int, float]:
-        """The adapter's confidence in its own best token, and in the n-gram's."""
-        others = [] if copied is None else [copied]
-        if mask is None:
-            follower = self._bigrams.likeliest_after(previous)
-            return dict.fromkeys(others, 0.0) | dict([follower] if follower else [])
-        (ids, scores), sampler = mask, self._sampler
-        biases = self._bigrams.logit_biases(previous, ids)
-        if sampler.is_greedy:
-            scores = (scores + biases) / _GREEDY_TEMPERATURE
-        else:
-            scores = scores + biases / sampler.request.temperature
-        weights = np.exp(scores - scores.max())
-        shares = dict(zip(ids.tolist(), (weights / weights.sum()).tolist(), strict=True))
-        return {token: shares.get(token, 0.0) for token in (int(ids[scores.argmax()]), *others)}
+    def record_draft(self, draft: Draft, accepted: Sequence[int]) -> list[bool]:
+        """Score each node whose parent was accepted. Returns the outcomes along the chain."""
+        depths, outcomes = {0: 0}, []
+        for node, (parent, each) in enumerate(draft.nodes, 1):
+            if (depth := depths.get(parent, len(accepted))) < len(accepted):
+                self.record(each.kind, is_right := each.token == accepted[depth])
+                outcomes += [is_right] * (node <= len(draft.chain))
+                if is_right:
+                    depths[node] = depth + 1
+        return outcomes
 
 
-def find_ngram(text: str) -> tuple[int, int | None]:
-    """The length of the longest ending of `text` that occurs earlier, and what last followed it."""
-    found: tuple[int, int | None] = (0, None)
-    for length in list(_NGRAM_RATES)[1:]:
-        at = text.rfind(text[-length:], 0, len(text) - 1)
-        if at < 0:
-            break
-        found = length, ord(text[at + length])
-    return found
+def confidence_level(confidence: float) -> int:
+    return bisect_right(_CONFIDENCE_EDGES, confidence)
+
+
+def shares_of(ids: np.ndarray, scores: np.ndarray) -> dict[int, float]:
+    """The softmax of candidates' scores, by token."""
+    weights = np.exp(scores - scores.max())
+    return dict(zip(ids.tolist(), (weights / weights.sum()).tolist(), strict=True))

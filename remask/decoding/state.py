@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from remask.decoding.prediction import PredictedTokens, PredictionDrafter
 from remask.forward import ForwardPass
-from remask.sampling import Bitmask, SamplingResult
+from remask.sampling import Bitmask, Candidates, SamplingResult
 from remask.text.constraint import Constraint
 from remask_client import Request
 
@@ -19,6 +19,7 @@ class Token(NamedTuple):
     id: int
     logprob: float | None = None
     top_logprobs: list[tuple[int, float]] | None = None
+    candidates: Candidates | None = None  # only a draft model's tokens have them
 
 
 class DecodingState:
@@ -42,7 +43,7 @@ class DecodingState:
         self.wants_logprobs = bool(request.logprobs or request.top_logprobs)
         # Sees each token as it is accepted, and returns whether it completes a stop string.
         self.on_token: Callable[[Token], bool] | None = None
-        self._stop_ids, self._end = frozenset(stop_ids), len(prompt) + max_tokens
+        self.stop_ids, self._end = frozenset(stop_ids), len(prompt) + max_tokens
         self._prediction = PredictionDrafter(prediction, len(prompt)) if prediction else None
 
     @property
@@ -78,7 +79,7 @@ class DecodingState:
 
     def accept(self, token: Token) -> None:
         """Append a token for good."""
-        if token.id in self._stop_ids:
+        if token.id in self.stop_ids:
             self.finish_reason = "stop"
             return
         self.tokens.append(token.id)
@@ -92,7 +93,7 @@ class DecodingState:
     def accept_rows(self, result: SamplingResult, rows: Sequence[int], ids: list[int]) -> None:
         """Accept `ids`, which were sampled in `rows`, up to the end of the answer."""
         is_plain = not (self.constraint or self.on_token or self.wants_logprobs)
-        if is_plain and len(ids) < self.room and self._stop_ids.isdisjoint(ids):
+        if is_plain and len(ids) < self.room and self.stop_ids.isdisjoint(ids):
             self.tokens += ids
             return
         for row in rows:

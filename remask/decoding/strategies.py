@@ -4,14 +4,19 @@ import math
 
 from remask.decoding import causal, masked
 from remask.decoding.bigrams import BigramTable
+from remask.decoding.denoiser_drafter import DenoiserDrafter
 from remask.decoding.denoising import Plan
+from remask.decoding.dflash_drafter import DFlashDrafter
 from remask.decoding.drafter import AcceptanceStats, Drafter
 from remask.decoding.rules import Rule, certainty, confidence, even_schedule, time_schedule
+from remask.decoding.speculative import self_speculation
 from remask.decoding.state import Decoder, DecodingState
+from remask.decoding.text_drafter import TextDrafter
 from remask.forward import CAUSAL_GRID, BlockGrid
 from remask.sampling import Sampler
 from remask_client import InvalidRequest, Request
 from remask_export import FAMILIES, Bundle
+from remask_export.families import DFLASH
 from remask_export.graph import SPARE_POSITIONS
 
 STRATEGIES = tuple(dict.fromkeys(s for family in FAMILIES for s in family.decoding.strategies))
@@ -21,10 +26,22 @@ STRATEGIES = tuple(dict.fromkeys(s for family in FAMILIES for s in family.decodi
 _BY_EFFORT = {"instant": (4, 4), "low": (2, 2), "medium": (1, 1), "high": (0.25, 1)}
 
 
+def draft_grid(drafter: Bundle) -> BlockGrid:
+    """The grid on which a draft model commits its text. It must not move with the prompt."""
+    decoding = drafter.decoding
+    return (
+        BlockGrid(decoding.block_size)
+        if decoding.attention == "block" and drafter.family != DFLASH
+        else CAUSAL_GRID
+    )
+
+
 class Strategies:
     """A model's decoders, and the statistics that their drafters share."""
 
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, drafter: Bundle | None = None) -> None:
+        self._drafter = drafter
+        self._of_drafter = Strategies(drafter) if drafter and drafter.family != DFLASH else None
         self._bundle, self._decoding = bundle, bundle.decoding
         self._bigrams, self._acceptance = BigramTable(bundle.pairs()), AcceptanceStats()
 
@@ -39,8 +56,10 @@ class Strategies:
         sampler = Sampler(request, state.prompt_length, decoding.mask_id)
         if strategy == "autoregressive":
             return causal.autoregressive(state, sampler), CAUSAL_GRID
+        if strategy == "self_speculation" and (decoding.mask_id is None or self._drafter):
+            return self._speculative(state, sampler), CAUSAL_GRID
         if decoding.mask_id is None:
-            return self._adapted(state, sampler, strategy), CAUSAL_GRID
+            return self._threshold_on_adapter(state, sampler), CAUSAL_GRID
 
         plan = self._plan(state, strategy, decoding.mask_id)
         is_full = decoding.attention == "full"
@@ -58,12 +77,27 @@ class Strategies:
         _, committed = masked.grids(decoding, plan.block_size, state.prompt_length)
         return masked.by_blocks(state, sampler, plan, decoding), committed
 
-    def _adapted(self, state: DecodingState, sampler: Sampler, strategy: str) -> Decoder:
-        request, trained = state.request, self._bundle.masks
-        masks = min(request.block_size or trained, trained)
-        if strategy == "self_speculation":
-            drafter = Drafter(sampler, self._bigrams, self._acceptance, masks, request.copy_guesses)
-            return causal.self_speculation(state, sampler, drafter, request.width)
+    def _speculative(self, state: DecodingState, sampler: Sampler) -> Decoder:
+        request, acceptance = state.request, self._acceptance
+        # A draft model's tokens are worth more than masks, which take positions from them.
+        masks = 0 if self._drafter else self._masks(request)
+        from_text = TextDrafter(sampler, self._bigrams, acceptance, masks, request.copy_guesses)
+        drafter: Drafter = from_text
+        if own := self._of_drafter:
+            vocab = self._bundle.architecture.vocab
+            drafter = DenoiserDrafter(
+                lambda s: own.start(s)[0], from_text, sampler, acceptance, vocab
+            )
+        elif self._drafter and (mask_id := self._drafter.decoding.mask_id) is not None:
+            size = self._drafter.decoding.block_size
+            drafter = DFlashDrafter(size, mask_id, from_text, sampler, acceptance)
+        return self_speculation(state, sampler, drafter, from_text.mask_rates)
+
+    def _masks(self, request: Request) -> int:
+        return min(request.block_size or self._bundle.masks, self._bundle.masks)
+
+    def _threshold_on_adapter(self, state: DecodingState, sampler: Sampler) -> Decoder:
+        request, masks = state.request, self._masks(state.request)
         if not masks:
             raise InvalidRequest("threshold needs an adapter: `remask adapt` makes one")
         if request.remask_threshold:

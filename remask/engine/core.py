@@ -9,22 +9,25 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from remask.decoding.strategies import Strategies
+from remask.decoding.strategies import Strategies, draft_grid
+from remask.engine.draft_model import DraftModel, DraftSetup
+from remask.engine.draft_pages import DraftPages, OwnPages, TargetPages
 from remask.engine.kv_cache import KVCache
-from remask.engine.latency import LatencyModel, Workload
+from remask.engine.latency import LatencyModel, Workload, workload_of
 from remask.engine.limits import Limits
 from remask.engine.mailbox import Mailbox
 from remask.engine.reporter import Reporter
 from remask.engine.scheduler import Scheduler
 from remask.engine.sequence import Sequence
-from remask.engine.token_budget import ScheduledPass, workload_of
-from remask.forward import ForwardBatch
+from remask.engine.token_budget import ScheduledPass
+from remask.forward import MAX_DRAFT_WIDTH, ForwardBatch
 from remask.runtimes.base import Runtime
 from remask.sampling import SamplingResult
 from remask.tasks import Model, prepare
 from remask.text.tokenizer import Tokenizer
 from remask_client import InternalError, Request, Unavailable, Update
 from remask_export import Bundle
+from remask_export.families import DFLASH
 from remask_export.graph import PAGE_SIZE
 
 log = logging.getLogger(__name__)
@@ -34,16 +37,25 @@ class EngineCore:
     """Its methods are for any thread. The loop has a thread of its own, and waits on no client."""
 
     def __init__(
-        self, bundle: Bundle, limits: Limits, runtime: Runtime, costs: LatencyModel
+        self,
+        bundle: Bundle,
+        limits: Limits,
+        runtime: Runtime,
+        costs: LatencyModel,
+        drafter: DraftSetup | None = None,
     ) -> None:
         self.bundle, self.limits = bundle, limits
         self.tokenizer = Tokenizer(bundle.vocabulary(), bundle.architecture.vocab)
-        self._runtime, self._latency, self._strategies = runtime, costs, Strategies(bundle)
+        self._runtime, self._latency, self._drafter = runtime, costs, drafter
+        self._strategies = Strategies(bundle, drafter.bundle if drafter else None)
         advice = limits.context_advice(bundle)
         self._model = Model(bundle, self.tokenizer, limits.max_context, advice)
         self._slowest_step = self._predict_slowest_step()
         self._cache = KVCache(runtime, runtime.limits.pages, limits.most_cached_pages(bundle))
-        self._scheduler = Scheduler(self._cache, costs, runtime.limits, limits.max_wait)
+        self._draft_model = self._open_draft_model(drafter) if drafter else None
+        self._scheduler = Scheduler(
+            self._cache, costs, runtime.limits, limits.max_wait, self._draft_model
+        )
         self._reporter = Reporter()
         self._arrivals = threading.Condition()
         self._probes: list[Mailbox] = []
@@ -81,13 +93,13 @@ class EngineCore:
     def describe(self) -> dict[str, Any]:
         """The model and its limits."""
         recipe, decoding = self.bundle.recipe, self.bundle.decoding
-        source = Path(recipe.origin.model)
         return {
-            "model": source.name if source.is_absolute() else recipe.origin.model,
+            "model": _name_of(self.bundle),
             "revision": recipe.origin.revision,
             "family": self.bundle.family,
             "runtime": self._runtime.name,
             "precision": recipe.precision,
+            "drafter": _name_of(self._drafter.bundle) if self._drafter else None,
             "strategies": list(decoding.strategies),
             "max_context": self.limits.max_context,
             "max_output": self._model.longest_answer,
@@ -146,7 +158,7 @@ class EngineCore:
 
     def _step(self) -> None:
         if batch := self._scheduler.schedule(began := time.monotonic()):
-            work = workload_of(batch)
+            work = workload_of(each.forward_pass for each in batch)
             self._reporter.before_pass(batch, began, self._latency.predict(work))
             results = self._run(batch, work)
             self._scheduler.update(batch, results, time.monotonic())
@@ -167,7 +179,7 @@ class EngineCore:
         except Exception as error:
             if len(batch) == 1:
                 return [error]
-            return [self._run([each], workload_of([each]))[0] for each in batch]
+            return [self._run([each], workload_of([each.forward_pass]))[0] for each in batch]
         self._latency.observe(work, time.perf_counter() - began)
         return [*results]
 
@@ -187,6 +199,18 @@ class EngineCore:
                 )
         return False
 
+    def _open_draft_model(self, setup: DraftSetup) -> DraftModel:
+        bundle, runtime, _ = setup
+        pages: DraftPages = TargetPages(self._cache)
+        grid = draft_grid(bundle)
+        if bundle.family != DFLASH:
+            cache = KVCache(
+                runtime, runtime.limits.pages, self.limits.most_cached_pages(self.bundle)
+            )
+            longest = min(bundle.architecture.max_positions, runtime.limits.slots - MAX_DRAFT_WIDTH)
+            pages = OwnPages(cache, grid, longest)
+        return DraftModel(setup, pages, grid, self._latency)
+
     def _check_open(self) -> None:
         if self._is_closed:
             raise Unavailable("the engine is closed")
@@ -196,3 +220,8 @@ class EngineCore:
         widest = limits.widest_pass if self._model.has_full_attention else limits.token_budget
         context = min(limits.pages * PAGE_SIZE, limits.sequences * limits.slots)
         return self._latency.predict(Workload(widest, context, widest * limits.slots))
+
+
+def _name_of(bundle: Bundle) -> str:
+    source = Path(bundle.recipe.origin.model)
+    return source.name if source.is_absolute() else bundle.recipe.origin.model

@@ -3,13 +3,13 @@
 import math
 import time
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import combinations
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from remask.forward import MAX_DRAFT_WIDTH, ForwardBatch, ForwardPass, draft_layout
+from remask.forward import GATE, MAX_DRAFT_WIDTH, ForwardBatch, ForwardPass, draft_layout
 from remask.runtimes.base import Runtime
 from remask.sampling import Sampler
 from remask_client import Request
@@ -33,6 +33,17 @@ class Workload(NamedTuple):
     context: int = 0  # cached slots, over all sequences
     pairs: int = 0  # of a new position and a cached slot that it attends to
     has_masks: bool = False  # the adapter's weights are read as well
+
+
+def workload_of(passes: Iterable[ForwardPass]) -> Workload:
+    positions = context = pairs = has_masks = 0
+    for each in passes:
+        count = len(each.ids)
+        positions += count
+        context += each.context
+        pairs += count * (each.context + count // 2)
+        has_masks = has_masks or each.layout.item(GATE, -1)
+    return Workload(positions, context, pairs, bool(has_masks))
 
 
 class LatencyModel:
@@ -67,6 +78,7 @@ class LatencyModel:
     @classmethod
     def measure(cls, runtime: Runtime, architecture: Architecture) -> Self:
         """Time passes of several widths, in turns. This warms the runtime up as well."""
+        _time_pass(runtime, 1)  # the first pass also pages the weights in
         began, limits, a = time.perf_counter(), runtime.limits, architecture
         rounds: list[list[float]] = []
         while len(rounds) < _ROUNDS and time.perf_counter() - began < _ENOUGH_SECONDS:
@@ -83,7 +95,7 @@ class LatencyModel:
         width, widest = MAX_DRAFT_WIDTH, min(limits.token_budget, limits.slots)
         while seconds[width] < 1.5 * single and (width := 2 * width) <= widest:
             seconds[width] = min(_time_pass(runtime, width) for _ in range(3))
-        added = [_time_pass(runtime, 6, masks=3) - _time_pass(runtime, 6) for _ in rounds]
+        added = [_time_pass(runtime, 6, masks=3) - _time_pass(runtime, 6) for _ in rounds[:3]]
         # Attention's terms start from its share of the bytes and of the arithmetic.
         return cls(
             seconds,

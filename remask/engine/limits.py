@@ -52,6 +52,7 @@ class Limits:
         threads: int | None = None,
         kv_cache_mb: float | None = None,
         runtime: str | None = None,
+        drafter: Bundle | None = None,
     ) -> "Limits":
         """Fill in what isn't given from the model and the machine, and check that it all fits."""
         a, is_cpu = bundle.architecture, gpu_memory is None
@@ -64,8 +65,11 @@ class Limits:
         batch = _given("max_batch", max_batch, usual.batch, least=1)
         prefix_mb = _given("prefix_cache_mb", prefix_cache_mb, 0.0, least=0)
         memory = usable_memory() if gpu_memory is None else gpu_memory
-        weights = weight_bytes(bundle, runtime or ("native" if is_cpu else "tensorrt"))
-        spare = memory - weights - (0 if is_cpu else gpu_reserve(a))
+        runtime = runtime or ("native" if is_cpu else "tensorrt")
+        weights = sum(weight_bytes(each, runtime) for each in (bundle, drafter) if each)
+        spare: float = memory - weights - (0 if is_cpu else gpu_reserve(a))
+        if drafter:  # it has a page for each of the target's
+            spare *= page / (page + page_bytes(drafter.architecture, drafter.recipe.precision))
 
         least_pages = _pages_of_context(max_context or 2)
         pool = spare * usual.cache_share
@@ -138,7 +142,7 @@ def gpu_reserve(architecture: Architecture) -> int:
 
 
 def page_bytes(architecture: Architecture, precision: str) -> int:
-    size = PRECISIONS[precision].dtype.bitwidth // 8
+    size = PRECISIONS[precision].cache_dtype.bitwidth // 8
     return size * architecture.cache_values_per_token * PAGE_SIZE
 
 

@@ -3,6 +3,7 @@
 import hashlib
 from array import array
 from bisect import bisect_left, insort
+from collections.abc import Sequence
 
 from remask.forward import BlockGrid
 
@@ -35,7 +36,7 @@ class PrefixCache:
         # In sorted order, the longest common prefix is with a neighbour.
         neighbours = pages[max(at - 1, 0) : at + 1]
         return max(
-            ((_common_length(tokens, held), page) for held, page in neighbours), default=(0, -1)
+            ((common_length(tokens, held), page) for held, page in neighbours), default=(0, -1)
         )
 
     def add(self, page: int, prefix: bytes, tokens: Tokens) -> None:
@@ -55,7 +56,7 @@ class PrefixCache:
         return len(self._entries[page][1])
 
 
-def _common_length(one: Tokens, other: Tokens) -> int:
+def common_length(one: Sequence[int], other: Sequence[int]) -> int:
     if one == other:
         return len(one)
     pairs = enumerate(zip(one, other, strict=False))

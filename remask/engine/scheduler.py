@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from remask.engine.draft_model import DraftModel
 from remask.engine.kv_cache import KVCache
 from remask.engine.latency import LatencyModel
 from remask.engine.sequence import Sequence
@@ -28,9 +29,15 @@ class Scheduler:
     """`add`, `sequences` and `load` are for any thread. The rest is the loop's."""
 
     def __init__(
-        self, cache: KVCache, latency: LatencyModel, limits: RuntimeLimits, max_wait: float
+        self,
+        cache: KVCache,
+        latency: LatencyModel,
+        limits: RuntimeLimits,
+        max_wait: float,
+        draft_model: DraftModel | None = None,
     ) -> None:
         self._cache, self._latency, self._limits, self._max_wait = cache, latency, limits, max_wait
+        self._draft_model = draft_model
         self._lock = threading.Lock()  # for the queue, and for who is running
         self._waiting, self._wait_estimate = WaitingQueue(), WaitEstimate()
         self._shares = Counter[User]()  # running sequences
@@ -71,7 +78,9 @@ class Scheduler:
             admitted = self._admit(now) if self._waiting else 0
             overdue = [each for each in self._waiting if now > each.start_by]
             self._wait_estimate.observe(now, admitted, bool(self._waiting))
-        budget = TokenBudget(self._limits.token_budget, self._cache, self._latency, self.steps)
+        budget = TokenBudget(
+            self._limits.token_budget, self._cache, self._latency, self.steps, self._draft_model
+        )
         batch = budget.fill(self.running, self._shares)
         for sequence, _, _ in batch:
             sequence.last_step, sequence.start_by = self.steps, math.inf
@@ -230,6 +239,8 @@ class Scheduler:
         if not is_suspect:
             self._cache.share(sequence.table, sequence.tokens, partial=True)
         self._cache.release(sequence.table, is_suspect)
+        if self._draft_model:
+            self._draft_model.pages.release(sequence)
         self.running.remove(sequence)
         user = sequence.request.user
         self._shares[user] -= 1

@@ -3,13 +3,13 @@
 from collections import Counter
 from typing import NamedTuple
 
+from remask.engine.draft_model import Drafting, DraftModel
 from remask.engine.kv_cache import KVCache
-from remask.engine.latency import LatencyModel, Workload
+from remask.engine.latency import LatencyModel, Workload, workload_of
 from remask.engine.sequence import Sequence
 from remask.engine.speculation import share_positions
 from remask.engine.waiting import User
-from remask.forward import CAUSAL_GRID, GATE, ForwardPass, SpeculativePass, text_layout
-from remask.sampling import SamplingRequest
+from remask.forward import CAUSAL_GRID, ForwardPass, SpeculativePass, prefill_pass
 
 _PREFILL_SLOWDOWN = 4  # beside decoding, a chunk may take as long as this many one-token passes
 _SMALLEST_CHUNK = 32
@@ -27,21 +27,18 @@ class ScheduledPass(NamedTuple):
     is_prefill: bool  # otherwise it ends in the decoder's pass, and the decoder gets its result
 
 
-def workload_of(batch: list[ScheduledPass]) -> Workload:
-    positions = context = pairs = has_masks = 0
-    for _, each, _ in batch:
-        count = len(each.ids)
-        positions += count
-        context += each.context
-        pairs += count * (each.context + count // 2)
-        has_masks = has_masks or each.layout.item(GATE, -1)
-    return Workload(positions, context, pairs, bool(has_masks))
-
-
 class TokenBudget:
     """One step's batch, as it is filled. A pass that exceeds the budget runs in a batch alone."""
 
-    def __init__(self, size: int, cache: KVCache, latency: LatencyModel, step: int) -> None:
+    def __init__(
+        self,
+        size: int,
+        cache: KVCache,
+        latency: LatencyModel,
+        step: int,
+        draft_model: DraftModel | None,
+    ) -> None:
+        self._draft_model = draft_model
         self._size = self._left = size
         self._cache, self._latency, self._step = cache, latency, step
         self._batch: list[ScheduledPass] = []
@@ -86,14 +83,9 @@ class TokenBudget:
         if end == wanted.context and self._add_decoding(sequence):
             self._prefill_tokens += end - start
             return
-        # Its last logits are sampled only to see that they are finite, before pages are shared.
-        sampling = SamplingRequest(wanted.sampling.sampler, [], [0])
-        count = end - start
-        layout = text_layout(start, count, grid)
-        chunk_pass = ForwardPass(start, sequence.tokens[start:end], layout, [count - 1], sampling)
-        chunk_pass.committable = count
+        chunk_pass = prefill_pass(start, sequence.tokens[start:end], grid, wanted.sampling.sampler)
         if self._add(sequence, chunk_pass, is_prefill=True):
-            self._prefill_tokens += count
+            self._prefill_tokens += end - start
 
     def _add_decoding(self, sequence: Sequence) -> bool:
         wanted = sequence.next_pass
@@ -113,21 +105,43 @@ class TokenBudget:
         speculative = {
             index: wanted
             for index, (sequence, _, is_prefill) in enumerate(self._batch)
-            if isinstance(wanted := sequence.next_pass, SpeculativePass)
-            and wanted.gains
-            and not is_prefill
+            if isinstance(wanted := sequence.next_pass, SpeculativePass) and not is_prefill
         }
         if not speculative or self._left <= 0:
             return
         tokens = self._prefill_tokens + sum(not each.is_prefill for each in self._batch)
+        self._propose(speculative, tokens)
+        for index in [index for index, wanted in speculative.items() if wanted.is_fixed]:
+            wanted = speculative.pop(index)
+            self._widen(index, wanted, min(len(wanted.gains), self._left))
         price = _EXPLORING_PRICES.get(self._step % _EXPLORING_PERIOD, 1)
-        base, passes = workload_of(self._batch), list(speculative.values())
-        extras = share_positions(passes, base, tokens, self._left, self._latency, price)
+        passes = list(speculative.values())
+        extras = share_positions(passes, self._workload(), tokens, self._left, self._latency, price)
         for (index, wanted), extra in zip(speculative.items(), extras, strict=True):
-            sequence = self._batch[index].sequence
-            if extra and self._cache.reserve(sequence.table, wanted.end + extra):
+            self._widen(index, wanted, extra)
+
+    def _propose(self, speculative: dict[int, SpeculativePass], tokens: float) -> None:
+        waiting = []
+        for index, wanted in speculative.items():
+            drafting = Drafting(self._batch[index].sequence, wanted.propose())
+            # A first token doesn't wait for the draft model.
+            if drafting.send(None) and (drafting.sequence.state.passes or drafting.send(None)):
+                waiting.append(drafting)
+        if waiting and self._draft_model:
+            self._draft_model.serve(waiting, self._workload(), tokens)
+
+    def _widen(self, index: int, wanted: SpeculativePass, extra: int) -> None:
+        sequence = self._batch[index].sequence
+        if extra and self._cache.reserve(sequence.table, wanted.end + extra):
+            try:
                 wanted.widen(extra)
-                self._batch[index] = ScheduledPass(sequence, _with_uncached_tokens(sequence), False)
+            except Exception as error:  # its grammar's
+                sequence.fail_in("decoding", error)
+            self._batch[index] = ScheduledPass(sequence, _with_uncached_tokens(sequence), False)
+            self._left -= extra
+
+    def _workload(self) -> Workload:
+        return workload_of(each.forward_pass for each in self._batch)
 
 
 def _uncached(sequence: Sequence) -> int:

@@ -1,6 +1,7 @@
 """A TensorRT runtime, on engines that have been built and checked against PyTorch."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,13 @@ _CHECK_CONTEXT = 512
 
 
 def open_tensorrt(
-    trt: Any, bundle: Bundle, limits: Limits, gpu: Gpu, device: Device, rebuild: bool
+    trt: Any,
+    bundle: Bundle,
+    limits: Limits,
+    gpu: Gpu,
+    device: Device,
+    rebuild: bool,
+    taps: Sequence[int] = (),
 ) -> TensorRTRuntime:
     def accept(path: Path) -> None:
         # Two runtimes must fit at once, so each gets a small KV cache.
@@ -43,4 +50,4 @@ def open_tensorrt(
     with device.active():  # TensorRT builds for the current device
         path = ensure_engine(trt, bundle, profiles_for(sizes), name, accept, rebuild)
     device.free_memory()  # hands back what the check used
-    return TensorRTRuntime(trt, path, bundle, sizes, device)
+    return TensorRTRuntime(trt, path, bundle, sizes, device, taps)

@@ -2,12 +2,14 @@
 
 import logging
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from remask_export import PRECISIONS, Adapter, Bundle, ModelError, Origin, export
 from remask_export.adapter import ADAPTER_FILE
 from remask_export.bundle import Calibrate
-from remask_export.families import CAUSAL
+from remask_export.dflash_config import IsDraftHead
+from remask_export.families import CAUSAL, DFLASH
 from remask_export.files import home, slug
 from remask_export.recognition import Recognised
 
@@ -19,6 +21,11 @@ DEFAULT_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 OWN_ADAPTER = "denoiser"  # the folder for it inside a fine-tuned checkpoint
 
 _SHIPPED_ADAPTERS = Path(__file__).parent.parent / "adapters"
+_WEIGHTS_SHARE = 0.75  # of memory, in a precision that we choose: the rest is for the KV cache
+
+
+class _TooLarge(ModelError):
+    size: str
 
 
 def pinned(model: str | Path, revision: str | None) -> str | None:
@@ -29,6 +36,11 @@ def pinned(model: str | Path, revision: str | None) -> str | None:
 def adapter_home(origin: Origin) -> Path:
     """Where `remask adapt` writes unless told otherwise."""
     return home() / "adapters" / f"{slug(origin.model)}-{origin.fingerprint}"
+
+
+def head_home(origin: Origin) -> Path:
+    """The same for `remask adapt --drafter`."""
+    return home() / "drafters" / f"{slug(origin.model)}-{origin.fingerprint}"
 
 
 def find_adapter(origin: Origin) -> Adapter | None:
@@ -52,14 +64,18 @@ def prepare_bundle(
     output: Path | None = None,
     memory: int | None = None,
     calibrate: Calibrate | None = None,
+    may_quantise: bool = False,
 ) -> Bundle:
     """`adapter` is a path, True for the model's own if it has one, or False for none.
 
-    A model that wouldn't fit in `memory` bytes is refused before it is downloaded.
+    A model that wouldn't fit in `memory` bytes is refused before it is downloaded. With
+    `may_quantise`, it first gets the best integer precision that fits.
     """
     model = model or DEFAULT_MODEL
     if Bundle.is_at(model):
         bundle = Bundle.open(model)
+        if bundle.family == DFLASH:
+            raise IsDraftHead(model)
         agrees = precision in (None, bundle.recipe.precision) and family in (None, bundle.family)
         if revision or output or adapter is not True or not agrees:
             raise ModelError(
@@ -68,18 +84,31 @@ def prepare_bundle(
             )
     else:
         named = None if isinstance(adapter, bool) else Adapter.open(adapter)
-        precision = precision or "fp32"
-        bundle = export(
+        export_in = partial(
+            export,
             model,
             revision=pinned(model, revision),
-            precision=precision,
             family=family,
             wants_adapter=adapter is not False,
-            vet=partial(_check_fit, model, precision, memory),
             calibrate=calibrate,
             adapter_for=find_adapter if adapter is True else lambda origin: named,
             output=output,
         )
+        first = precision or "fp32"
+        precisions = (first, "int8", "int4") if may_quantise else (first,)
+        for each, smaller in pairwise(precisions):
+            try:
+                room = memory and int(memory * _WEIGHTS_SHARE)
+                return export_in(precision=each, vet=partial(_check_fit, model, each, room))
+            except _TooLarge as error:
+                log.warning(
+                    "%s, which leaves too little of %.1f GB: trying %s",
+                    error.size,
+                    (memory or 0) / 1e9,
+                    smaller,
+                )
+        last = precisions[-1]
+        bundle = export_in(precision=last, vet=partial(_check_fit, model, last, memory))
     return bundle
 
 
@@ -87,7 +116,7 @@ def mention_adapt(bundle: Bundle) -> None:
     if bundle.family == CAUSAL.name and not bundle.masks and bundle.recipe.wants_adapter:
         log.warning(
             "This autoregressive model has no adapter, so it drafts only by n-gram lookup. "
-            "`remask adapt %s` turns it into a denoiser.",
+            "Give it a --drafter, or turn it into a denoiser with `remask adapt %s`.",
             bundle.recipe.origin.model,
         )
 
@@ -100,8 +129,12 @@ def _check_fit(
     held = "bf16" if (precision, stored) == ("fp32", "bfloat16") else precision
     needed = recognised.architecture.parameters * PRECISIONS[held].bytes_a_weight
     if memory is not None and needed > memory:
-        advice = "Try --precision int8, or" if precision == "fp32" else "Try"
-        raise ModelError(
-            f"not enough memory: {model} takes {needed / 1e9:.1f} GB in {precision}, "
-            f"of {memory / 1e9:.1f} GB. {advice} a smaller model"
+        smaller = {"fp32": "--precision int8, or ", "int8": "--precision int4, or "}.get(
+            precision, ""
         )
+        size = f"{model} takes {needed / 1e9:.1f} GB in {precision}"
+        error = _TooLarge(
+            f"not enough memory: {size}, of {memory / 1e9:.1f} GB. Try {smaller}a smaller model"
+        )
+        error.size = size
+        raise error

@@ -35,20 +35,27 @@ class BufferedRuntime(ABC):
     is_asynchronous = True
     captures = True  # whether it uses CUDA graphs
 
-    def __init__(self, bundle: Bundle, limits: RuntimeLimits, device: Device) -> None:
+    def __init__(
+        self, bundle: Bundle, limits: RuntimeLimits, device: Device, taps: Sequence[int] = ()
+    ) -> None:
         a = self._architecture = bundle.architecture
-        self.limits, self.device = limits, device
+        self.limits, self.device, self._taps = limits, device, taps
         self._buckets: OrderedDict[object, _Bucket] = OrderedDict()
         pages = limits.pages + 1  # the last one takes what padding positions write
         shape = (2 * a.layers, pages, PAGE_SIZE, a.kv_heads, a.head_dim)
         with device.active():
             self._pages = self._allocate(shape, DTYPES[bundle.recipe.precision])
             self._logits = self._allocate((limits.token_budget, a.vocab), torch.float32)
+            self._features = self._logits[:0]
+            if taps:  # it never moves, since CUDA graphs write to it
+                shape_of_taps = buckets.max_positions(limits), len(taps) * a.hidden
+                self._features = self._allocate(shape_of_taps, self._pages.dtype)
+        self.features = self._features[:0]
         self._pool = self._pages.flatten(1, 2)  # the same memory, by slot
 
     @abstractmethod
     def _forward(self, inputs: Mapping[str, Tensor], logits: Tensor) -> None:
-        """Queue a pass that fills `logits`. The inputs go by the graph's names."""
+        """Queue a pass that fills `logits` and any taps. The inputs go by the graph's names."""
 
     @torch.inference_mode()
     def run(self, batch: ForwardBatch) -> Tensor:
@@ -62,6 +69,8 @@ class BufferedRuntime(ABC):
             bucket.launch()
             if is_bucketed and self.captures:
                 self._keep(key, bucket)
+        if self._taps:
+            self.features = self._features[: len(batch.input_ids)]
         return self._logits[: len(batch.logit_indices)]
 
     @torch.inference_mode()
@@ -76,6 +85,12 @@ class BufferedRuntime(ABC):
     def clear_pages(self, pages: Sequence[int]) -> None:
         with self.device.active():
             self._pages.index_fill_(1, self.device.upload(np.array(pages, np.int64)), 0)
+
+    def _tap(self, layer: int, residual: Tensor) -> None:
+        """Keep the residual stream after `layer`, if a draft head reads it."""
+        for index, tap in enumerate(self._taps):
+            if tap == layer:
+                self._features.chunk(len(self._taps), 1)[index][: len(residual)].copy_(residual)
 
     def _allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self.device.zeros(prod(shape) * dtype.itemsize).view(dtype).view(*shape)

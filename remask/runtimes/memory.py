@@ -3,25 +3,29 @@
 import numpy as np
 
 from remask.runtimes.native.packing import is_exact_in_bf16
-from remask_export import Bundle
-from remask_export.graph import WEIGHTS_FILE
+from remask_export import PRECISIONS, Bundle
 
 _SAMPLED_ROWS = 8
 
 
 def weight_bytes(bundle: Bundle, runtime: str) -> int:
-    a, stored = bundle.architecture, (bundle.path / WEIGHTS_FILE).stat().st_size
-    if runtime == "torch" and bundle.recipe.precision == "fp8":
-        return max(stored, 2 * a.parameters)  # it expands them to bf16
-    if runtime == "tensorrt" and a.tied:
-        return stored + 2 * a.vocab * a.hidden  # its first and last engines each hold the embedding
-    if runtime != "native":
-        return stored
-    # It holds an fp32 matrix in bf16 if that loses nothing. A few rows tell, without reading all.
-    return stored - sum(
-        array.nbytes // 2
-        for _, array in bundle.tensors()
-        if array.ndim == 2
-        and array.dtype == np.float32
-        and is_exact_in_bf16(array[:: max(len(array) // _SAMPLED_ROWS, 1)])
+    a, precision = bundle.architecture, bundle.recipe.precision
+    tensors = dict(bundle.tensors())
+    if runtime == "native":
+        if PRECISIONS[precision].bits or not a.tied:
+            del tensors["embedding.weight"]  # it maps the file, and reads only the rows in use
+        return sum(array.nbytes // (1 + _packs_to_half(array)) for array in tensors.values())
+    size = PRECISIONS[precision].dtype.bitwidth // 8
+    keeps_codes = runtime != "torch"  # PyTorch expands FP8 to bf16
+    held = sum(
+        array.size * (1 if keeps_codes and array.itemsize == 1 else size)
+        for array in tensors.values()
     )
+    # TensorRT's first and last engines each hold a tied embedding.
+    return held + (runtime == "tensorrt" and a.tied) * size * a.vocab * a.hidden
+
+
+def _packs_to_half(array: np.ndarray) -> bool:
+    """Format 1 has bf16 matrices in fp32. A few rows tell, without reading them all."""
+    is_fp32_matrix = array.ndim == 2 and array.dtype == np.float32
+    return is_fp32_matrix and is_exact_in_bf16(array[:: max(len(array) // _SAMPLED_ROWS, 1)])

@@ -18,6 +18,8 @@ from remask_export.linear import FP8_MAX
 Memory = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 # Takes a layer's index and its QKV projection; returns the input of its output projection.
 Attention = Callable[[int, Tensor], Tensor]
+# Takes a layer's index and the residual stream after it.
+AfterLayer = Callable[[int, Tensor], None]
 AdapterWeights = Mapping[str, Tensor]
 
 DTYPES = {
@@ -60,7 +62,9 @@ class Network:
     @classmethod
     def from_bundle(cls, bundle: Bundle, device: torch.device) -> Self:
         if bundle.recipe.precision not in DTYPES:
-            raise ModelError(f"{bundle.recipe.precision} runs only on ONNX Runtime, on a CPU")
+            raise ModelError(
+                f"{bundle.recipe.precision} runs only on a CPU, on native or onnxruntime"
+            )
         return cls(bundle.architecture, bundle.weights(), device, DTYPES[bundle.recipe.precision])
 
     def embed(self, ids: Tensor) -> Tensor:
@@ -78,6 +82,7 @@ class Network:
         memory: Memory,
         adapter: AdapterWeights | None = None,
         gate: Tensor | None = None,  # [batch, new, 1]: where the adapter acts, if not everywhere
+        after_layer: AfterLayer | None = None,
     ) -> Tensor:
         """Padded sequences under a dense mask, for training. Sliding windows are not applied."""
         heads, hidden = RotaryHeads(self.architecture, self.weights, positions), ~visible
@@ -86,10 +91,15 @@ class Network:
             q, k, v = heads(layer, qkv)
             return attend(q, *memory(layer, k.transpose(1, 2), v.transpose(1, 2)), hidden)
 
-        return self.run_layers(x, attention, adapter, gate)
+        return self.run_layers(x, attention, adapter, gate, after_layer)
 
     def run_layers(
-        self, x: Tensor, attention: Attention, adapter: AdapterWeights | None, gate: Tensor | None
+        self,
+        x: Tensor,
+        attention: Attention,
+        adapter: AdapterWeights | None,
+        gate: Tensor | None,
+        after_layer: AfterLayer | None = None,
     ) -> Tensor:
         project = partial(self._project, adapter=adapter or {}, gate=gate)
         for index in range(self.architecture.layers):
@@ -98,6 +108,8 @@ class Network:
             x = x + project(attention(index, qkv), layer + "out")
             opening, up = project(self._norm(x, layer + "mlp_norm"), layer + "gate_up").chunk(2, -1)
             x = x + project(functional.silu(opening) * up, layer + "down")
+            if after_layer:
+                after_layer(index, x)
         return x
 
     def _norm(self, x: Tensor, name: str) -> Tensor:
@@ -129,9 +141,9 @@ class RotaryHeads:
         self, architecture: Architecture, weights: Mapping[str, Tensor], positions: Tensor
     ) -> None:
         self._a, self._weights = architecture, weights
-        self._rotate_q = self._rotate_k = self._rotation("rope.", positions)
+        self._rotate_q = self._rotate_k = rotation(weights, "rope.", positions)
         if "rope.q0" in weights:
-            self._rotate_q = self._rotation("rope.q", positions)
+            self._rotate_q = rotation(weights, "rope.q", positions)
 
     @staticmethod
     def needs(weight: str) -> bool:
@@ -143,13 +155,22 @@ class RotaryHeads:
         q, k, v = qkv.unflatten(-1, (-1, a.head_dim)).split([a.heads, a.kv_heads, a.kv_heads], -2)
         if f"layers.{layer}.q_norm.weight" in self._weights:
             q = _rms_norm(q, self._weights[f"layers.{layer}.q_norm.weight"], a.eps)
-            k = _rms_norm(k, self._weights[f"layers.{layer}.k_norm.weight"], a.eps)
-        return self._rotate_q(q), self._rotate_k(k), v
+        return self._rotate_q(q), self.keys(layer, k), v
 
-    def _rotation(self, table: str, positions: Tensor) -> Callable[[Tensor], Tensor]:
-        cos, sin = (self._weights[f"{table}{index}"][positions].unsqueeze(-2) for index in (0, 1))
-        cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-        return lambda x: x * cos + x.roll(x.shape[-1] // 2, -1) * sin
+    def keys(self, layer: int, k: Tensor) -> Tensor:
+        """The norm and rope of keys that are split into heads already."""
+        if (gains := self._weights.get(f"layers.{layer}.k_norm.weight")) is not None:
+            k = _rms_norm(k, gains, self._a.eps)
+        return self._rotate_k(k)
+
+
+def rotation(
+    weights: Mapping[str, Tensor], table: str, positions: Tensor
+) -> Callable[[Tensor], Tensor]:
+    """Rope for [..., positions, heads, head_dim]."""
+    cos, sin = (weights[f"{table}{index}"][positions].unsqueeze(-2) for index in (0, 1))
+    cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+    return lambda x: x * cos + x.roll(x.shape[-1] // 2, -1) * sin
 
 
 def attend(

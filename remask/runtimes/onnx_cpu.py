@@ -12,8 +12,11 @@ from remask.runtimes import host_sampling
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.host_memory import lazy_zeros
 from remask.runtimes.tiling import add_spare_groups, graph_inputs, split_batch, tile
-from remask_export import Bundle, ModelError
+from remask_export import PRECISIONS, Bundle, ModelError
 from remask_export.attention import PAGE_SIZE, cache_names
+from remask_export.dflash.graphs import FEATURES, with_taps
+
+CPU_PROVIDER: tuple[str, dict[str, str]] = "CPUExecutionProvider", {}
 
 
 class OnnxCpuRuntime:
@@ -21,24 +24,27 @@ class OnnxCpuRuntime:
     is_asynchronous = False
     sample = staticmethod(host_sampling.sample)
 
-    def __init__(self, bundle: Bundle, limits: RuntimeLimits, threads: int) -> None:
+    def __init__(
+        self, bundle: Bundle, limits: RuntimeLimits, threads: int, taps: Sequence[int] = ()
+    ) -> None:
         a = bundle.architecture
         self.limits, self._vocab = limits, a.vocab
-        self._session = open_session(bundle, threads, ("CPUExecutionProvider", {}))
+        self._session = open_session(bundle, with_taps(bundle.graph(), taps), threads, CPU_PROVIDER)
+        self.features = np.empty((0, len(taps) * a.hidden), np.float32)
         self._declared = {value.name for value in self._session.get_inputs()}
         width = a.kv_heads * a.head_dim
         shape = (2 * a.layers, limits.pages, PAGE_SIZE, width)
-        self._pool = lazy_zeros(4 * prod(shape)).view(np.float32).reshape(shape)
-        self._binding = self._session.io_binding()
-        for (name, updated), cache in zip(cache_names(a.layers), self._pool, strict=True):
-            value = ort.OrtValue.ortvalue_from_numpy(cache.reshape(-1, width))
-            self._binding.bind_ortvalue_input(name, value)
-            self._binding.bind_ortvalue_output(updated, value)
+        dtype = PRECISIONS[bundle.recipe.precision].cache_dtype.numpy()
+        self._pool = lazy_zeros(dtype.itemsize * prod(shape)).view(dtype).reshape(shape)
+        self._binding = self._bind_pool(self._session)
 
     def run(self, batch: ForwardBatch) -> np.ndarray:
         logits = np.empty((len(batch.logit_indices), self._vocab), np.float32)
+        self.features = np.empty((len(batch.input_ids), self.features.shape[1]), np.float32)
+        end = 0
         for part, rows in split_batch(batch):
-            self._forward(part, logits[rows])
+            own = slice(end, end := end + len(part.input_ids))
+            self._forward(part, {"logits": logits[rows], FEATURES: self.features[own]})
         return logits
 
     def copy_page(self, source: int, target: int) -> None:
@@ -47,18 +53,30 @@ class OnnxCpuRuntime:
     def clear_pages(self, pages: Sequence[int]) -> None:
         self._pool[:, list(pages)] = 0
 
-    def _forward(self, batch: ForwardBatch, logits: np.ndarray) -> None:
+    def _bind_pool(self, session: ort.InferenceSession) -> ort.IOBinding:
+        binding = session.io_binding()
+        for (name, updated), cache in zip(
+            cache_names(len(self._pool) // 2), self._pool, strict=True
+        ):
+            value = ort.OrtValue.ortvalue_from_numpy(cache.reshape(-1, cache.shape[-1]))
+            binding.bind_ortvalue_input(name, value)
+            binding.bind_ortvalue_output(updated, value)
+        return binding
+
+    def _forward(self, batch: ForwardBatch, outputs: dict[str, np.ndarray]) -> None:
         binding, inputs = self._binding, graph_inputs(batch, tile(batch))
         add_spare_groups(inputs)
         for name in self._declared & inputs.keys():
             inputs[name] = np.ascontiguousarray(inputs[name])  # the binding only points to it
             binding.bind_cpu_input(name, inputs[name])
-        binding.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
+        for name, array in outputs.items():
+            if array.shape[1]:  # a graph without taps has no features
+                binding.bind_output(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
         self._session.run_with_iobinding(binding)
 
 
 def open_session(
-    bundle: Bundle, threads: int, provider: tuple[str, dict[str, str]]
+    bundle: Bundle, model: ir.Model, threads: int, provider: tuple[str, dict[str, str]]
 ) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
@@ -70,7 +88,7 @@ def open_session(
     options.add_session_config_entry(
         "session.model_external_initializers_file_folder_path", str(bundle.path)
     )
-    graph = ir.to_proto(bundle.graph()).SerializeToString()
+    graph = ir.to_proto(model).SerializeToString()
     try:
         return ort.InferenceSession(graph, options, [provider])
     except Exception as error:  # its errors share no narrower base

@@ -1,7 +1,8 @@
 """ONNX Runtime's CUDA provider, on the buffers and the stream that the other GPU runtimes use."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+import onnx_ir as ir
 import onnxruntime as ort
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from remask.runtimes.onnx_cpu import open_session
 from remask.runtimes.tiling import add_spare_groups, split_batch
 from remask_export import Bundle, ModelError
 from remask_export.attention import cache_names
+from remask_export.dflash.graphs import FEATURES, with_taps
 
 _CUDA = "CUDAExecutionProvider"
 _ONNX_TYPES = {
@@ -30,40 +32,37 @@ class OnnxGpuRuntime(BufferedRuntime):
 
     captures = False  # it computes shapes on the host, in the middle of a pass
 
-    def __init__(self, bundle: Bundle, limits: RuntimeLimits, device: Device) -> None:
-        provider, settings = "CPUExecutionProvider", {}
-        if device.torch.type == "cuda":
-            provider = _CUDA
-            settings = {
-                "device_id": device.torch.index,
-                "user_compute_stream": device.stream_handle,
-            }
-        if provider not in ort.get_available_providers():
-            raise ModelError("onnxruntime-gpu is not installed in place of onnxruntime")
-        self._session = open_session(
-            bundle, 1, (provider, {k: str(v) for k, v in settings.items()})
-        )
-        if provider not in self._session.get_providers():  # it falls back with only a warning
-            raise ModelError("ONNX Runtime can't load its CUDA libraries")
+    def __init__(
+        self, bundle: Bundle, limits: RuntimeLimits, device: Device, taps: Sequence[int] = ()
+    ) -> None:
+        self._session = open_on(device, bundle, with_taps(bundle.graph(), taps))
         self._options = ort.RunOptions()
         self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        super().__init__(bundle, limits, device)
+        super().__init__(bundle, limits, device, taps)
 
     @torch.inference_mode()
     def run(self, batch: ForwardBatch) -> Tensor:
         with self.device.active():
             logits = torch.empty_like(self._logits[: len(batch.logit_indices)])
+            features = []
             for part, rows in split_batch(batch):
                 logits[rows] = super().run(part)
+                features.append(self.features.clone())
+            self.features = torch.cat(features)
         return logits
 
     def _forward(self, inputs: Mapping[str, Tensor], logits: Tensor) -> None:
         tensors = {**inputs, "logits": logits}
+        tensors[FEATURES] = self._features[: len(inputs["input_ids"])]
         add_spare_groups(tensors)
+        self._execute(self._session, tensors)
+
+    def _execute(self, session: ort.InferenceSession, tensors: dict[str, Tensor]) -> None:
+        """Bind `tensors` and the pool by name, and queue the graph."""
         names = cache_names(self._architecture.layers)
         for (name, updated), cache in zip(names, self._pool.flatten(2), strict=True):
             tensors[name] = tensors[updated] = cache
-        session, binding = self._session, self._session.io_binding()
+        binding = session.io_binding()
         place = self.device.torch.type, self.device.torch.index or 0
         for bind, values in (
             (binding.bind_input, session.get_inputs()),
@@ -73,3 +72,19 @@ class OnnxGpuRuntime(BufferedRuntime):
                 t = tensors[value.name]
                 bind(value.name, *place, _ONNX_TYPES[t.dtype], tuple(t.shape), t.data_ptr())
         session.run_with_iobinding(binding, self._options)
+
+
+def open_on(device: Device, bundle: Bundle, model: ir.Model) -> ort.InferenceSession:
+    provider, settings = "CPUExecutionProvider", {}
+    if device.torch.type == "cuda":
+        provider = _CUDA
+        settings = {
+            "device_id": device.torch.index,
+            "user_compute_stream": device.stream_handle,
+        }
+    if provider not in ort.get_available_providers():
+        raise ModelError("onnxruntime-gpu is not installed in place of onnxruntime")
+    session = open_session(bundle, model, 1, (provider, {k: str(v) for k, v in settings.items()}))
+    if provider not in session.get_providers():  # it falls back with only a warning
+        raise ModelError("ONNX Runtime can't load its CUDA libraries")
+    return session

@@ -1,6 +1,6 @@
 """PyTorch: with CUDA graphs on a GPU, or on a CPU."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -16,10 +16,12 @@ from remask_export import Bundle
 class TorchRuntime(BufferedRuntime):
     name = "torch"
 
-    def __init__(self, bundle: Bundle, limits: RuntimeLimits, device: Device) -> None:
+    def __init__(
+        self, bundle: Bundle, limits: RuntimeLimits, device: Device, taps: Sequence[int] = ()
+    ) -> None:
         with device.active():
             self.network = Network.from_bundle(bundle, device.torch)
-        super().__init__(bundle, limits, device)
+        super().__init__(bundle, limits, device, taps)
 
     def _forward(self, inputs: Mapping[str, Tensor], logits: Tensor) -> None:
         network = self.network
@@ -27,5 +29,5 @@ class TorchRuntime(BufferedRuntime):
         x = network.embed(inputs["input_ids"])
         if "mask_embedding" in network.adapter:
             x = torch.where(inputs["is_mask"][:, None], network.adapter["mask_embedding"], x)
-        x = network.run_layers(x, attention, network.adapter, inputs["gate"][:, None])
+        x = network.run_layers(x, attention, network.adapter, inputs["gate"][:, None], self._tap)
         logits.copy_(network.logits(x[inputs["logit_indices"]]))

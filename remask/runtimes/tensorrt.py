@@ -3,7 +3,7 @@
 TensorRT never sees the KV cache. Its calls fail without raising, so each result is checked.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,13 @@ class TensorRTRuntime(BufferedRuntime):
     name = "tensorrt"
 
     def __init__(
-        self, trt: Any, path: Path, bundle: Bundle, limits: RuntimeLimits, device: Device
+        self,
+        trt: Any,
+        path: Path,
+        bundle: Bundle,
+        limits: RuntimeLimits,
+        device: Device,
+        taps: Sequence[int] = (),
     ) -> None:
         """`limits` may be smaller than those that the engines in `path` were built for."""
         a, dtype = bundle.architecture, DTYPES[bundle.recipe.precision]
@@ -47,7 +53,7 @@ class TensorRTRuntime(BufferedRuntime):
             self._scratch = device.zeros(max(scratch, 1))
             own = ((name, x.copy()) for name, x in bundle.tensors() if RotaryHeads.needs(name))
             self._weights = load_weights(own, device.torch, dtype)
-        super().__init__(bundle, limits, device)
+        super().__init__(bundle, limits, device, taps)
         self._contexts: dict[tuple[int, int, int], Any] = {}
         most = max_positions(limits)
         with device.active():
@@ -78,6 +84,7 @@ class TensorRTRuntime(BufferedRuntime):
             buffer[: len(inputs[name])].copy_(inputs[name])
         for layer in range(a.layers):
             self._execute(layer, positions)
+            self._tap(layer - 1, self._buffer(f"residual.{layer}")[:positions])
             self._attended[:positions].copy_(attention(layer, self._qkv[:positions]))
         self._execute(a.layers, positions, len(logits))
 

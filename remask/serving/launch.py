@@ -34,5 +34,9 @@ def plan_here(model: str | None, options: dict[str, Any]) -> Launch:
     bundle, choice = setup.bundle, setup.choice
     gpus = gpus_for(options["device"]) if choice.gpu else []
     settings = {"model": bundle.path, "runtime": choice.runtime, **asdict(setup.limits)}
+    settings["drafter"] = setup.drafter.path if setup.drafter else "none"
     settings["device"] = "cuda" if gpus else "cpu"
-    return Launch(f"{bundle.recipe.origin.model}: {choice}", settings, [gpu.number for gpu in gpus])
+    drafted = f", drafted by {setup.drafter.recipe.origin.model}" if setup.drafter else ""
+    return Launch(
+        f"{bundle.recipe.origin.model}: {choice}{drafted}", settings, [gpu.number for gpu in gpus]
+    )

@@ -12,6 +12,7 @@ IN_FLIGHT_METRIC = "remask_requests_in_flight"
 
 _SETTINGS: dict[str, Callable[[str], Any]] = {
     "model": str,
+    "drafter": lambda text: False if text == "none" else text,
     "precision": str,
     "runtime": str,
     "device": str,

@@ -43,6 +43,12 @@ class Constraint:
     def is_complete(self) -> bool:
         return bool(self._matcher and not self._thinking and self._matcher.is_stopped())
 
+    def fork(self) -> "Constraint":
+        """A copy that advances by itself."""
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy() if self._matcher else None
+        return other
+
     def advance(self, token: int) -> None:
         if thinking := self._thinking:
             if thinking.is_open or token == thinking.opening:

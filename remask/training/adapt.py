@@ -5,6 +5,9 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
+
+from torch import Tensor
 
 from remask.text.prompt_file import Prompt
 from remask.text.tokenizer import Tokenizer
@@ -23,6 +26,16 @@ _LONGEST_PROMPT = 2048
 
 # Takes the seconds of the budget that are spent, and a line on the work in hand.
 Progress = Callable[[float, str], None]
+
+
+class Resumable(Protocol):
+    """A trainer of an adapter or of a head."""
+
+    def step(self, examples: Sequence[Example], step: int, done: float) -> tuple[float, int]: ...
+
+    def state(self) -> dict[str, Tensor]: ...
+
+    def restore(self, state: dict[str, Tensor]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -52,7 +65,7 @@ def adapt(
     training goes on from that adapter, at its rank and masks; with no budget, it is only copied.
     """
     tokenizer, architecture = Tokenizer(checkpoint.vocabulary), checkpoint.architecture
-    given = _encode(prompts, tokenizer, architecture.max_positions) if prompts else None
+    given = encode_prompts(prompts, tokenizer, architecture.max_positions) if prompts else None
     if len(distinct := dict.fromkeys(map(tuple, encoded))) > 1:
         given = list(map(list, distinct))
     known = start.read(architecture) if start else {}
@@ -72,19 +85,21 @@ def adapt(
             return Report(adapter, 0, 0, Tally(), [])
         network = load_for_training(checkpoint)
         author = Author(network, tokenizer, checkpoint.vocabulary.stop_ids)
-        _write_answers(author, work, given, seconds * _WRITING_SHARE, progress)
-        training, held_out = _split(work.examples)
+        write_answers(author, work, given, seconds * _WRITING_SHARE, progress)
+        training, held_out = split(work.examples)
         trainer = Trainer(network, rank, masks)
         if start:
             trainer.start_from(known)
-        tally = _train(trainer, training, work, seconds, progress)
+        tally = train(trainer, training, work, seconds, progress)
         # Only now, so that a server never picks up a half-trained adapter.
         adapter.write(trainer.lora.arrays(), count_pairs(training, start.pairs() if start else ()))
         progress(seconds, "measuring on held-out answers")
         return Report(adapter, len(training), len(held_out), tally, trainer.accuracy(held_out))
 
 
-def _encode(prompts: Sequence[Prompt], tokenizer: Tokenizer, max_positions: int) -> list[list[int]]:
+def encode_prompts(
+    prompts: Sequence[Prompt], tokenizer: Tokenizer, max_positions: int
+) -> list[list[int]]:
     """Each prompt once, since a repeat could be both trained on and held out."""
     longest = min(_LONGEST_PROMPT, max(max_positions - ANSWER_TOKENS, max_positions // 2))
     encoded: dict[tuple[int, ...], None] = {}
@@ -102,7 +117,7 @@ def _encode(prompts: Sequence[Prompt], tokenizer: Tokenizer, max_positions: int)
     return [list(ids) for ids in encoded]
 
 
-def _write_answers(
+def write_answers(
     author: Author,
     work: Workspace,
     given: list[list[int]] | None,
@@ -125,7 +140,7 @@ def _write_answers(
         work.add_examples(author.answer(prompts, seed=count), time.monotonic() - began)
 
 
-def _split(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
+def split(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
     usable = [example for example in examples if len(example.answer) > 1]
     if len(usable) < 2:
         raise ModelError("the model's answers are empty, so there is nothing to learn from")
@@ -137,15 +152,15 @@ def _split(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
     return training, held_out
 
 
-def _train(
-    trainer: Trainer,
+def train(
+    trainer: Resumable,
     examples: Sequence[Example],
     work: Workspace,
     budget: float,
     progress: Progress,
 ) -> Tally:
     state, tally = work.load_state()
-    trainer.lora.restore(state)
+    trainer.restore(state)
     seconds = max(budget - work.writing_seconds, budget / 2)
     saved = tally.seconds
     while tally.seconds < seconds:
@@ -156,6 +171,6 @@ def _train(
         tally.seconds += time.monotonic() - began
         progress(budget - seconds + tally.seconds, f"training: step {tally.steps}, loss {loss:.2f}")
         if tally.seconds >= min(saved + SAVE_EVERY_SECONDS, seconds):
-            work.save_state(trainer.lora.state(), tally)
+            work.save_state(trainer.state(), tally)
             saved = tally.seconds
     return tally

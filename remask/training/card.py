@@ -1,6 +1,7 @@
-"""The card beside an adapter: how it was made, and how it did on held-out answers."""
+"""The card beside an adapter or a head: how it was made, and how it did on held-out answers."""
 
 from remask.training.adapt import Report
+from remask.training.adapt_head import HeadReport
 
 CARD_FILE = "CARD.md"
 
@@ -22,4 +23,25 @@ On {report.held_out} held-out answers, how often a mask's top token is the base 
 |---|---|
 {rows}"""
     report.adapter.path.with_name(CARD_FILE).write_text(card, encoding="utf-8")
+    return card
+
+
+def write_head_card(report: HeadReport, command: str) -> str:
+    base, tally = report.base, report.tally
+    pairs = enumerate(zip(report.untrained, report.accuracy, strict=True), 1)
+    rows = "".join(f"| {n} | {before:.1%} | {after:.1%} |\n" for n, (before, after) in pairs)
+    card = f"""\
+# DFlash head for {base.model}
+
+- Target revision: `{base.revision}`
+- Command: `{command}`
+- Data: {report.answers} answers that the target wrote itself
+- Training: {tally.steps} steps over {tally.masks} masks, in {tally.seconds / 60:.1f} minutes
+
+On {report.held_out} held-out answers, how often the head's top token is the answer's:
+
+| Place after the anchor | Before training | After |
+|---|---|---|
+{rows}"""
+    (report.folder / CARD_FILE).write_text(card, encoding="utf-8")
     return card

@@ -28,6 +28,12 @@ class Trainer:
         self.lora.restore({f"{name}/weight": torch.from_numpy(w) for name, w in weights.items()})
         self._rate = _PEAK_RATE / 4
 
+    def state(self) -> dict[str, torch.Tensor]:
+        return self.lora.state()
+
+    def restore(self, state: dict[str, torch.Tensor]) -> None:
+        self.lora.restore(state)
+
     def step(self, examples: Sequence[Example], step: int, done: float) -> tuple[float, int]:
         """Take step number `step`, `done` of the way through. Returns the loss and the masks."""
         chance = random.Random(step)

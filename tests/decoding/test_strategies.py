@@ -6,7 +6,8 @@ from scipy import special
 
 from remask.decoding.bigrams import BigramTable
 from remask.decoding.draft_plan import count_masks, rank_additions
-from remask.decoding.drafter import find_ngram
+from remask.decoding.drafter import Draft, DraftToken
+from remask.decoding.text_drafter import find_ngram
 from remask_client import Reply
 from remask_export.families import CAUSAL
 from tests import tiny
@@ -128,7 +129,9 @@ def test_bigrams_decide_between_a_masks_candidates():
 
 def test_positions_go_where_they_win_most():
     def masks(draft_rates, room=100):
-        return count_masks(rank_additions(draft_rates, [0.5, 0.5], most=3, room=room, usual=3))
+        draft = Draft([DraftToken(rate, 0, None) for rate in draft_rates])
+        additions = rank_additions(draft, [0.5, 0.5], most=3, room=room, usual=3)
+        return count_masks(additions, len(draft_rates))
 
     assert masks([0.99, 0.99, 0.99]) == [0, 0, 0, 0]
     assert masks([0.95, 0.01]) == [0, 2]

@@ -1,11 +1,12 @@
 import pytest
 
+from remask import Engine
 from remask.engine import Limits
 from remask.engine.limits import MB
 from remask.loading.models import prepare_bundle
 from remask.runtimes.memory import weight_bytes
 from remask_client import ContextLengthExceeded, Reply
-from remask_export import ModelError
+from remask_export import Checkpoint, ModelError
 from remask_export.graph import PAGE_SIZE, WEIGHTS_FILE
 from tests import tiny
 from tests.goldens import ROOT
@@ -100,12 +101,30 @@ def test_a_request_that_can_never_fit_the_pool_is_refused_with_both_sizes(probed
 def test_weights_are_charged_at_the_size_that_the_runtime_holds(tmp_path, monkeypatch):
     model = tiny.write_checkpoint(tmp_path, hidden_size=480, intermediate_size=2000)
     bundle = prepare_bundle(model)
-    stored = (bundle.path / WEIGHTS_FILE).stat().st_size
-    assert weight_bytes(bundle, "onnxruntime") == stored
-    assert weight_bytes(bundle, "native") == pytest.approx(stored / 2, rel=0.02)
+    count = bundle.architecture.parameters
+    assert (bundle.path / WEIGHTS_FILE).stat().st_size == pytest.approx(2 * count, rel=0.05)
+    assert weight_bytes(bundle, "onnxruntime") == pytest.approx(4 * count, rel=0.05)
+    assert weight_bytes(bundle, "native") == pytest.approx(2 * count, rel=0.05)
 
-    memory = stored * 0.6 + MB
+    memory = 2.4 * count + MB
     monkeypatch.setattr("remask.engine.limits.usable_memory", lambda: memory)
     assert Limits.plan(prepare_bundle(model, memory=memory), runtime="native").kv_cache_mb > 0
     with pytest.raises(ModelError, match="not enough memory"):
         Limits.plan(bundle, runtime="onnxruntime")
+
+
+@pytest.mark.parametrize(("bytes_a_weight", "precision"), [(3, "fp32"), (2, "int8"), (1, "int4")])
+def test_a_model_gets_the_best_precision_that_fits(
+    tmp_path, monkeypatch, caplog, bytes_a_weight, precision
+):
+    model = tiny.write_checkpoint(tmp_path, hidden_size=480, intermediate_size=2000)
+    memory = bytes_a_weight * Checkpoint.open(model).architecture.parameters
+    for module in ("engine.limits", "loading.selection"):
+        monkeypatch.setattr(f"remask.{module}.usable_memory", lambda: memory)
+    with Engine.load(model) as engine:
+        assert engine.describe()["precision"] == precision
+        assert engine.generate([1], max_tokens=2).completion_tokens == 2
+    assert (f"trying {precision}" in caplog.text) == (precision != "fp32")
+    if precision == "int4":
+        with pytest.raises(ModelError, match=r"not enough memory.*in fp32"):
+            Engine.load(model, precision="fp32")

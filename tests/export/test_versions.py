@@ -23,7 +23,7 @@ RELEASED = Path(__file__).parents[1] / "released" / "0.1"
 ANSWERS = json.loads((RELEASED / "answers.json").read_text())["sdar-fp32"]
 
 # What each version of the exporter writes. Add an entry for a new version, and never edit one.
-OUTPUT_DIGESTS = {2: "82887ef470d19a40"}
+OUTPUT_DIGESTS = {2: "82887ef470d19a40", 3: "0415e2f55b013688"}
 
 
 def contents(folder):
@@ -60,11 +60,21 @@ def test_a_migrated_graph_is_the_one_that_is_exported_today(name):
     family, precision = name.split("-")
     new = export(ROOT / family, precision=precision)
     assert (old.format_version, new.format_version) == (1, 2)
-    assert ir.to_proto(old.graph()).graph.node == ir.to_proto(new.graph()).graph.node
-    old_weights, new_weights = dict(old.tensors()), dict(new.tensors())
+    # Today's weights are stored narrower, and widened in the graph.
+    old_nodes, new_nodes = (
+        [
+            (n.op_type, n.attribute)
+            for n in ir.to_proto(each.graph()).graph.node
+            if n.op_type != "Cast"
+        ]
+        for each in (old, new)
+    )
+    assert old_nodes == new_nodes
+    old_weights, new_weights = dict(old.weights()), dict(new.weights())
     assert old_weights.keys() == new_weights.keys()
     for key, array in new_weights.items():
-        np.testing.assert_allclose(old_weights[key].astype(float), array.astype(float), atol=0.01)
+        if not key.endswith((".codes", ".scales")):
+            np.testing.assert_array_equal(old_weights[key], array)
 
 
 @pytest.mark.parametrize("runtime", ["native", "onnxruntime", "torch"])
@@ -127,7 +137,7 @@ def test_the_exporters_output_changes_only_with_its_version(tmp_path):
     bundles = [export(ROOT / family) for family in ("dream", "llada", "nemotron", "sdar")]
     bundles += [
         export(ROOT / "sdar", precision=precision, calibrate=lambda: peaks)
-        for precision in ("int8", "bf16", "fp16", "fp8")
+        for precision in ("int8", "int4", "bf16", "fp16", "fp8")
     ]
     bundles.append(adapted_bundle(tmp_path))
     digest = hashlib.sha256()

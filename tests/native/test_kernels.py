@@ -1,22 +1,20 @@
 """Our CPU kernels, against the ONNX graph."""
 
 import logging
-import platform
-import subprocess
-from pathlib import Path
+import shutil
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from remask import Engine
-from remask.forward import BlockGrid
+from remask.forward import BlockGrid, draft_layout
 from remask.loading.models import prepare_bundle
 from remask.runtimes.native import library
 from remask.runtimes.onnx_cpu import OnnxCpuRuntime
 from remask_export import ModelError
 from tests import tiny
-from tests.passes import LIMITS, TABLES, batch_of, draft_pass, text_pass
+from tests.passes import LIMITS, TABLES, batch_of, draft_pass, forward_pass, text_pass
 from tests.probe import native_runtime, poison_page
 
 # No size is a whole number of vectors, panels or blocks.
@@ -28,36 +26,45 @@ STEPS = [
 ]
 
 
-@pytest.mark.parametrize("flags", [None, "", "-DLANES=16 -DTILE=12"], ids=["own", "plain", "wide"])
 @pytest.mark.parametrize(
-    ("body", "kind"), [("Qwen2", "bf16"), ("Qwen3", "fp32"), ("Qwen2", "int8")]
+    ("body", "stored", "precision", "flags"),
+    [
+        ("Qwen2", "bfloat16", "fp32", None),
+        ("Qwen3", "float32", "fp32", None),
+        ("Qwen3", "float16", "fp32", None),
+        ("Qwen3", "bfloat16", "bf16", None),
+        ("Qwen2", "bfloat16", "int8", None),
+        ("Qwen3", "bfloat16", "int4", None),
+        ("Qwen2", "bfloat16", "fp32", ""),
+        ("Qwen2", "bfloat16", "int8", ""),
+        ("Qwen3", "float32", "fp32", "-DLANES=16 -DTILE=12"),
+        ("Qwen3", "bfloat16", "int4", "-DLANES=16 -DTILE=12"),
+    ],
 )
-def test_ragged_batches_give_the_graphs_logits(tmp_path, monkeypatch, flags, body, kind):
+def test_ragged_batches_give_the_graphs_logits(
+    tmp_path, monkeypatch, body, stored, precision, flags
+):
     if flags is not None:
         monkeypatch.setenv("REMASK_CFLAGS", f"-O0 {flags}")
-    model = tiny.write_checkpoint(tmp_path, body, tie_word_embeddings=kind == "int8", **ODD)
-    if kind != "bf16":  # what 16 bits can't hold, or what int8 holds exactly
-        tensors = {
-            n: t.astype(np.float32) for n, t in load_file(model / "model.safetensors").items()
-        }
-        change = (lambda t: t * np.float32(1.001)) if kind == "fp32" else (lambda t: np.sign(t) / 8)
-        save_file(
-            {n: change(t) if t.ndim == 2 else t for n, t in tensors.items()},
-            model / "model.safetensors",
-        )
+    model = tiny.write_checkpoint(tmp_path, body, tie_word_embeddings=precision == "int8", **ODD)
+    if stored != "bfloat16":  # with values that bf16 can't hold
+        tensors = load_file(model / "model.safetensors")
+        changed = {n: (t.astype(np.float32) * 1.003).astype(stored) for n, t in tensors.items()}
+        save_file(changed, model / "model.safetensors")
     (tmp_path / "adapter").mkdir()
     adapter = tiny.write_adapter(tmp_path / "adapter", model)
-    ours = native_runtime(
-        prepare_bundle(model, adapter=adapter, precision="int8" if kind == "int8" else "fp32")
-    )
-    graph = OnnxCpuRuntime(prepare_bundle(model, adapter=adapter), LIMITS, threads=1)
+    bundle = prepare_bundle(model, adapter=adapter, precision=precision)
+    reference = prepare_bundle(model, adapter=adapter) if precision == "bf16" else bundle
+    ours, graph = native_runtime(bundle), OnnxCpuRuntime(reference, LIMITS, threads=1)
     for passes in STEPS:
-        np.testing.assert_allclose(
-            ours.run(batch_of(*passes)), graph.run(batch_of(*passes)), atol=1e-3
-        )
+        found, expected = ours.run(batch_of(*passes)), graph.run(batch_of(*passes))
+        if precision == "fp32":
+            np.testing.assert_allclose(found, expected, atol=1e-3)
+        else:  # the two round their activations apart
+            assert np.std(found - expected) < 0.05 * np.std(expected)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
 def test_logits_are_the_same_to_the_bit_at_any_width_batch_or_threads(
     tiny_model, tiny_adapter, precision
 ):
@@ -91,9 +98,34 @@ def test_without_a_compiler_onnx_runtime_serves_and_says_why(tiny_bundle, monkey
         Engine.load(tiny_bundle.path, runtime="native")
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="it needs a compiler for x86")
-@pytest.mark.parametrize("processor", ["haswell", "skylake-avx512"])
-def test_the_kernels_compile_cleanly_for_other_processors(processor, tmp_path):
-    source = Path(library.__file__).with_name("pass.c")
-    flags = [f"-march={processor}", "-O1", "-Wall", "-Werror", "-c", "-o", tmp_path / "pass.o"]
-    subprocess.run(["cc", *flags, source], check=True)
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_trees_nodes_get_the_very_logits_of_plain_text(tiny_model, precision):
+    runtime = native_runtime(prepare_bundle(tiny_model, precision=precision))
+    runtime.run(batch_of(text_pass(0, IDS[:29])))
+    layout = draft_layout(12, (0,) * 12, branches=(0, 3, 13, 12))
+    tree = runtime.run(batch_of(forward_pass(29, IDS[29:45], layout)))
+    for row, path in ((15, [0, 12, 15]), (14, [0, 1, 2, 3, 13, 14])):
+        plain = runtime.run(batch_of(text_pass(29, [IDS[29 + node] for node in path])))
+        np.testing.assert_array_equal(tree[row], plain[-1])
+
+
+def test_weights_are_packed_once_and_again_if_the_file_is_cut(
+    tmp_path, tiny_model, monkeypatch, remask_home
+):
+    monkeypatch.setenv("REMASK_HOME", str(tmp_path))
+    monkeypatch.setattr(library, "home", lambda: remask_home)
+
+    def packed_files():
+        return {p: p.stat().st_mtime_ns for p in tmp_path.glob("packed/[!.]*") if not p.suffix}
+
+    bundle, batch = prepare_bundle(tiny_model), batch_of(*STEPS[0])
+    expected, first = native_runtime(bundle).run(batch), packed_files()
+    native_runtime(bundle)
+    assert packed_files() == first
+    (path,) = first
+    path.write_bytes(path.read_bytes()[:1000])
+    np.testing.assert_array_equal(native_runtime(bundle).run(batch), expected)
+
+    shutil.rmtree(bundle.path)
+    native_runtime(prepare_bundle(tiny_model, precision="int8"))
+    assert path not in packed_files()

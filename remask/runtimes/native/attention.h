@@ -34,9 +34,20 @@ static void rotate(float *restrict head, const float *cosines, const float *sine
 
 INLINE int padded_size(const Model *m) { return parts(m->head_size, PANEL) * PANEL; }
 
-// Where a KV head's keys in a page are, counted from `keys`, and likewise its values.
+INLINE int cache_bytes(const Model *m) { return m->cache_kind == FP16 ? 2 : 4; }
+
+// Where a KV head's keys in a page are, in bytes from `keys`, and likewise its values.
 INLINE int64_t offset_in_cache(const Model *m, int64_t page, int kv_head) {
-    return page * m->page_floats + kv_head * PAGE_SIZE * padded_size(m);
+    return page * m->page_bytes + kv_head * PAGE_SIZE * padded_size(m) * cache_bytes(m);
+}
+
+// One head's key or value, into every `step`-th place from place `first` of `to`.
+INLINE void store_head(const Model *m, const float *head, char *to, int first, const int step) {
+    if (m->cache_kind == FP16)
+        for (int at = 0; at < m->head_size; at++)
+            ((uint16_t *)to)[first + at * step] = to_fp16(head[at]);
+    else
+        for (int at = 0; at < m->head_size; at++) ((float *)to)[first + at * step] = head[at];
 }
 
 // Rotate the queries and keys of a tile of tokens, and write their keys and values to the cache.
@@ -58,29 +69,22 @@ static void write_cache(const void *argument, int task, int thread) {
             if (job->layer->k_norm) normalise(head, job->layer->k_norm, size, m->eps, head);
             rotate(head, m->k_cos + turn, m->k_sin + turn, half);
             int64_t offset = offset_in_cache(m, page, n);
-            float *key = job->layer->keys + offset + slot / PANEL * PANEL * padded;
-            for (int at = 0; at < size; at++) key[at * PANEL + slot % PANEL] = head[at];
-            float *value = job->layer->values + offset + slot * padded;
-            memcpy(value, head + m->kv_heads * size, size * sizeof(float));
+            int first_key = slot / PANEL * PANEL * padded + slot % PANEL;
+            store_head(m, head, job->layer->keys + offset, first_key, PANEL);
+            store_head(m, head + m->kv_heads * size, job->layer->values + offset, slot * padded, 1);
         }
     }
 }
 
-// The numerators of a softmax, in place, and their total. A slot always has the same lane, so
-// slots that are masked out don't change the order of the sum.
-static float exponentiate(float *scores, int count) {
-    floats most = splat(-INFINITY), totals = {0};
+// The numerators of a softmax, in place.
+static void exponentiate(float *scores, int count) {
+    floats most = splat(-INFINITY);
     for (int at = 0; at < count; at += LANES)
         most = choose(load(scores + at) > most, load(scores + at), most);
-    float peak = -INFINITY, total = 0;
+    float peak = -INFINITY;
     for (int lane = 0; lane < LANES; lane++) peak = most[lane] > peak ? most[lane] : peak;
-    for (int at = 0; at < count; at += LANES) {
-        floats weights = exponential(load(scores + at) - peak);
-        store(scores + at, weights, LANES);
-        totals += weights;
-    }
-    for (int lane = 0; lane < LANES; lane++) total += totals[lane];
-    return total;
+    for (int at = 0; at < count; at += LANES)
+        store(scores + at, exponential(load(scores + at) - peak), LANES);
 }
 
 // The slots that a token attends to. None is outside [from, end).
@@ -99,13 +103,29 @@ static Visible visible_to(const Attention *job, int64_t token) {
     return v;
 }
 
+INLINE int sees_by_bit(Visible v, int slot) {
+    unsigned bit = v.last - slot;
+    return bit < 64 && v.bits >> bit & 1;
+}
+
 // `scores` are those of the slots [begin, end).
 static void mask_scores(float *scores, int begin, int end, Visible v) {
     for (int slot = begin; slot < least(v.from, end); slot++) scores[slot - begin] = -INFINITY;
-    for (int slot = greatest(v.until, begin); slot < end; slot++) {
-        unsigned bit = v.last - slot;
-        if (bit >= 64 || !(v.bits >> bit & 1)) scores[slot - begin] = -INFINITY;
-    }
+    for (int slot = greatest(v.until, begin); slot < end; slot++)
+        if (!sees_by_bit(v, slot)) scores[slot - begin] = -INFINITY;
+}
+
+// A lane sums every LANES-th visible slot. So a node of a tree gets the very total that it would
+// get as plain text, wherever its ancestors lie.
+static float total_weight(const float *weights, int begin, Visible v) {
+    floats totals = {0};
+    int slot = begin;
+    for (; slot + LANES <= v.until; slot += LANES) totals += load(weights + slot - begin);
+    for (int rank = slot; slot < v.end; slot++)
+        if (slot < v.until || sees_by_bit(v, slot)) totals[rank++ % LANES] += weights[slot - begin];
+    float total = 0;
+    for (int lane = 0; lane < LANES; lane++) total += totals[lane];
+    return total;
 }
 
 // A tile is some of a sequence's queries that share a KV head: one token's, then the next's.
@@ -136,35 +156,42 @@ static void attend(const void *argument, int task, int thread) {
     begin = least(begin, end) / PAGE_SIZE * PAGE_SIZE;
     int step = parts(end - begin, PANEL) * PANEL, last_page = (end - 1) / PAGE_SIZE;
     const int64_t *table = batch->block_tables + (int64_t)sequence * batch->table_width;
-    const float *keys = job->layer->keys + offset_in_cache(m, 0, kv_head);
-    const float *values = job->layer->values + offset_in_cache(m, 0, kv_head);
+    const char *keys = job->layer->keys + offset_in_cache(m, 0, kv_head);
+    const char *values = job->layer->values + offset_in_cache(m, 0, kv_head);
+    int bytes = cache_bytes(m), line = bytes * PANEL;
 
     // Pages lie anywhere in the pool, so each is fetched while the one before it is used.
     for (int slot = begin; slot < end; slot += PANEL) {
-        int page = slot / PAGE_SIZE, within = slot % PAGE_SIZE * padded;
-        const char *panel = (const char *)(keys + table[page] * m->page_floats + within);
-        const float *next = page < last_page ? keys + table[page + 1] * m->page_floats
-                                             : values + table[begin / PAGE_SIZE] * m->page_floats;
-        Operands o = {queries, size, panel, 4 * PANEL, size, (const char *)(next + within), 4 * PANEL};
+        int page = slot / PAGE_SIZE, within = slot % PAGE_SIZE * padded * bytes;
+        const char *panel = keys + table[page] * m->page_bytes + within;
+        const char *next = page < last_page ? keys + table[page + 1] * m->page_bytes
+                                            : values + table[begin / PAGE_SIZE] * m->page_bytes;
+        Operands o = {queries, size, panel, line, size, next + within, line};
         Sums sums;
         memset(sums, 0, count * sizeof sums[0]);
-        accumulate(FP32, count, o, sums);
+        accumulate(m->cache_kind, count, o, sums);
         for (int r = 0; r < count; r++)
             memcpy(scores + r * step + slot - begin, sums[r], sizeof sums[r]);
     }
     for (int r = 0; r < count; r++) {
         mask_scores(scores + r * step, begin, begin + step, visible[r]);
-        totals[r] = exponentiate(scores + r * step, step);
+        exponentiate(scores + r * step, step);
+        totals[r] = total_weight(scores + r * step, begin, visible[r]);
     }
     Sums sums[padded / PANEL];
     memset(sums, 0, sizeof sums);
     for (int slot = begin; slot < end; slot += PAGE_SIZE) {
-        const float *page = values + table[slot / PAGE_SIZE] * m->page_floats;
-        const float *next = values + table[least(slot / PAGE_SIZE + 1, last_page)] * m->page_floats;
+        const char *page = values + table[slot / PAGE_SIZE] * m->page_bytes;
+        const char *next = values + table[least(slot / PAGE_SIZE + 1, last_page)] * m->page_bytes;
         for (int at = 0; at < size; at += PANEL) {
-            Operands o = {scores + slot - begin, step, (const char *)(page + at), 4 * padded,
-                          least(PAGE_SIZE, end - slot), (const char *)(next + at * PAGE_SIZE), 4 * PANEL};
-            accumulate(FP32, count, o, sums[at / PANEL]);
+            Operands o = {scores + slot - begin,
+                          step,
+                          page + at * bytes,
+                          padded * bytes,
+                          least(PAGE_SIZE, end - slot),
+                          next + at * PAGE_SIZE * bytes,
+                          line};
+            accumulate(m->cache_kind, count, o, sums[at / PANEL]);
         }
     }
     for (int at = 0; at < size; at += PANEL) {

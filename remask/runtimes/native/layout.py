@@ -3,7 +3,7 @@
 from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
 from typing import Any
 
-FP32, BF16, INT8 = range(3)
+FP32, BF16, FP16, INT8, INT4, BF16_PAIRS = range(6)
 
 
 def _of(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -29,20 +29,18 @@ class Layer(Structure):
 class Model(Structure):
     _fields_ = (
         ("layers", c_void_p),
-        ("embedding", Matrix),
         ("head", Projection),
-        *_of(c_void_p, "mask_embedding q_cos q_sin k_cos k_sin"),
-        ("page_floats", c_int64),
-        *_of(c_int32, "layer_count hidden heads kv_heads head_size mlp rank"),
+        *_of(c_void_p, "q_cos q_sin k_cos k_sin"),
+        ("page_bytes", c_int64),
+        *_of(c_int32, "layer_count hidden heads kv_heads head_size mlp rank cache_kind"),
         ("eps", c_float),
     )
 
 
 class Batch(Structure):
     _fields_ = (
-        *_of(
-            c_void_p, "input_ids positions slots sequence visible_until visible_bits is_mask gate"
-        ),
+        *_of(c_void_p, "x positions slots sequence visible_until visible_bits gate"),
         *_of(c_void_p, "starts lengths block_tables logit_indices logits"),
-        *_of(c_int32, "sequences table_width logit_rows"),
+        *_of(c_int32, "sequences table_width logit_rows tap_count"),
+        *_of(c_void_p, "taps features"),
     )

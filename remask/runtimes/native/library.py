@@ -61,4 +61,5 @@ def _declare(library: ctypes.CDLL) -> ctypes.CDLL:
     library.open_pool.restype = ctypes.c_void_p
     library.close_pool.argtypes = [ctypes.c_void_p]
     library.run_pass.argtypes = [ctypes.c_void_p] * 3
+    library.write_context.argtypes = [ctypes.c_void_p] * 4
     return library

@@ -14,26 +14,31 @@ typedef struct {
     const float *q_norm, *k_norm;
     // This layer's part of page 0: [KV heads, PAGE_SIZE, head size rounded up to a panel].
     // Keys are packed as a Matrix is, with a slot for each output.
-    float *keys, *values;
+    char *keys, *values;
     int64_t window;  // the sliding window, or 0
 } Layer;
 
 typedef struct {
     const Layer *layers;
-    Matrix embedding;
     Projection head;
-    const float *mask_embedding, *q_cos, *q_sin, *k_cos, *k_sin;
-    int64_t page_floats;  // from one page of the KV cache to the next
+    const float *q_cos, *q_sin, *k_cos, *k_sin;
+    int64_t page_bytes;  // from one page of the KV cache to the next
     int32_t layer_count, hidden, heads, kv_heads, head_size, mlp, rank;
+    int32_t cache_kind;  // FP32 or FP16
     float eps;
 } Model;
 
-// The fields of ForwardBatch (remask/forward.py), which explains them.
+// Mostly the fields of ForwardBatch (remask/forward.py), which explains them.
 typedef struct {
-    const int64_t *input_ids, *positions, *slots, *sequence, *visible_until;
+    float *x;  // the embeddings; the pass uses them as its residual stream
+    const int64_t *positions, *slots, *sequence, *visible_until;
     const uint64_t *visible_bits;
-    const uint8_t *is_mask, *gate;
+    const uint8_t *gate;
     const int64_t *starts, *lengths, *block_tables, *logit_indices;
     float *logits;
     int32_t sequences, table_width, logit_rows;
+    // For a draft head: the layers whose outputs are joined, a row for each token, in `features`.
+    int32_t tap_count;
+    const int64_t *taps;
+    float *features;
 } Batch;

@@ -3,11 +3,10 @@
 #pragma once
 #include "vectors.h"
 
-enum { FP32, BF16, INT8 };
-enum { BLOCK = 32 };  // inputs that share a scale in int8
+enum { FP32, BF16, FP16, INT8, INT4, BF16_PAIRS };  // quantised.h has the last three
 
 // Outputs go in panels of PANEL, and a panel has them side by side for each input in turn.
-// In bf16 a word holds outputs i and i + LANES. In int8 each block's scales go before it.
+// In bf16 a word holds outputs i and i + LANES.
 typedef struct {
     const char *data;  // null where the model has no such matrix
     int64_t panel_bytes;
@@ -28,15 +27,14 @@ typedef struct {
 
 typedef floats Sums[TILE][2];
 
-INLINE void add_input(const int kind, const int rows, const char *w, const float *scales,
-                      const float *const *x, int64_t k, Sums s) {
+INLINE void add_input(const int kind, const int rows, const char *w, const float *const *x,
+                      int64_t k, Sums s) {
     floats low, high;
     if (kind == BF16) {
         words pair = *(const words *)w;
         low = (floats)(pair << 16), high = high_halves(pair);
-    } else if (kind == INT8) {
-        low = from_bytes((const int8_t *)w) * load(scales);
-        high = from_bytes((const int8_t *)w + LANES) * load(scales + LANES);
+    } else if (kind == FP16) {
+        low = from_fp16((const uint16_t *)w), high = from_fp16((const uint16_t *)w + LANES);
     } else {
         low = load((const float *)w), high = load((const float *)w + LANES);
     }
@@ -53,28 +51,24 @@ INLINE void accumulate_as(const int kind, const int rows, Operands o, Sums sums)
 #pragma GCC unroll 12
     for (int r = 0; r < rows; r++)
         s[r][0] = sums[r][0], s[r][1] = sums[r][1], x[r] = o.x + r * o.x_step;
-    const int64_t step = kind == FP32 ? o.weights_step : kind == BF16 ? 2 * PANEL : PANEL;
+    const int64_t step = kind == BF16 ? 2 * PANEL : o.weights_step;
+    const int stride = kind == FP32 ? 2 : 4;  // 8 bytes for each of a panel's outputs
     const char *w = o.weights;
-    for (int64_t k = 0; k < o.inputs;) {
-        const float *scales = (const float *)w;
-        int64_t end = kind == INT8 ? least(k + BLOCK, o.inputs) : o.inputs;
-        if (kind == INT8) w += PANEL * sizeof(float);
-        const int stride = kind == FP32   ? 2
-                           : kind == BF16 ? 4
-                                          : 8;  // 8 bytes for each of a panel's outputs
-        for (; k + stride <= end;
-             k += stride, w += stride * step, o.ahead += stride * o.ahead_step) {
-            for (int line = 0; line < PANEL / 8; line++)
-                __builtin_prefetch(o.ahead + 64 * line, 0, 2);
-#pragma GCC unroll 8
-            for (int n = 0; n < stride; n++)
-                add_input(kind, rows, w + n * step, scales, x, k + n, s);
-        }
-        for (; k < end; k++, w += step) add_input(kind, rows, w, scales, x, k, s);
+    int64_t k = 0;
+    for (; k + stride <= o.inputs;
+         k += stride, w += stride * step, o.ahead += stride * o.ahead_step) {
+        for (int line = 0; line < PANEL / 8; line++) __builtin_prefetch(o.ahead + 64 * line, 0, 2);
+#pragma GCC unroll 4
+        for (int n = 0; n < stride; n++) add_input(kind, rows, w + n * step, x, k + n, s);
     }
+    for (; k < o.inputs; k++, w += step) add_input(kind, rows, w, x, k, s);
 #pragma GCC unroll 12
     for (int r = 0; r < rows; r++) sums[r][0] = s[r][0], sums[r][1] = s[r][1];
 }
+
+#define EACH_TILE_SIZE \
+    CASE(1)            \
+    CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
 
 // A loop of its own for each kind and number of rows.
 static void accumulate(int kind, int rows, Operands o, Sums sums) {
@@ -82,34 +76,16 @@ static void accumulate(int kind, int rows, Operands o, Sums sums) {
     case n:                                                     \
         if (n > TILE) break;                                    \
         if (kind == BF16) accumulate_as(BF16, n, o, sums);      \
-        else if (kind == INT8) accumulate_as(INT8, n, o, sums); \
+        else if (kind == FP16) accumulate_as(FP16, n, o, sums); \
         else accumulate_as(FP32, n, o, sums);                   \
         break;
-    switch (rows) {
-        CASE(1)
-        CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
-    }
+    switch (rows) { EACH_TILE_SIZE }
 #undef CASE
 }
 
 INLINE const char *panel_of(const Matrix *m, int panel) { return m->data + panel * m->panel_bytes; }
 
 INLINE Operands operands(const Matrix *m, int panel, const float *x, int64_t x_step) {
-    int64_t step = PANEL * (m->kind == FP32 ? 4 : m->kind == BF16 ? 2 : 1);
+    int64_t step = PANEL * (m->kind == FP32 ? 4 : 2);
     return (Operands){x, x_step, panel_of(m, panel), step, m->inputs, panel_of(m, panel), 0};
-}
-
-// One output's weights: an embedding.
-static void unpack(const Matrix *m, int output, float *to) {
-    const char *panel = panel_of(m, output / PANEL);
-    int lane = output % PANEL;
-    for (int k = 0; k < m->inputs; k++) {
-        if (m->kind == FP32) {
-            to[k] = ((const float *)panel)[k * PANEL + lane];
-        } else {
-            uint32_t pair = ((const uint32_t *)panel)[k * LANES + lane % LANES];
-            pair = lane < LANES ? pair << 16 : pair & 0xffff0000;
-            memcpy(to + k, &pair, sizeof pair);
-        }
-    }
 }

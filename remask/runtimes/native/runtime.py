@@ -3,21 +3,26 @@
 import ctypes
 import math
 import weakref
-from collections.abc import Sequence
-from dataclasses import fields
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from remask.forward import ForwardBatch
 from remask.runtimes import host_sampling
 from remask.runtimes.base import RuntimeLimits
+from remask.runtimes.host_memory import lazy_zeros
 from remask.runtimes.native import layout
 from remask.runtimes.native.library import load_library
-from remask.runtimes.native.packing import Packed, zeroed
+from remask.runtimes.native.model import NativeModel
+from remask.runtimes.native.packed_weights import PackedWeights
 from remask_export import Bundle
 from remask_export.graph import PAGE_SIZE, SPARE_POSITIONS
 
-_ARRAYS = [field.name for field in fields(ForwardBatch)]
+# Between `x` and `logits`, the arrays of `layout.Batch` are those of `ForwardBatch`.
+_BATCH_ARRAYS = (
+    *("positions", "slots", "sequence", "visible_until", "visible_bits", "gate"),
+    *("starts", "lengths", "block_tables", "logit_indices"),
+)
 
 
 class NativeRuntime:
@@ -25,15 +30,26 @@ class NativeRuntime:
     is_asynchronous = False
     sample = staticmethod(host_sampling.sample)
 
-    def __init__(self, bundle: Bundle, limits: RuntimeLimits, threads: int) -> None:
+    def __init__(
+        self, bundle: Bundle, limits: RuntimeLimits, threads: int, taps: Sequence[int] = ()
+    ) -> None:
         a = self._architecture = bundle.architecture
         self.limits, self._library = limits, load_library()
-        lanes = ctypes.c_int32.in_dll(self._library, "lanes").value
+        lanes, has_bf16_dot = (
+            ctypes.c_int32.in_dll(self._library, name).value for name in ("lanes", "has_bf16_dot")
+        )
         head_size = a.head_dim + -a.head_dim % (2 * lanes)
         # A page is contiguous across layers, so the pages that were never used take no memory.
         shape = (limits.pages, 2 * a.layers, a.kv_heads, PAGE_SIZE, head_size)
-        self._cache = zeroed(4 * math.prod(shape)).view(np.float32).reshape(shape)
-        self._packed = Packed(bundle, lanes, self._cache)
+        dtype = np.dtype(np.float32 if bundle.recipe.precision == "fp32" else np.float16)
+        pool = lazy_zeros(dtype.itemsize * math.prod(shape), huge_pages=True)
+        self._cache = pool.view(dtype).reshape(shape)
+        self._weights = PackedWeights(bundle, lanes, bool(has_bf16_dot))
+        self._model = NativeModel(a, self._weights, self._cache)
+        self._taps, self.features = np.array(taps, np.int64), np.empty((0, 0), np.float32)
+        tensors = dict(bundle.tensors())
+        self._embedding = tensors["embedding.weight"]
+        self._mask_embedding = tensors.get("adapter.mask_embedding")
         self._pool = self._library.open_pool(threads)
         if not self._pool:
             raise MemoryError
@@ -41,14 +57,16 @@ class NativeRuntime:
 
     def run(self, batch: ForwardBatch) -> np.ndarray:
         self._check(batch)
+        x = self._embedding[batch.input_ids].astype(np.float32)
+        if self._mask_embedding is not None:
+            x[batch.is_mask] = self._mask_embedding
         logits = np.empty((len(batch.logit_indices), self._architecture.vocab), np.float32)
-        arrays = [*(np.ascontiguousarray(getattr(batch, name)) for name in _ARRAYS), logits]
-        pointers = (array.ctypes.data for array in arrays)
-        given = layout.Batch(*pointers, *batch.block_tables.shape, len(logits))
-        if self._library.run_pass(
-            self._pool, ctypes.byref(self._packed.model), ctypes.byref(given)
-        ):
-            raise MemoryError
+        fields = {"logits": logits.ctypes.data, "logit_rows": len(logits)}
+        if count := len(self._taps):
+            self.features = np.empty((len(x), count * x.shape[1]), np.float32)
+            fields |= {"taps": self._taps.ctypes.data, "tap_count": count}
+            fields["features"] = self.features.ctypes.data
+        self._call(self._library.run_pass, batch, x, **fields)
         return logits
 
     def copy_page(self, source: int, target: int) -> None:
@@ -56,6 +74,21 @@ class NativeRuntime:
 
     def clear_pages(self, pages: Sequence[int]) -> None:
         self._cache[list(pages)] = 0
+
+    def _call(
+        self,
+        kernel: Callable[..., int],
+        batch: ForwardBatch,
+        x: np.ndarray,
+        *more: object,
+        **fields: int,
+    ) -> None:
+        """`fields` are those of `layout.Batch` that don't come from `batch`."""
+        arrays = [x, *(np.ascontiguousarray(getattr(batch, n)) for n in _BATCH_ARRAYS)]
+        given = layout.Batch(*(array.ctypes.data for array in arrays), **fields)
+        given.sequences, given.table_width = batch.block_tables.shape
+        if kernel(self._pool, ctypes.byref(self._model.struct), ctypes.byref(given), *more):
+            raise MemoryError
 
     def _check(self, batch: ForwardBatch) -> None:
         """The kernels check no index. Read as unsigned, a negative one is out of range too."""

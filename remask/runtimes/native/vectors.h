@@ -4,7 +4,8 @@
 #include <string.h>
 
 // A tile has two vectors of sums for each of its rows, and they must all stay in registers.
-#if defined(LANES)  // given with TILE, to try another machine's layout
+#if defined(LANES)  // given with TILE, to try another machine's layout in plain C
+#define PORTABLE
 #elif defined(__AVX512F__)
 enum { LANES = 16, TILE = 12 };
 #elif defined(__AVX2__)
@@ -16,10 +17,11 @@ enum { LANES = 4, TILE = 4 };
 #endif
 enum { PANEL = 2 * LANES };
 
+#define ROUNDING_SHIFT 12582912.0f  // once this is added, a float's low bits are its rounded value
 #define INLINE static inline __attribute__((always_inline))
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 INLINE int least(int a, int b) { return a < b ? a : b; }
@@ -37,26 +39,38 @@ INLINE void store(float *to, floats v, int count) {
     else if (count > 0) memcpy(to, &v, count * sizeof(float));
 }
 
-#ifdef __AVX2__
+#if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
-// Compilers make poor code of the plain loop.
-INLINE floats from_bytes(const int8_t *codes) {
-#if defined(__AVX512F__)
-    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)codes)));
-#elif defined(__AVX2__)
-    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)codes)));
+INLINE floats from_fp16(const uint16_t *halves) {
+#if defined(__AVX512F__) && !defined(PORTABLE)
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)halves));
+#elif defined(__AVX2__) && defined(__F16C__) && !defined(PORTABLE)
+    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)halves));
+#elif defined(__aarch64__) && !defined(PORTABLE)
+    return (floats)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(halves)));
 #else
-    floats v;
-    for (int lane = 0; lane < LANES; lane++) v[lane] = codes[lane];
-    return v;
+    words bits;
+    for (int lane = 0; lane < LANES; lane++) bits[lane] = (int16_t)halves[lane];
+    return (floats)(bits << 13 & 0x8fffe000) * 0x1p112f;
 #endif
+}
+
+// Rounded to the nearest. Values that are too large saturate, and subnormal ones become 0.
+INLINE uint16_t to_fp16(float x) {
+    int32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    int32_t size = least(bits & INT32_MAX, 0x477fe000) - (112 << 23);
+    int32_t half = size < 1 << 23 ? 0 : (size + 0xfff + (size >> 13 & 1)) >> 13;
+    return half | (bits >> 16 & 0x8000);
 }
 
 // In place. Left to choose, GCC moves the sums from register to register, and spills one.
 INLINE floats add_product(floats sum, floats a, floats b) {
-#if defined(__AVX2__) && defined(__FMA__)
+#if defined(__AVX2__) && defined(__FMA__) && !defined(PORTABLE)
     __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 #else
@@ -65,23 +79,26 @@ INLINE floats add_product(floats sum, floats a, floats b) {
 }
 
 // With AVX2 the mask must stay in memory, since no register is left for it.
-INLINE floats high_halves(words pairs) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-    static const words mask = {-65536, -65536, -65536, -65536, -65536, -65536, -65536, -65536};
-    floats high;
-    __asm__("vpand %2, %1, %0" : "=x"(high) : "x"(pairs), "m"(mask));
-    return high;
+INLINE words masked(words bits, const uint32_t *mask) {
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(PORTABLE)
+    __asm__("vpand %2, %1, %0" : "=x"(bits) : "x"(bits), "m"(*(const words *)mask));
+    return bits;
 #else
-    return (floats)(pairs & 0xffff0000);
+    return bits & mask[0];
 #endif
+}
+
+INLINE floats high_halves(words pairs) {
+    static const uint32_t mask[] = {[0 ... LANES - 1] = 0xffff0000};
+    return (floats)masked(pairs, mask);
 }
 
 // To fp32's precision. Below -60 it is 0, since subnormal numbers are slow. NaN stays NaN.
 INLINE floats exponential(floats x) {
     ints is_tiny = x < -60.0f;
     x = choose(is_tiny, splat(0), choose(x > 80.0f, splat(80), x));
-    floats shifted = x * 1.44269504f + 12582912.0f;  // its low bits are now the rounded power of 2
-    floats n = shifted - 12582912.0f, r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    floats shifted = x * 1.44269504f + ROUNDING_SHIFT;
+    floats n = shifted - ROUNDING_SHIFT, r = x - n * 0.693359375f + n * 2.12194440e-4f;
     floats sum = r * (1.0f / 5040) + 1.0f / 720;
     sum = (sum * r + 1.0f / 120) * r + 1.0f / 24;
     sum = (sum * r + 1.0f / 6) * r + 0.5f;

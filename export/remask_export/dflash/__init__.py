@@ -1,0 +1,1 @@
+"""DFlash heads: drafters that read their target's hidden states."""

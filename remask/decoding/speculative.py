@@ -1,0 +1,142 @@
+"""Speculative decoding: a drafter proposes, the scheduler grants positions, one pass verifies."""
+
+import logging
+from collections.abc import Callable, Generator, Sequence
+
+from remask.decoding.draft_plan import Addition, count_masks, rank_additions
+from remask.decoding.drafter import Draft, Drafter
+from remask.decoding.state import Decoder, DecodingState
+from remask.decoding.verifier import Branch, verify, verifying_pass
+from remask.forward import MAX_DRAFT_WIDTH, DraftPass, SpeculativePass
+from remask.sampling import Candidates, Sampler, SamplingResult
+
+log = logging.getLogger(__name__)
+
+
+def self_speculation(
+    state: DecodingState,
+    sampler: Sampler,
+    drafter: Drafter,
+    mask_rates: Callable[[], Sequence[float]],
+) -> Decoder:
+    """With an adapter, the pass that verifies a draft also fills the masks for the next one."""
+    speculation = _Speculation(state, sampler, drafter, mask_rates)
+    while not state.finish_reason:
+        step = _VerifyAndDraft(speculation)
+        result = yield step
+        before = len(state.tokens)
+        row = verify(state, result, step.chain, step.branches)
+        speculation.observe(step, state.tokens[before:])
+        masks, forced = step.masks, state.accept_forced()
+        first = len(masks) + len(step.branches) + sum(masks[:row])
+        rows = range(first, first + masks[row])[forced:] if row < len(masks) else ()
+        speculation.candidates = list(map(result.candidates, rows))
+
+
+class _Speculation:
+    """What one sequence's drafting carries from pass to pass."""
+
+    def __init__(
+        self,
+        state: DecodingState,
+        sampler: Sampler,
+        drafter: Drafter,
+        mask_rates: Callable[[], Sequence[float]],
+    ) -> None:
+        self.state, self.sampler, self.mask_rates = state, sampler, mask_rates
+        self.most = (state.request.width or MAX_DRAFT_WIDTH) - 1
+        self.candidates: list[Candidates] = []
+        self.usual_extra = float(self.most)  # the positions that it is granted, on average
+        self._drafter: Drafter | None = drafter  # until it fails
+        self._last_extra = self.most
+
+    def propose(self) -> Generator[DraftPass, SamplingResult | None, Draft]:
+        deepest = min(self.most, self.state.room - 1)
+        if not self.state.request.width:
+            deepest = min(deepest, 3 + 3 * self._last_extra)  # drafting takes time too
+        try:
+            if self._drafter:
+                return (yield from self._drafter.propose(self.state, deepest, self.candidates))
+        except Exception:
+            self._give_up()
+        return Draft()
+
+    def observe(self, step: "_VerifyAndDraft", accepted: list[int]) -> None:
+        self._last_extra = len(step.ids) - 1
+        self.usual_extra += (self._last_extra - self.usual_extra) / 2
+        try:
+            if self._drafter and step.has_proposed:
+                self._drafter.observe(accepted)
+        except Exception:
+            self._give_up()
+
+    def _give_up(self) -> None:
+        id_ = self.state.request.request_id
+        log.exception("request=%s: its drafter failed, so it goes on without drafts", id_)
+        self._drafter = None
+
+
+class _VerifyAndDraft(SpeculativePass):
+    """It starts as plain decoding, and takes draft tokens and masks when it is widened."""
+
+    def __init__(self, speculation: _Speculation) -> None:
+        self._speculation, state = speculation, speculation.state
+        self.gains, self.leading_drafts, self.is_fixed = (), 0, bool(state.request.width)
+        self.has_proposed = False
+        self._draft, self._bitmasks = Draft(), state.next_bitmask()
+        self._additions: list[Addition] = []
+        self.widen(0)
+
+    def propose(self) -> Generator[DraftPass, SamplingResult | None, None]:
+        speculation, state = self._speculation, self._speculation.state
+        draft, self.has_proposed = (yield from speculation.propose()), True
+        if state.constraint:
+            allowed, self._bitmasks = state.constrain([each.token for each in draft.chain])
+            draft = _cut(draft, len(allowed))
+        rates, most = speculation.mask_rates(), speculation.most
+        additions = rank_additions(draft, rates, most, state.room, speculation.usual_extra)
+        if self.is_fixed:  # it verifies even the unlikely end of the chain
+            rest = range(len(count_masks(additions, len(draft.chain))), 1 + len(draft.chain))
+            additions += [Addition(0, node=node) for node in rest][: most - len(additions)]
+        self._draft, self._additions = draft, additions
+        self.gains = [addition.gain for addition in additions]
+        is_draft = [addition.mask_after is None for addition in additions]
+        self.leading_drafts = [*is_draft, False].index(False)
+
+    def widen(self, extra: int) -> None:
+        additions, chain = self._additions[:extra], self._draft.chain
+        self.masks = count_masks(additions, len(chain))
+        self.chain = [each.token for each in chain[: len(self.masks) - 1]]
+        self.branches = self._branches([each.node or 0 for each in additions])
+        state, sampler = self._speculation.state, self._speculation.sampler
+        bitmasks = self._bitmasks[: len(self.masks)]
+        new = verifying_pass(state, sampler, self.chain, bitmasks, self.masks, self.branches)
+        super().__init__(
+            new.context, new.ids, new.layout, new.logit_indices, new.sampling, new.committable
+        )
+
+    def _branches(self, nodes: list[int]) -> list[Branch]:
+        """Those of `nodes` that are off the chain, and that the grammar allows."""
+        if not self._draft.branches:
+            return []
+        first, branches = 1 + len(self._draft.chain), list[Branch]()
+        known = {row: (row, self.chain[:row]) for row in range(len(self.masks))}  # by node
+        for node in (node for node in nodes if node >= first):
+            parent, each = self._draft.branches[node - first]
+            if parent in known:
+                parent_row, path = known[parent][0], [*known[parent][1], each.token]
+                allowed, bitmasks = self._speculation.state.constrain(path)
+                if allowed == path:
+                    known[node] = len(self.masks) + len(branches), path
+                    branches.append(Branch(parent_row, path, bitmasks[-1] if bitmasks else None))
+        return branches
+
+
+def _cut(draft: Draft, length: int) -> Draft:
+    """With `length` tokens of its chain, and the branches that still hang from them."""
+    numbers, branches = {node: node for node in range(length + 1)}, []
+    for node, (parent, each) in enumerate(draft.branches, 1 + len(draft.chain)):
+        if parent in numbers:
+            branches.append((numbers[parent], each))
+            numbers[node] = length + len(branches)
+    return Draft(draft.chain[:length], branches)

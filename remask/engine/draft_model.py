@@ -1,0 +1,188 @@
+"""Runs the passes of a drafter with weights, batched across sequences, while they pay."""
+
+import logging
+import time
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from remask.engine.draft_pages import DraftPages
+from remask.engine.latency import LatencyModel, Workload, workload_of
+from remask.engine.sequence import Sequence
+from remask.engine.speculation import share_positions
+from remask.forward import (
+    MAX_DRAFT_WIDTH,
+    BlockGrid,
+    DraftPass,
+    ForwardBatch,
+    ForwardPass,
+    SpeculativePass,
+    prefill_pass,
+)
+from remask.runtimes.base import Runtime
+from remask.sampling import SamplingResult
+from remask_export import Bundle
+
+log = logging.getLogger(__name__)
+
+_PREFILL_BATCHES = 2  # a step's most for the draft model's prefill, beyond which streams go on
+_TOKENS_A_STEP, _EXPECTED_TOKENS = 4, 128  # to spread that prefill's cost over the steps to come
+_MARGIN = 1.1  # a pass must promise this much more than it costs
+_FEW_POSITIONS = 64
+_LOG_EVERY_SECONDS = 60
+
+
+class DraftSetup(NamedTuple):
+    bundle: Bundle
+    runtime: Runtime
+    latency: LatencyModel
+
+
+@dataclass(slots=True)
+class Drafting:
+    """A sequence whose drafter waits for a pass."""
+
+    sequence: Sequence
+    proposal: Generator[DraftPass, SamplingResult | None, None]
+    wanted: DraftPass = field(init=False)
+    uncached: int = 0
+
+    def send(self, result: SamplingResult | None) -> bool:
+        """Start it, or give it its pass's result. Returns whether it wants another pass."""
+        try:
+            self.wanted = self.proposal.send(result)
+        except StopIteration:
+            return False
+        except Exception as error:  # its grammar's, since a drafter's own is caught before this
+            self.sequence.fail_in("decoding", error)
+            return False
+        return True
+
+
+class DraftModel:
+    def __init__(
+        self, setup: DraftSetup, pages: DraftPages, grid: BlockGrid, target: LatencyModel
+    ) -> None:
+        _, self._runtime, self._latency = setup
+        self.pages, self._grid, self._target = pages, grid, target
+        self._speedups: dict[
+            int, float
+        ] = {}  # the recent gain from drafts, by the step's positions
+        self._logged = -float("inf")
+
+    def serve(self, waiting: list[Drafting], base: Workload, tokens: float) -> None:
+        """Answer the drafters until all have returned.
+
+        `base` is the target's step without drafts, and `tokens` what it yields. A pass runs if its
+        tokens come faster than those of the step so far, and than those of recent steps.
+        """
+        everyone, prefill_left = waiting, _PREFILL_BATCHES * self._runtime.limits.token_budget
+        base_seconds = self._target.predict(base)
+        usual = self._speedups.get(base.positions, 1.0)
+        spent, speedup = 0.0, 1.0
+        try:
+            for each in waiting:
+                self.pages.begin(each.sequence)
+            while waiting:
+                width = base.positions + sum(each.wanted.drafted for each in everyone)
+                won = tokens + sum(each.wanted.drafted_gain for each in everyone)
+                verifying = self._target.seconds(width) - self._target.seconds(base.positions)
+                speedup = won / tokens * base_seconds / (base_seconds + spent + verifying)
+                rate = max(speedup, usual, 1) * tokens / base_seconds
+                chosen = self._choose(waiting, width, rate)
+                for each in chosen:
+                    prefill_left -= self._prefill(each, prefill_left)
+                results, seconds = self._decode([each for each in chosen if self._is_ready(each)])
+                spent += seconds
+                waiting = [each for each in waiting if each.send(results.get(each.sequence))]
+        except Exception:
+            if time.monotonic() > self._logged + _LOG_EVERY_SECONDS:
+                self._logged = time.monotonic()
+                log.exception("The draft model failed, so this step goes without it")
+            for each in waiting:
+                self.pages.release(each.sequence)
+                each.send(None)
+        if base.positions <= _FEW_POSITIONS:
+            self._speedups[base.positions] = usual + (speedup - usual) / 8
+
+    def _choose(self, waiting: list[Drafting], width: int, rate: float) -> list[Drafting]:
+        """The drafters whose passes gain most together, when a second is worth `rate` tokens."""
+        able = []
+        for each in waiting:
+            if (uncached := self.pages.uncached(each.sequence, each.wanted)) is not None:
+                each.uncached = uncached
+                able.append(each)
+        able.sort(key=lambda each: (not each.sequence.request.width, -each.wanted.gain))
+        latency, target = self._latency, self._target
+        a_token = latency.seconds(MAX_DRAFT_WIDTH) / MAX_DRAFT_WIDTH
+        best, count, gain, positions, added, other = 0.0, 0, 0.0, 0, 0.0, 0.0
+        for index, each in enumerate(able[: self._runtime.limits.sequences], 1):
+            step = each.wanted.forward_pass
+            steps_left = max(min(each.sequence.state.room, _EXPECTED_TOKENS) / _TOKENS_A_STEP, 1)
+            gain, added = gain + each.wanted.gain, added + each.wanted.positions
+            positions += len(step.ids) + 2 * isinstance(step, SpeculativePass)
+            other += each.uncached * a_token / steps_left + step.context * latency.per_slot
+            other += each.wanted.positions * (target.per_draft + step.context * target.per_pair)
+            verifying = target.seconds(width + round(added)) - target.seconds(width)
+            surplus = gain - _MARGIN * rate * (latency.seconds(positions) + verifying + other)
+            if surplus > best or each.sequence.request.width:  # a fixed width is always drafted
+                best, count = surplus, index
+        return able[:count]
+
+    def _is_ready(self, each: Drafting) -> bool:
+        return each.uncached <= self._grid.size + MAX_DRAFT_WIDTH
+
+    def _prefill(self, each: Drafting, most: int) -> int:
+        """Compute what the draft model has missed, in chunks. Returns their tokens."""
+        wanted, done = each.wanted, 0
+        while not self._is_ready(each) and done < most:
+            start = wanted.forward_pass.context - each.uncached
+            end = self._grid.floor(start + min(each.uncached, self._runtime.limits.token_budget))
+            sampler = wanted.forward_pass.sampling.sampler
+            chunk = prefill_pass(start, wanted.tokens[start:end], self._grid, sampler)
+            if not self._run({each.sequence: chunk}):
+                break
+            each.uncached, done = each.uncached - (end - start), done + end - start
+        return done
+
+    def _decode(self, ready: list[Drafting]) -> tuple[dict[Sequence, SamplingResult], float]:
+        """Their results, and the pass's predicted time. Each may speculate on its own model too."""
+        left, fitting = self._runtime.limits.token_budget, []
+        for each in ready:
+            if (count := each.uncached + len(each.wanted.forward_pass.ids)) <= left:
+                left -= count
+                fitting.append(each)
+        if not fitting:
+            return {}, 0
+        steps = [each.wanted.forward_pass for each in fitting]
+        if speculative := [step for step in steps if isinstance(step, SpeculativePass)]:
+            for step in speculative:
+                next(step.propose(), None)
+            base = workload_of([self._with_uncached(each) for each in fitting])
+            extras = share_positions(speculative, base, len(steps), left, self._latency)
+            for step, extra in zip(speculative, extras, strict=True):
+                step.widen(extra)
+        passes = {each.sequence: self._with_uncached(each) for each in fitting}
+        return self._run(passes), self._latency.predict(workload_of(passes.values()))
+
+    def _with_uncached(self, each: Drafting) -> ForwardPass:
+        step = each.wanted.forward_pass
+        lead = each.wanted.tokens[step.context - each.uncached : step.context]
+        return step.after(lead, self._grid) if lead else step
+
+    def _run(self, passes: dict[Sequence, ForwardPass]) -> dict[Sequence, SamplingResult]:
+        """The results of those that got their pages, and whose logits are finite."""
+        tables = {s: pages for s, p in passes.items() if (pages := self.pages.reserve(s, p.end))}
+        if not tables:
+            return {}
+        steps, began = [passes[sequence] for sequence in tables], time.perf_counter()
+        logits = self._runtime.run(ForwardBatch.of(steps, list(tables.values())))
+        # Drafters rate each token by its candidates.
+        samplings = [
+            step.sampling._replace(candidate_rows=len(step.logit_indices)) for step in steps
+        ]
+        results = dict(zip(tables, self._runtime.sample(logits, samplings), strict=True))
+        self._latency.observe(workload_of(steps), time.perf_counter() - began)
+        for sequence, result in results.items():
+            self.pages.commit(sequence, passes[sequence], result.is_finite)
+        return {sequence: result for sequence, result in results.items() if result.is_finite}

@@ -1,0 +1,110 @@
+"""Where a draft model keeps its keys and values."""
+
+from collections.abc import Sequence as Pages
+from dataclasses import dataclass
+from typing import Protocol
+
+from remask.engine.kv_cache import BlockTable, KVCache
+from remask.engine.prefix_cache import common_length
+from remask.engine.sequence import Sequence
+from remask.forward import BlockGrid, DraftPass, ForwardPass
+
+
+class DraftPages(Protocol):
+    def begin(self, sequence: Sequence) -> None:
+        """Called before each draft."""
+
+    def uncached(self, sequence: Sequence, wanted: DraftPass) -> int | None:
+        """How many tokens must be computed before the pass, or None if it can't run."""
+
+    def reserve(self, sequence: Sequence, slots: int) -> Pages[int] | None:
+        """The sequence's block table, unless too few pages are available."""
+
+    def commit(self, sequence: Sequence, ran: ForwardPass, is_finite: bool) -> None: ...
+
+    def release(self, sequence: Sequence) -> None: ...
+
+
+@dataclass
+class _Held:
+    table: BlockTable
+    tokens: list[int]  # those in its computed slots, drafts included
+    accepted: int  # how many of them are known to be the sequence's own
+
+
+class OwnPages:
+    """A pool and a prefix cache of its own. It lags while a sequence isn't drafted for."""
+
+    def __init__(self, cache: KVCache, grid: BlockGrid, max_context: int) -> None:
+        self.cache, self._grid, self._max_context = cache, grid, max_context
+        self._held: dict[Sequence, _Held] = {}
+
+    def begin(self, sequence: Sequence) -> None:
+        tokens, cache = sequence.tokens, self.cache
+        limit = self._grid.floor(len(tokens) - 1)
+        if not (held := self._held.get(sequence)):
+            table, match = BlockTable(self._grid), cache.match(self._grid, tokens, limit)
+            if cache.pages_needed(match, match.length) > cache.num_available:
+                match = cache.match(self._grid, tokens, 0)
+            cache.open(table, match, match.length)
+            held = self._held[sequence] = _Held(table, tokens[: table.computed], table.computed)
+        self._keep_accepted(held, tokens, limit)
+        cache.share(held.table, tokens, partial=False)
+
+    def uncached(self, sequence: Sequence, wanted: DraftPass) -> int | None:
+        held, step = self._held.get(sequence), wanted.forward_pass
+        if not held or step.end > self._max_context:
+            return None
+        # What the drafter has accepted of its last pass stays.
+        start = held.accepted
+        same = common_length(held.tokens[start:], wanted.tokens[start : step.context])
+        del held.tokens[max(self._grid.floor(start + same), start) :]
+        held.table.computed = len(held.tokens)
+        return step.context - held.table.computed
+
+    def reserve(self, sequence: Sequence, slots: int) -> Pages[int] | None:
+        table = self._held[sequence].table
+        return table.pages if self.cache.reserve(table, slots) else None
+
+    def commit(self, sequence: Sequence, ran: ForwardPass, is_finite: bool) -> None:
+        held = self._held[sequence]
+        if is_finite:
+            held.tokens[ran.context :] = ran.ids[: ran.committable]
+            held.table.computed = len(held.tokens)
+        else:
+            self.cache.release(self._held.pop(sequence).table, is_suspect=True)
+
+    def release(self, sequence: Sequence) -> None:
+        if held := self._held.pop(sequence, None):
+            self._keep_accepted(held, sequence.tokens, len(sequence.tokens))
+            self.cache.share(held.table, sequence.tokens, partial=True)
+            self.cache.release(held.table)
+
+    def _keep_accepted(self, held: _Held, tokens: list[int], limit: int) -> None:
+        start = held.accepted
+        same = common_length(held.tokens[start:], tokens[start:limit])
+        held.accepted = held.table.computed = max(self._grid.floor(start + same), start)
+        del held.tokens[held.accepted :]
+
+
+class TargetPages:
+    """For a head whose context is written by each of the target's passes, into the same slots of
+    a pool of its own. So it shares the target's block tables, and its prefix cache with them."""
+
+    def __init__(self, cache: KVCache) -> None:
+        self._cache = cache
+
+    def begin(self, sequence: Sequence) -> None:
+        pass
+
+    def uncached(self, sequence: Sequence, wanted: DraftPass) -> int | None:
+        return 0 if sequence.table.computed == wanted.forward_pass.context else None
+
+    def reserve(self, sequence: Sequence, slots: int) -> Pages[int] | None:
+        return sequence.table.pages if self._cache.reserve(sequence.table, slots) else None
+
+    def commit(self, sequence: Sequence, ran: ForwardPass, is_finite: bool) -> None:
+        pass
+
+    def release(self, sequence: Sequence) -> None:
+        pass

@@ -1,0 +1,43 @@
+"""Runtimes by name. Each is imported on use, since a machine seldom has the libraries of all."""
+
+from collections.abc import Callable
+
+from remask.runtimes.dflash.paired import HeadRuntime, TappedRuntime
+
+
+def runtime_class(name: str) -> Callable[..., TappedRuntime]:
+    """It takes a bundle, its limits, its threads or its device, and the layers to tap."""
+    if name == "native":
+        from remask.runtimes.native.runtime import NativeRuntime
+
+        return NativeRuntime
+    if name == "onnxruntime":
+        from remask.runtimes.onnx_cpu import OnnxCpuRuntime
+
+        return OnnxCpuRuntime
+    if name == "onnxruntime-gpu":
+        from remask.runtimes.onnx_gpu import OnnxGpuRuntime
+
+        return OnnxGpuRuntime
+    from remask.runtimes.pytorch import TorchRuntime
+
+    return TorchRuntime
+
+
+def head_class(name: str) -> Callable[..., HeadRuntime]:
+    """The same for a DFlash head, which has no taps of its own."""
+    if name == "native":
+        from remask.runtimes.dflash.native import NativeHead
+
+        return NativeHead
+    if name == "onnxruntime":
+        from remask.runtimes.dflash.onnx_cpu import OnnxCpuHead
+
+        return OnnxCpuHead
+    if name == "onnxruntime-gpu":
+        from remask.runtimes.dflash.onnx_gpu import OnnxGpuHead
+
+        return OnnxGpuHead
+    from remask.runtimes.dflash.pytorch import TorchHead
+
+    return TorchHead

@@ -1,0 +1,1 @@
+"""A DFlash head on each runtime: its block pass is an ordinary one, and it writes a context."""

@@ -1,0 +1,66 @@
+"""A target's runtime that also writes a head's context, to the same slots of the head's pool."""
+
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from remask.forward import ForwardBatch
+from remask.runtimes.base import Runtime
+from remask.sampling import SamplingRequest, SamplingResult
+
+log = logging.getLogger(__name__)
+
+_LOG_EVERY_SECONDS = 60
+
+
+class TappedRuntime(Runtime, Protocol):
+    # For the last batch, the residual stream after each tapped layer: [positions, taps * hidden].
+    features: Any
+
+
+class HeadRuntime(Runtime, Protocol):
+    def write_context(self, batch: ForwardBatch, features: Any) -> None:
+        """Write each layer's keys and values for the positions that the target has just run."""
+
+
+class PairedRuntime:
+    """Whatever happens to a page happens in both pools, so they share one set of block tables."""
+
+    def __init__(self, target: TappedRuntime, head: HeadRuntime) -> None:
+        self.target, self.head, self._logged = target, head, -float("inf")
+        self.name, self.limits = target.name, target.limits
+        self.is_asynchronous = target.is_asynchronous
+
+    def __str__(self) -> str:
+        return str(self.target)
+
+    def run(self, batch: ForwardBatch) -> Any:
+        logits = self.target.run(batch)
+        try:
+            self.head.write_context(batch, self.target.features)
+        except Exception:
+            self._log_failure()
+        return logits
+
+    def sample(self, logits: Any, requests: Sequence[SamplingRequest]) -> list[SamplingResult]:
+        return self.target.sample(logits, requests)
+
+    def copy_page(self, source: int, target: int) -> None:
+        self.target.copy_page(source, target)
+        try:
+            self.head.copy_page(source, target)
+        except Exception:
+            self._log_failure()
+
+    def clear_pages(self, pages: Sequence[int]) -> None:
+        self.target.clear_pages(pages)
+        try:
+            self.head.clear_pages(pages)
+        except Exception:
+            self._log_failure()
+
+    def _log_failure(self) -> None:
+        if time.monotonic() > self._logged + _LOG_EVERY_SECONDS:
+            self._logged = time.monotonic()
+            log.exception("The draft head's context wasn't written, so its drafts will be worse")

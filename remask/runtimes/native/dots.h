@@ -1,0 +1,84 @@
+// The processor's dot-product instructions. Each lane holds one output's next few weights, and
+// every lane meets the same few activations.
+#pragma once
+#include "vectors.h"
+
+#if !defined(PORTABLE) && defined(__AVX512BW__)
+#define X86(name) _mm512_##name
+typedef __m512i Register;
+#elif !defined(PORTABLE) && defined(__AVX2__) && !defined(__AVX512F__)
+#define X86(name) _mm256_##name
+typedef __m256i Register;
+#endif
+
+#if defined(X86) && (defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__)))
+#define HAS_VNNI
+#elif defined(X86)
+// Without VNNI, the instruction for bytes saturates on 8-bit weights, so those go as 16 bits.
+#define WIDENS_BYTES
+#elif !defined(PORTABLE) && defined(__ARM_FEATURE_DOTPROD)
+#define HAS_SDOT
+#endif
+
+#if !defined(PORTABLE) && (defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC))
+#define HAS_BF16_DOT
+#endif
+
+// What `dot_bytes` needs added to a signed weight.
+#ifdef HAS_SDOT
+enum { BYTE_OFFSET = 0 };
+#else
+enum { BYTE_OFFSET = 128 };
+#endif
+
+INLINE words splat_word(uint32_t word) { return word + (words){0}; }
+
+// Four products a lane. Activations are signed, and weights unsigned unless BYTE_OFFSET is 0.
+INLINE ints dot_bytes(ints sum, words weights, words x) {
+#if defined(HAS_VNNI)
+    return (ints)X86(dpbusd_epi32)((Register)sum, (Register)weights, (Register)x);
+#elif defined(HAS_SDOT)
+    return (ints)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)x);
+#else
+    for (int shift = 0; shift < 32; shift += 8)
+        sum += (ints)(weights >> shift & 255) * ((ints)(x << (24 - shift)) >> 24);
+    return sum;
+#endif
+}
+
+#ifdef WIDENS_BYTES
+// These are in assembly so that the sums stay in place. GCC would reorder the additions, and spill.
+
+// Two products of signed 16-bit values a lane.
+INLINE ints dot_shorts(ints sum, words weights, words x) {
+    ints product;
+    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+            : "+v"(sum), "=&v"(product)
+            : "v"(weights), "v"(x));
+    return sum;
+}
+
+// Two products of a 4-bit weight and a byte, in each half of a lane. A block's sum fits 16 bits.
+INLINE ints dot_nibbles(ints sum, words weights, words x) {
+    ints product;
+    __asm__("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+            : "+v"(sum), "=&v"(product)
+            : "v"(weights), "v"(x));
+    return sum;
+}
+
+INLINE ints add_halves(ints sum) {
+    return (ints)X86(madd_epi16)((Register)sum, X86(set1_epi16)(1));
+}
+#endif
+
+#ifdef HAS_BF16_DOT
+// Two products of bf16 values a lane.
+INLINE floats dot_bf16(floats sum, words weights, words x) {
+#ifdef __AVX512BF16__
+    return (floats)_mm512_dpbf16_ps((__m512)sum, (__m512bh)weights, (__m512bh)x);
+#else
+    return (floats)vbfdotq_f32((float32x4_t)sum, (bfloat16x8_t)weights, (bfloat16x8_t)x);
+#endif
+}
+#endif

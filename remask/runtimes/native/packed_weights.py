@@ -1,0 +1,111 @@
+"""A bundle's weights, packed for this machine's kernels once, and memory-mapped from then on."""
+
+import hashlib
+import json
+import mmap
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from filelock import FileLock
+
+from remask.runtimes.native import layout, packing
+from remask_export import PRECISIONS, Bundle, ModelError
+from remask_export.dflash.weights import FC
+from remask_export.files import home
+from remask_export.graph import WEIGHTS_FILE
+
+_PACKING_VERSION = 1
+_ALIGNMENT = 64
+
+
+class PackedWeights:
+    """Matrices and vectors by the graph's names. They are valid for as long as this object is."""
+
+    def __init__(self, bundle: Bundle, lanes: int, has_bf16_dot: bool) -> None:
+        in_pairs = has_bf16_dot and bundle.recipe.precision == "bf16"
+        source = bundle.path / WEIGHTS_FILE
+        key = repr((_PACKING_VERSION, lanes, in_pairs, str(source), _stamp(source)))
+        path = home() / "packed" / hashlib.sha256(key.encode()).hexdigest()[:16]
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.parent / ".lock"):
+                index = _read_index(path) or _write(path, bundle, lanes, in_pairs)
+                with path.open("rb") as file:
+                    self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise ModelError(f"can't keep the packed weights in {path.parent}: {error}") from None
+        with suppress(AttributeError, OSError):
+            self._memory.madvise(mmap.MADV_HUGEPAGE)
+        start = np.frombuffer(self._memory, np.uint8).ctypes.data
+        self.vectors: dict[str, int] = {name: start + at for name, at in index["vectors"].items()}
+        self.matrices = {
+            name: layout.Matrix(start + at, *fields)
+            for name, (at, *fields) in index["matrices"].items()
+        }
+
+
+def _stamp(source: Path) -> list[int]:
+    return [source.stat().st_size, source.stat().st_mtime_ns] if source.exists() else []
+
+
+def _read_index(path: Path) -> dict[str, Any] | None:
+    """None unless the packed file is whole, and its bundle is still there and unchanged."""
+    with suppress(OSError, ValueError, KeyError):
+        index = json.loads(path.with_suffix(".json").read_bytes())
+        if (index["size"], index["stamp"]) == (path.stat().st_size, _stamp(Path(index["source"]))):
+            return index
+    return None
+
+
+def _write(path: Path, bundle: Bundle, lanes: int, in_pairs: bool) -> dict[str, Any]:
+    for other in path.parent.glob("?" * len(path.name)):
+        if not _read_index(other):
+            other.unlink()
+            other.with_suffix(".json").unlink(missing_ok=True)
+    source = bundle.path / WEIGHTS_FILE
+    with path.open("wb") as file:
+        index = _write_tensors(file, bundle, lanes, in_pairs)
+        index |= {"size": file.tell(), "source": str(source), "stamp": _stamp(source)}
+        file.flush()
+        os.fsync(file.fileno())  # before the index, which says that the file is whole
+    path.with_suffix(".json").write_text(json.dumps(index), encoding="utf-8")
+    return index
+
+
+def _write_tensors(file: BinaryIO, bundle: Bundle, lanes: int, in_pairs: bool) -> dict[str, Any]:
+    a, vectors, matrices, codes = bundle.architecture, {}, {}, {}
+    for name, array in bundle.tensors():
+        stem, _, ending = name.rpartition(".")
+        if name == "embedding.weight" and (PRECISIONS[bundle.recipe.precision].bits or not a.tied):
+            continue  # only its rows are read, from the bundle itself
+        if ".gate_up." in name and ending != "a":
+            array = packing.interleave(array, lanes)
+        if ending == "codes":
+            codes[stem] = array
+            continue
+        if ending == "scales":
+            name, packed = stem, packing.pack_integers(codes.pop(stem), array, lanes)
+            _, inputs = a.projections.get(name.split(".")[-2], (a.vocab, a.hidden))
+            inputs *= len(bundle.taps) if name == FC else 1
+        elif array.ndim == 2 and not name.startswith("rope."):
+            is_adapter, inputs = name.startswith("adapter."), array.shape[1]
+            packed = packing.pack_floats(array, lanes, in_pairs and not is_adapter)
+        else:  # with room for a whole panel to be read at its end
+            vectors[name] = _append(file, [array.astype(np.float32), np.zeros(2 * lanes, "f")])
+            continue
+        start = _append(file, packed.pieces)
+        panel_bytes = (file.tell() - start) // -(-len(array) // (2 * lanes))
+        matrices[name] = [start, panel_bytes, packed.kind, inputs, len(array)]
+    return {"vectors": vectors, "matrices": matrices}
+
+
+def _append(file: BinaryIO, pieces: Iterable[np.ndarray]) -> int:
+    file.write(bytes(-file.tell() % _ALIGNMENT))
+    start = file.tell()
+    for piece in pieces:
+        file.write(piece.tobytes())
+    return start

@@ -1,0 +1,174 @@
+// Matrix products in which the activations are quantised too: to int8, or rounded to bf16.
+//
+// A scale belongs to one block of one token, a block's integer sum is exact, and blocks are added
+// in one order. So an output is the same to the bit however many tokens share the pass.
+#pragma once
+#include <math.h>
+
+#include "dots.h"
+#include "products.h"
+
+enum { BLOCK = 32, GROUPS = BLOCK / 4 };  // inputs that share a scale; four meet in a lane
+
+// One block of one token's activations. A tile of them is stored [block][token].
+typedef struct {
+    union {
+        int8_t bytes[BLOCK];
+        int16_t shorts[BLOCK];
+        uint32_t words[BLOCK / 2];
+    };
+    float scale;
+    int32_t offset;  // cancels what was added to the weights to make them unsigned
+} Block;
+
+INLINE int is_quantised(int kind) { return kind == INT8 || kind == INT4 || kind == BF16_PAIRS; }
+
+// The bytes of one block of a panel: any scales, as a word of two bf16 for each lane, then weights.
+INLINE int block_bytes(int kind) {
+    return kind == BF16_PAIRS ? 2 * BLOCK * PANEL
+                              : 2 * PANEL + BLOCK * PANEL / (kind == INT4 ? 2 : 1);
+}
+
+INLINE void quantise_block(int kind, const float *x, Block *to) {
+    if (kind == BF16_PAIRS) {
+        uint32_t bits[BLOCK];
+        memcpy(bits, x, sizeof bits);
+        for (int k = 0; k < BLOCK; k++)
+            to->shorts[k] = isnan(x[k]) ? 0x7fc0 : (bits[k] + 0x7fff + (bits[k] >> 16 & 1)) >> 16;
+        return;
+    }
+    // Compared as integers, NaN is the largest magnitude, so it reaches the scale and the logits.
+    int32_t bits[BLOCK], codes[BLOCK], largest = 0, sum = 0;
+    memcpy(bits, x, sizeof bits);
+    for (int k = 0; k < BLOCK; k++) largest = greatest(largest, bits[k] & INT32_MAX);
+    float peak;
+    memcpy(&peak, &largest, sizeof peak);
+    float inverse = peak > 1e-30f ? 127 / peak : 0, shifted[BLOCK];
+    for (int k = 0; k < BLOCK; k++) shifted[k] = x[k] * inverse + ROUNDING_SHIFT;
+    memcpy(codes, shifted, sizeof codes);
+    for (int k = 0; k < BLOCK; k++) sum += codes[k] = (int8_t)codes[k];
+    to->scale = peak / 127, to->offset = -sum * (kind == INT4 ? 8 : BYTE_OFFSET);
+#ifdef WIDENS_BYTES
+    if (kind == INT8) {  // a word for the even inputs of a group, and one for the odd
+        for (int k = 0; k < BLOCK; k += 4) {
+            to->shorts[k] = codes[k], to->shorts[k + 1] = codes[k + 2];
+            to->shorts[k + 2] = codes[k + 1], to->shorts[k + 3] = codes[k + 3];
+        }
+        to->scale /= 256, to->offset = 0;  // each weight is read as the high byte of 16 bits
+        return;
+    }
+#endif
+    for (int k = 0; k < BLOCK; k++) to->bytes[k] = codes[k];
+}
+
+// One token's activations, into every `step`-th block.
+static void quantise(int kind, const float *x, int size, Block *to, int step) {
+    int at = 0;
+    for (; at + BLOCK <= size; at += BLOCK, to += step) quantise_block(kind, x + at, to);
+    if (at == size) return;
+    float last[BLOCK] = {0};
+    memcpy(last, x + at, (size - at) * sizeof(float));
+    quantise_block(kind, last, to);
+}
+
+// Adds the products of two vectors of weights with word `at` of every token's block.
+#define EACH_ROW(dot, low, high, at)                              \
+    do {                                                          \
+        words one = low, other = high;                            \
+        _Pragma("GCC unroll 12") for (int r = 0; r < rows; r++) { \
+            words input = splat_word(x[r].words[at]);             \
+            s[r][0] = dot(s[r][0], one, input);                   \
+            s[r][1] = dot(s[r][1], other, input);                 \
+        }                                                         \
+    } while (0)
+
+// The exact sums of one block. A vector of `w` has four inputs for each of LANES outputs. In int4
+// the high nibbles hold the next four.
+INLINE void sum_block(const int kind, const int rows, const words *w, const Block *x,
+                      const char *ahead, ints s[TILE][2]) {
+#pragma GCC unroll 12
+    for (int r = 0; r < rows; r++) s[r][0] = s[r][1] = (ints){0};
+    const int steps = kind == INT4 ? GROUPS / 2 : GROUPS;
+#pragma GCC unroll 2
+    for (int n = 0; n < steps; n++, w += 2) {
+        for (int line = 0; line < parts(8 * LANES, 64); line++)
+            __builtin_prefetch(ahead + 8 * LANES * n + 64 * line, 0, 2);
+#ifdef WIDENS_BYTES
+        static const uint32_t nibbles[] = {[0 ... LANES - 1] = 0x0f0f0f0f};
+        static const uint32_t odd[] = {[0 ... LANES - 1] = 0xff00ff00};
+        if (kind == INT4) {
+            EACH_ROW(dot_nibbles, masked(w[0], nibbles), masked(w[1], nibbles), 2 * n);
+            EACH_ROW(dot_nibbles, masked(w[0] >> 4, nibbles), masked(w[1] >> 4, nibbles),
+                     2 * n + 1);
+        } else {
+            EACH_ROW(dot_shorts, (words)X86(slli_epi16)((Register)w[0], 8),
+                     (words)X86(slli_epi16)((Register)w[1], 8), 2 * n);
+            EACH_ROW(dot_shorts, masked(w[0], odd), masked(w[1], odd), 2 * n + 1);
+        }
+#else
+        if (kind == INT4) {
+            EACH_ROW(dot_bytes, w[0] & 0x0f0f0f0f, w[1] & 0x0f0f0f0f, 2 * n);
+            EACH_ROW(dot_bytes, w[0] >> 4 & 0x0f0f0f0f, w[1] >> 4 & 0x0f0f0f0f, 2 * n + 1);
+        } else {
+            uint32_t signs = BYTE_OFFSET * 0x01010101u;
+            EACH_ROW(dot_bytes, w[0] ^ signs, w[1] ^ signs, n);
+        }
+#endif
+    }
+}
+
+INLINE floats block_total(const int kind, ints sum, const Block *x) {
+#ifdef WIDENS_BYTES
+    if (kind == INT8) return __builtin_convertvector(sum, floats);
+    sum = add_halves(sum);
+#endif
+    return __builtin_convertvector(sum + x->offset, floats);
+}
+
+INLINE void accumulate_integers(const int kind, const int rows, Operands o, const Block *x,
+                                Sums sums) {
+    for (int k = 0; k < o.inputs; k += BLOCK) {
+        const words *w = (const words *)o.weights;
+        ints s[TILE][2];
+        __builtin_prefetch(o.ahead + block_bytes(kind) - 2 * PANEL, 0, 2);
+        sum_block(kind, rows, w + 1, x, o.ahead, s);
+        floats low = (floats)(*w << 16), high = high_halves(*w);
+#pragma GCC unroll 12
+        for (int r = 0; r < rows; r++) {
+            sums[r][0] =
+                add_product(sums[r][0], block_total(kind, s[r][0], x + r), low * x[r].scale);
+            sums[r][1] =
+                add_product(sums[r][1], block_total(kind, s[r][1], x + r), high * x[r].scale);
+        }
+        o.weights += block_bytes(kind), o.ahead += BLOCK * o.ahead_step, x += rows;
+    }
+}
+
+// A vector of weights has two inputs for each of LANES outputs.
+INLINE void accumulate_pairs(const int rows, Operands o, const Block *x, Sums sums) {
+#ifdef HAS_BF16_DOT
+    Sums s;
+    memcpy(s, sums, rows * sizeof s[0]);
+    const words *w = (const words *)o.weights;
+    for (int k = 0; k < o.inputs; k += BLOCK, x += rows) {
+        for (int n = 0; n < BLOCK / 2; n++, w += 2, o.ahead += 2 * o.ahead_step) {
+            for (int line = 0; line < parts(8 * LANES, 64); line++)
+                __builtin_prefetch(o.ahead + 64 * line, 0, 2);
+            EACH_ROW(dot_bf16, w[0], w[1], n);
+        }
+    }
+    memcpy(sums, s, rows * sizeof s[0]);
+#endif
+}
+
+static void accumulate_quantised(int kind, int rows, Operands o, const Block *x, Sums sums) {
+#define CASE(n)                                                          \
+    case n:                                                              \
+        if (n > TILE) break;                                             \
+        if (kind == INT8) accumulate_integers(INT8, n, o, x, sums);      \
+        else if (kind == INT4) accumulate_integers(INT4, n, o, x, sums); \
+        else accumulate_pairs(n, o, x, sums);                            \
+        break;
+    switch (rows) { EACH_TILE_SIZE }
+#undef CASE
+}

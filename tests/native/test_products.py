@@ -1,0 +1,116 @@
+"""Each processor's matrix products, against NumPy. Arm's run under qemu-user."""
+
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from remask.runtimes.native import library, packing
+from remask_export.quantise import quantise
+
+SOURCES = Path(library.__file__).parent
+ARM = ["aarch64-linux-gnu-gcc", "-static"]
+FLAGS = Path("/proc/cpuinfo").read_text().split()
+# The compiler, the lanes, and whether it has bf16 dot products.
+PROCESSORS = {
+    "plain-c-in-avx512s-layout": (["cc", "-DLANES=16", "-DTILE=12"], 16, False),
+    "avx2": (["cc", "-march=haswell"], 8, False),
+    "avx_vnni": (["cc", "-march=alderlake"], 8, False),
+    "avx512bw": (["cc", "-march=skylake-avx512"], 16, False),
+    "avx512_bf16": (["cc", "-march=cooperlake"], 16, True),  # with VNNI
+    "arm-dotprod-bf16": ([*ARM, "-march=armv8.2-a+dotprod+bf16"], 4, True),
+}
+OUTPUTS, INPUTS = 37, 150  # no whole number of panels or blocks
+
+
+@pytest.fixture(scope="module", params=PROCESSORS)
+def processor(request, tmp_path_factory):
+    """Each is compiled without a warning, and then run if this machine can."""
+    name = request.param
+    (compiler, *flags), lanes, has_bf16_dot = PROCESSORS[name]
+    is_arm = compiler == ARM[0]
+    if is_arm and not (os.environ.get("CI") or all(map(shutil.which, (compiler, "qemu-aarch64")))):
+        pytest.skip("it needs gcc-aarch64-linux-gnu and qemu-user")
+    if name.startswith("avx") and platform.machine() != "x86_64":
+        pytest.skip("it needs a compiler for x86")
+    program, source = (
+        tmp_path_factory.mktemp("kernel") / name,
+        Path(__file__).with_name("product.c"),
+    )
+    checks = ["-Og", "-Wall", "-Werror", "-Wno-unused-function", "-Wno-psabi", f"-I{SOURCES}"]
+    subprocess.run([compiler, *flags, *checks, source, "-o", program, "-lm"], check=True)
+    if name.startswith("avx") and name not in FLAGS:
+        pytest.skip(f"it compiles, but this processor has no {name}")
+
+    def multiply(packed, x):
+        panels = np.concatenate(list(packed.pieces))
+        sizes = np.int32([packed.kind, INPUTS, OUTPUTS, panels[0].nbytes, len(x)])
+        given = sizes.tobytes() + panels.tobytes() + x.tobytes()
+        command = ["qemu-aarch64", "-cpu", "max", program] if is_arm else [program]
+        output = subprocess.run(command, input=given, capture_output=True, check=True).stdout
+        return np.frombuffer(output, np.float32).reshape(len(x), OUTPUTS)
+
+    return multiply, lanes, has_bf16_dot
+
+
+def random_operands():
+    """With a block of zeros, and a block in which every product is the largest."""
+    chance = np.random.default_rng(0)
+    w, x = (chance.normal(size=(rows, INPUTS)).astype(np.float32) for rows in (OUTPUTS, 29))
+    w[0, :32], w[1, :32], x[0, :32], x[1, :32], x[2, 32:64] = 3, -3, 5, -5, 0
+    return w, x
+
+
+def dequantised(codes, scales):
+    if codes.shape[2] == 16:
+        values = np.stack([codes & 15, codes >> 4], -1).reshape(*scales.shape, 32) - 8.0
+    else:
+        values = codes - 128.0
+    return (values * scales[..., None]).reshape(len(codes), -1)[:, :INPUTS]
+
+
+def rounded_to_int8(x):
+    blocks = np.pad(x, [(0, 0), (0, -INPUTS % 32)]).reshape(len(x), -1, 32)
+    scales = np.maximum(np.abs(blocks).max(-1, keepdims=True) / 127, 1e-30)
+    return (np.rint(blocks / scales) * scales).reshape(len(x), -1)[:, :INPUTS]
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4", "fp16", "bf16"])
+def test_products_are_right_and_the_same_in_any_batch(processor, kind):
+    multiply, lanes, has_bf16_dot = processor
+    w, x = random_operands()
+    if kind.startswith("int"):
+        codes, scales = quantise(w, int(kind[3:]))
+        expected = rounded_to_int8(x) @ dequantised(codes, scales).T
+
+        def pack():
+            return packing.pack_integers(codes, scales, lanes)
+    else:
+        w = w.astype(np.float16 if kind == "fp16" else ml_dtypes.bfloat16)
+        inputs = x.astype(w.dtype) if kind == "bf16" and has_bf16_dot else x
+        expected = inputs.astype(float) @ w.astype(float).T
+
+        def pack():
+            return packing.pack_floats(w, lanes, has_bf16_dot)
+
+    together = multiply(pack(), x)
+    np.testing.assert_allclose(together, expected, atol=1e-4, rtol=1e-5)
+    for count in range(1, 14):
+        np.testing.assert_array_equal(multiply(pack(), x[-count:]), together[-count:])
+    x[3, 70] = np.nan
+    assert np.isnan(multiply(pack(), x)).all(1).tolist() == [n == 3 for n in range(len(x))]
+
+
+@pytest.mark.parametrize(("bits", "largest"), [(8, 127), (4, -8)])
+def test_weights_round_better_than_by_the_largest_value_alone(bits, largest):
+    w = np.random.default_rng(0).normal(size=(500, INPUTS)).astype(np.float32)
+    blocks = w[:, :128].reshape(-1, 32)
+    scales = np.take_along_axis(blocks, np.abs(blocks).argmax(1)[:, None], 1) / largest
+    plain = np.clip(np.rint(blocks / scales), -128, 127 if bits == 8 else 7) * scales - blocks
+    ours = (dequantised(*quantise(w, bits)) - w)[:, :128]
+    assert np.square(ours).mean() < np.square(plain).mean() * 0.95
