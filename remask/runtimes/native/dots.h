@@ -14,8 +14,9 @@ typedef __m256i Register;
 #if defined(X86) && (defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__)))
 #define HAS_VNNI
 #elif defined(X86)
-// Without VNNI, the instruction for bytes saturates on 8-bit weights, so those go as 16 bits.
-#define WIDENS_BYTES
+// Without VNNI, two neighbouring products are first added in 16 bits, which saturates. That code
+// is in assembly so that the sums stay in place: GCC would reorder the additions, and spill.
+#define ADDS_PAIRS
 #elif !defined(PORTABLE) && defined(__ARM_FEATURE_DOTPROD)
 #define HAS_SDOT
 #endif
@@ -31,6 +32,9 @@ enum { BYTE_OFFSET = 0 };
 enum { BYTE_OFFSET = 128 };
 #endif
 
+// Weights are packed unsigned, with 128 added.
+INLINE words stored_bytes(words weights) { return weights ^ (BYTE_OFFSET ? 0 : 0x80808080); }
+
 INLINE words splat_word(uint32_t word) { return word + (words){0}; }
 
 // Four products a lane. Activations are signed, and weights unsigned unless BYTE_OFFSET is 0.
@@ -39,6 +43,13 @@ INLINE ints dot_bytes(ints sum, words weights, words x) {
     return (ints)X86(dpbusd_epi32)((Register)sum, (Register)weights, (Register)x);
 #elif defined(HAS_SDOT)
     return (ints)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)x);
+#elif defined(ADDS_PAIRS)
+    static const uint32_t ones[] = {[0 ... LANES - 1] = 0x00010001};
+    ints pairs;
+    __asm__("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+            : "+v"(sum), "=&v"(pairs)
+            : "v"(weights), "v"(x), "m"(*(const words *)ones));
+    return sum;
 #else
     for (int shift = 0; shift < 32; shift += 8)
         sum += (ints)(weights >> shift & 255) * ((ints)(x << (24 - shift)) >> 24);
@@ -46,18 +57,7 @@ INLINE ints dot_bytes(ints sum, words weights, words x) {
 #endif
 }
 
-#ifdef WIDENS_BYTES
-// These are in assembly so that the sums stay in place. GCC would reorder the additions, and spill.
-
-// Two products of signed 16-bit values a lane.
-INLINE ints dot_shorts(ints sum, words weights, words x) {
-    ints product;
-    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
-            : "+v"(sum), "=&v"(product)
-            : "v"(weights), "v"(x));
-    return sum;
-}
-
+#ifdef ADDS_PAIRS
 // Two products of a 4-bit weight and a byte, in each half of a lane. A block's sum fits 16 bits.
 INLINE ints dot_nibbles(ints sum, words weights, words x) {
     ints product;
@@ -67,9 +67,12 @@ INLINE ints dot_nibbles(ints sum, words weights, words x) {
     return sum;
 }
 
-INLINE ints add_halves(ints sum) {
+INLINE ints total_of_nibbles(ints sum) {
     return (ints)X86(madd_epi16)((Register)sum, X86(set1_epi16)(1));
 }
+#else
+INLINE ints dot_nibbles(ints sum, words weights, words x) { return dot_bytes(sum, weights, x); }
+INLINE ints total_of_nibbles(ints sum) { return sum; }
 #endif
 
 #ifdef HAS_BF16_DOT

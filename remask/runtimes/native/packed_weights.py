@@ -18,7 +18,7 @@ from remask_export.dflash.weights import FC
 from remask_export.files import home
 from remask_export.graph import WEIGHTS_FILE
 
-_PACKING_VERSION = 1
+_PACKING_VERSION = 2
 _ALIGNMENT = 64
 
 

@@ -45,7 +45,7 @@ def pack_integers(codes: np.ndarray, scales: np.ndarray, lanes: int) -> Packing:
         if is_int4:  # a word has eight inputs in order, and gets the last four as high nibbles
             nibbles = np.stack([some & 15, some >> 4], -1).reshape(*some.shape[:3], -1, 2, 4)
             some = (nibbles[..., 0, :] | nibbles[..., 1, :] << 4).reshape(some.shape)
-        words = (some if is_int4 else some ^ 128).view(np.uint32).transpose(0, 2, 3, 1)
+        words = np.ascontiguousarray(some).view(np.uint32).transpose(0, 2, 3, 1)
         factors = _two_outputs_a_word(their_scales.astype(ml_dtypes.bfloat16).view(np.uint16))
         return np.concatenate([factors, words.reshape(*factors.shape[:2], -1)], 2)
 

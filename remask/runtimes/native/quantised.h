@@ -29,6 +29,25 @@ INLINE int block_bytes(int kind) {
                               : 2 * PANEL + BLOCK * PANEL / (kind == INT4 ? 2 : 1);
 }
 
+// Of a few factors that keep a block within int8, the one under which it rounds best.
+INLINE float best_factor(const float *x, float peak) {
+    float best = 0, least_error = INFINITY;
+    for (float code = 127; code > 122 && peak > 1e-30f; code -= 1.5f) {
+        floats squares = {0};
+        float factor = code / peak, error = 0;
+        for (int k = 0; k < BLOCK; k += LANES) {
+            floats scaled = load(x + k) * factor,
+                   rest = scaled - (scaled + ROUNDING_SHIFT - ROUNDING_SHIFT);
+            squares += rest * rest;
+        }
+        for (int lane = 0; lane < LANES; lane++) error += squares[lane];
+        error /= code * code;
+        best = error < least_error ? factor : best,
+        least_error = error < least_error ? error : least_error;
+    }
+    return best;
+}
+
 INLINE void quantise_block(int kind, const float *x, Block *to) {
     if (kind == BF16_PAIRS) {
         uint32_t bits[BLOCK];
@@ -41,23 +60,22 @@ INLINE void quantise_block(int kind, const float *x, Block *to) {
     int32_t bits[BLOCK], codes[BLOCK], largest = 0, sum = 0;
     memcpy(bits, x, sizeof bits);
     for (int k = 0; k < BLOCK; k++) largest = greatest(largest, bits[k] & INT32_MAX);
+#ifdef ADDS_PAIRS
+    // Two neighbours' codes must add up to 128 at most, since each meets a weight of up to 255.
+    float pairs[BLOCK / 2];
+    for (int k = 0; k < BLOCK / 2; k++) pairs[k] = x[2 * k] + x[2 * k + 1];
+    memcpy(bits, pairs, sizeof pairs);
+    for (int k = 0; kind == INT8 && k < BLOCK / 2; k++)
+        largest = greatest(largest, bits[k] & INT32_MAX);
+#endif
     float peak;
     memcpy(&peak, &largest, sizeof peak);
-    float inverse = peak > 1e-30f ? 127 / peak : 0, shifted[BLOCK];
-    for (int k = 0; k < BLOCK; k++) shifted[k] = x[k] * inverse + ROUNDING_SHIFT;
+    float factor = best_factor(x, peak), shifted[BLOCK];
+    for (int k = 0; k < BLOCK; k++) shifted[k] = x[k] * factor + ROUNDING_SHIFT;
     memcpy(codes, shifted, sizeof codes);
     for (int k = 0; k < BLOCK; k++) sum += codes[k] = (int8_t)codes[k];
-    to->scale = peak / 127, to->offset = -sum * (kind == INT4 ? 8 : BYTE_OFFSET);
-#ifdef WIDENS_BYTES
-    if (kind == INT8) {  // a word for the even inputs of a group, and one for the odd
-        for (int k = 0; k < BLOCK; k += 4) {
-            to->shorts[k] = codes[k], to->shorts[k + 1] = codes[k + 2];
-            to->shorts[k + 2] = codes[k + 1], to->shorts[k + 3] = codes[k + 3];
-        }
-        to->scale /= 256, to->offset = 0;  // each weight is read as the high byte of 16 bits
-        return;
-    }
-#endif
+    to->scale = factor > 0 ? 1 / factor : peak,
+    to->offset = -sum * (kind == INT4 ? 8 : BYTE_OFFSET);
     for (int k = 0; k < BLOCK; k++) to->bytes[k] = codes[k];
 }
 
@@ -93,35 +111,19 @@ INLINE void sum_block(const int kind, const int rows, const words *w, const Bloc
     for (int n = 0; n < steps; n++, w += 2) {
         for (int line = 0; line < parts(8 * LANES, 64); line++)
             __builtin_prefetch(ahead + 8 * LANES * n + 64 * line, 0, 2);
-#ifdef WIDENS_BYTES
         static const uint32_t nibbles[] = {[0 ... LANES - 1] = 0x0f0f0f0f};
-        static const uint32_t odd[] = {[0 ... LANES - 1] = 0xff00ff00};
         if (kind == INT4) {
             EACH_ROW(dot_nibbles, masked(w[0], nibbles), masked(w[1], nibbles), 2 * n);
             EACH_ROW(dot_nibbles, masked(w[0] >> 4, nibbles), masked(w[1] >> 4, nibbles),
                      2 * n + 1);
         } else {
-            EACH_ROW(dot_shorts, (words)X86(slli_epi16)((Register)w[0], 8),
-                     (words)X86(slli_epi16)((Register)w[1], 8), 2 * n);
-            EACH_ROW(dot_shorts, masked(w[0], odd), masked(w[1], odd), 2 * n + 1);
+            EACH_ROW(dot_bytes, stored_bytes(w[0]), stored_bytes(w[1]), n);
         }
-#else
-        if (kind == INT4) {
-            EACH_ROW(dot_bytes, w[0] & 0x0f0f0f0f, w[1] & 0x0f0f0f0f, 2 * n);
-            EACH_ROW(dot_bytes, w[0] >> 4 & 0x0f0f0f0f, w[1] >> 4 & 0x0f0f0f0f, 2 * n + 1);
-        } else {
-            uint32_t signs = BYTE_OFFSET * 0x01010101u;
-            EACH_ROW(dot_bytes, w[0] ^ signs, w[1] ^ signs, n);
-        }
-#endif
     }
 }
 
 INLINE floats block_total(const int kind, ints sum, const Block *x) {
-#ifdef WIDENS_BYTES
-    if (kind == INT8) return __builtin_convertvector(sum, floats);
-    sum = add_halves(sum);
-#endif
+    if (kind == INT4) sum = total_of_nibbles(sum);
     return __builtin_convertvector(sum + x->offset, floats);
 }
 
