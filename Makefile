@@ -49,9 +49,10 @@ deploy-tools: .tools/deploy/bin/helm
 	micromamba create -q -y -p $(CURDIR)/.tools/deploy --override-channels -c conda-forge \
 		kubernetes-helm kubernetes-client kubernetes-server etcd docker-compose prometheus openssl
 
-# llama.cpp, compiled for this machine, for benchmarks/peers.py.
+# llama.cpp, compiled for this machine, for benchmarks/peers. Its converter needs sentencepiece.
 peers: .venv/.everything
-	CMAKE_ARGS=-DGGML_NATIVE=ON $(PIP) --no-binary llama-cpp-python llama-cpp-python==0.3.38 gguf
+	$(PIP) sentencepiece
+	sh scripts/build-llama-cpp.sh $(BIN)/python .tools/llama.cpp
 
 # For the owner of a GPU: parity, FP8's quality and speed, on a real checkpoint.
 MODEL ?= nvidia/Nemotron-Labs-Diffusion-8B
@@ -68,7 +69,7 @@ accept-gpu: .venv/.everything
 
 # Records the versions that are installed now.
 pin:
-	$(BIN)/python -m pip freeze --exclude-editable --exclude llama_cpp_python | sed 's/+cpu$$//' > constraints.txt
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
 
 $(BIN)/python:
 	@python=$$(sh scripts/find-python.sh) && echo "Making .venv with $$python" && \

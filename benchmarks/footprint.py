@@ -28,7 +28,7 @@ def main() -> None:
             calls = [pool.submit(client.generate, p, max_tokens=_ANSWER_TOKENS) for p in prompts]
             peak = 0
             while not all(call.done() for call in calls):
-                peak = max(peak, server.resident_bytes())
+                peak = max(peak, server.memory_bytes())
                 time.sleep(0.05)
     tokens = sum(call.result().prompt_tokens for call in calls)
     print(

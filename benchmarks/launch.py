@@ -22,19 +22,19 @@ class Server(NamedTuple):
     launcher: psutil.Process
     log: Path
 
-    def resident_bytes(self) -> int:
-        """Pages that the processes share count once for each, so this errs on the high side."""
+    def memory_bytes(self) -> int:
+        """Resident, mapped files included. Shared pages count for each process."""
         processes = [self.launcher, *self.launcher.children(recursive=True)]
         return sum(process.memory_info().rss for process in processes)
 
 
 @contextmanager
-def serving(model: str | None) -> Iterator[Server]:
+def serving(model: str | None, *flags: str) -> Iterator[Server]:
     addresses = Addresses("127.0.0.1", 18000, 18001, 18002)
     addresses.check_free()
     command = [str(Path(sys.executable).with_name("remask")), "serve", *([model] if model else [])]
     command += [f"--{protocol}-port={port}" for protocol, port in addresses.ports.items()]
-    command.append(f"--port={GATEWAY_PORT}")
+    command += [f"--port={GATEWAY_PORT}", *flags]
     began = time.perf_counter()
     with (
         tempfile.NamedTemporaryFile("w") as log,
@@ -47,7 +47,7 @@ def serving(model: str | None) -> Iterator[Server]:
                 Server(addresses, psutil.Process(process.pid), Path(log.name)),
                 time.perf_counter() - began,
             )
-            print(f"ready in {seconds:.1f} s, in {server.resident_bytes() / 1e9:.2f} GB")
+            print(f"ready in {seconds:.1f} s, in {server.memory_bytes() / 1e9:.2f} GB")
             yield server
         finally:
             process.terminate()

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.contest import Remask
-from remask import engine
+from benchmarks.peers.workloads import OWN_PROMPTS
+from remask import Engine, engine
 from remask.forward import ForwardBatch
 from remask.text.prompt_file import read_prompts
 from remask_client import Request
@@ -23,10 +23,11 @@ from remask_client import Request
 class Runner:
     rival: "Runner"
 
-    def __init__(self, model: str | None, streams: int, turn: threading.Condition) -> None:
-        remask = Remask(model, max_batch=streams)
-        self.engine, self._turn = remask.engine, turn
-        self._run, remask.runtime.run = remask.runtime.run, self._run_in_turn  # type: ignore[method-assign]
+    def __init__(self, turn: threading.Condition, **options: Any) -> None:
+        """It reuses no prefix, so that every prompt is computed whole."""
+        self.engine = Engine.load(prefix_cache_mb=0, max_wait=3600, **options)
+        runtime, self._turn = self.engine._runtime, turn
+        self._run, runtime.run = runtime.run, self._run_in_turn  # type: ignore[method-assign]
         self.sequences: list[engine.Sequence] = []
         self.seconds = 0.0
         self._resumed: float | None = None  # while its clock runs
@@ -71,14 +72,20 @@ class Runner:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--prompts", type=Path, required=True, help="text or JSON Lines")
+    parser.add_argument("--prompts", type=Path, default=OWN_PROMPTS, help="text or JSON Lines")
     parser.add_argument("--model", help="a hub id, a folder or a bundle")
-    parser.add_argument("--streams", type=int, nargs="+", default=[1, 2, 4, 8, 16])
+    parser.add_argument("--precision")
+    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--streams", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32])
     parser.add_argument("--rounds", type=int, default=3, help="at 4 streams; fewer get more")
     parser.add_argument("--temperature", type=float, default=0)
     arguments = parser.parse_args()
     turn, chance = threading.Condition(), np.random.default_rng(0)
-    ours, plain = (Runner(arguments.model, max(arguments.streams), turn) for _ in range(2))
+    loading = {"model": arguments.model, "precision": arguments.precision}
+    ours, plain = (
+        Runner(turn, max_batch=max(arguments.streams), drafter=drafter, **loading)
+        for drafter in (True, False)
+    )
     ours.rival, plain.rival = plain, ours
     prompts = [
         ours.engine.tokenizer.encode_chat(p.messages) for p in read_prompts(arguments.prompts)
@@ -88,7 +95,11 @@ def main() -> None:
         rounds = []
         for seed in range(arguments.rounds * max(4 // streams, 1)):
             group = [prompts[n] for n in chance.choice(len(prompts), streams)]
-            options = {"max_tokens": 128, "temperature": arguments.temperature, "seed": seed}
+            options = {
+                "max_tokens": arguments.max_tokens,
+                "temperature": arguments.temperature,
+                "seed": seed,
+            }
             with turn:
                 ours.enter(group, **options)
                 plain.enter(group, strategy="autoregressive", **options)

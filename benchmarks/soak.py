@@ -24,7 +24,7 @@ def load(server: Server, users: int, seconds: float, flags: list[str]) -> None:
             try:
                 locust.wait(_SAMPLE_SECONDS)
             except subprocess.TimeoutExpired:
-                memory, shared = server.resident_bytes(), shutil.disk_usage("/dev/shm").used
+                memory, shared = server.memory_bytes(), shutil.disk_usage("/dev/shm").used
                 print(
                     f"{time.monotonic() - began:.0f} s: {memory / 1e6:.0f} MB, "
                     f"and {shared / 1e6:.1f} MB of /dev/shm",

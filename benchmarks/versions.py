@@ -92,11 +92,12 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--other", type=Path, required=True, help="a checkout of release 0.1")
-    parser.add_argument("--prompts", type=Path, required=True, help="text or JSON Lines")
+    own_prompts = Path(__file__).with_name("prompts.txt")
+    parser.add_argument("--prompts", type=Path, default=own_prompts, help="text or JSON Lines")
     parser.add_argument("--streams", type=int, nargs="*", default=[1, 8, 32])
     parser.add_argument("--rounds", type=int, default=3, help="at 32 streams; fewer get more")
     parser.add_argument("--chat-rounds", type=int, default=1)
-    parser.add_argument("--users", type=int, default=24)
+    parser.add_argument("--users", type=int, default=16)
     parser.add_argument("--turns", type=int, default=5)
     arguments = parser.parse_args()
     texts = [prompt.messages[-1]["content"] for prompt in read_prompts(arguments.prompts)]

@@ -57,6 +57,6 @@ def open_source(arguments: argparse.Namespace, is_alone: bool = True) -> Engine 
         options.refuse_loading_flags(arguments)
         return Client(arguments.url)
     loading = options.loading_options(arguments)
-    if is_alone and not gpus_for(arguments.device):  # a GPU's engine is built for its rows
+    if is_alone and not gpus_for(arguments.device):  # a GPU's engines are built for max_batch
         loading.setdefault("max_batch", 1)
     return Engine.load(arguments.model, **loading)
