@@ -4,6 +4,7 @@ A sequence's KV cache is numbered in slots from 0, and a pass writes the slots t
 `context`. A slot is not always a rope position: masks after different drafts share positions.
 """
 
+from abc import abstractmethod
 from array import array
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
@@ -101,13 +102,13 @@ class SpeculativePass(ForwardPass):
     leading_drafts: int  # how many of those positions come before the first mask
     is_fixed: bool  # its request wants all of them
 
+    @abstractmethod
     def propose(self) -> Generator[DraftPass, SamplingResult | None, None]:
         """Have its drafter make a draft, which sets `gains`."""
-        raise NotImplementedError
 
+    @abstractmethod
     def widen(self, extra: int) -> None:
         """Take up to the first `extra` further positions."""
-        raise NotImplementedError
 
 
 def prefill_pass(context: int, ids: list[int], grid: BlockGrid, sampler: Sampler) -> ForwardPass:

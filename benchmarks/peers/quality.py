@@ -7,6 +7,7 @@ saves logprobs only down to 16 below the best, so all get that floor. It needs `
 import argparse
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy.special import log_softmax
@@ -36,7 +37,7 @@ def peer_logprobs(model: str, kind: str, text: str) -> tuple[np.ndarray, np.ndar
     window, vocab, count = np.frombuffer(data, np.int32, 3, offset=8).tolist()
     tokens = np.frombuffer(data, np.int32, count * window, offset=20)
     row = np.dtype([("scale", "f"), ("least", "f"), ("codes", "H", vocab + vocab % 2)])
-    rows = np.frombuffer(data, row, offset=20 + tokens.nbytes)
+    rows: Any = np.frombuffer(data, row, offset=20 + tokens.nbytes)
     logprobs = rows["codes"][:, :vocab] * rows["scale"][:, None] + rows["least"][:, None]
     return tokens.reshape(count, window), logprobs
 
