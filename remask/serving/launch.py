@@ -34,7 +34,7 @@ def plan_here(model: str | None, options: dict[str, Any]) -> Launch:
     bundle, choice = setup.bundle, setup.choice
     gpus = gpus_for(options["device"]) if choice.gpu else []
     settings = {"model": bundle.path, "runtime": choice.runtime, **asdict(setup.limits)}
-    settings["drafter"] = setup.drafter.path if setup.drafter else "none"
+    settings["drafter"] = setup.drafter.path if setup.drafter else False
     settings["device"] = "cuda" if gpus else "cpu"
     drafted = f", drafted by {setup.drafter.recipe.origin.model}" if setup.drafter else ""
     return Launch(

@@ -26,6 +26,8 @@ _SETTINGS: dict[str, Callable[[str], Any]] = {
 
 
 def to_environment(settings: Mapping[str, Any]) -> dict[str, str]:
+    if settings.get("drafter") is False:
+        settings = {**settings, "drafter": "none"}
     return {f"REMASK_{name.upper()}": str(settings.get(name, "")) for name in _SETTINGS}
 
 

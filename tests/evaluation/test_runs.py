@@ -14,7 +14,7 @@ CAPITALS = [
     {"prompt": "What is the capital of France?", "answer": "Paris"},
     {"prompt": "What is the capital of Italy?", "answer": ["Rome", "Roma"]},
     {"prompt": "What is the capital of Spain?", "answer": "Atlantis"},
-    {"prompt": "word " * 3000, "answer": "too long"},
+    {"prompt": "word " * 9000, "answer": "too long"},
 ]
 
 

@@ -81,7 +81,7 @@ def test_sparse_experts_are_refused_by_name_before_any_download(tmp_path, fake_h
 def test_a_model_too_big_for_memory_is_refused_before_any_download(fake_hub, monkeypatch):
     asked = fake_hub(ROOT / "sdar")
     monkeypatch.setattr(selection, "usable_memory", lambda: 1000)
-    with pytest.raises(ModelError, match=r"not enough memory.*int8"):
+    with pytest.raises(ModelError, match=r"not enough memory.*in int4.*a smaller model"):
         Engine.load("someone/big")
     assert not [file for file in asked if file.endswith("safetensors")]
 
@@ -219,7 +219,7 @@ def test_nemotrons_lora_changes_the_drafts_and_nothing_else(tmp_path, probed):
     for case in GOLDENS["nemotron"]["cases"]:
         assert result_of(engine.generate(**request_of(case))) == expected_of(case)
 
-    ids = next(batch for batch in runtime.batches if batch.gate.all()).input_ids
+    ids = next(batch for batch in runtime.batches if batch.gate.all()).input_ids.tolist()
     # With no KV cache to attend to, a drafting pass is the merged model's pass.
     draft = batch_of(forward_pass(0, ids, block_layout(len(ids), gate=True)))
     others = [prepare_bundle(merged), prepare_bundle(folder, adapter=False)]

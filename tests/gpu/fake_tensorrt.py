@@ -279,7 +279,10 @@ def _shape(value):
 
 
 def _precision(model):
-    kinds, types = onnx.TensorProto, {tensor.data_type for tensor in model.graph.initializer}
+    """By its activations, since an fp32 graph may store its weights in 16 bits."""
+    kinds, graph = onnx.TensorProto, model.graph
+    types = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
+    types |= {tensor.data_type for tensor in graph.initializer} & {kinds.FLOAT8E4M3FN}
     named = {kinds.FLOAT8E4M3FN: "fp8", kinds.BFLOAT16: "bf16", kinds.FLOAT16: "fp16"}
     return next((name for kind, name in named.items() if kind in types), "fp32")
 

@@ -119,7 +119,7 @@ def test_a_rejected_engine_is_not_kept_nor_built_again_unasked(gpus, tiny_model,
         ({"precision": "fp8"}, "fp8 needs a GPU"),
         ({"device": "gpu"}, "unknown device"),
         ({"runtime": "vllm"}, "unknown runtime"),
-        ({"runtime": "torch", "precision": "int8"}, "only on ONNX Runtime"),
+        ({"runtime": "torch", "precision": "int8"}, "int8 runs only on a CPU"),
     ],
 )
 def test_what_was_asked_for_and_is_missing_is_an_error(gpus, tiny_model, options, message):

@@ -138,10 +138,10 @@ def test_stopping_keeps_what_was_accepted_and_ends_the_work(playground, server, 
 
 
 def test_a_refused_message_is_explained_and_can_be_sent_again(playground):
-    long = "word " * 3000
+    long = "word " * 9000
     playground.say(long)
 
-    expect(playground.answer.get_by_role("alert")).to_contain_text("2048")
+    expect(playground.answer.get_by_role("alert")).to_contain_text("8192")
     expect(playground.page.get_by_label("Message")).to_have_value(long)
     playground.set(max_tokens=1)
     playground.say("Hi!")
