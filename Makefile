@@ -54,18 +54,10 @@ peers: .venv/.everything
 	$(PIP) sentencepiece
 	sh scripts/build-llama-cpp.sh $(BIN)/python .tools/llama.cpp
 
-# For the owner of a GPU: parity, FP8's quality and speed, on a real checkpoint.
-MODEL ?= nvidia/Nemotron-Labs-Diffusion-8B
-accept-gpu: .venv/.everything
-	$(BIN)/remask doctor
-	@$(BIN)/python -c 'from remask.loading.devices import gpus_for as g; g("cuda")' 2>/dev/null \
-		|| { echo "accept-gpu needs an NVIDIA GPU" >&2; exit 1; }
-	$(PIP) --editable '.[gpu]'
-	$(BIN)/pytest -m gpu
-	$(BIN)/remask build $(MODEL) --precision fp8 --rebuild
-	$(BIN)/python benchmarks/precision.py --model $(MODEL) --reference bf16
-	$(BIN)/python benchmarks/gpu.py --model $(MODEL) --runtime tensorrt
-	REMASK_TEST_MODEL=$(MODEL) $(BIN)/pytest -k published
+# For the owner of a GPU. It installs nothing, and runs in any Python that has what docs/gpu.md lists.
+PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)
+accept-gpu:
+	PYTHONPATH=.:export:build:client $(PYTHON) -m benchmarks.accept $(if $(MODEL),--model $(MODEL)) $(ARGS)
 
 # Records the versions that are installed now.
 pin:

@@ -10,9 +10,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.random_checkpoint import SHAPES, write_random_checkpoint
+from benchmarks.random_checkpoint import SHAPES, write_random_bundle
 from remask.engine.limits import GPU, Limits
-from remask.loading.calibration import prepare_calibrated
 from remask.runtimes.tensorrt import profiles_for
 from remask_build import BuildReport, Profiles, compile_bundle, compile_pieces
 from remask_export import Bundle
@@ -33,12 +32,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="sdar-1.7b")
     parser.add_argument("--precision", default="bf16")
+    parser.add_argument("--layers", type=int, default=0, help="only the first so many")
     parser.add_argument("--whole", action="store_true", help="one engine, with attention in it")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        folder = write_random_checkpoint(scratch, arguments.shape)
-        bundle = prepare_calibrated(folder, arguments.precision, output=scratch / "bundle")
+        bundle = write_random_bundle(
+            scratch, arguments.shape, arguments.precision, arguments.layers
+        )
         limits = Limits(min(8192, bundle.architecture.max_positions), 32, 0, 0, 1)
         profiles = profiles_for(limits.for_runtime(bundle, GPU.token_budget))
         began = time.perf_counter()

@@ -10,7 +10,7 @@ from remask.engine.latency import LatencyModel
 from remask.engine.limits import GPU, Limits
 from remask.forward import ForwardBatch
 from remask.runtimes.base import RuntimeLimits
-from remask.runtimes.packed import split_table
+from remask.runtimes.packed import COLUMNS, split_table
 from remask.sampling import SamplingRequest, SamplingResult
 from remask_export import Bundle
 
@@ -19,12 +19,12 @@ _ACCEPTED = 11  # with the verifying pass's own token, that is 12 in two passes
 
 
 class InstantRuntime:
-    name, is_asynchronous = "instant", True
+    name, kernels, is_asynchronous = "instant", "none", True
 
     def __init__(self, limits: RuntimeLimits, pass_seconds: float = 0) -> None:
         """Like a GPU, it has each pass ready that long after `run`, whatever the host does."""
         self.limits, self._pass_seconds, self._ready = limits, pass_seconds, 0.0
-        self._text = np.zeros((CONTEXT + 64, 4), np.float32)
+        self._text = np.zeros((CONTEXT + 64, COLUMNS), np.float32)
         self._text[:, 0] = 65 + np.arange(len(self._text)) % 26
 
     def run(self, batch: ForwardBatch) -> np.ndarray:
@@ -41,7 +41,7 @@ class InstantRuntime:
         table = np.concatenate(tables)
         if (left := self._ready - time.perf_counter()) > 0:
             time.sleep(left)
-        return split_table(table, 0, requests)
+        return split_table(table, requests)
 
     def copy_page(self, source: int, target: int) -> None:
         pass

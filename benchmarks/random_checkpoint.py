@@ -1,6 +1,10 @@
 """Checkpoints of published shapes with random weights, for measuring what weights don't change."""
 
 import json
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +12,14 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from remask_export import Bundle, export
+from remask_export.bundle import Fp8Plan
 from remask_export.recognition import recognise
 
 MASK_ID = 151669
+
+_BLOCK = 1_000_003  # a prime, so that no two rows of a matrix are the same
+_SHARD_VALUES = 1 << 28
 
 _QWEN3 = {
     "num_hidden_layers": 28,
@@ -69,23 +78,49 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
-def write_random_checkpoint(parent: Path, shape: str) -> Path:
-    """It has no stop id, so every answer runs to `max_tokens`."""
+def write_random_bundle(parent: Path, shape: str, precision: str, layers: int = 0) -> Bundle:
+    """In FP8 every matrix is quantised, since a gate on random weights would say nothing."""
+    folder = write_random_checkpoint(parent, shape, layers)
+    bundle = export(folder, precision=precision, output=parent / "bundle", calibrate=Fp8Plan)
+    shutil.rmtree(folder)
+    return bundle
+
+
+def write_random_checkpoint(parent: Path, shape: str, layers: int = 0) -> Path:
+    """It has no stop id, so every answer runs to `max_tokens`. `layers` cuts it short."""
     folder = parent / shape
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(SHAPES[shape]), encoding="utf-8")
+    config = SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
+    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
     torch.manual_seed(0)
-    tensors = {
-        name: torch.empty(size, dtype=torch.bfloat16).normal_(float(len(size) == 1), 0.02)
-        for name, size in _tensor_shapes(folder).items()
-    }
-    save_file(tensors, folder / "model.safetensors")
+    shapes, shard_of = _tensor_shapes(folder), dict[str, str]()
+    # Shards keep the memory small. A random block is repeated, since drawing 8B values is slow.
+    block = torch.randn(_BLOCK).mul_(0.02).bfloat16()
+    for number, names in enumerate(_shards(shapes)):
+        tensors = {name: _filled(shapes[name], block) for name in names}
+        save_file(tensors, folder / f"model-{number}.safetensors")
+        shard_of |= dict.fromkeys(names, f"model-{number}.safetensors")
+    index = json.dumps({"weight_map": shard_of})
+    (folder / "model.safetensors.index.json").write_text(index, encoding="utf-8")
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({char: id_ for id_, char in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
+
+
+def _shards(shapes: dict[str, tuple[int, ...]]) -> Iterable[list[str]]:
+    shards, values = defaultdict(list), 0
+    for name, shape in shapes.items():
+        shards[(values := values + prod(shape)) // _SHARD_VALUES].append(name)
+    return shards.values()
+
+
+def _filled(shape: tuple[int, ...], block: torch.Tensor) -> torch.Tensor:
+    turned = block.roll(int(torch.randint(_BLOCK, ())))[: prod(shape)]
+    values = turned.repeat(-(-prod(shape) // _BLOCK))[: prod(shape)].view(shape)
+    return values + 1 if len(shape) == 1 else values
 
 
 def _tensor_shapes(folder: Path) -> dict[str, tuple[int, ...]]:

@@ -11,7 +11,8 @@ USER 10001:10001
 ENTRYPOINT ["locust", "-f", "/app/load_tests/locustfile.py"]
 
 FROM nvidia AS gpu
-RUN apt-get update && apt-get install -y --no-install-recommends python3-venv \
+# The compiler of the GPU kernels builds a small C module at the first start.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/*
 RUN --mount=target=/source sh /source/build/install.sh gpu /opt/remask
 RUN useradd --uid 10001 --user-group --home-dir /data --create-home remask

@@ -204,6 +204,7 @@ class ForwardBatch:
     lengths: np.ndarray  # its slots in use, the new ones included
     block_tables: np.ndarray  # [sequences, pages], padded with the sequence's own first page
     logit_indices: np.ndarray  # the positions whose logits come out, sequence by sequence
+    samplings: Sequence[SamplingRequest] = ()  # for a runtime that samples inside the pass's graph
 
     @classmethod
     def of(cls, passes: Sequence[ForwardPass], tables: Sequence[Sequence[int]]) -> "ForwardBatch":
@@ -244,6 +245,7 @@ class ForwardBatch:
             lengths,
             block_tables,
             np.frombuffer(logit_indices, np.int64),
+            [each.sampling for each in passes],
         )
 
 

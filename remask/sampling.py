@@ -9,6 +9,7 @@ import numpy as np
 from remask_client import Request
 
 CANDIDATES = 48  # top tokens that a drafter gets from a mask
+CANDIDATE_RANGE = 10.0  # a token that scores this far below the best is no candidate
 
 Bitmask = bytes | None  # a bit for each allowed token, the lowest first; None allows all
 

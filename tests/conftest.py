@@ -1,5 +1,6 @@
 import os
 import shutil
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import httpx
@@ -8,10 +9,34 @@ import pytest
 import torch
 
 from remask import Engine
+from remask.loading import calibration
 from remask.loading.models import prepare_bundle
+from remask.runtimes.gpus import find_gpus
+from remask.runtimes.kernels import triton_kernels
+from remask_export.bundle import Fp8Plan
 from tests import tiny
 from tests.probe import probed_engine
 from tests.servers import serving
+
+# Triton chooses between its compiler and its interpreter once, when kernels are imported.
+if CAN_INTERPRET := bool(find_spec("triton") and not find_gpus()):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_INTERPRET", "1")
+        triton_kernels()
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """The GPU runtimes run their real kernels, where they would run the references."""
+    if not CAN_INTERPRET:
+        pytest.skip("needs Triton and no GPU: with one, `make accept-gpu` checks the kernels")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+
+
+@pytest.fixture
+def ungated(monkeypatch):
+    """Every matrix goes to FP8. Random weights would fail the gate, and take a while to."""
+    monkeypatch.setattr(calibration, "plan_fp8", lambda bundle, gpu: Fp8Plan())
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -27,7 +27,7 @@ from remask_export.weights_writer import WeightsWriter
 FORMAT_VERSION = 2
 # Raise this whenever the same recipe gives other bytes, so that cached bundles are exported again.
 # tests/export/test_versions.py fails until you do.
-EXPORTER_VERSION = 3
+EXPORTER_VERSION = 4
 
 MANIFEST_FILE = "manifest.json"
 CONTEXT_GRAPH_FILE = "context.onnx"  # only a draft head has it
@@ -35,8 +35,15 @@ _TOKENIZER_FILE = "tokenizer.json"
 _TEMPLATE_FILE = "chat_template.jinja"
 _PAIRS_FILE = "pairs.npy"
 
-# Runs the model, which this package can't, and gives each matrix's largest input, by weight.
-Calibrate = Callable[[], Mapping[str, float]]
+
+@dataclass(frozen=True)
+class Fp8Plan:
+    in_bf16: frozenset[str] = frozenset()  # matrices that are too sensitive, such as layers.0.qkv
+    agreement: float | None = None  # the share of bf16's top tokens that FP8 then keeps
+
+
+# Runs the model, which this package can't. With a result that is no plan, every matrix goes to FP8.
+Calibrate = Callable[[], Fp8Plan | Mapping[str, float]]
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,7 @@ class Bundle:
     # A draft head reads these layers of one target, whose embedding and LM head it holds.
     taps: tuple[int, ...] = ()
     target_fingerprint: str | None = None
+    fp8_agreement: float | None = None  # see `Fp8Plan`
 
     @staticmethod
     def is_at(path: str | Path) -> bool:
@@ -104,6 +112,7 @@ class Bundle:
                 manifest.get("exporter_version", 1),
                 tuple(manifest.get("taps", ())),
                 manifest.get("target_fingerprint"),
+                manifest.get("fp8_agreement"),
             )
         except (KeyError, TypeError) as error:
             raise ModelError(f"{folder / MANIFEST_FILE} is no bundle's manifest: {error}") from None
@@ -227,9 +236,10 @@ def _write_files(
     tensors = adapter.read(checkpoint.architecture) if adapter else {}
     if recipe.wants_adapter and checkpoint.draft_lora:
         tensors = read_draft_lora(checkpoint.draft_lora, checkpoint.family, checkpoint.architecture)
-    peaks = calibrate() if recipe.precision == "fp8" else {}
+    found = calibrate() if recipe.precision == "fp8" else None
+    plan = found if isinstance(found, Fp8Plan) else Fp8Plan()
     with (folder / WEIGHTS_FILE).open("wb") as file:
-        writer = WeightsWriter(file, checkpoint, tensors, recipe.precision, peaks)
+        writer = WeightsWriter(file, checkpoint, tensors, recipe.precision, plan.in_bf16)
         graph = build_graph(checkpoint.architecture, recipe.precision, writer)
     ir.save(graph, folder / GRAPH_FILE)
     (folder / _TOKENIZER_FILE).write_text(vocabulary.tokenizer_json, encoding="utf-8")
@@ -237,7 +247,8 @@ def _write_files(
         (folder / _TEMPLATE_FILE).write_text(vocabulary.chat_template, encoding="utf-8")
     if adapter:
         np.save(folder / _PAIRS_FILE, adapter.pairs())
-    write_manifest(folder, recipe, checkpoint, adapter.masks if adapter else 0, {})
+    quality = {} if plan.agreement is None else {"fp8_agreement": plan.agreement}
+    write_manifest(folder, recipe, checkpoint, adapter.masks if adapter else 0, quality)
 
 
 def write_manifest(

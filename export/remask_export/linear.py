@@ -9,6 +9,7 @@ import onnx_ir as ir
 from remask_export.builder import Builder
 
 FP8_MAX = 448.0
+SMALLEST_FP8_SCALE = 1e-12
 BLOCK = 32  # weights that share a scale, in int8 and int4
 
 
@@ -46,20 +47,32 @@ class Linear:
         g = self._g
         if PRECISIONS[self._precision].bits:
             y = self._integers(name, shape, x)
-            return y if addend is None else g.op("Add", y, addend)
-        if self._precision == "fp8" and name.startswith("layers."):
-            x = self._fp8_input(name, x)
-            matrix = g.op("DequantizeLinear", *self._codes_and_scales(name), axis=0)
+        elif f"{name}.codes" in g.tensors:
+            y = self._fp8(name, x)
         else:
             matrix = g.widened(g.weight(name), name)
-        return g.op("Gemm", x, matrix, *([] if addend is None else [addend]), transB=1)
+            return g.op("Gemm", x, matrix, *([] if addend is None else [addend]), transB=1)
+        return y if addend is None else g.op("Add", y, addend)
 
-    def _fp8_input(self, name: str, x: ir.Value) -> ir.Value:
-        """The scale is fixed, so that no request can change another's answer."""
+    def _fp8(self, name: str, x: ir.Value) -> ir.Value:
+        """With a scale for each position and each output, which are applied after the product.
+
+        TensorRT runs a product in FP8 only if its `DequantizeLinear` nodes have scalar scales.
+        """
         g = self._g
-        scale = g.weight(f"{name}.input_scale")
+        one, least, top = (
+            g.constant(np.array(value, g.dtype.numpy()))
+            for value in (1, SMALLEST_FP8_SCALE, FP8_MAX)
+        )
         zero = g.constant(np.zeros((), ml_dtypes.float8_e4m3fn))
-        return g.op("DequantizeLinear", g.op("QuantizeLinear", x, scale, zero), scale, zero)
+        peaks = g.op("ReduceMax", g.op("Abs", x), g.ints([1]))
+        scales = g.op("Max", g.op("Div", peaks, top), least)
+        codes = g.op("QuantizeLinear", g.op("Div", x, scales), one, zero)
+        operands = (
+            g.op("DequantizeLinear", each, one, zero) for each in (codes, g.weight(f"{name}.codes"))
+        )
+        product = g.op("Gemm", *operands, transB=1)
+        return g.op("Mul", g.op("Mul", product, scales), g.weight(f"{name}.scales"))
 
     def _integers(self, name: str, shape: tuple[int, int], x: ir.Value) -> ir.Value:
         """An operator of ONNX Runtime's own, so for CPUs only.
@@ -79,6 +92,3 @@ class Linear:
             block_size=BLOCK,
             accuracy_level=4,
         )
-
-    def _codes_and_scales(self, name: str) -> tuple[ir.Value, ir.Value]:
-        return self._g.weight(f"{name}.codes"), self._g.weight(f"{name}.scales")

@@ -1,6 +1,6 @@
 """Streams a checkpoint's weights to a bundle's file, in the bundle's precision."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from remask_export.checkpoint import Checkpoint
 from remask_export.graph import rope_weights
-from remask_export.linear import BLOCK, FP8_MAX, PRECISIONS
+from remask_export.linear import BLOCK, FP8_MAX, PRECISIONS, SMALLEST_FP8_SCALE
 from remask_export.quantise import quantise
 
 _ALIGNMENT = 64
@@ -26,10 +26,17 @@ class WeightsWriter:
         checkpoint: Checkpoint,
         adapter: Mapping[str, np.ndarray],
         precision: str,
-        peaks: Mapping[str, float],
+        in_bf16: Container[str] = (),
     ) -> None:
-        """`peaks` has, by weight, the largest input that calibration saw. Only FP8 needs it."""
-        self._file, self._weights, self._peaks = file, checkpoint.weights, peaks
+        """`in_bf16` names the matrices that an FP8 bundle does not quantise."""
+        self._file, self._weights = file, checkpoint.weights
+        a = checkpoint.architecture
+        matrices = (f"layers.{n}.{module}" for n in range(a.layers) for module in a.projections)
+        self._fp8_codes = {
+            f"{name}.weight.codes"
+            for name in matrices
+            if precision == "fp8" and name not in in_bf16
+        }
         self._precision, self._dtype = PRECISIONS[precision], PRECISIONS[precision].dtype
         self._quantise = self._write_integers if self._precision.bits else self._write_fp8
         # A matrix's scales join these once its codes have been written.
@@ -37,12 +44,10 @@ class WeightsWriter:
         self._arrays |= {f"adapter.{name}": array for name, array in adapter.items()}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._arrays or name in self._weights
+        return name in self._arrays or name in self._weights or name in self._fp8_codes
 
     def __getitem__(self, name: str) -> ir.TensorProtocol:
         matrix, _, kind = name.rpartition(".")
-        if kind == "input_scale":
-            return ir.tensor(_fp8_scale(np.array(self._peaks[matrix])), name=name)
         if kind == "codes":
             scales: list[np.ndarray] = []
             codes = self._quantise(matrix, scales)
@@ -99,4 +104,4 @@ class WeightsWriter:
 
 
 def _fp8_scale(peak: np.ndarray) -> np.ndarray:
-    return np.asarray(np.maximum(peak / FP8_MAX, 1e-12)).astype(ml_dtypes.bfloat16)
+    return np.asarray(np.maximum(peak / FP8_MAX, SMALLEST_FP8_SCALE)).astype(ml_dtypes.bfloat16)

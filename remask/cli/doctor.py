@@ -14,7 +14,15 @@ from remask.serving.installation import ServerError, find_triton
 from remask_export import ModelError
 from remask_export.files import home
 
-_LIBRARIES = ("remask", "numpy", "onnxruntime", "onnxruntime-gpu", "torch", "tensorrt-cu13")
+_LIBRARIES = (
+    "remask",
+    "numpy",
+    "onnxruntime",
+    "onnxruntime-gpu",
+    "torch",
+    "triton",
+    "tensorrt-cu13",
+)
 _DRIVER_VERSION = Path("/sys/module/nvidia/version")
 
 
@@ -29,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
         "CPU": f"{usable_cores()} cores and {usable_memory() / 1e9:.1f} GB of memory to use",
         "REMASK_HOME": str(home()),
         **{name: _version(name) for name in _LIBRARIES},
-        "Triton": _triton(),
+        "Triton server": _triton(),
         "NVIDIA driver": _driver(gpus),
         **{f"GPU {gpu.number}": _describe(gpu) for gpu in gpus},
     }
@@ -72,11 +80,13 @@ def _driver(gpus: list[Gpu]) -> str:
 def _describe(gpu: Gpu) -> str:
     about = "{}, SM {}.{}, {:.0f} GB".format(gpu.name, *gpu.capability, gpu.memory / 1e9)
     try:
-        about += f", {open_device(gpu).free_memory() / 1e9:.0f} GB free"
+        device = open_device(gpu)
+        about += f", {device.free_memory() / 1e9:.0f} GB free"
+        device.kernels()
     except (ModelError, RuntimeError) as error:
         return f"{about}. Unusable: {error}"
     try:
         version = require("tensorrt", "gpu").__version__
     except ModelError as error:
-        return f"{about}. First choice: torch in {gpu.best_plain_precision}, since we {error}"
+        return f"{about}. First choice: torch in {gpu.best_precision}, since we {error}"
     return f"{about}. First choice: TensorRT {version} in {gpu.best_precision}"

@@ -1,11 +1,14 @@
 """Write a model's bundle, and print its path."""
 
 import argparse
+import logging
 from pathlib import Path
 
 from remask.cli import options
-from remask.loading.calibration import prepare_calibrated
+from remask.loading.calibration import fp8_shortfall, prepare_calibrated
 from remask.loading.models import mention_adapt
+
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,4 +24,6 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.model, output=arguments.output, **options.bundle_options(arguments)
     )
     mention_adapt(bundle)
+    if shortfall := fp8_shortfall(bundle):
+        log.warning("%s: use --precision bf16 for better answers", shortfall)
     print(bundle.path)

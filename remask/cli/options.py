@@ -88,6 +88,17 @@ def add_engine_flags(parser: argparse.ArgumentParser, runtime: bool = True) -> N
         help="the pool of KV cache pages (default: a share of free memory)",
     )
     group.add_argument(
+        "--kv-cache-dtype",
+        choices=limits.KV_CACHE_DTYPES,
+        help="fp8 halves a GPU's KV cache (default: auto, the type of the activations)",
+    )
+    group.add_argument(
+        "--batch-invariant",
+        action="store_true",
+        default=None,
+        help="on a GPU, slower kernels whose sums don't depend on the load",
+    )
+    group.add_argument(
         "--max-batch",
         type=number(int, 1),
         metavar="N",
@@ -119,7 +130,8 @@ def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def loading_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `Engine.load` that were given."""
     given = bundle_options(arguments) | engine_options(arguments)
-    return {name: value for name, value in given.items() if value is not None and value is not True}
+    usual = {"adapter": True, "drafter": True}
+    return {name: value for name, value in given.items() if value is not usual.get(name)}
 
 
 def refuse_loading_flags(arguments: argparse.Namespace) -> None:

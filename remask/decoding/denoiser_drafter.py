@@ -36,9 +36,11 @@ class DenoiserDrafter:
         sampler: Sampler,
         acceptance: AcceptanceStats,
         vocab: int,
+        trees: bool = True,
     ) -> None:
         """`start` gives the smaller model's decoder, and `vocab` is the target's."""
         self._start, self._from_text, self._vocab = start, from_text, vocab
+        self._alternatives = _ALTERNATIVES if trees else 0
         self._acceptance, self._is_greedy = acceptance, sampler.is_greedy
         options = {name: getattr(sampler.request, name) for name in _SHARED_OPTIONS}
         self._request = Request(prompt=[0], seed=sampler.seed, **options)
@@ -101,7 +103,7 @@ class DenoiserDrafter:
         shares = shares_of(*candidates)
         others = (id_ for id_ in shares if id_ != token and id_ < self._vocab)
         rated = []
-        for id_ in (token, *islice(others, _ALTERNATIVES)):
+        for id_ in (token, *islice(others, self._alternatives)):
             share = shares.get(id_, 0.0)
             if id_ == token or share >= _LEAST_SHARE:
                 kind = ("denoiser", self._is_greedy, id_ == token, confidence_level(share))

@@ -39,8 +39,9 @@ def draft_grid(drafter: Bundle) -> BlockGrid:
 class Strategies:
     """A model's decoders, and the statistics that their drafters share."""
 
-    def __init__(self, bundle: Bundle, drafter: Bundle | None = None) -> None:
-        self._drafter = drafter
+    def __init__(self, bundle: Bundle, drafter: Bundle | None = None, trees: bool = True) -> None:
+        """`trees` can be off, since a GPU sums a tree's attention in another order."""
+        self._drafter, self._trees = drafter, trees
         self._of_drafter = Strategies(drafter) if drafter and drafter.family != DFLASH else None
         self._bundle, self._decoding = bundle, bundle.decoding
         self._bigrams, self._acceptance = BigramTable(bundle.pairs()), AcceptanceStats()
@@ -86,7 +87,7 @@ class Strategies:
         if own := self._of_drafter:
             vocab = self._bundle.architecture.vocab
             drafter = DenoiserDrafter(
-                lambda s: own.start(s)[0], from_text, sampler, acceptance, vocab
+                lambda s: own.start(s)[0], from_text, sampler, acceptance, vocab, self._trees
             )
         elif self._drafter and (mask_id := self._drafter.decoding.mask_id) is not None:
             size = self._drafter.decoding.block_size

@@ -21,7 +21,7 @@ from remask.engine.scheduler import Scheduler
 from remask.engine.sequence import Sequence
 from remask.engine.token_budget import ScheduledPass
 from remask.forward import MAX_DRAFT_WIDTH, ForwardBatch
-from remask.runtimes.base import Runtime
+from remask.runtimes.base import DeviceFault, Runtime
 from remask.sampling import SamplingResult
 from remask.tasks import Model, prepare
 from remask.text.tokenizer import Tokenizer
@@ -47,7 +47,9 @@ class EngineCore:
         self.bundle, self.limits = bundle, limits
         self.tokenizer = Tokenizer(bundle.vocabulary(), bundle.architecture.vocab)
         self._runtime, self._latency, self._drafter = runtime, costs, drafter
-        self._strategies = Strategies(bundle, drafter.bundle if drafter else None)
+        self._strategies = Strategies(
+            bundle, drafter.bundle if drafter else None, trees=not limits.batch_invariant
+        )
         advice = limits.context_advice(bundle)
         self._model = Model(bundle, self.tokenizer, limits.max_context, advice)
         self._slowest_step = self._predict_slowest_step()
@@ -60,6 +62,7 @@ class EngineCore:
         self._arrivals = threading.Condition()
         self._probes: list[Mailbox] = []
         self._is_closed = False
+        self.fault: str | None = None  # why the engine closed itself
         self._thread = threading.Thread(target=self._loop, name="remask-loop", daemon=True)
         self._thread.start()
         atexit.register(self.close)  # the interpreter must not end in the middle of a pass
@@ -98,6 +101,7 @@ class EngineCore:
             "revision": recipe.origin.revision,
             "family": self.bundle.family,
             "runtime": self._runtime.name,
+            "kernels": self._runtime.kernels,
             "precision": recipe.precision,
             "drafter": _name_of(self._drafter.bundle) if self._drafter else None,
             "strategies": list(decoding.strategies),
@@ -144,6 +148,10 @@ class EngineCore:
             while self._wait_for_work():
                 try:
                     self._step()
+                except DeviceFault as error:
+                    log.exception("The GPU failed, and only a new process can use it again")
+                    self.fault = f"the GPU failed ({error}), so the model has to restart"
+                    break
                 except Exception as error:  # a fault of the scheduler's, and no one request's
                     log.exception("A step failed")
                     for sequence in self._scheduler.running or self._scheduler.sequences():
@@ -152,9 +160,11 @@ class EngineCore:
             with self._arrivals:
                 self._is_closed = True
             for sequence in self._scheduler.sequences():
-                sequence.fail(Unavailable("the engine was closed before the answer ended"))
+                sequence.fail(
+                    Unavailable(self.fault or "the engine was closed before the answer ended")
+                )
             for mailbox in self._probes:
-                mailbox.post(Unavailable("the engine is closed"))
+                mailbox.post(Unavailable(self.fault or "the engine is closed"))
 
     def _step(self) -> None:
         if batch := self._scheduler.schedule(began := time.monotonic()):
@@ -174,8 +184,12 @@ class EngineCore:
                 self._reporter.flush_if_due()
             began = time.perf_counter()
             logits = runtime.run(ForwardBatch.of(passes, [s.table.pages for s, _, _ in batch]))
-            self._reporter.flush_if_due()  # while a GPU is busy
+            if runtime.is_asynchronous:  # the device is busy, and the host is free
+                self._reporter.flush_if_due()
+                self._scheduler.prepare(time.monotonic())
             results = runtime.sample(logits, [each.sampling for each in passes])
+        except DeviceFault:
+            raise
         except Exception as error:
             if len(batch) == 1:
                 return [error]
@@ -213,7 +227,7 @@ class EngineCore:
 
     def _check_open(self) -> None:
         if self._is_closed:
-            raise Unavailable("the engine is closed")
+            raise Unavailable(self.fault or "the engine is closed")
 
     def _predict_slowest_step(self) -> float:
         limits = self._runtime.limits

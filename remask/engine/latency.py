@@ -78,11 +78,11 @@ class LatencyModel:
     @classmethod
     def measure(cls, runtime: Runtime, architecture: Architecture) -> Self:
         """Time passes of several widths, in turns. This warms the runtime up as well."""
-        _time_pass(runtime, 1)  # the first pass also pages the weights in
+        time_pass(runtime, 1)  # the first pass also pages the weights in
         began, limits, a = time.perf_counter(), runtime.limits, architecture
         rounds: list[list[float]] = []
         while len(rounds) < _ROUNDS and time.perf_counter() - began < _ENOUGH_SECONDS:
-            rounds.append([_time_pass(runtime, width) for width in _MEASURED_WIDTHS])
+            rounds.append([time_pass(runtime, width) for width in _MEASURED_WIDTHS])
         single, *others = np.median(rounds, axis=0).tolist()
         # One position can have a kernel of its own. From two on, the time is convex: flat while
         # the pass is memory-bound. A point above a chord is noise, and would look like a bad width.
@@ -94,8 +94,8 @@ class LatencyModel:
         # A GPU is memory-bound well beyond those.
         width, widest = MAX_DRAFT_WIDTH, min(limits.token_budget, limits.slots)
         while seconds[width] < 1.5 * single and (width := 2 * width) <= widest:
-            seconds[width] = min(_time_pass(runtime, width) for _ in range(3))
-        added = [_time_pass(runtime, 6, masks=3) - _time_pass(runtime, 6) for _ in rounds[:3]]
+            seconds[width] = min(time_pass(runtime, width) for _ in range(3))
+        added = [time_pass(runtime, 6, masks=3) - time_pass(runtime, 6) for _ in rounds[:3]]
         # Attention's terms start from its share of the bytes and of the arithmetic.
         return cls(
             seconds,
@@ -169,7 +169,7 @@ def dummy_pass(context: int, count: int, request: Request, masks: int = 0) -> Fo
     return ForwardPass(context, [0] * count, draft_layout(count - masks, (masks,)), rows, sampling)
 
 
-def _time_pass(runtime: Runtime, width: int, masks: int = 0) -> float:
+def time_pass(runtime: Runtime, width: int, masks: int = 0) -> float:
     step = dummy_pass(0, width, Request(prompt=[0]), masks)
     batch = ForwardBatch.of([step], [range(-(-width // PAGE_SIZE))])
     began = time.perf_counter()

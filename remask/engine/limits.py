@@ -11,6 +11,7 @@ from remask_export import PRECISIONS, Architecture, Bundle, ModelError
 from remask_export.graph import PAGE_SIZE, SPARE_POSITIONS
 
 DEFAULT_WAIT = 30.0
+KV_CACHE_DTYPES = ("auto", "fp8")
 MB = 2**20
 
 
@@ -26,7 +27,7 @@ GPU = Defaults(128, 1024, 0.9)
 # The prefix cache fills its pool in time, and a CPU's memory is shared with other programs.
 _USUAL_CPU_POOL_TOKENS = 24_576
 _LONGEST_FULL_CONTEXT = 8192  # by default: under full attention, every pass has all of it
-_SAMPLING_COPIES = 10  # of the logits, at the peak of a sort for `top_p`
+_SAMPLING_COPIES = 4  # of the logits: they and their scores, for a target and for a drafter
 _SCRATCH_BYTES = 2 << 30
 
 
@@ -38,6 +39,8 @@ class Limits:
     max_wait: float  # seconds that a request may wait for its first pass
     threads: int
     kv_cache_mb: float | None = None  # None: `max_batch` whole contexts, and the prefix cache
+    kv_cache_dtype: str = "auto"  # that of the activations, or "fp8"
+    batch_invariant: bool = False  # a GPU's logits don't depend on the batch, at a cost in speed
 
     @classmethod
     def plan(
@@ -51,12 +54,16 @@ class Limits:
         max_wait: float | None = None,
         threads: int | None = None,
         kv_cache_mb: float | None = None,
+        kv_cache_dtype: str | None = None,
+        batch_invariant: bool | None = None,
         runtime: str | None = None,
         drafter: Bundle | None = None,
     ) -> "Limits":
         """Fill in what isn't given from the model and the machine, and check that it all fits."""
         a, is_cpu = bundle.architecture, gpu_memory is None
-        usual, page = CPU if is_cpu else GPU, page_bytes(a, bundle.recipe.precision)
+        if (dtype := kv_cache_dtype or "auto") not in KV_CACHE_DTYPES:
+            raise ModelError(f"kv_cache_dtype must be auto or fp8, not {dtype!r}")
+        usual, page = CPU if is_cpu else GPU, page_bytes(a, bundle.recipe.precision, dtype)
         context = _given("max_context", max_context, _longest_context(bundle), least=2)
         if context > a.max_positions:
             raise ModelError(
@@ -66,10 +73,12 @@ class Limits:
         prefix_mb = _given("prefix_cache_mb", prefix_cache_mb, 0.0, least=0)
         memory = usable_memory() if gpu_memory is None else gpu_memory
         runtime = runtime or ("native" if is_cpu else "tensorrt")
-        weights = sum(weight_bytes(each, runtime) for each in (bundle, drafter) if each)
+        weights = sum(weight_bytes(each, runtime, not is_cpu) for each in (bundle, drafter) if each)
         spare: float = memory - weights - (0 if is_cpu else gpu_reserve(a))
         if drafter:  # it has a page for each of the target's
-            spare *= page / (page + page_bytes(drafter.architecture, drafter.recipe.precision))
+            spare *= page / (
+                page + page_bytes(drafter.architecture, drafter.recipe.precision, dtype)
+            )
 
         least_pages = _pages_of_context(max_context or 2)
         pool = spare * usual.cache_share
@@ -90,7 +99,7 @@ class Limits:
                 f"not enough memory: max_batch is {batch}, and each request takes a page of "
                 f"{page / MB:.4g} MB or more, of {spare / 1e9:.1f} GB"
             )
-        if (pages := _pages_in(pool_mb, bundle)) < least_pages:
+        if (pages := _pages_in(pool_mb, bundle, dtype)) < least_pages:
             which = (
                 f"one context of {max_context} tokens" if max_context else "the shortest context"
             )
@@ -105,6 +114,8 @@ class Limits:
             _given("max_wait", max_wait, DEFAULT_WAIT, least=0),
             _given("threads", threads, usable_cores() if is_cpu else 1, least=1),
             pool_mb,
+            dtype,
+            bool(batch_invariant),
         )
 
     def for_runtime(self, bundle: Bundle, token_budget: int) -> RuntimeLimits:
@@ -112,14 +123,15 @@ class Limits:
         # Otherwise the widest pass is the largest block, led by the block before it.
         is_full = bundle.decoding.attention == "full"
         widest = slots if is_full else min(slots, 2 * GPU.token_budget + SPARE_POSITIONS)
-        return RuntimeLimits(pages, slots, min(self.max_batch, pages), token_budget, widest)
+        modes = self.kv_cache_dtype == "fp8", self.batch_invariant
+        return RuntimeLimits(pages, slots, min(self.max_batch, pages), token_budget, widest, *modes)
 
     def extent(self, bundle: Bundle, positions: int) -> RuntimeLimits:
         """The name that `for_runtime` was released under."""
         return self.for_runtime(bundle, positions)
 
     def most_cached_pages(self, bundle: Bundle) -> int:
-        return _pages_in(min(self.prefix_cache_mb, 1 << 40), bundle)
+        return _pages_in(min(self.prefix_cache_mb, 1 << 40), bundle, self.kv_cache_dtype)
 
     def context_advice(self, bundle: Bundle) -> str:
         """What an error about a prompt's length says of the limit."""
@@ -133,7 +145,7 @@ class Limits:
         if self.kv_cache_mb is None:
             contexts = self.max_batch * _pages_of_context(self.max_context)
             return contexts + self.most_cached_pages(bundle)
-        return _pages_in(self.kv_cache_mb, bundle)
+        return _pages_in(self.kv_cache_mb, bundle, self.kv_cache_dtype)
 
 
 def gpu_reserve(architecture: Architecture) -> int:
@@ -141,13 +153,13 @@ def gpu_reserve(architecture: Architecture) -> int:
     return _SCRATCH_BYTES + _SAMPLING_COPIES * GPU.token_budget * architecture.vocab * 4
 
 
-def page_bytes(architecture: Architecture, precision: str) -> int:
-    size = PRECISIONS[precision].cache_dtype.bitwidth // 8
+def page_bytes(architecture: Architecture, precision: str, kv_cache_dtype: str = "auto") -> int:
+    size = 1 if kv_cache_dtype == "fp8" else PRECISIONS[precision].cache_dtype.bitwidth // 8
     return size * architecture.cache_values_per_token * PAGE_SIZE
 
 
-def _pages_in(megabytes: float, bundle: Bundle) -> int:
-    return int(megabytes * MB // page_bytes(bundle.architecture, bundle.recipe.precision))
+def _pages_in(megabytes: float, bundle: Bundle, dtype: str) -> int:
+    return int(megabytes * MB // page_bytes(bundle.architecture, bundle.recipe.precision, dtype))
 
 
 def _pages_of_context(context: int) -> int:

@@ -41,6 +41,7 @@ class Scheduler:
         self._lock = threading.Lock()  # for the queue, and for who is running
         self._waiting, self._wait_estimate = WaitingQueue(), WaitEstimate()
         self._shares = Counter[User]()  # running sequences
+        self._admitted_early = 0  # the expected tokens of those that `prepare` admitted
         self.running: list[Sequence] = []
         self.steps = self.preemptions = self.prefix_queries = self.prefix_hits = 0
 
@@ -75,7 +76,8 @@ class Scheduler:
         with self._lock:
             self._remove_ended(now)
             self._grow_running(now)
-            admitted = self._admit(now) if self._waiting else 0
+            admitted = self._admitted_early + (self._admit(now) if self._waiting else 0)
+            self._admitted_early = 0
             overdue = [each for each in self._waiting if now > each.start_by]
             self._wait_estimate.observe(now, admitted, bool(self._waiting))
         budget = TokenBudget(
@@ -88,6 +90,12 @@ class Scheduler:
             waited = f"the request waited over {self._max_wait:g} s"
             sequence.fail(Overloaded(f"the queue is full, and {waited}: try later"))
         return batch
+
+    def prepare(self, now: float) -> None:
+        """While a batch runs, admit arrivals and give them pages. Nothing is preempted for them."""
+        if self._waiting:
+            with self._lock:
+                self._admitted_early += self._admit(now, may_preempt=False)
 
     def update(
         self, batch: list[ScheduledPass], results: Iterable[SamplingResult | Exception], now: float
@@ -152,7 +160,7 @@ class Scheduler:
             while table.pages and not self._cache.reserve(table, end):
                 self._preempt(max(self.running, key=self._expendability), now)
 
-    def _admit(self, now: float) -> int:
+    def _admit(self, now: float, may_preempt: bool = True) -> int:
         """Admit in the queue's order, up to the first that can't fit. Returns their tokens."""
         admitted, preempted = list[Sequence](), list[Sequence]()
         places = self._limits.sequences
@@ -160,7 +168,7 @@ class Scheduler:
             while len(self.running) >= places or not (
                 self._is_waiting_for_prefill(sequence, now) or self._try_to_start(sequence, now)
             ):
-                if not (victim := self._victim_for(sequence)):
+                if not (may_preempt and (victim := self._victim_for(sequence))):
                     break
                 self._stop_running(victim, now)
                 preempted.append(victim)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from remask.engine.core import EngineCore
 from remask.engine.kv_cache import pages_for
@@ -28,9 +29,14 @@ TASKS = (
 
 
 def exercise(
-    bundle: Bundle, limits: Limits, runtime: Runtime, tasks: Sequence[str] = TASKS
-) -> None:
-    """Have the model answer some tasks at once, by its default strategy."""
+    bundle: Bundle,
+    limits: Limits,
+    runtime: Runtime,
+    tasks: Sequence[str] = TASKS,
+    max_tokens: int = 64,
+    strategies: Sequence[str | None] = (None,),
+) -> list[list[int]]:
+    """Have the model answer some tasks at once, taking `strategies` in turn. Returns the texts."""
     # A GPU's latencies, so that drafts are long and share passes wherever this runs.
     latency = LatencyModel({1: 1.0, 256: 2.0})
     patient = replace(limits, prefix_cache_mb=0, max_wait=float("inf"))
@@ -39,13 +45,19 @@ def exercise(
         for seed, task in enumerate(tasks):
             chat = {"messages": [{"role": "user", "content": task}]}
             given = chat if engine.tokenizer.can_chat else {"prompt": task}
-            options = {"max_tokens": 64, "temperature": 0.7 * (seed % 2), "seed": seed}
+            options: dict[str, Any] = {
+                "max_tokens": max_tokens,
+                "temperature": 0.7 * (seed % 2),
+                "seed": seed,
+            }
+            options["strategy"] = strategies[seed % len(strategies)]
             try:
                 sequences.append(engine.submit(Request.of(**options, **given)))
             except ContextLengthExceeded:
                 sequences.append(engine.submit(Request.of(prompt=[seed], **options)))
         for sequence in sequences:
             Reply.join(sequence.mailbox.follow())
+    return [sequence.tokens for sequence in sequences]
 
 
 def warm_up(runtime: Runtime) -> None:
@@ -58,6 +70,5 @@ def warm_up(runtime: Runtime) -> None:
         step = dummy_pass(limits.slots - width, width, request)
         batch = ForwardBatch.of([step] * sequences, [table] * sequences)
         batch.positions[:] = 0
-        sampling = step.sampling._replace(candidate_rows=1, entropy=True)
-        runtime.sample(runtime.run(batch), [sampling] * sequences)
+        runtime.sample(runtime.run(batch), batch.samplings)
     runtime.clear_pages(table)

@@ -1,15 +1,11 @@
-"""Runs two runtimes on the same passes, and compares their top tokens."""
+"""Records a runtime's passes on its own text, and compares another's top tokens on those passes."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from remask.engine.limits import Limits
 from remask.forward import ForwardBatch
-from remask.loading.exercise import TASKS, exercise
 from remask.runtimes.buffered import BufferedRuntime
-from remask.sampling import SamplingRequest, SamplingResult
 from remask_build import BuildError
 from remask_export import Bundle
 
@@ -17,54 +13,60 @@ from remask_export import Bundle
 MARGINS = {"fp32": 0.01, "fp16": 0.1, "bf16": 0.5, "fp8": 1.0}
 LEAST_AGREEMENT = 0.98
 
+_KEPT = 32  # of each row's best tokens. Any other counts as infinitely far below them
+
 
 class Agreement(NamedTuple):
     # For each row, the reference's best logit minus its logit for the candidate's top token.
     gaps: np.ndarray
+    # False for a mask whose top token has under half of the probability: it is seldom kept.
+    is_decisive: np.ndarray
 
     def within(self, margin: float) -> float:
         return float(np.mean(self.gaps <= margin))
 
+    @property
+    def same_tokens(self) -> float:
+        """The share of decisive rows with the reference's top token, or one tied with it."""
+        return float(np.mean(self.gaps[self.is_decisive] == 0)) if self.is_decisive.any() else 0.0
 
-class _Mirror:
-    """Runs each batch on both runtimes, and samples from the reference's logits."""
 
-    def __init__(self, reference: BufferedRuntime, candidate: BufferedRuntime) -> None:
-        self._reference, self._candidate = reference, candidate
-        self.name, self.limits, self.is_asynchronous = candidate.name, candidate.limits, False
-        self.gaps: list[np.ndarray] = []
+class _Pass(NamedTuple):
+    batch: ForwardBatch
+    ids: np.ndarray  # [rows, _KEPT]
+    logprobs: np.ndarray
+
+
+class Recorder:
+    """A runtime that keeps each batch, with its best tokens. Its engine must share no prefixes."""
+
+    def __init__(self, reference: BufferedRuntime, bundle: Bundle) -> None:
+        self._reference, self._mask_id = reference, bundle.decoding.mask_id
+        self._passes: list[_Pass] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._reference, name)
 
     def run(self, batch: ForwardBatch) -> Any:
-        expected, found = self._reference.run(batch), self._candidate.run(batch)
-        device = self._reference.device
+        logits, device = self._reference.run(batch), self._reference.device
         with device.active():
-            gaps = expected.amax(-1) - expected.gather(1, found.argmax(-1, keepdim=True))[:, 0]
-            self.gaps.append(device.download(gaps.where(found.isfinite().all(-1), np.inf)).copy())
-        return expected
+            best = logits.float().log_softmax(-1).topk(min(_KEPT, logits.shape[1]))
+            logprobs, ids = (device.start_download(each)().copy() for each in best)
+        self._passes.append(_Pass(batch, ids, logprobs))
+        return logits
 
-    def sample(self, logits: Any, requests: Sequence[SamplingRequest]) -> list[SamplingResult]:
-        return self._reference.sample(logits, requests)
-
-    def copy_page(self, source: int, target: int) -> None:
-        self._reference.copy_page(source, target)
-        self._candidate.copy_page(source, target)
-
-    def clear_pages(self, pages: Sequence[int]) -> None:
-        self._reference.clear_pages(pages)
-        self._candidate.clear_pages(pages)
-
-
-def compare(
-    bundle: Bundle,
-    limits: Limits,
-    reference: BufferedRuntime,
-    candidate: BufferedRuntime,
-    tasks: Sequence[str] = TASKS,
-) -> Agreement:
-    """Over the reference's own answers. Both must be on one device."""
-    mirror = _Mirror(reference, candidate)
-    exercise(bundle, limits, mirror, tasks)
-    return Agreement(np.concatenate(mirror.gaps))
+    def compare(self, candidate: BufferedRuntime) -> Agreement:
+        """It needs as many pages as the reference."""
+        gaps, is_decisive = [], []
+        for batch, ids, logprobs in self._passes:
+            logits = candidate.run(batch)
+            with candidate.device.active():
+                top = logits.argmax(-1).where(logits.isfinite().all(-1), -1)
+                is_top = ids == candidate.device.start_download(top)()[:, None]
+            gaps.append(logprobs[:, 0] - logprobs.max(1, where=is_top, initial=-np.inf))
+            is_mask = (batch.is_mask | (batch.input_ids == self._mask_id))[batch.logit_indices]
+            is_decisive.append(~is_mask | (logprobs[:, 0] >= np.log(0.5)))
+        return Agreement(np.concatenate(gaps), np.concatenate(is_decisive))
 
 
 def judge(agreement: Agreement, precision: str) -> str:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from remask.runtimes.dflash.paired import HeadRuntime, TappedRuntime
+from remask.runtimes.base import Runtime
+from remask.runtimes.dflash.paired import TappedRuntime
 
 
 def runtime_class(name: str) -> Callable[..., TappedRuntime]:
@@ -24,7 +25,7 @@ def runtime_class(name: str) -> Callable[..., TappedRuntime]:
     return TorchRuntime
 
 
-def head_class(name: str) -> Callable[..., HeadRuntime]:
+def head_class(name: str) -> Callable[..., Runtime]:
     """The same for a DFlash head, which has no taps of its own."""
     if name == "native":
         from remask.runtimes.dflash.native import NativeHead

@@ -1,13 +1,14 @@
 """Tries runtimes and precisions from the fastest down, and says which works and why."""
 
 import logging
+import time
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from remask.engine.limits import CPU, GPU, Limits
-from remask.loading.calibration import prepare_calibrated
+from remask.loading.calibration import fp8_shortfall, prepare_calibrated
 from remask.loading.devices import gpus_for, open_device, require
 from remask.loading.drafters import prepare_drafter
 from remask.loading.exercise import warm_up
@@ -15,7 +16,7 @@ from remask.loading.models import mention_adapt
 from remask.loading.runtime_classes import head_class, runtime_class
 from remask.runtimes.base import Runtime, RuntimeLimits
 from remask.runtimes.dflash.paired import HeadRuntime, PairedRuntime, TappedRuntime
-from remask.runtimes.gpus import Gpu
+from remask.runtimes.gpus import FP8_CAPABILITY, Gpu
 from remask.runtimes.machine import usable_memory
 from remask.runtimes.native.library import load_library
 from remask_client import RemaskError
@@ -67,7 +68,9 @@ class Setup:
             target = open_tensorrt(trt, self.bundle, self.limits, gpu, device, self.rebuild, taps)
         else:
             target = runtime_class(name)(self.bundle, self._sizes, self._place, taps)
-        return PairedRuntime(target, cast("HeadRuntime", self.draft_runtime)) if taps else target
+        paired = PairedRuntime(target, cast("HeadRuntime", self.draft_runtime)) if taps else target
+        self._capture_graphs(target)
+        return paired
 
     @cached_property
     def draft_runtime(self) -> Runtime:
@@ -75,7 +78,15 @@ class Setup:
         assert self.drafter
         name = "torch" if self.choice.runtime == "tensorrt" else self.choice.runtime
         kind = head_class(name) if self.drafter.taps else runtime_class(name)
-        return kind(self.drafter, self._sizes, self._place)
+        runtime = kind(self.drafter, self._sizes, self._place)
+        self._capture_graphs(runtime)
+        return runtime
+
+    def _capture_graphs(self, runtime: Any) -> None:
+        if self.choice.gpu and self._device.has_graphs:
+            began = time.perf_counter()
+            if count := runtime.capture_graphs():
+                log.info("Captured %d CUDA graphs in %.1f s", count, time.perf_counter() - began)
 
     @property
     def _sizes(self) -> RuntimeLimits:
@@ -106,18 +117,18 @@ def choose(
     if precision is None and model and Bundle.is_at(model):
         precision = Bundle.open(model).recipe.precision
     limits = {field.name: options.pop(field.name, None) for field in fields(Limits)}
-    choices = _choices(runtime or "auto", device, precision)
+    choices = _with_modes(_choices(runtime or "auto", device, precision), limits)
     options["may_quantise"] = precision is None
     for choice in choices:
         try:
-            setup = _set_up(model, choice, options, limits, rebuild, drafter)
+            setup = _set_up(model, choice, options, limits, rebuild, drafter, precision)
             break
         except (ModelError, RemaskError, RuntimeError) as error:  # CUDA's are RuntimeErrors
             if isinstance(error, _BadModel) or (choice is choices[-1] and not choice.gpu):
                 raise ModelError(error) from None
             if choice is choices[-1]:
-                raise ModelError(f"can't use {choice}: {error}") from None
-            log.warning("Can't use %s: %s", choice, error)
+                raise ModelError(f"can't use {choice}: {_with_remedy(error)}") from None
+            log.warning("Can't use %s: %s", choice, _with_remedy(error))
     if choices[0].gpu:
         log.log(logging.INFO if choice is choices[0] else logging.WARNING, "Using %s", choice)
     if not setup.drafter and drafter is not False:
@@ -137,6 +148,7 @@ def _choices(runtime: str, device: str | None, precision: str | None) -> list[Ch
         choices += [
             Choice("tensorrt", precision or gpu.best_precision, gpu),
             Choice("tensorrt", plain, gpu),
+            Choice("torch", precision or gpu.best_precision, gpu),
             Choice("torch", plain, gpu),
             Choice("onnxruntime-gpu", precision or "fp16", gpu),
         ]
@@ -158,6 +170,28 @@ def _choices(runtime: str, device: str | None, precision: str | None) -> list[Ch
     raise ModelError(f"{needy} needs a GPU, and none is in use: see `remask doctor`")
 
 
+def _with_modes(choices: list[Choice], limits: dict[str, Any]) -> list[Choice]:
+    """Those that can keep an FP8 cache, or be batch-invariant, if that was asked for."""
+    if limits["kv_cache_dtype"] == "fp8":
+        choices = [each for each in choices if each.runtime in ("tensorrt", "torch")]
+        if not choices:
+            raise ModelError("an fp8 KV cache needs the tensorrt or torch runtime: use auto")
+    if limits["batch_invariant"]:
+        choices = [each for each in choices if each.runtime == "torch" or not each.gpu]
+        if not choices:
+            raise ModelError("on a GPU, only the torch runtime can be batch-invariant: use that")
+    return choices
+
+
+def _with_remedy(error: Exception) -> str:
+    if "out of memory" not in str(error):
+        return str(error)
+    return (
+        "the GPU ran out of memory. Lower --kv-cache-mb or --max-context, "
+        "or see in nvidia-smi what else is using it"
+    )
+
+
 def _set_up(
     model: str | Path | None,
     choice: Choice,
@@ -165,6 +199,7 @@ def _set_up(
     limits: dict[str, Any],
     rebuild: bool,
     drafter: str | Path | bool | None,
+    named_precision: str | None,
 ) -> Setup:
     """What is missing shows before anything is downloaded or exported."""
     runtime, precision, gpu = choice
@@ -172,7 +207,7 @@ def _set_up(
         require(runtime, "gpu")
     elif runtime == "native":
         load_library()
-    free = open_device(gpu).free_memory() if gpu else None
+    free = _free_memory(gpu, precision, limits["kv_cache_dtype"]) if gpu else None
     if runtime not in _CPU_RUNTIMES:
         options = options | {"may_quantise": False}
     try:
@@ -182,6 +217,10 @@ def _set_up(
         draft_bundle = prepare_drafter(drafter, bundle, runtime in _CPU_RUNTIMES)
     except ModelError as error:
         raise _BadModel(error) from None
+    if shortfall := fp8_shortfall(bundle):
+        if not named_precision:
+            raise ModelError(shortfall)
+        log.warning("%s. Without --precision it would run in bf16", shortfall)
     plan = Limits.plan(bundle, free, runtime=runtime, drafter=draft_bundle, **limits)
     setup = Setup(
         choice._replace(precision=bundle.recipe.precision), bundle, plan, rebuild, draft_bundle
@@ -189,3 +228,14 @@ def _set_up(
     if gpu:
         warm_up(setup.runtime)
     return setup
+
+
+def _free_memory(gpu: Gpu, precision: str, kv_cache_dtype: str | None) -> int:
+    """Of a GPU that has what the kernels need."""
+    if "fp8" in (precision, kv_cache_dtype) and gpu.capability < FP8_CAPABILITY:
+        plain = gpu.best_plain_precision
+        remedy = f"--precision {plain}" if precision == "fp8" else "--kv-cache-dtype auto"
+        raise ModelError(f"{gpu.name} has no FP8, which needs Ada, Hopper or later: use {remedy}")
+    device = open_device(gpu)
+    device.kernels()
+    return device.free_memory()

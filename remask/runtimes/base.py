@@ -15,6 +15,12 @@ class RuntimeLimits(NamedTuple):
     sequences: int  # in a batch
     token_budget: int  # positions in a batch of several sequences, and rows of logits in any batch
     widest_pass: int  # positions in a batch of one sequence
+    fp8_cache: bool = False
+    batch_invariant: bool = False  # a position's logits must not depend on the rest of its batch
+
+
+class DeviceFault(RuntimeError):
+    """The device can't be used again by this process."""
 
 
 class PageStore(Protocol):
@@ -28,6 +34,7 @@ class PageStore(Protocol):
 
 class Runtime(PageStore, Protocol):
     name: str
+    kernels: str  # whose code runs its attention
     limits: RuntimeLimits
     is_asynchronous: bool  # `run` only queues the pass, so the host is free until `sample`
 
@@ -35,4 +42,4 @@ class Runtime(PageStore, Protocol):
         """Write the new keys and values to their slots, and return logits [rows, vocab]."""
 
     def sample(self, logits: Any, requests: Sequence[SamplingRequest]) -> list[SamplingResult]:
-        """Sample the last batch's logits, with one request for each of its sequences."""
+        """Sample the last batch's logits. `requests` are that batch's `samplings`."""

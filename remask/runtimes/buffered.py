@@ -1,9 +1,8 @@
-"""What the GPU runtimes share: the page pool, the upload of a batch, and CUDA graphs."""
+"""What the GPU runtimes share: the page pool, and a step as one upload, graph and download."""
 
 from abc import ABC, abstractmethod
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from math import prod
 
@@ -11,80 +10,131 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from remask.forward import ForwardBatch
-from remask.runtimes import buckets, device_sampling
-from remask.runtimes.base import RuntimeLimits
-from remask.runtimes.device import ALIGNMENT, Device, Launch
+from remask.forward import CAUSAL_GRID, ForwardBatch, prefill_pass
+from remask.runtimes import buckets, packed, step_inputs
+from remask.runtimes.attention_plan import AttentionPlan, AttentionPlanner
+from remask.runtimes.base import DeviceFault, RuntimeLimits
+from remask.runtimes.device import Device, Launch
+from remask.runtimes.kernels.arguments import FP8, StepInputs
 from remask.runtimes.network import DTYPES
-from remask.sampling import SamplingRequest, SamplingResult
+from remask.runtimes.step_inputs import StepShape
+from remask.sampling import Sampler, SamplingRequest, SamplingResult
+from remask_client import Request
 from remask_export import Bundle
 from remask_export.attention import PAGE_SIZE
 
-_MAX_BUCKETS = 256
-
-
-@dataclass
-class _Bucket:
-    buffer: Tensor  # all inputs on the device, at the addresses that the CUDA graph holds
-    launch: Launch
-    uses: int = 0
-
 
 class BufferedRuntime(ABC):
+    """A step is padded to a bucket once `capture_graphs` has run. Before, it has its own shape."""
+
     name: str
     is_asynchronous = True
-    captures = True  # whether it uses CUDA graphs
 
     def __init__(
-        self, bundle: Bundle, limits: RuntimeLimits, device: Device, taps: Sequence[int] = ()
+        self,
+        bundle: Bundle,
+        limits: RuntimeLimits,
+        device: Device,
+        taps: Sequence[int] = (),
+        logits_dtype: torch.dtype = torch.float32,
     ) -> None:
         a = self._architecture = bundle.architecture
         self.limits, self.device, self._taps = limits, device, taps
-        self._buckets: OrderedDict[object, _Bucket] = OrderedDict()
-        pages = limits.pages + 1  # the last one takes what padding positions write
-        shape = (2 * a.layers, pages, PAGE_SIZE, a.kv_heads, a.head_dim)
-        with device.active():
-            self._pages = self._allocate(shape, DTYPES[bundle.recipe.precision])
-            self._logits = self._allocate((limits.token_budget, a.vocab), torch.float32)
+        self._kernels, self._dtype = device.kernels(), DTYPES[bundle.recipe.precision]
+        self.kernels = self._kernels.name
+        # A draft head writes its context here, from the features, inside the target's step.
+        self.after_pass: Callable[[StepInputs, Tensor], None] = lambda inputs, features: None
+        self._planner = AttentionPlanner(
+            a.heads, a.kv_heads, 0 if limits.batch_invariant else device.programs
+        )
+        self._graphs: dict[StepShape, Launch] = {}
+        self._wait: Callable[[], np.ndarray]
+        most, rows = buckets.max_positions(limits), limits.token_budget
+        words = self._shape_of(buckets.Bucket(most, rows)).words
+        pool = (2 * a.layers, limits.pages, PAGE_SIZE, a.kv_heads, a.head_dim)
+        with device.active():  # none of these ever moves, since CUDA graphs hold their addresses
+            self._pages = self._allocate(pool, FP8 if limits.fp8_cache else self._dtype)
+            self._inputs = self._allocate(
+                [words + step_inputs.heap_words(limits, a.vocab)], torch.int32
+            )
+            self._logits = self._allocate((rows, a.vocab), logits_dtype)
+            self._table = self._allocate((rows, packed.COLUMNS), torch.float32)
             self._features = self._logits[:0]
-            if taps:  # it never moves, since CUDA graphs write to it
-                shape_of_taps = buckets.max_positions(limits), len(taps) * a.hidden
-                self._features = self._allocate(shape_of_taps, self._pages.dtype)
+            if taps:
+                self._features = self._allocate((most, len(taps) * a.hidden), self._dtype)
         self.features = self._features[:0]
         self._pool = self._pages.flatten(1, 2)  # the same memory, by slot
 
     @abstractmethod
-    def _forward(self, inputs: Mapping[str, Tensor], logits: Tensor) -> None:
-        """Queue a pass that fills `logits` and any taps. The inputs go by the graph's names."""
+    def _forward(self, inputs: StepInputs, logits: Tensor) -> None:
+        """Queue a pass that fills `logits` and any taps."""
+
+    @torch.inference_mode()
+    def capture_graphs(self) -> int:
+        """Compile and capture every bucket, the largest first so that the rest fit its memory."""
+        idle = prefill_pass(0, [0], CAUSAL_GRID, Sampler(Request(prompt=[0]), 0))
+        batch, graphs = ForwardBatch.of([idle], [[0]]), {}
+        with self._on_device():
+            for shape in map(self._shape_of, reversed(buckets.buckets_for(self.limits))):
+                self._upload(batch, self._planner.plan(batch), shape)
+                step = partial(self._step, step_inputs.views_of(self._inputs, shape))
+                step()
+                graphs[shape] = self.device.capture(step)
+        self._graphs = dict(reversed(graphs.items()))
+        return len(graphs)
 
     @torch.inference_mode()
     def run(self, batch: ForwardBatch) -> Tensor:
-        """Does not wait for the device. The logits are valid until the next call."""
-        inputs, is_bucketed = buckets.pad(batch, self.limits)
-        offsets, packed = _pack(inputs)
-        key = tuple(array.shape for array in inputs.values())
-        with self.device.active():
-            bucket = self._buckets.pop(key, None) or self._make_bucket(inputs, offsets, len(packed))
-            bucket.buffer.copy_(self.device.pin(packed), non_blocking=True)
-            bucket.launch()
-            if is_bucketed and self.captures:
-                self._keep(key, bucket)
-        if self._taps:
-            self.features = self._features[: len(batch.input_ids)]
-        return self._logits[: len(batch.logit_indices)]
+        """Queue the pass and its sampling. The logits are valid until the next call."""
+        buckets.check(batch, self.limits)
+        count, rows, plan = (
+            len(batch.input_ids),
+            len(batch.logit_indices),
+            self._planner.plan(batch),
+        )
+        fitting = (each for each in self._graphs if each.positions >= count and each.rows >= rows)
+        shape = next(fitting, None) or StepShape(
+            count, len(plan.work[0]), max(rows, 1), int(plan.splits.sum())
+        )
+        with self._on_device():
+            self._upload(batch, plan, shape)
+            if self._graphs:
+                self._graphs[shape]()
+            else:
+                self._step(step_inputs.views_of(self._inputs, shape))
+            self._wait = self.device.start_download(self._table[:rows])
+        self.features = self._features[:count]
+        return self._logits[:rows]
 
-    @torch.inference_mode()
     def sample(self, logits: Tensor, requests: Sequence[SamplingRequest]) -> list[SamplingResult]:
-        with self.device.active():
-            return device_sampling.sample(self.device, logits, requests)
+        """The step has sampled already. This is its one wait for the device."""
+        with self._on_device():
+            table = self._wait()
+        return packed.split_table(table, requests)
 
     def copy_page(self, source: int, target: int) -> None:
-        with self.device.active():
+        with self._on_device():
             self._pages[:, target] = self._pages[:, source]
 
     def clear_pages(self, pages: Sequence[int]) -> None:
-        with self.device.active():
-            self._pages.index_fill_(1, self.device.upload(np.array(pages, np.int64)), 0)
+        with self._on_device():
+            at = self.device.upload(np.array(pages, np.int64))
+            self._pages.view(torch.uint8).index_fill_(1, at, 0)
+
+    def _step(self, inputs: StepInputs) -> None:
+        logits = self._logits[: len(inputs.by_row.is_live)]
+        self._forward(inputs, logits)
+        self.after_pass(inputs, self._features[: len(inputs.by_position.slots)])
+        self._kernels.sampling(logits, inputs.by_row, inputs.heap, self._table[: len(logits)])
+
+    def _upload(self, batch: ForwardBatch, plan: AttentionPlan, shape: StepShape) -> None:
+        words = step_inputs.pack(batch, plan, shape, self._architecture.vocab)
+        self._inputs[: len(words)].copy_(self.device.pin(words), non_blocking=True)
+
+    def _shape_of(self, bucket: buckets.Bucket) -> StepShape:
+        positions, rows = bucket
+        work = self._planner.most_work(positions, self.limits.sequences)
+        return StepShape(positions, work, rows, self._planner.most_partials(positions))
 
     def _tap(self, layer: int, residual: Tensor) -> None:
         """Keep the residual stream after `layer`, if a draft head reads it."""
@@ -95,32 +145,13 @@ class BufferedRuntime(ABC):
     def _allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self.device.zeros(prod(shape) * dtype.itemsize).view(dtype).view(*shape)
 
-    def _make_bucket(
-        self, inputs: Mapping[str, np.ndarray], offsets: Sequence[int], size: int
-    ) -> _Bucket:
-        buffer, tensors = self.device.zeros(size), {}
-        for (name, array), offset in zip(inputs.items(), offsets, strict=True):
-            dtype = getattr(torch, array.dtype.name)
-            tensors[name] = buffer[offset : offset + array.nbytes].view(dtype).view(array.shape)
-        logits = self._logits[: len(inputs["logit_indices"])]
-        return _Bucket(buffer, partial(self._forward, tensors, logits))
-
-    def _keep(self, key: object, bucket: _Bucket) -> None:
-        """Capture a shape at its second use, and drop the least recently used one."""
-        bucket.uses += 1
-        if bucket.uses == 2:
-            bucket.launch = self.device.capture(bucket.launch)
-        self._buckets[key] = bucket
-        if len(self._buckets) > _MAX_BUCKETS:
-            self._buckets.popitem(last=False)
-
-
-def _pack(inputs: Mapping[str, np.ndarray]) -> tuple[list[int], np.ndarray]:
-    """Each input's aligned offset in one buffer, so that one copy uploads them all."""
-    offsets = [0]
-    for array in inputs.values():
-        offsets.append(offsets[-1] + array.nbytes + -array.nbytes % ALIGNMENT)
-    packed = np.zeros(offsets.pop(), np.uint8)
-    for array, offset in zip(inputs.values(), offsets, strict=True):
-        packed[offset : offset + array.nbytes] = array.ravel().view(np.uint8)
-    return offsets, packed
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        """After some errors, such as an illegal address, every later CUDA call fails as well."""
+        try:
+            with self.device.active():
+                yield
+        except Exception as error:
+            if self.device.is_usable():
+                raise
+            raise DeviceFault(str(error).partition("\n")[0]) from error

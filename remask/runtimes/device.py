@@ -2,15 +2,21 @@
 
 import gc
 import logging
+import os
+import shutil
+import sysconfig
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from remask.runtimes.gpus import FP8_CAPABILITY
 from remask.runtimes.host_memory import lazy_zeros
+from remask.runtimes.kernels import Kernels, reference_kernels, triton_kernels
 from remask.runtimes.machine import usable_memory
 from remask_export import ModelError
 
@@ -24,9 +30,20 @@ Launch = Callable[[], object]
 class Device:
     """A CPU: nothing is asynchronous, and nothing is captured."""
 
+    has_graphs = has_fp8_products = False
+    programs = 0  # of a kernel, that it runs at once
+
     def __init__(self) -> None:
         self.torch = torch.device("cpu")
         self.stream_handle = 0
+
+    def kernels(self) -> Kernels:
+        """Triton's interpreter can run the GPU's kernels here, far slower than their references."""
+        is_interpreted = os.environ.get("TRITON_INTERPRET", "0") not in ("", "0")
+        return _require_triton() if is_interpreted else reference_kernels()
+
+    def is_usable(self) -> bool:
+        return True
 
     def active(self) -> AbstractContextManager[Any]:
         """All work is queued inside this, from whichever thread."""
@@ -46,9 +63,9 @@ class Device:
     def upload(self, array: np.ndarray) -> Tensor:
         return self.pin(array).to(self.torch, non_blocking=True)
 
-    def download(self, tensor: Tensor) -> np.ndarray:
-        """Waits for all that is queued."""
-        return tensor.numpy()
+    def start_download(self, tensor: Tensor) -> Callable[[], np.ndarray]:
+        """Queue a copy to the host. The function that it returns waits for that copy."""
+        return tensor.clone().numpy
 
     def capture(self, launch: Launch) -> Launch:
         """A quicker way to do what `launch` does, which must have run once."""
@@ -56,6 +73,8 @@ class Device:
 
 
 class CudaDevice(Device):
+    has_graphs = True
+
     def __init__(self, index: int) -> None:
         if not torch.cuda.is_available():
             raise ModelError(f"PyTorch {torch.__version__} can't use the GPU: see `remask doctor`")
@@ -63,6 +82,23 @@ class CudaDevice(Device):
         self._stream = torch.cuda.Stream(self.torch)  # the default stream can't be captured
         self.stream_handle = self._stream.cuda_stream
         self._pool = torch.cuda.graph_pool_handle()  # graphs never overlap, so they share memory
+        gpu = torch.cuda.get_device_properties(self.torch)
+        self.has_fp8_products = (gpu.major, gpu.minor) >= FP8_CAPABILITY
+        self.programs = 2 * gpu.multi_processor_count
+
+    def kernels(self) -> Kernels:
+        """Triton builds a small C module to launch them."""
+        compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+        if not compiler or not Path(sysconfig.get_path("include"), "Python.h").exists():
+            raise ModelError("the GPU kernels need gcc and Python's headers: install both")
+        return _require_triton()
+
+    def is_usable(self) -> bool:
+        try:
+            self._stream.synchronize()
+        except RuntimeError:
+            return False
+        return True
 
     def active(self) -> AbstractContextManager[Any]:
         torch.cuda.set_device(self.torch)
@@ -82,10 +118,14 @@ class CudaDevice(Device):
         """A new copy each time, since a reused buffer would race with the upload before."""
         return torch.from_numpy(array).pin_memory()
 
-    def download(self, tensor: Tensor) -> np.ndarray:
-        pinned = tensor.to("cpu", non_blocking=True)
-        self._stream.synchronize()
-        return pinned.numpy()
+    def start_download(self, tensor: Tensor) -> Callable[[], np.ndarray]:
+        pinned, copied = tensor.to("cpu", non_blocking=True), self._stream.record_event()
+
+        def wait() -> np.ndarray:
+            copied.synchronize()
+            return pinned.numpy()
+
+        return wait
 
     def capture(self, launch: Launch) -> Launch:
         graph = torch.cuda.CUDAGraph()
@@ -96,6 +136,13 @@ class CudaDevice(Device):
             finally:
                 graph.capture_end()
         except RuntimeError as error:
-            log.warning("A pass can't be a CUDA graph, and will be slower: %s", error)
+            log.warning("A step can't be a CUDA graph, and will be slower: %s", error)
             return launch
         return graph.replay
+
+
+def _require_triton() -> Kernels:
+    try:
+        return triton_kernels()
+    except ImportError as error:
+        raise ModelError(f"can't import triton ({error}): install the `gpu` extra") from None

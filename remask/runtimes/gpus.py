@@ -4,6 +4,8 @@ import ctypes
 import sys
 from typing import NamedTuple
 
+FP8_CAPABILITY = (8, 9)  # Ada, the first with FP8 products
+
 _MAJOR, _MINOR = 75, 76  # the attributes that make up the compute capability
 
 

@@ -5,10 +5,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from remask.sampling import CANDIDATES, Candidates, Sampler, SamplingRequest, SamplingResult
+from remask.runtimes import noise
+from remask.sampling import (
+    CANDIDATE_RANGE,
+    CANDIDATES,
+    Candidates,
+    Sampler,
+    SamplingRequest,
+    SamplingResult,
+)
 from remask_client import Request
 
-_NEAR = 10.0  # a token that scores this far below the best is no candidate
 _STRETCH = 256  # tokens, whose best is found in one sweep
 # Noise from 32 bits is never below -3.2. So a token that is further than _REACH below the best
 # can win only with noise over 6, which takes bits below _LUCKY.
@@ -48,7 +55,7 @@ class HostSamplingResult:
     def candidates(self, row: int) -> Candidates:
         ids, scores = self._contenders(row)
         best, best_scores = _best(scores, CANDIDATES)
-        near = best_scores > best_scores[0] - _NEAR
+        near = best_scores > best_scores[0] - CANDIDATE_RANGE
         return Candidates((best if ids is None else ids[best])[near], best_scores[near])
 
     def _contenders(self, row: int) -> tuple[np.ndarray | None, np.ndarray]:
@@ -68,7 +75,7 @@ class HostSamplingResult:
         kept = truncate(logits / np.float32(request.temperature), request.top_k, request.top_p)
         bits = _bits(sampler, sampling.noise_keys[row], len(kept))
         ids = np.flatnonzero((kept > kept.max() - _REACH) | (bits < _LUCKY))
-        return ids, kept[ids] - np.log(-np.log1p((bits[ids] + 0.5) / -(2**32)))
+        return ids, kept[ids] + noise.gumbel(bits[ids])
 
 
 def sample(logits: np.ndarray, samplings: Sequence[SamplingRequest]) -> list[SamplingResult]:
@@ -82,9 +89,8 @@ def sample(logits: np.ndarray, samplings: Sequence[SamplingRequest]) -> list[Sam
 def _bits(sampler: Sampler, key: int, size: int) -> np.ndarray:
     """32 for each token. Kept for a while, since a draft and its verification share noise."""
     if key not in sampler.noise:
-        sampler.noise = {n: noise for n, noise in sampler.noise.items() if abs(n - key) < 8}
-        source = np.random.SFC64([*divmod(key, 1 << 32), sampler.seed])
-        sampler.noise[key] = source.random_raw((size + 1) // 2).view(np.uint32)[:size]
+        sampler.noise = {n: bits for n, bits in sampler.noise.items() if abs(n - key) < 8}
+        sampler.noise[key] = noise.bits(noise.key_words(sampler.seed, key), size)
     return sampler.noise[key]
 
 

@@ -8,7 +8,7 @@ from remask_export import PRECISIONS, Bundle
 _SAMPLED_ROWS = 8
 
 
-def weight_bytes(bundle: Bundle, runtime: str) -> int:
+def weight_bytes(bundle: Bundle, runtime: str, on_gpu: bool = True) -> int:
     a, precision = bundle.architecture, bundle.recipe.precision
     tensors = dict(bundle.tensors())
     if runtime == "native":
@@ -16,7 +16,7 @@ def weight_bytes(bundle: Bundle, runtime: str) -> int:
             del tensors["embedding.weight"]  # it maps the file, and reads only the rows in use
         return sum(array.nbytes // (1 + _packs_to_half(array)) for array in tensors.values())
     size = PRECISIONS[precision].dtype.bitwidth // 8
-    keeps_codes = runtime != "torch"  # PyTorch expands FP8 to bf16
+    keeps_codes = on_gpu or runtime != "torch"  # a CPU emulates FP8 in bf16
     held = sum(
         array.size * (1 if keeps_codes and array.itemsize == 1 else size)
         for array in tensors.values()

@@ -1,4 +1,4 @@
-"""The denoiser in PyTorch, for training, for serving, and as the reference for compiled engines."""
+"""The denoiser in plain PyTorch, over padded sequences and with gradients."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -12,12 +12,9 @@ from torch.nn import functional
 
 from remask_export import Architecture, Bundle, Checkpoint, ModelError
 from remask_export.graph import rope_weights
-from remask_export.linear import FP8_MAX
 
 # Takes a layer's index and its new keys and values; returns all that the layer attends to.
 Memory = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
-# Takes a layer's index and its QKV projection; returns the input of its output projection.
-Attention = Callable[[int, Tensor], Tensor]
 # Takes a layer's index and the residual stream after it.
 AfterLayer = Callable[[int, Tensor], None]
 AdapterWeights = Mapping[str, Tensor]
@@ -38,18 +35,16 @@ class Network:
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        """`arrays` go by the graph's names. FP8 is emulated: its rounding, but not its speed."""
+        """`arrays` go by the graph's names."""
         self.architecture, self.device, self.dtype = architecture, device, dtype
-        weights = load_weights(arrays, device, dtype)
-        for name in [name.removesuffix(".codes") for name in weights if name.endswith(".codes")]:
-            weights[name] = weights.pop(f"{name}.codes") * weights.pop(f"{name}.scales")[:, None]
-        self.weights = weights
+        self.weights = weights = load_weights(arrays, device, dtype)
         self.adapter = {
             name.removeprefix("adapter."): weight
             for name, weight in weights.items()
             if name.startswith("adapter.")
         }
-        self.observe: Callable[[str, Tensor], None] | None = None  # sees each matrix's input
+        # Sees each matrix's name, its input and its output.
+        self.observe: Callable[[str, Tensor, Tensor], None] | None = None
 
     @classmethod
     def from_checkpoint(
@@ -61,11 +56,8 @@ class Network:
 
     @classmethod
     def from_bundle(cls, bundle: Bundle, device: torch.device) -> Self:
-        if bundle.recipe.precision not in DTYPES:
-            raise ModelError(
-                f"{bundle.recipe.precision} runs only on a CPU, on native or onnxruntime"
-            )
-        return cls(bundle.architecture, bundle.weights(), device, DTYPES[bundle.recipe.precision])
+        """Of a bundle that is not quantised."""
+        return cls(bundle.architecture, bundle.weights(), device, dtype_of(bundle))
 
     def embed(self, ids: Tensor) -> Tensor:
         return functional.embedding(ids, self.weights["embedding.weight"])
@@ -84,28 +76,15 @@ class Network:
         gate: Tensor | None = None,  # [batch, new, 1]: where the adapter acts, if not everywhere
         after_layer: AfterLayer | None = None,
     ) -> Tensor:
-        """Padded sequences under a dense mask, for training. Sliding windows are not applied."""
+        """Padded sequences under a dense mask. Sliding windows are not applied."""
         heads, hidden = RotaryHeads(self.architecture, self.weights, positions), ~visible
-
-        def attention(layer: int, qkv: Tensor) -> Tensor:
-            q, k, v = heads(layer, qkv)
-            return attend(q, *memory(layer, k.transpose(1, 2), v.transpose(1, 2)), hidden)
-
-        return self.run_layers(x, attention, adapter, gate, after_layer)
-
-    def run_layers(
-        self,
-        x: Tensor,
-        attention: Attention,
-        adapter: AdapterWeights | None,
-        gate: Tensor | None,
-        after_layer: AfterLayer | None = None,
-    ) -> Tensor:
         project = partial(self._project, adapter=adapter or {}, gate=gate)
         for index in range(self.architecture.layers):
             layer = f"layers.{index}."
             qkv = project(self._norm(x, layer + "attention_norm"), layer + "qkv")
-            x = x + project(attention(index, qkv), layer + "out")
+            q, k, v = heads(index, qkv)
+            attended = attend(q, *memory(index, k.transpose(1, 2), v.transpose(1, 2)), hidden)
+            x = x + project(attended, layer + "out")
             opening, up = project(self._norm(x, layer + "mlp_norm"), layer + "gate_up").chunk(2, -1)
             x = x + project(functional.silu(opening) * up, layer + "down")
             if after_layer:
@@ -118,15 +97,9 @@ class Network:
     def _project(
         self, x: Tensor, name: str, adapter: AdapterWeights, gate: Tensor | None
     ) -> Tensor:
+        y = functional.linear(x, self.weights[name + ".weight"], self.weights.get(name + ".bias"))
         if self.observe:
-            self.observe(name + ".weight", x)
-        rounded = x
-        if (scale := self.weights.get(name + ".weight.input_scale")) is not None:
-            codes = (x.float() / scale).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
-            rounded = codes.to(x.dtype) * scale
-        y = functional.linear(
-            rounded, self.weights[name + ".weight"], self.weights.get(name + ".bias")
-        )
+            self.observe(name, x, y)
         if name + ".a" not in adapter:
             return y
         low = functional.linear(x, adapter[name + ".a"].to(x.dtype))
@@ -144,10 +117,6 @@ class RotaryHeads:
         self._rotate_q = self._rotate_k = rotation(weights, "rope.", positions)
         if "rope.q0" in weights:
             self._rotate_q = rotation(weights, "rope.q", positions)
-
-    @staticmethod
-    def needs(weight: str) -> bool:
-        return weight.startswith("rope.") or weight.endswith((".q_norm.weight", ".k_norm.weight"))
 
     def __call__(self, layer: int, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each result is [..., heads, head_dim]."""
@@ -192,17 +161,24 @@ def attend(
     return mixed.reshape(batch, heads, new, size).transpose(1, 2).flatten(2)
 
 
+def dtype_of(bundle: Bundle) -> torch.dtype:
+    """That of its activations."""
+    if bundle.recipe.precision not in DTYPES:
+        raise ModelError(f"{bundle.recipe.precision} runs only on a CPU, on native or onnxruntime")
+    return DTYPES[bundle.recipe.precision]
+
+
 def load_weights(
     arrays: Iterable[tuple[str, np.ndarray]], device: torch.device, dtype: torch.dtype
 ) -> dict[str, Tensor]:
-    return {name: _to_tensor(array).to(device).to(dtype) for name, array in arrays}
+    return {name: to_tensor(array).to(device).to(dtype) for name, array in arrays}
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return functional.rms_norm(x, weight.shape, weight, eps)
 
 
-def _to_tensor(array: np.ndarray) -> Tensor:
+def to_tensor(array: np.ndarray) -> Tensor:
     """By its bytes, since PyTorch doesn't know NumPy's bf16 and FP8."""
     raw = torch.from_numpy(array.reshape(-1).view(np.uint8))
     return raw.view(getattr(torch, array.dtype.name)).view(array.shape)

@@ -20,7 +20,7 @@ CPU_PROVIDER: tuple[str, dict[str, str]] = "CPUExecutionProvider", {}
 
 
 class OnnxCpuRuntime:
-    name = "onnxruntime"
+    name = kernels = "onnxruntime"
     is_asynchronous = False
     sample = staticmethod(host_sampling.sample)
 

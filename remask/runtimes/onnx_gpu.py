@@ -1,18 +1,21 @@
 """ONNX Runtime's CUDA provider, on the buffers and the stream that the other GPU runtimes use."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 import torch
 from torch import Tensor
 
 from remask.forward import ForwardBatch
+from remask.runtimes import buckets
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.buffered import BufferedRuntime
 from remask.runtimes.device import Device
+from remask.runtimes.kernels.arguments import StepInputs
 from remask.runtimes.onnx_cpu import open_session
-from remask.runtimes.tiling import add_spare_groups, split_batch
+from remask.runtimes.tiling import add_spare_groups, graph_inputs, split_batch, tile
 from remask_export import Bundle, ModelError
 from remask_export.attention import cache_names
 from remask_export.dflash.graphs import FEATURES, with_taps
@@ -30,8 +33,6 @@ _ONNX_TYPES = {
 class OnnxGpuRuntime(BufferedRuntime):
     name = "onnxruntime-gpu"
 
-    captures = False  # it computes shapes on the host, in the middle of a pass
-
     def __init__(
         self, bundle: Bundle, limits: RuntimeLimits, device: Device, taps: Sequence[int] = ()
     ) -> None:
@@ -39,23 +40,30 @@ class OnnxGpuRuntime(BufferedRuntime):
         self._options = ort.RunOptions()
         self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         super().__init__(bundle, limits, device, taps)
+        self.kernels = "onnxruntime"
 
-    @torch.inference_mode()
+    def capture_graphs(self) -> int:
+        """ONNX Runtime computes shapes on the host, in the middle of a pass."""
+        return 0
+
     def run(self, batch: ForwardBatch) -> Tensor:
-        with self.device.active():
-            logits = torch.empty_like(self._logits[: len(batch.logit_indices)])
-            features = []
-            for part, rows in split_batch(batch):
-                logits[rows] = super().run(part)
-                features.append(self.features.clone())
-            self.features = torch.cat(features)
-        return logits
+        buckets.check(batch, self.limits)
+        self._batch = batch
+        return super().run(batch)
 
-    def _forward(self, inputs: Mapping[str, Tensor], logits: Tensor) -> None:
-        tensors = {**inputs, "logits": logits}
-        tensors[FEATURES] = self._features[: len(inputs["input_ids"])]
-        add_spare_groups(tensors)
-        self._execute(self._session, tensors)
+    def _forward(self, inputs: StepInputs, logits: Tensor) -> None:
+        """The graph has an attention of its own, whose inputs are made from the batch."""
+        first = 0
+        for part, rows in split_batch(self._batch):
+            arrays = graph_inputs(part, tile(part))
+            # The graph takes no empty input, so there is always one more row.
+            arrays["logit_indices"] = np.append(part.logit_indices, 0)
+            add_spare_groups(arrays)
+            tensors = {n: self.device.upload(np.ascontiguousarray(x)) for n, x in arrays.items()}
+            tensors["logits"] = logits.new_empty(len(part.logit_indices) + 1, logits.shape[1])
+            tensors[FEATURES] = self._features[first : (first := first + len(part.input_ids))]
+            self._execute(self._session, tensors)
+            logits[rows] = tensors["logits"][:-1]
 
     def _execute(self, session: ort.InferenceSession, tensors: dict[str, Tensor]) -> None:
         """Bind `tensors` and the pool by name, and queue the graph."""

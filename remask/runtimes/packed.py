@@ -5,16 +5,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from remask.sampling import Candidates, SamplingRequest, SamplingResult
+from remask.sampling import CANDIDATE_RANGE, CANDIDATES, Candidates, SamplingRequest, SamplingResult
+
+TOPS = 20  # the most `top_logprobs`
+# A row has its token, that token's logprob, the entropy, and a number that is finite only if all
+# logits are. Then come the top tokens and their logprobs, and the candidates and their scores.
+COLUMNS = 4 + 2 * TOPS + 2 * CANDIDATES
 
 
 class PackedSamplingResult:
-    """The table's columns are token, logprob, entropy, mean logit, top logprobs and candidates."""
-
     def __init__(
-        self, table: np.ndarray, tokens: list[int], tops: int, wanted_tops: int, is_finite: bool
+        self, table: np.ndarray, tokens: list[int], wanted_tops: int, is_finite: bool
     ) -> None:
-        self._table, self._tops, self._wanted_tops = table, tops, wanted_tops
+        self._table, self._wanted_tops = table, wanted_tops
         self._tokens, self.is_finite = tokens, is_finite
 
     def token(self, row: int) -> int:
@@ -30,17 +33,17 @@ class PackedSamplingResult:
         return float(self._table[row, 2])
 
     def top_logprobs(self, row: int) -> list[tuple[int, float]]:
-        ids, logprobs = self._table[row, 4 : 4 + 2 * self._tops].reshape(2, -1).tolist()
-        return list(zip(map(int, ids), logprobs, strict=True))[: self._wanted_tops]
+        tops = self._table[row, 4 : 4 + 2 * TOPS].reshape(2, -1)
+        ids, logprobs = tops[:, : self._wanted_tops].tolist()
+        return list(zip(map(int, ids), logprobs, strict=True))
 
     def candidates(self, row: int) -> Candidates:
-        ids, scores = self._table[row, 4 + 2 * self._tops :].reshape(2, -1)
-        return Candidates(ids.astype(np.int64), scores)
+        ids, scores = self._table[row, 4 + 2 * TOPS :].reshape(2, -1)
+        near = scores > scores[0] - CANDIDATE_RANGE
+        return Candidates(ids[near].astype(np.int64), scores[near])
 
 
-def split_table(
-    table: np.ndarray, tops: int, samplings: Sequence[SamplingRequest]
-) -> list[SamplingResult]:
+def split_table(table: np.ndarray, samplings: Sequence[SamplingRequest]) -> list[SamplingResult]:
     results: list[SamplingResult] = []
     tokens, all_finite = table[:, 0].astype(np.int64).tolist(), math.isfinite(table[:, 3].sum())
     end = 0
@@ -48,5 +51,5 @@ def split_table(
         own = slice(end, end := end + len(sampling.noise_keys))
         is_finite = all_finite or math.isfinite(table[own, 3].sum())
         wanted = sampling.sampler.request.top_logprobs
-        results.append(PackedSamplingResult(table[own], tokens[own], tops, wanted, is_finite))
+        results.append(PackedSamplingResult(table[own], tokens[own], wanted, is_finite))
     return results

@@ -1,9 +1,9 @@
-"""TensorRT engines for the pieces between attentions, with PyTorch's paged attention in between.
+"""TensorRT engines for the pieces between attentions, with our attention kernels in between.
 
 TensorRT never sees the KV cache. Its calls fail without raising, so each result is checked.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.buckets import DECODE_WIDTH, max_positions
 from remask.runtimes.buffered import BufferedRuntime
 from remask.runtimes.device import Device
-from remask.runtimes.network import DTYPES, RotaryHeads, load_weights
+from remask.runtimes.kernels.arguments import StepInputs
+from remask.runtimes.network import DTYPES, load_weights
 from remask.runtimes.paged_attention import PagedAttention
 from remask_build import BuildError, Profiles
 from remask_build.messages import logger_for
@@ -47,18 +48,22 @@ class TensorRTRuntime(BufferedRuntime):
             self._runtime = trt.Runtime(self._logger)  # it must outlive the engines
             self._engines = list(map(self._runtime.deserialize_cuda_engine, read_pieces(path)))
             if any(engine is None for engine in self._engines):
-                raise BuildError(f"TensorRT can't load {path}: {'; '.join(self._logger.errors)}")
+                cause = "; ".join(self._logger.errors)
+                raise BuildError(
+                    f"TensorRT can't load {path} ({cause}): run `remask build --rebuild`"
+                )
             # Engines never run at the same time, so all contexts share this.
             scratch = max(engine.device_memory_size_v2 for engine in self._engines)
             self._scratch = device.zeros(max(scratch, 1))
-            own = ((name, x.copy()) for name, x in bundle.tensors() if RotaryHeads.needs(name))
-            self._weights = load_weights(own, device.torch, dtype)
+            own = ((name, x.copy()) for name, x in bundle.tensors() if PagedAttention.needs(name))
+            weights = load_weights(own, device.torch, dtype)
         super().__init__(bundle, limits, device, taps)
+        self._attention = PagedAttention(a, weights, self._pool, self._kernels)
         self._contexts: dict[tuple[int, int, int], Any] = {}
         most = max_positions(limits)
         with device.active():
-            # Contexts outlive buckets, so they are bound to buffers that never move.
-            self._inputs = {
+            # The engines take other types than the kernels, so these are copies.
+            self._engine_inputs = {
                 "input_ids": self._allocate((most,), torch.int64),
                 "is_mask": self._allocate((most,), torch.bool),
                 "gate": self._allocate((most,), torch.bool),
@@ -69,24 +74,31 @@ class TensorRTRuntime(BufferedRuntime):
             self._residuals = [self._allocate((most, a.hidden), dtype) for _ in range(2)]
 
     def __str__(self) -> str:
-        """The kernels that TensorRT chose for the second piece, which the middle ones repeat."""
-        inspector = self._engines[1].create_engine_inspector()
-        layers = inspector.get_engine_information(self._trt.LayerInformationFormat.ONELINE)
         return (
-            f"{len(self._engines)} engines. The layers of the second:\n{layers.strip()}\n"
-            f"Scratch memory: {len(self._scratch) >> 20} MiB"
+            f"{len(self._engines)} engines. The layers of the second:\n{self.layers()}\n"
+            f"Scratch memory: {len(self._scratch) >> 20} MiB, for {len(self._contexts)} contexts"
         )
 
-    def _forward(self, inputs: Mapping[str, Tensor], logits: Tensor) -> None:
-        a, positions = self._architecture, len(inputs["input_ids"])
-        attention = PagedAttention(a, self._weights, self._pool, inputs)
-        for name, buffer in self._inputs.items():
-            buffer[: len(inputs[name])].copy_(inputs[name])
-        for layer in range(a.layers):
+    def layers(self, in_detail: bool = False) -> str:
+        """The kernels that TensorRT chose for the second piece, which the middle ones repeat."""
+        formats, inspector = (
+            self._trt.LayerInformationFormat,
+            self._engines[1].create_engine_inspector(),
+        )
+        return str(
+            inspector.get_engine_information(formats.JSON if in_detail else formats.ONELINE)
+        ).strip()
+
+    def _forward(self, inputs: StepInputs, logits: Tensor) -> None:
+        layers, positions = self._architecture.layers, len(inputs.by_position.slots)
+        given = inputs.by_position._asdict() | inputs.by_row._asdict()
+        for name, buffer in self._engine_inputs.items():
+            buffer[: len(given[name])].copy_(given[name])
+        for layer in range(layers):
             self._execute(layer, positions)
             self._tap(layer - 1, self._buffer(f"residual.{layer}")[:positions])
-            self._attended[:positions].copy_(attention(layer, self._qkv[:positions]))
-        self._execute(a.layers, positions, len(logits))
+            self._attention(layer, self._qkv[:positions], inputs, self._attended[:positions])
+        self._execute(layers, positions, len(logits))
 
     def _execute(self, piece: int, positions: int, logit_rows: int = 0) -> None:
         """Each shape has a context of its own, since a CUDA graph freezes a context's state."""
@@ -120,7 +132,7 @@ class TensorRTRuntime(BufferedRuntime):
         if kind == "residual":  # a piece reads one and writes the other
             return self._residuals[int(layer) % 2]
         others = {"qkv": self._qkv, "attended": self._attended, "logits": self._logits}
-        return (self._inputs | others)[kind]
+        return (self._engine_inputs | others)[kind]
 
     def _check(self, succeeded: bool, what: str) -> None:
         if not succeeded:

@@ -85,15 +85,6 @@ def add_spare_groups(inputs: dict[str, Any]) -> None:
             inputs.setdefault(f"{name}.{index}", inputs[f"{name}.0"][:1, :1])
 
 
-def tile_uniformly(batch: ForwardBatch, tiles: int, width: int, pages: int) -> Tiling:
-    """One group of a given shape, with a tile for each sequence. Spare tiles repeat the last."""
-    owners = np.minimum(np.arange(tiles), len(batch.lengths) - 1)
-    columns = np.minimum(np.arange(pages), batch.block_tables.shape[1] - 1)
-    queries = _queries(batch, owners, batch.starts[owners], width)
-    group = TileGroup(queries, batch.block_tables[owners[:, None], columns])
-    return Tiling([group], _rows(batch, np.arange(len(batch.lengths)) * width))
-
-
 def tile(batch: ForwardBatch) -> Tiling:
     """Up to `TILE_GROUPS` groups, with little padding."""
     counts, pages = np.diff(batch.starts), -(-batch.lengths // PAGE_SIZE)

@@ -17,6 +17,7 @@ from remask.api import Engine
 from remask.engine import Mailbox
 from remask.logs import show_our_log
 from remask.serving import settings
+from remask.serving.instances import Instance
 from remask.serving.metrics import Metrics
 from remask.serving.tensors import read_inputs, send, send_error
 from remask_client import InternalError, Unavailable, Update, wire
@@ -52,6 +53,8 @@ class Generator:
         show_our_log()
         self._engine = self._load_engine(args)
         self._drain_file = os.environ.get(settings.DRAIN_FILE)
+        folder = os.environ.get(settings.INSTANCES_FOLDER)
+        self._instance = Instance(Path(folder), args["model_instance_name"]) if folder else None
         self._metrics = Metrics(self._engine.describe())
         self._calls: set[_Call] = set()
         self._has_mail = threading.Event()
@@ -77,6 +80,8 @@ class Generator:
                 self._intake.submit(self._take_in, values, call)
             else:
                 self._take_in(values, call)
+        if self._instance:
+            self._instance.wait_while_busier(lambda: len(self._calls))
 
     def finalize(self) -> None:
         self._intake.shutdown()
@@ -128,6 +133,10 @@ class Generator:
                     self._end(call, error)
             if polls or not self._calls:
                 self._metrics.show_stats(self._engine.stats())
+            if self._instance:
+                self._instance.show_load(len(self._calls))
+                if self._engine.fault and not self._calls:  # each has had its error
+                    self._instance.report_fault(self._engine.fault)
 
     def _deliver(self, call: _Call) -> bool:
         """Send what is waiting. True once the call has had its last response."""

@@ -21,6 +21,7 @@ import psutil
 from remask.serving import settings
 from remask.serving.addresses import Addresses
 from remask.serving.installation import ServerError, copy_models, find_triton, model_repository
+from remask.serving.instances import reported_fault
 
 _START_SECONDS = 600
 _EXIT_SECONDS = 3  # Triton would wait 30 for idle connections, and for ever for idle streams
@@ -37,6 +38,7 @@ class TritonServer:
     def __init__(self, addresses: Addresses, repository: Path | None = None) -> None:
         self.addresses, self._repository = addresses, repository or model_repository()
         self._scratch = Path(tempfile.mkdtemp(prefix="remask-"))
+        self._instances = self._scratch
         self._process: subprocess.Popen[str] | None = None
         self._backends: list[psutil.Process] = []
         self._log: deque[str] = deque(maxlen=20)
@@ -56,11 +58,13 @@ class TritonServer:
     ) -> None:
         """Returns once both models are ready. Each of `gpus` gets an engine of its own."""
         copy_models(self._repository, self._scratch / "models", gpus)
+        self._instances = Path(tempfile.mkdtemp(dir=self._scratch))
         environment = {
             **os.environ,
             **self._triton.environment,
             **settings.to_environment(engine_settings),
             settings.DRAIN_FILE: str(self._scratch / "drain"),
+            settings.INSTANCES_FOLDER: str(self._instances),
         }
         self._log.clear()
         self._process = subprocess.Popen(
@@ -86,10 +90,12 @@ class TritonServer:
         self._echoes = True
 
     def fault(self) -> str | None:
-        """Which process has ended, if any."""
+        """Which process has ended, or whose GPU has failed, if any."""
         if self._process and (status := self._process.poll()) is not None:
             return f"Triton ended with status {status}"
-        return None if all(map(_is_alive, self._backends)) else "a model's process ended"
+        if not all(map(_is_alive, self._backends)):
+            return "a model's process ended"
+        return reported_fault(self._instances)
 
     def refuse_new_requests(self) -> None:
         (self._scratch / "drain").touch()

@@ -8,6 +8,7 @@ from remask_export import ModelError
 
 # While the file of this name exists, new requests are refused.
 DRAIN_FILE = "REMASK_DRAIN_FILE"
+INSTANCES_FOLDER = "REMASK_INSTANCES_FOLDER"  # see instances.py
 IN_FLIGHT_METRIC = "remask_requests_in_flight"
 
 _SETTINGS: dict[str, Callable[[str], Any]] = {
@@ -20,6 +21,8 @@ _SETTINGS: dict[str, Callable[[str], Any]] = {
     "max_batch": int,
     "prefix_cache_mb": float,
     "kv_cache_mb": float,
+    "kv_cache_dtype": str,
+    "batch_invariant": lambda text: text.lower() not in ("0", "false"),
     "max_wait": float,
     "threads": int,
 }

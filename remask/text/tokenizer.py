@@ -83,7 +83,7 @@ class Tokenizer:
     def follows_grammars(self) -> bool:
         try:
             return bool(self.grammars)
-        except InvalidRequest:
+        except (InvalidRequest, ImportError):
             return False
 
     def warm_up(self) -> None:

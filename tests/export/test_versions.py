@@ -23,7 +23,7 @@ RELEASED = Path(__file__).parents[1] / "released" / "0.1"
 ANSWERS = json.loads((RELEASED / "answers.json").read_text())["sdar-fp32"]
 
 # What each version of the exporter writes. Add an entry for a new version, and never edit one.
-OUTPUT_DIGESTS = {2: "82887ef470d19a40", 3: "0415e2f55b013688"}
+OUTPUT_DIGESTS = {2: "82887ef470d19a40", 3: "0415e2f55b013688", 4: "db1003245d9891c3"}
 
 
 def contents(folder):

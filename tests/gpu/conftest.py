@@ -1,35 +1,65 @@
 """A pretend H100, on which all of our own GPU code runs but for `CudaDevice`."""
 
 import sys
+from collections import Counter
+from functools import partial
+from unittest import mock
 
 import pytest
 
 from remask.loading import calibration, devices
 from remask.runtimes import device
 from remask.runtimes.gpus import Gpu
+from remask.runtimes.kernels import Kernels
 from tests.gpu import fake_tensorrt
 
 H100 = Gpu(0, "Pretend H100", (9, 0), 80 * 10**9, "13.4")
 
 
 class PretendDevice(device.Device):
+    has_graphs = has_fp8_products = True
+    programs = 8
+
     def __init__(self, number):
         super().__init__()
-        self.stream_handle = 7
-        self.downloads = self.replays = 0
+        self.stream_handle, self.counts, self.on_wait = 7, Counter(), lambda: None
+        self._kernels, self._in_graph = super().kernels(), False
+
+    def kernels(self):
+        """They count what is launched outside a graph."""
+
+        def counted(kernel, *args):
+            if not self._in_graph:
+                self.counts["launches"] += 1
+            return kernel(*args)
+
+        name, *kernels = self._kernels
+        return Kernels(name, *(partial(counted, kernel) for kernel in kernels))
 
     def free_memory(self):
         return 3 * 10**9  # the default KV cache takes most of this, from the host's address space
 
-    def download(self, tensor):
-        self.downloads += 1
-        return super().download(tensor)
+    def pin(self, array):
+        self.counts["uploads"] += 1
+        return super().pin(array)
+
+    def start_download(self, tensor):
+        copy = super().start_download(tensor)
+
+        def wait():
+            self.counts["waits"] += 1
+            self.on_wait()
+            return copy()
+
+        return wait
 
     def capture(self, launch):
         def replay():
-            self.replays += 1
-            launch()
+            self.counts["replays"] += 1
+            with mock.patch.object(self, "_in_graph", True):
+                launch()
 
+        self.counts["captures"] += 1
         return replay
 
 

@@ -42,7 +42,7 @@ class IStreamWriter:
 
 BuilderFlag = enum.Enum("BuilderFlag", "TF32")
 ProfilingVerbosity = enum.Enum("ProfilingVerbosity", "DETAILED")
-LayerInformationFormat = enum.Enum("LayerInformationFormat", "ONELINE")
+LayerInformationFormat = enum.Enum("LayerInformationFormat", "ONELINE JSON")
 LayerType = enum.Enum("LayerType", "ATTENTION_INPUT")
 TensorIOMode = enum.Enum("TensorIOMode", "INPUT OUTPUT")
 ExecutionContextAllocationStrategy = enum.Enum("ExecutionContextAllocationStrategy", "USER_MANAGED")

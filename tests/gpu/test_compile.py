@@ -1,7 +1,6 @@
 """NVIDIA's real parser and compiler, through the functions of `remask_build`."""
 
 import shutil
-from functools import partial
 from itertools import product
 
 import onnx
@@ -9,9 +8,7 @@ import onnx_ir as ir
 import pytest
 
 from benchmarks.compile import compile_without_a_gpu
-from remask.loading import calibration
 from remask.loading.calibration import prepare_calibrated
-from remask.loading.exercise import exercise
 from remask_build import BuildError, Profiles
 from remask_build.pieces import read_pieces
 from remask_export import Bundle
@@ -49,9 +46,7 @@ def checkpoint_of(family, folder):
         *product(["dream", "nemotron", "causal"], ["fp16", "fp8"]),  # these have every operator
     ],
 )
-def test_the_pieces_of_every_family_compile(tmp_path, monkeypatch, family, precision):
-    # Calibration takes far longer than compiling, and its values change no operator.
-    monkeypatch.setattr(calibration, "exercise", partial(exercise, tasks=["Hi"]))
+def test_the_pieces_of_every_family_compile(tmp_path, ungated, family, precision):
     model, adapter = checkpoint_of(family, tmp_path)
     bundle = prepare_calibrated(model, precision, adapter=adapter)
     graph = onnx.load(bundle.path / GRAPH_FILE, load_external_data=False)
@@ -68,8 +63,7 @@ def test_the_pieces_of_every_family_compile(tmp_path, monkeypatch, family, preci
 @pytest.mark.parametrize(
     ("family", "precision"), [("causal", "bf16"), ("nemotron", "fp8"), ("llada", "fp16")]
 )
-def test_the_whole_graph_compiles_with_fused_attention(tmp_path, monkeypatch, family, precision):
-    monkeypatch.setattr(calibration, "exercise", partial(exercise, tasks=["Hi"]))
+def test_the_whole_graph_compiles_with_fused_attention(tmp_path, ungated, family, precision):
     model, adapter = checkpoint_of(family, tmp_path)
     bundle = prepare_calibrated(model, precision, adapter=adapter)
     report = compile_without_a_gpu(trt, bundle, PROFILES, tmp_path / "engine", whole=True)

@@ -1,6 +1,7 @@
 """Choosing, building, keeping and rejecting engines."""
 
 import sys
+from unittest.mock import Mock
 
 import pytest
 from google.protobuf import text_format
@@ -9,6 +10,7 @@ from tritonclient.grpc import model_config_pb2
 from remask import Engine
 from remask.cli import main
 from remask.engine.limits import MB, Limits, gpu_reserve
+from remask.loading import building
 from remask.loading.models import prepare_bundle
 from remask.loading.selection import choose
 from remask.runtimes.memory import weight_bytes
@@ -18,7 +20,9 @@ from remask_build import Profiles, compile_bundle
 from remask_export import ModelError
 from remask_export.files import home
 from tests.gpu import fake_tensorrt
-from tests.gpu.conftest import H100
+from tests.gpu.conftest import H100, PretendDevice
+
+pytestmark = pytest.mark.usefixtures("ungated")
 
 SMALL = {"max_context": 64, "max_batch": 2}
 
@@ -40,7 +44,7 @@ def test_each_gpu_gets_its_best_precision(gpus, tiny_model, capability, precisio
     [
         ({"fp8": "parse"}, ("tensorrt", "bf16"), "an injected parse error"),
         ({"fp8": "wrong"}, ("tensorrt", "bf16"), "the fp8 engine was rejected"),
-        ({"fp8": "build", "bf16": "wrong"}, ("torch", "bf16"), "an injected build error"),
+        ({"fp8": "build", "bf16": "wrong"}, ("torch", "fp8"), "an injected build error"),
     ],
 )
 def test_auto_falls_back_and_says_why(gpus, tiny_model, caplog, faults, expected, reason):
@@ -52,12 +56,34 @@ def test_auto_falls_back_and_says_why(gpus, tiny_model, caplog, faults, expected
 
 def test_auto_without_tensorrt_or_without_pytorch(gpus, tiny_model, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "tensorrt", None)
-    assert chosen(tiny_model) == ("torch", "bf16")
+    assert chosen(tiny_model) == ("torch", "fp8")
     monkeypatch.setitem(sys.modules, "torch", None)
     assert chosen(tiny_model) == ("native", "fp32")
     assert "install the `gpu` extra" in caplog.text
     with pytest.raises(ModelError, match="can't import torch"):
         chosen(tiny_model, device="cuda")
+
+
+def test_the_start_says_when_the_other_runtime_is_faster(gpus, tiny_model, monkeypatch, caplog):
+    monkeypatch.setattr(building, "time_pass", lambda runtime, _: len(runtime.name) / 1000)
+    for _ in ("built", "found"):
+        caplog.clear()
+        assert chosen(tiny_model, precision="fp32")[0] == "tensorrt"
+        assert "8.00 ms on TensorRT and 5.00 ms on torch, so `--runtime torch` is" in caplog.text
+
+
+def test_batch_invariance_takes_the_torch_runtime(gpus, tiny_model):
+    assert chosen(tiny_model, precision="fp32", batch_invariant=True)[0] == "torch"
+    with pytest.raises(ModelError, match="only the torch runtime can be batch-invariant"):
+        chosen(tiny_model, runtime="tensorrt", batch_invariant=True)
+
+
+def test_running_out_of_memory_names_the_remedy(gpus, tiny_model, monkeypatch):
+    monkeypatch.setattr(
+        PretendDevice, "zeros", Mock(side_effect=RuntimeError("CUDA out of memory"))
+    )
+    with pytest.raises(ModelError, match=r"ran out of memory\. Lower --kv-cache-mb"):
+        chosen(tiny_model, runtime="torch", precision="bf16")
 
 
 def test_a_bad_checkpoint_is_not_tried_on_every_runtime(gpus, tmp_path, caplog):
@@ -117,6 +143,8 @@ def test_a_rejected_engine_is_not_kept_nor_built_again_unasked(gpus, tiny_model,
         ({"runtime": "tensorrt"}, "tensorrt needs a GPU"),
         ({"runtime": "onnxruntime-gpu"}, "onnxruntime-gpu needs a GPU"),
         ({"precision": "fp8"}, "fp8 needs a GPU"),
+        ({"kv_cache_dtype": "fp8"}, "an fp8 KV cache needs the tensorrt or torch runtime"),
+        ({"kv_cache_dtype": "int3"}, "kv_cache_dtype must be auto or fp8"),
         ({"device": "gpu"}, "unknown device"),
         ({"runtime": "vllm"}, "unknown runtime"),
         ({"runtime": "torch", "precision": "int8"}, "int8 runs only on a CPU"),

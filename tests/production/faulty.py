@@ -1,5 +1,6 @@
 """`remask serve`, with a model that fails in the way that a prompt's first token names."""
 
+import os
 import shutil
 import sys
 import tempfile
@@ -9,9 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from remask.cli import main
+from remask.runtimes.base import DeviceFault
 from remask.serving import server
 
-OUT_OF_MEMORY, NAN, HANG, END_THREAD = 250, 251, 252, 253
+DEVICE_FAULT, OUT_OF_MEMORY, NAN, HANG, END_THREAD = range(249, 254)
+INSTANCES = "TEST_INSTANCES"  # a variable with their number
 COMMAND = [sys.executable, "-m", "tests.production.faulty"]
 MODEL_PY = """
 from remask.serving.generator import Generator
@@ -40,6 +43,8 @@ def inject():
             marks = np.where(batch.positions[firsts] == 0, batch.input_ids[firsts], -1)
             if OUT_OF_MEMORY in marks:
                 raise MemoryError
+            if DEVICE_FAULT in marks:
+                raise DeviceFault("an illegal memory access")
             if END_THREAD in marks:
                 raise SystemExit
             time.sleep(3600 * (HANG in marks))
@@ -54,5 +59,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         models = shutil.copytree(server.model_repository(), Path(scratch, "models"))
         (models / "generator" / "1" / "model.py").write_text(MODEL_PY)
+        config = models / "generator" / "config.pbtxt"
+        count = f"count: {os.environ.get(INSTANCES, 1)}"
+        config.write_text(config.read_text().replace("count: 1", count))
         server.model_repository = lambda: models
         sys.exit(main())

@@ -1,5 +1,6 @@
 """Faults inside a real Triton, under load."""
 
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -55,6 +56,7 @@ def test_a_failed_pass_fails_only_its_own_request(frail, mark):
         ("stub", "a model's process ended"),
         ("triton", "Triton ended with status -9"),
         (faulty.END_THREAD, "the loop has ended"),
+        (faulty.DEVICE_FAULT, "the GPU failed (an illegal memory access)"),
         (faulty.HANG, "no answer in 4 s"),
     ],
 )
@@ -114,6 +116,24 @@ def test_two_replicas_share_the_load_and_losing_one_fails_only_what_it_had_begun
             assert joined(kept) == expected
             assert all(is_back(gateway) for _ in range(10))
             other.process.send_signal(signal.SIGCONT)
+
+
+def test_each_request_goes_to_the_instance_with_the_fewest(tmp_path, tiny_bundle):
+    """Two CPU instances stand for two GPUs. Long and short requests arrive in turn."""
+    environment = os.environ | {faulty.INSTANCES: "2"}
+    arguments = tiny_bundle.path, "--threads=1", "--max-batch=3", "--max-wait=0.5"
+    with (
+        serving(tmp_path, *arguments, command=faulty.COMMAND, env=environment) as server,
+        Client(server.url("grpc")) as client,
+    ):
+        streams = []
+        for _ in range(5):
+            streams.append(client.stream([1], **LONG | {"max_tokens": 990}))
+            next(streams[-1])
+            assert client.generate([2], max_tokens=1).completion_tokens == 1
+        wait_until(lambda: scrape(server.url("metrics"))["remask_requests_running"] == 5, 3)
+        for stream in streams:
+            stream.close()
 
 
 def test_sigterm_completes_the_gateways_streams(tmp_path, tiny_bundle):

@@ -9,7 +9,8 @@ import torch
 
 from remask.forward import BlockGrid, block_layout, full_layout, text_layout, tree_layout
 from remask.loading.models import prepare_bundle
-from remask.runtimes import paged_attention, tiling
+from remask.runtimes import tiling
+from remask.runtimes.kernels import attention_reference
 from remask.runtimes.native.runtime import NativeRuntime
 from remask.runtimes.network import Network
 from remask.runtimes.onnx_cpu import OnnxCpuRuntime
@@ -27,8 +28,11 @@ A, B, C = (tiny.random_ids(LIMITS.slots, seed) for seed in range(3))
 WINDOW = 40
 
 
-@pytest.fixture(params=["native", "onnxruntime", "torch", "tensorrt", "onnxruntime-gpu"])
+@pytest.fixture(params=["native", "onnxruntime", "torch", "kernels", "tensorrt", "onnxruntime-gpu"])
 def open_runtime(request, tmp_path):
+    if request.param == "kernels":
+        request.getfixturevalue("interpreted")
+
     def open_(bundle, limits=LIMITS):
         if request.param == "tensorrt":
             path = tmp_path / "engines"
@@ -36,7 +40,7 @@ def open_runtime(request, tmp_path):
             return TensorRTRuntime(fake_tensorrt, path, bundle, limits, PretendDevice(0))
         if on_cpu := {"native": NativeRuntime, "onnxruntime": OnnxCpuRuntime}.get(request.param):
             return on_cpu(bundle, limits, 1)
-        on_device = {"torch": TorchRuntime, "onnxruntime-gpu": OnnxGpuRuntime}[request.param]
+        on_device = OnnxGpuRuntime if request.param == "onnxruntime-gpu" else TorchRuntime
         return on_device(bundle, limits, PretendDevice(0))
 
     return open_
@@ -233,8 +237,7 @@ def test_unused_pages_take_no_memory_on_a_cpu(open_runtime, tiny_bundle, tiny_or
 @pytest.mark.parametrize("open_runtime", ["torch", "onnxruntime", "onnxruntime-gpu"], indirect=True)
 def test_attention_in_chunks_gives_the_same_logits(runtime, tiny_oracle, monkeypatch):
     monkeypatch.setattr(tiling, "_MAX_GATHERED_SLOTS", 64)  # two sequences
-    monkeypatch.setattr(paged_attention, "_MAX_KEYS", 512)  # two tiles
-    monkeypatch.setattr(paged_attention, "_MAX_SCORES", 2000)  # seven queries
+    monkeypatch.setattr(attention_reference, "_MAX_SCORES", 210)  # seven queries
     expected = [tiny.oracle_logits(tiny_oracle, ids) for ids in (A, B, C)]
     for span in (slice(0, 30), slice(30, 32)):
         logits = run(runtime, *(text_pass(span.start, ids[span]) for ids in (A, B, C)))

@@ -75,7 +75,7 @@ class _HeadWriter(WeightsWriter):
     """Copies the target's embedding and LM head as they are stored, and writes no weight twice."""
 
     def __init__(self, file: BinaryIO, head: Checkpoint, precision: str, target: Bundle) -> None:
-        super().__init__(file, head, {}, precision, {})
+        super().__init__(file, head, {}, precision)
         self._borrowed = {
             n: x for n, x in target.tensors() if n.startswith(("embedding.", "head."))
         }

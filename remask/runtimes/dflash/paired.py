@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from remask.forward import ForwardBatch
 from remask.runtimes.base import Runtime
@@ -24,13 +24,22 @@ class HeadRuntime(Runtime, Protocol):
         """Write each layer's keys and values for the positions that the target has just run."""
 
 
+@runtime_checkable
+class InStepHead(Protocol):
+    def join_steps_of(self, target: Any) -> None:
+        """From now on the target's own steps write the context, inside their CUDA graphs."""
+
+
 class PairedRuntime:
     """Whatever happens to a page happens in both pools, so they share one set of block tables."""
 
     def __init__(self, target: TappedRuntime, head: HeadRuntime) -> None:
         self.target, self.head, self._logged = target, head, -float("inf")
         self.name, self.limits = target.name, target.limits
-        self.is_asynchronous = target.is_asynchronous
+        self.is_asynchronous, self.kernels = target.is_asynchronous, target.kernels
+        self._is_in_step = isinstance(head, InStepHead)
+        if isinstance(head, InStepHead):
+            head.join_steps_of(target)
 
     def __str__(self) -> str:
         return str(self.target)
@@ -38,7 +47,8 @@ class PairedRuntime:
     def run(self, batch: ForwardBatch) -> Any:
         logits = self.target.run(batch)
         try:
-            self.head.write_context(batch, self.target.features)
+            if not self._is_in_step:
+                self.head.write_context(batch, self.target.features)
         except Exception:
             self._log_failure()
         return logits

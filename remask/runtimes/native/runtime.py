@@ -26,7 +26,7 @@ _BATCH_ARRAYS = (
 
 
 class NativeRuntime:
-    name = "native"
+    name = kernels = "native"
     is_asynchronous = False
     sample = staticmethod(host_sampling.sample)
 

@@ -1,0 +1,77 @@
+"""Batches with every kind of attention and of sampling, for the kernels' checks."""
+
+from random import Random
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from remask import forward
+from remask.forward import ForwardBatch, ForwardPass
+from remask.runtimes import step_inputs
+from remask.runtimes.attention_plan import AttentionPlanner
+from remask.runtimes.device import Device
+from remask.runtimes.kernels.arguments import StepInputs
+from remask.sampling import Sampler
+from remask_client import Request
+from remask_export.attention import PAGE_SIZE
+
+
+class Source(Protocol):
+    device: Device
+    chance: Random
+
+
+def attention_batch(chance: Random, pages: int) -> ForwardBatch:
+    """Text, blocks, a tree and masks, after contexts in scattered pages."""
+    free, passes, tables = chance.sample(range(pages), pages), [], []
+    nothing = Sampler(Request(prompt=[0]), 0).at_offsets([], [], [])
+    for kind in chance.sample(range(4), chance.randint(2, 4)):
+        context, count = chance.choice([0, 31, 64, chance.randrange(400)]), chance.randint(1, 64)
+        layout = (
+            forward.text_layout(context, chance.choice([1, count])),
+            forward.text_layout(context, count, forward.BlockGrid(8, 3)),
+            forward.tree_layout([chance.randint(-1, node - 1) for node in range(count)]),
+            forward.draft_layout(4, (3, 0, 2), (0, 4, 1)),
+        )[kind]
+        passes.append(ForwardPass(context, [0] * layout.shape[1], layout, [], nothing))
+        tables.append([free.pop() for _ in range(0, passes[-1].end, PAGE_SIZE)])
+    return ForwardBatch.of(passes, tables)
+
+
+def sampling_batch(chance: Random, vocab: int) -> tuple[ForwardBatch, list[int]]:
+    """Also the tokens that its penalties and masks are about, which should get high logits."""
+    likely, passes = chance.sample(range(vocab), 6), []
+    for _ in range(6):
+        request = Request(
+            prompt=[0],
+            seed=chance.getrandbits(64),
+            temperature=chance.choice([0, 0.3, 1, 2]),
+            top_k=chance.choice([0, 0, 1, 7, 10**6]),
+            top_p=chance.choice([1, 1, 0.3, 0.95]),
+            top_logprobs=chance.choice([0, 0, 3]),
+            repetition_penalty=chance.choice([1, 1.5]),
+            presence_penalty=chance.choice([0, 1]),
+            frequency_penalty=chance.choice([0, -0.3, 0.7]),
+        )
+        prompt, rows = chance.choices(range(vocab), k=chance.choice([1, 600])), chance.randint(0, 5)
+        sampler = Sampler(request, len(prompt), chance.choice([None, likely[0]]))
+        tokens, draft = prompt + chance.choices(likely, k=4), chance.choices(likely, k=3)
+        bitmasks = [chance.choice([None, chance.randbytes(-(-vocab // 32) * 4)]) for _ in range(2)]
+        sampling = sampler.at_offsets(tokens, draft, range(rows), rows, bitmasks[:rows])
+        if rows > 2 and sampler.has_penalties:
+            sampling = sampling._replace(branch_histories={2: [*tokens, likely[1], likely[1]]})
+        passes.append(ForwardPass(0, [0] * 5, forward.block_layout(5), range(rows), sampling))
+    return ForwardBatch.of(passes, [[0]] * len(passes)), likely
+
+
+def step_inputs_of(
+    batch: ForwardBatch, source: Source, heads: int, kv_heads: int, vocab: int = 1
+) -> StepInputs:
+    """With some padding, and with contexts that may be split."""
+    planner = AttentionPlanner(heads, kv_heads, source.chance.choice([0, 24, 264]))
+    count = len(batch.input_ids) + source.chance.randrange(9)
+    work, rows = planner.most_work(count, len(batch.lengths)), len(batch.logit_indices) + 2
+    shape = step_inputs.StepShape(count, work, rows, planner.most_partials(count))
+    words = step_inputs.pack(batch, planner.plan(batch), shape, vocab)
+    return step_inputs.views_of(torch.from_numpy(np.copy(words)).to(source.device.torch), shape)

@@ -1,0 +1,159 @@
+"""Counts a step's launches and bytes on each GPU runtime, against weights plus live KV cache.
+
+It needs `TRITON_INTERPRET=1`, and no GPU. One layer of random weights runs, and counts for all.
+Every load and store of our kernels is counted as it happens, also those that the L2 cache would
+serve. A PyTorch operator moves its operands and its result once. A TensorRT engine moves its
+weights, inputs and outputs, and each product's operand and result: that assumes it fuses the rest.
+"""
+
+import argparse
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.runtime.interpreter import interpreter_builder
+
+from benchmarks.accept.passes import decoding_batch
+from benchmarks.gpu import least_bytes
+from benchmarks.random_checkpoint import SHAPES, write_random_bundle
+from remask.engine.kv_cache import pages_for
+from remask.forward import ForwardBatch
+from remask.runtimes.base import RuntimeLimits
+from remask.runtimes.device import Device
+from remask.runtimes.kernels import common
+from remask.runtimes.pytorch import TorchRuntime
+from remask_build.pieces import cut
+from remask_export import Bundle
+from remask_export.attention import PAGE_SIZE
+from remask_export.builder import weights_of
+
+# What the engines replace of the `torch` runtime's step.
+_IN_ENGINES = {"norm", "quantise", "swiglu", "mm", "_scaled_mm", "index_select"}
+_ENGINE_INPUTS = 4  # each is copied to the engines' types
+
+
+class LikeAnH100(Device):
+    has_fp8_products, programs = True, 2 * 132
+
+
+class Ledger(TorchDispatchMode):
+    """Launches and bytes, by kernel or operator."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.launches, self.bytes = Counter[str](), Counter[str]()
+        self._times, self._kernel = 1, ""
+
+    @contextmanager
+    def watching(self, runtime: TorchRuntime, layers: int) -> Iterator[None]:
+        layer, launch = runtime._layer, common.launch
+        load, store = (
+            interpreter_builder.create_masked_load,
+            interpreter_builder.create_masked_store,
+        )
+
+        def on_layer(*args: Any) -> Any:
+            with mock.patch.object(self, "_times", layers):
+                return layer(*args)
+
+        def on_launch(kernel: Any, *args: Any, **constants: Any) -> None:
+            self.launches[kernel.__name__] += self._times
+            with mock.patch.object(self, "_kernel", kernel.__name__):
+                launch(kernel, *args, **constants)
+
+        def on_load(pointers: Any, mask: Any, *rest: Any) -> Any:
+            self._count(pointers, mask)
+            return load(pointers, mask, *rest)
+
+        def on_store(pointers: Any, values: Any, mask: Any, *rest: Any) -> Any:
+            self._count(pointers, mask)
+            return store(pointers, values, mask, *rest)
+
+        with ExitStack() as stack:
+            for owner, name, hook in (
+                (runtime, "_layer", on_layer),
+                (common, "launch", on_launch),
+                (interpreter_builder, "create_masked_load", on_load),
+                (interpreter_builder, "create_masked_store", on_store),
+            ):
+                stack.enter_context(mock.patch.object(owner, name, hook))
+            with self:
+                yield
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
+        if not (self._kernel or func.is_view or "empty" in name):
+            operands = [result, result] if name == "index_select" else [args, result]
+            tensors = filter(torch.is_tensor, tree_leaves(operands))
+            self.launches[name] += self._times
+            self.bytes[name] += self._times * sum(x.nbytes for x in tensors)
+        return result
+
+    def _count(self, pointers: Any, mask: Any) -> None:
+        size = pointers.get_element_ty().primitive_bitwidth // 8
+        self.bytes[self._kernel] += self._times * size * int(mask.data.sum())
+
+
+def count_torch(bundle: Bundle, batch: ForwardBatch, layers: int) -> Ledger:
+    pages, count = pages_for(int(batch.lengths.max())), len(batch.input_ids)
+    streams = len(batch.lengths)
+    limits = RuntimeLimits(streams * pages, pages * PAGE_SIZE, streams, count, count)
+    runtime, ledger = TorchRuntime(bundle, limits, LikeAnH100()), Ledger()
+    with ledger.watching(runtime, layers):
+        runtime.run(batch)
+    return ledger
+
+
+def count_tensorrt(bundle: Bundle, positions: int, layers: int, ledger: Ledger) -> tuple[int, int]:
+    """The two pieces of one layer together hold what a middle piece holds, and both ends."""
+    a, weights = bundle.architecture, dict[str, int]()
+    for piece in cut(bundle.graph(), 1):
+        weights |= {name: x.nbytes for name, x in weights_of(piece).items()}
+    if not a.tied:
+        del weights["embedding.weight"]
+    moved = sum(size * (layers if n.startswith("layers.") else 1) for n, size in weights.items())
+    a_layer = 2 * sum(map(sum, a.projections.values())) + 4 * a.hidden  # written, and read again
+    moved += positions * (2 * layers * a_layer + 2 * a.hidden + 2 * 4 * a.vocab)
+    ours = ledger.launches.keys() - _IN_ENGINES
+    launches = layers + 1 + _ENGINE_INPUTS + sum(ledger.launches[name] for name in ours)
+    return launches, moved + sum(ledger.bytes[name] for name in ours)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="nemotron-8b")
+    parser.add_argument("--precision", choices=("fp8", "bf16"), default="fp8")
+    parser.add_argument(
+        "--steps", nargs="+", default=["1x1", "1x32", "64x1"], metavar="STREAMSxPOSITIONS"
+    )
+    parser.add_argument("--context", type=int, default=1024, help="cached tokens of each stream")
+    arguments = parser.parse_args()
+    if not common.INTERPRETED:
+        parser.error("set TRITON_INTERPRET=1")
+    layers = SHAPES[arguments.shape]["num_hidden_layers"]
+    print("| Runtime | Streams | Positions | Launches | GB moved | Weights and KV | Ratio |")
+    print("|---" * 7 + "|")
+    with tempfile.TemporaryDirectory() as scratch:
+        bundle = write_random_bundle(Path(scratch), arguments.shape, arguments.precision, layers=1)
+        head = 2 * bundle.architecture.vocab * bundle.architecture.hidden
+        for streams, positions in (map(int, step.split("x")) for step in arguments.steps):
+            batch = decoding_batch(streams, positions, arguments.context)
+            least = head + layers * (least_bytes(bundle, int(batch.lengths.sum())) - head)
+            ledger = count_torch(bundle, batch, layers)
+            for runtime, (launches, moved) in {
+                "torch": (ledger.launches.total(), ledger.bytes.total()),
+                "tensorrt": count_tensorrt(bundle, streams * positions, layers, ledger),
+            }.items():
+                cells = f"{launches} | {moved / 1e9:.2f} | {least / 1e9:.2f} | {moved / least:.3f}"
+                print(f"| {runtime} | {streams} | {positions} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

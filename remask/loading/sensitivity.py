@@ -1,0 +1,72 @@
+"""How much rounding each matrix to FP8 changes the model's predictions, from one backward pass.
+
+For tokens drawn from the model itself, the square of a small change in their loss estimates the KL
+divergence that the change causes. A matrix's change is its rounding error times the gradient.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+from remask.runtimes.kernels import reference_kernels
+from remask.runtimes.matrices import Matrix, Products
+from remask.runtimes.network import Network
+from remask.runtimes.pytorch import TorchRuntime
+from remask_export import Bundle
+
+_LONGEST_TEXT = 128  # tokens, from its end
+_MASK_EVERY = 3  # where attention is not causal, only a mask's prediction says anything
+
+
+def measure_sensitivity(
+    bundle: Bundle,
+    runtime: TorchRuntime,
+    quantised: Mapping[str, Matrix],
+    texts: Sequence[list[int]],
+) -> dict[str, float]:
+    """`runtime` holds the model in bf16."""
+    kernels, device, harm = reference_kernels(), runtime.device, dict[str, Tensor]()
+    products = Products(kernels, torch.bfloat16, batch_invariant=False)
+
+    def observe(name: str, x: Tensor, y: Tensor) -> None:
+        matrix = replace(quantised[name], adapter=None)
+        with torch.no_grad():
+            rounded = products.project(matrix, kernels.quantise(x.flatten(0, 1), matrix.form), None)
+            error = rounded.view_as(y) - y
+
+        def weigh(gradient: Tensor) -> None:
+            harm[name] = (gradient.float() * error).sum(-1).square().sum()
+
+        y.register_hook(weigh)
+
+    with device.active(), torch.enable_grad():
+        network = Network(bundle.architecture, (), device.torch, torch.bfloat16)
+        network.weights, network.observe = runtime.weights, observe
+        ids, visible, is_scored = (each.to(device.torch) for each in _examples(bundle, texts))
+        positions = torch.arange(ids.shape[1], device=device.torch).expand_as(ids)
+        x = network.embed(ids).requires_grad_()
+        logits = network.logits(
+            network.run(x, positions, visible, lambda _, k, v: (k, v))[is_scored]
+        )
+        chance = torch.Generator(device.torch).manual_seed(0)
+        drawn = logits.detach().softmax(-1).multinomial(1, generator=chance)[:, 0]
+        functional.cross_entropy(logits, drawn, reduction="sum").backward()
+        return {name: float(value) for name, value in harm.items()}
+
+
+def _examples(bundle: Bundle, texts: Sequence[list[int]]) -> tuple[Tensor, Tensor, Tensor]:
+    """Padded ids, which of them each one sees, and which are scored."""
+    ends = [torch.tensor(text[-_LONGEST_TEXT:]) for text in texts]
+    ids, decoding = pad_sequence(ends, batch_first=True, padding_value=-1), bundle.decoding
+    is_real, places = ids >= 0, torch.arange(ids.shape[1])
+    is_scored, blocks = is_real, places
+    if decoding.mask_id is not None and decoding.strategies[0] != "self_speculation":
+        is_mask = places % _MASK_EVERY == _MASK_EVERY - 1
+        ids = ids.where(~is_mask, decoding.mask_id)
+        is_scored = is_real & is_mask.roll(-decoding.shifted)
+        blocks = places // (len(places) if decoding.attention == "full" else decoding.block_size)
+    return ids.clamp(min=0), (blocks <= blocks[:, None]) & is_real[:, None], is_scored

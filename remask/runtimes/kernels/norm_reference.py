@@ -1,0 +1,14 @@
+from torch import Tensor
+from torch.nn import functional
+
+from remask.runtimes.kernels import quantise_reference
+from remask.runtimes.kernels.arguments import Activations, Form
+
+
+def run(
+    residual: Tensor, addend: Tensor | None, gains: Tensor, eps: float, form: Form
+) -> Activations:
+    if addend is not None:
+        residual += addend
+    normed = functional.rms_norm(residual.float(), gains.shape, gains.float(), eps)
+    return quantise_reference.run(normed.to(residual.dtype), form)

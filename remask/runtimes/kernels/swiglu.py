@@ -1,0 +1,38 @@
+"""SiLU of the first half of each row, times its second half."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from remask.runtimes.kernels import common
+from remask.runtimes.kernels.arguments import Activations, Form
+from remask.runtimes.kernels.common import narrow, store_activations
+
+
+def run(gate_up: Tensor, form: Form) -> Activations:
+    count, width = len(gate_up), gate_up.shape[1] // 2
+    out = Activations.empty(gate_up, width, form)
+    grid, blocks = common.row_blocks(count, width)
+    common.launch(swiglu, grid, gate_up, *out, count, WIDTH=width, **blocks)
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def swiglu(
+    gate_up: tl.tensor,
+    values: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    columns = tl.arange(0, BLOCK)[None, :]
+    gates = gate_up + rows[:, None].to(tl.int64) * (2 * WIDTH) + columns
+    inside = (rows[:, None] < count) & (columns < WIDTH)
+    gate = tl.load(gates, inside, 0.0).to(tl.float32)
+    up = tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
+    inner = narrow(gate / (1 + tl.exp(-gate)) * up, gate_up.dtype.element_ty)
+    store_activations(inner, values, codes, scales, rows, count, WIDTH)

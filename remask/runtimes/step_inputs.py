@@ -1,0 +1,132 @@
+"""Packs all that a step reads into one buffer, so that one copy uploads it.
+
+Three tables come first, each with a row for each field of its tuple in `kernels/arguments.py`, and
+a bucket's size fixes their addresses. The heap follows, and only its used part is uploaded.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from remask.forward import ForwardBatch
+from remask.runtimes import noise
+from remask.runtimes.attention_plan import AttentionPlan
+from remask.runtimes.base import RuntimeLimits
+from remask.runtimes.kernels.arguments import AttentionWork, PositionInputs, RowInputs, StepInputs
+from remask.sampling import SamplingRequest
+from remask_export.attention import PAGE_SIZE
+
+_FIELDS = [len(kind._fields) for kind in (PositionInputs, AttentionWork, RowInputs)]
+_FLOAT_FIELDS = RowInputs._fields.index("is_live")
+_ALIGNMENT = 4  # words: Triton compiles a kernel again for an address that is not aligned
+
+
+class StepShape(NamedTuple):
+    positions: int
+    work: int
+    rows: int
+    partial_rows: int
+
+    @property
+    def table_shapes(self) -> list[tuple[int, int]]:
+        return [(n, size + -size % _ALIGNMENT) for n, size in zip(_FIELDS, self, strict=False)]
+
+    @property
+    def words(self) -> int:
+        return sum(fields * size for fields, size in self.table_shapes)
+
+
+def heap_words(limits: RuntimeLimits, vocab: int) -> int:
+    """The most that any batch needs."""
+    a_sequence = limits.slots // PAGE_SIZE + 2 * min(limits.slots, vocab)
+    a_row = -(-vocab // 32) + 2 * min(limits.token_budget, vocab)
+    return limits.sequences * a_sequence + limits.token_budget * a_row
+
+
+def views_of(buffer: Tensor, shape: StepShape) -> StepInputs:
+    tables = []
+    for (fields, padded), size in zip(shape.table_shapes, shape, strict=False):
+        table, buffer = buffer[: fields * padded], buffer[fields * padded :]
+        tables.append(table.view(fields, padded)[:, :size])
+    positions, work, rows = tables
+    by_row = RowInputs(*rows[:_FLOAT_FIELDS].view(torch.float32), *rows[_FLOAT_FIELDS:])
+    return StepInputs(
+        PositionInputs(*positions), AttentionWork(*work), by_row, buffer, shape.partial_rows
+    )
+
+
+def pack(batch: ForwardBatch, plan: AttentionPlan, shape: StepShape, vocab: int) -> np.ndarray:
+    positions, work, rows = (np.zeros(each, np.int32) for each in shape.table_shapes)
+    heap, pages = _Heap(), -(-batch.lengths // PAGE_SIZE)
+    heap.add(batch.block_tables[np.arange(batch.block_tables.shape[1]) < pages[:, None]])
+    positions[PositionInputs._fields.index("slots")] = -1
+    positions[:, : len(batch.input_ids)] = (
+        *(batch.input_ids, batch.is_mask, batch.gate, batch.positions, batch.slots),
+        *(batch.visible_until, batch.visible_bits.astype(np.int32), batch.visible_bits >> 32),
+        *(batch.lengths[batch.sequence], (pages.cumsum() - pages)[batch.sequence]),
+        *(plan.splits.cumsum() - plan.splits, plan.splits),
+    )
+    work[:, : len(plan.work[0])] = plan.work
+    _pack_rows(batch, rows[:, : len(batch.logit_indices)], heap, vocab)
+    return np.concatenate([positions.ravel(), work.ravel(), rows.ravel(), *heap.parts])
+
+
+class _Heap:
+    def __init__(self) -> None:
+        self.parts: list[np.ndarray] = []
+        self._size = 0
+
+    def add(self, words: np.ndarray) -> int:
+        """Returns where they start."""
+        self.parts.append(words.astype(np.int32, copy=False).ravel())
+        self._size += words.size
+        return self._size - words.size
+
+
+def _pack_rows(batch: ForwardBatch, table: np.ndarray, heap: _Heap, vocab: int) -> None:
+    floats, integers, counts = [], [], []
+    for sampling in batch.samplings:
+        sampler, r = sampling.sampler, sampling.sampler.request
+        penalties = r.repetition_penalty, r.presence_penalty, r.frequency_penalty
+        floats.append((0 if sampler.is_greedy else r.temperature, r.top_p, *penalties))
+        mask_id = -1 if sampler.mask_id is None else sampler.mask_id
+        integers.append((1, 0, r.top_k if 0 < r.top_k < vocab else 0, r.top_logprobs, mask_id, -1))
+        counts.append(len(sampling.noise_keys))
+    options = np.hstack([np.array(floats, np.float32).view(np.int32), integers])
+    table[: options.shape[1]] = options.repeat(counts, 0).T
+    at: Any = RowInputs(*table)
+    first = 0
+    at.logit_indices[:] = batch.logit_indices
+    for sampling, count in zip(batch.samplings, counts, strict=True):
+        sampler, own = sampling.sampler, slice(first, first := first + count)
+        if count and not sampler.is_greedy:
+            words = [noise.key_words(sampler.seed, key) for key in sampling.noise_keys]
+            at.multipliers[own], at.increments[own] = zip(*words, strict=True)
+        for row, bits in enumerate(sampling.bitmasks[:count], own.start):
+            if bits:
+                padded = bits.ljust(-(-vocab // 32) * 4, b"\0")
+                at.bitmasks[row] = heap.add(np.frombuffer(padded, np.int32, -(-vocab // 32)))
+        if count and sampler.has_penalties:
+            _pack_histories(sampling, RowInputs(*table[:, own]), heap, vocab)
+
+
+def _pack_histories(sampling: SamplingRequest, at: RowInputs, heap: _Heap, vocab: int) -> None:
+    """A draft model can meet a token that is outside its own vocabulary, which is left out."""
+    histories = [sampling.history_of(row) for row in range(len(sampling.noise_keys))]
+    shared = np.array(min(histories, key=len), np.int64)
+    seen, index = np.unique(shared, return_inverse=True)
+    uses = np.bincount(index[sampling.sampler.prompt_length :], minlength=len(seen))
+    entries = np.stack([seen, uses], 1)[seen < vocab]
+    at.history_starts[:], at.history_sizes[:] = heap.add(entries), len(entries)
+    answer = Counter(shared[sampling.sampler.prompt_length :].tolist())
+    for row, history in enumerate(histories):
+        if drafted := _with_totals(history[len(shared) :], answer, vocab):
+            at.draft_starts[row], at.draft_sizes[row] = heap.add(np.array(drafted)), len(drafted)
+
+
+def _with_totals(tokens: Sequence[int], earlier: Counter[int], vocab: int) -> list[tuple[int, int]]:
+    return [(id_, earlier[id_] + uses) for id_, uses in Counter(tokens).items() if id_ < vocab]

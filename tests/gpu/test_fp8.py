@@ -1,0 +1,124 @@
+"""FP8's gate, on a tiny model with one matrix that rounds badly."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from remask.engine.limits import GPU
+from remask.loading import calibration
+from remask.loading.models import prepare_bundle
+from remask.loading.selection import choose
+from remask.runtimes.matrices import Matrix
+from remask.runtimes.memory import weight_bytes
+from remask.runtimes.network import to_tensor
+from remask.runtimes.pytorch import TorchRuntime
+from remask_export import ModelError
+from tests import tiny
+from tests.goldens import ROOT
+from tests.gpu.conftest import H100, PretendDevice
+from tests.passes import LIMITS, batch_of, text_pass
+
+SMALL = {"runtime": "torch", "max_context": 64, "max_batch": 2}
+
+
+@pytest.fixture(autouse=True)
+def short_gate(monkeypatch):
+    monkeypatch.setattr(calibration, "HELD_OUT", calibration.HELD_OUT[:6])
+    monkeypatch.setattr(calibration, "TASKS", calibration.TASKS[:2])
+    monkeypatch.setattr(calibration, "_ANSWER_TOKENS", 24)
+
+
+@pytest.fixture(scope="module")
+def fragile(tmp_path_factory):
+    """The layers add little to the embedding, but for one output projection."""
+    folder = tiny.write_checkpoint(tmp_path_factory.mktemp("fragile"), spread=0.003)
+    tensors = load_file(folder / "model.safetensors")
+    loud = tensors["model.layers.1.self_attn.o_proj.weight"]
+    # Two heads get the same values, and nearly opposite weights, so rounding outweighs their sum.
+    tensors["model.layers.1.self_attn.q_proj.weight"].zero_()
+    loud[:, :8] = 300 * torch.randn(48, 8, generator=torch.Generator().manual_seed(0))
+    loud[:, 8:16] = loud[:, 16:24] = -loud[:, :8] / 2
+    loud[:, 8:16] += 64
+    loud[:, 16:24] -= 64
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def in_bf16(bundle):
+    return {
+        n for n, x in bundle.tensors() if n.startswith("layers.") and (x.ndim, x.itemsize) == (2, 2)
+    }
+
+
+def test_the_sensitive_matrix_returns_to_bf16(gpus, fragile, monkeypatch):
+    monkeypatch.setattr(calibration, "_BF16_SHARES", (0, 0.07))
+    setup = choose(fragile, **SMALL)
+    assert setup.choice.precision == "fp8"
+    assert in_bf16(setup.bundle) == {"layers.1.out.weight"}
+    assert setup.bundle.fp8_agreement >= 0.95
+
+
+def test_a_failed_gate_falls_back_unless_fp8_was_named(gpus, fragile, monkeypatch, caplog):
+    monkeypatch.setattr(calibration, "_BF16_SHARES", (0, 0))
+    assert choose(fragile, **SMALL).choice.precision == "bf16"
+    assert "top tokens in bf16, and the gate is 95%" in caplog.text
+    monkeypatch.setattr(calibration, "plan_fp8", None)  # the verdict is kept
+    assert choose(fragile, precision="fp8", **SMALL).choice.precision == "fp8"
+    assert "Without --precision it would run in bf16" in caplog.text
+
+
+@pytest.mark.parametrize("family", ["dream", "nemotron", "sdar"])
+def test_masks_are_gated_and_ranked_too(family, monkeypatch):
+    monkeypatch.setattr(calibration, "_BF16_SHARES", (0, 0.3))
+    monkeypatch.setattr(calibration, "_AIM", 2)
+    monkeypatch.setattr(calibration, "HELD_OUT", ["Hi"] * 5)
+    plan = calibration.plan_fp8(prepare_bundle(ROOT / family, precision="bf16"), None)
+    assert 0.3 < plan.agreement <= 1
+    assert plan.in_bf16
+
+
+def test_the_gate_rounds_as_the_exporter_does(tiny_model, ungated):
+    plain, fp8 = (calibration.prepare_calibrated(tiny_model, name) for name in ("bf16", "fp8"))
+    name, stored = "layers.1.down.weight", dict(fp8.weights())
+    matrix = Matrix(to_tensor(dict(plain.weights())[name])).quantised(has_fp8_products=False)
+    assert torch.equal(matrix.weight, to_tensor(stored[f"{name}.codes"]).bfloat16())
+    assert torch.equal(matrix.scales[0], to_tensor(stored[f"{name}.scales"]).float())
+
+
+def test_a_gpu_holds_the_codes_and_no_request_changes_anothers_rounding(tiny_model, ungated):
+    bundle = calibration.prepare_calibrated(tiny_model, "fp8")
+    runtime = TorchRuntime(bundle, LIMITS, PretendDevice(0))
+    held = {
+        id(x): x
+        for x in [*runtime.weights.values(), *(m.weight for m in runtime.matrices.values())]
+    }
+    assert sum(x.nbytes for x in held.values()) == pytest.approx(
+        weight_bytes(bundle, "torch"), 0.02
+    )
+    assert {matrix.weight.dtype for matrix in runtime.matrices.values()} == {torch.float8_e4m3fn}
+    own, others = text_pass(0, tiny.random_ids(9)), [tiny.random_ids(9, seed) for seed in (1, 2)]
+    assert torch.equal(
+        *(runtime.run(batch_of(own, text_pass(0, ids)))[:9].clone() for ids in others)
+    )
+
+
+def test_an_fp8_cache_holds_twice_the_tokens(gpus, tiny_model):
+    options = SMALL | {"precision": "bf16", "kv_cache_mb": 0.75}
+    plain, fp8 = (choose(tiny_model, kv_cache_dtype=each, **options) for each in ("auto", "fp8"))
+    assert (
+        fp8.limits.for_runtime(fp8.bundle, GPU.token_budget).pages == 2 * plain.runtime.limits.pages
+    )
+    assert fp8.runtime._pages.nbytes == plain.runtime._pages.nbytes
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [
+        ({"precision": "fp8"}, "--precision bf16"),
+        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype auto"),
+    ],
+)
+def test_a_gpu_without_fp8_says_what_to_use(gpus, tiny_model, options, remedy):
+    gpus[0] = H100._replace(name="A100", capability=(8, 0))
+    with pytest.raises(ModelError, match=f"A100 has no FP8.*use {remedy}"):
+        choose(tiny_model, **options)
