@@ -1,4 +1,4 @@
-"""The peak memory of `remask export` at SDAR-1.7B's shape, and whether the bundle then serves."""
+"""The peak memory of `remask export` at a published shape, and whether the bundle then serves."""
 
 import argparse
 import re
@@ -20,11 +20,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="sdar-1.7b")
     parser.add_argument("--precision", default="fp32")
+    parser.add_argument("--layers", type=int, default=0, help="only so many")
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
         folder, bundle = (
-            write_random_checkpoint(Path(scratch), arguments.shape),
+            write_random_checkpoint(Path(scratch), arguments.shape, arguments.layers),
             f"{scratch}/bundle",
         )
         flags = ["export", str(folder), "--precision", arguments.precision, "--output", bundle]
@@ -32,12 +33,12 @@ def main() -> None:
         status = subprocess.check_output([sys.executable, "-c", _EXPORT, *flags], text=True)
         seconds = time.perf_counter() - began
         peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
-        size = (folder / "model.safetensors").stat().st_size
+        size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
         print(f"exported {size / 1e9:.2f} GB in {seconds:.0f} s, at a peak of {peak / 1e9:.2f} GB")
 
         with serving(bundle) as server, Client(server.addresses.url("grpc")) as client:
             began = time.perf_counter()
-            reply = client.generate("Hello, world", max_tokens=16)
+            reply = client.generate("Hello, world", max_tokens=16, steps=16)
             seconds = time.perf_counter() - began
             print(f"{reply.completion_tokens} tokens in {reply.passes} passes and {seconds:.1f} s")
 

@@ -32,6 +32,7 @@ class Timing(NamedTuple):
     step: float  # from one step's end to the next one's, so the host's time is in it
     between_steps: float
     cached_tokens: float
+    positions: int
     tokens_a_pass: float
     tokens_a_second: float
 
@@ -47,7 +48,7 @@ class Timed:
         return getattr(self._runtime, name)
 
     def run(self, batch: ForwardBatch) -> Any:
-        self.steps.append([batch.lengths.sum(), time.perf_counter()])
+        self.steps.append([batch.lengths.sum(), len(batch.input_ids), time.perf_counter()])
         return self._runtime.run(batch)
 
     def sample(self, logits: Any, requests: Sequence[SamplingRequest]) -> list[SamplingResult]:
@@ -56,18 +57,29 @@ class Timed:
         return results
 
 
-def least_bytes(bundle: Bundle, cached_tokens: float, kv_cache_dtype: str = "auto") -> float:
-    """Every matrix and the live KV cache, read once. Of the embedding, only rows are read."""
+def least_bytes(
+    bundle: Bundle, cached_tokens: float, kv_cache_dtype: str = "auto", positions: int = 1
+) -> float:
+    """Every matrix and the live KV cache, read once. Of the embedding, only rows are read.
+
+    Of the experts, those count that so many positions would choose at random.
+    """
     a, precision = bundle.architecture, bundle.recipe.precision
     size = PRECISIONS[precision].dtype.bitwidth // 8
-    layers = (x for name, x in bundle.tensors() if name.startswith(("layers.", "adapter.")))
-    weights = sum(x.size * (1 if x.itemsize == 1 else size) for x in layers)
+    chosen = 1 - (1 - a.experts.chosen / a.experts.count) ** positions if a.experts else 0
+    weights = sum(
+        x.size * (1 if x.itemsize == 1 else size) * (chosen if ".experts." in name else 1)
+        for name, x in bundle.tensors()
+        if name.startswith(("layers.", "adapter."))
+    )
     cache = cached_tokens * page_bytes(a, precision, kv_cache_dtype) / PAGE_SIZE
     return weights + a.vocab * a.hidden * size + cache
 
 
-def floor_seconds(setup: Setup, cached_tokens: float, gigabytes_a_second: float) -> float:
-    read = least_bytes(setup.bundle, cached_tokens, setup.limits.kv_cache_dtype)
+def floor_seconds(
+    setup: Setup, cached_tokens: float, gigabytes_a_second: float, positions: int
+) -> float:
+    read = least_bytes(setup.bundle, cached_tokens, setup.limits.kv_cache_dtype, positions)
     return read / (gigabytes_a_second * 1e9)
 
 
@@ -91,13 +103,21 @@ def time_streams(setup: Setup, counts: Sequence[int], max_tokens: int) -> list[T
             streams = [engine.stream(max_tokens=max_tokens, **each) for each in requests]
             replies = list(map(Reply.join, streams))
             seconds, tokens = time.perf_counter() - began, sum(r.completion_tokens for r in replies)
-            cached, starts, ends = zip(*timed.steps, strict=True)
+            cached, positions, starts, ends = zip(*timed.steps, strict=True)
             step, between = (
                 statistics.median(b - a for a, b in zip([began, *ends], later, strict=False))
                 for later in (ends, starts)
             )
             rates = tokens / sum(reply.passes for reply in replies), tokens / seconds
-            timings.append(Timing(step, between, float(sum(cached) / len(cached)), *rates))
+            timings.append(
+                Timing(
+                    step,
+                    between,
+                    float(sum(cached) / len(cached)),
+                    statistics.median_low(positions),
+                    *rates,
+                )
+            )
     return timings
 
 
@@ -127,7 +147,7 @@ def main() -> None:
     print("|---" * 6 + "|")
     timings = time_streams(setup, arguments.streams, arguments.max_tokens)
     for streams, each in zip(arguments.streams, timings, strict=True):
-        floor = floor_seconds(setup, each.cached_tokens, arguments.bandwidth)
+        floor = floor_seconds(setup, each.cached_tokens, arguments.bandwidth, each.positions)
         numbers = 1e3 * each.step, 1e3 * each.between_steps, each.step / floor, each.tokens_a_pass
         cells = " | ".join(f"{number:.2f}" for number in numbers)
         print(f"| {streams} | {cells} | {each.tokens_a_second:.0f} |")

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable
+from copy import deepcopy
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from remask_export import Bundle, export
 from remask_export.bundle import Fp8Plan
 from remask_export.recognition import recognise
+from remask_export.weights import expected_weights
 
 MASK_ID = 151669
 
@@ -43,6 +45,32 @@ _NEMOTRON = {
     "max_position_embeddings": 32768,
     "mask_token_id": 100,
 }
+_GEMMA_TEXT = {
+    "num_hidden_layers": 30,
+    "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 5,
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 256,
+    "num_global_key_value_heads": 2,
+    "global_head_dim": 512,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+    "sliding_window": 1024,
+    "vocab_size": 262144,
+    "max_position_embeddings": 262144,
+    "rope_parameters": {
+        "sliding_attention": {"rope_theta": 1e4},
+        "full_attention": {
+            "rope_theta": 1e6,
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.25,
+        },
+    },
+}
+_GEMMA = {"architectures": ["DiffusionGemmaForBlockDiffusion"], "canvas_length": 256}
 SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-0.6b-bd3lm": {
         **_QWEN3,
@@ -63,6 +91,58 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_hidden_layers": 34,
         "hidden_size": 4096,
         "intermediate_size": 14336,
+    },
+    "llada2-mini": {
+        "architectures": ["LLaDA2MoeModelLM"],
+        "num_hidden_layers": 20,
+        "hidden_size": 2048,
+        "intermediate_size": 5120,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "num_shared_experts": 1,
+        "moe_intermediate_size": 512,
+        "first_k_dense_replace": 1,
+        "n_group": 8,
+        "topk_group": 4,
+        "routed_scaling_factor": 2.5,
+        "partial_rotary_factor": 0.5,
+        "vocab_size": 157184,
+        "max_position_embeddings": 32768,
+    },
+    "qwen3-30b-a3b": {
+        **_QWEN3,
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 48,
+        "hidden_size": 2048,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
+    "diffusion-gemma": {**_GEMMA, "text_config": _GEMMA_TEXT},
+    "diffusion-gemma-toy": {
+        **_GEMMA,
+        "canvas_length": 16,
+        "text_config": {
+            **_GEMMA_TEXT,
+            **dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 32),
+            "num_hidden_layers": 2,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "num_attention_heads": 4,
+            "num_key_value_heads": 4,
+            "head_dim": 8,
+            "num_global_key_value_heads": 1,
+            "global_head_dim": 16,
+            "num_experts": 10,
+            "sliding_window": 12,
+            "vocab_size": 256,
+            "max_position_embeddings": 2048,
+        },
     },
     "nemotron-toy": {
         **_NEMOTRON,
@@ -86,11 +166,16 @@ def write_random_bundle(parent: Path, shape: str, precision: str, layers: int = 
     return bundle
 
 
-def write_random_checkpoint(parent: Path, shape: str, layers: int = 0) -> Path:
+def write_random_checkpoint(parent: Path, shape: str, layers: int = 0, **changes: Any) -> Path:
     """It has no stop id, so every answer runs to `max_tokens`. `layers` cuts it short."""
     folder = parent / shape
     folder.mkdir()
-    config = SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
+    config = deepcopy(SHAPES[shape]) | changes
+    if layers:
+        text = config.get("text_config", config)
+        text["num_hidden_layers"] = layers
+        if "layer_types" in text:  # the last ones, so that both kinds are there
+            text["layer_types"] = text["layer_types"][-layers:]
     (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
     torch.manual_seed(0)
     shapes, shard_of = _tensor_shapes(folder), dict[str, str]()
@@ -125,21 +210,13 @@ def _filled(shape: tuple[int, ...], block: torch.Tensor) -> torch.Tensor:
 
 def _tensor_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
     family, a, config = recognise(folder, folder.name)
-    keys = (a.kv_heads * a.head_dim, a.hidden)
-    modules: dict[str, list[tuple[int, ...]]] = {
-        "embedding": [(a.vocab, a.hidden)],
-        "head": [] if a.tied else [(a.vocab, a.hidden)],
-        **{norm: [(a.hidden,)] for norm in ("norm", "attention_norm", "mlp_norm")},
-        "qkv": [(a.heads * a.head_dim, a.hidden), keys, keys],
-        "out": [a.projections["out"]],
-        "gate_up": [(a.mlp, a.hidden)] * 2,
-        "down": [a.projections["down"]],
-    }
-    if config.get("model_type") == "qwen3":
-        modules |= {"q_norm": [(a.head_dim,)], "k_norm": [(a.head_dim,)]}
-    return {
-        f"{name.format(layer)}.weight": size
-        for module, sizes in modules.items()
-        for name, size in zip(family.tensors[module], sizes, strict=False)
-        for layer in range(a.layers)
-    }
+    has_qk_norms = bool(a.experts) or config.get("model_type") == "qwen3"
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, parts, (rows, *others), is_required in expected_weights(family, a):
+        if is_required or (has_qk_norms and name.endswith("_norm.weight")):
+            sizes = [rows // len(parts)] * len(parts)
+            if ".qkv." in name and len(parts) == 3:
+                kv_heads, size, _ = a.heads_of(int(name.split(".")[1]))
+                sizes = [heads * size for heads in (a.heads, kv_heads, kv_heads)]
+            shapes |= {part: (size, *others) for part, size in zip(parts, sizes, strict=True)}
+    return shapes

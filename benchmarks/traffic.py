@@ -128,7 +128,7 @@ def count_tensorrt(bundle: Bundle, positions: int, layers: int, ledger: Ledger) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, default="nemotron-8b")
+    parser.add_argument("--shape", choices=("nemotron-8b", "nemotron-toy"), default="nemotron-8b")
     parser.add_argument("--precision", choices=("fp8", "bf16"), default="fp8")
     parser.add_argument(
         "--steps", nargs="+", default=["1x1", "1x32", "64x1"], metavar="STREAMSxPOSITIONS"

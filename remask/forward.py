@@ -19,10 +19,10 @@ from remask_export.graph import PAGE_SIZE
 MAX_DRAFT_WIDTH = 32  # positions in a pass that verifies a draft
 VISIBLE_BITS = 64
 
-# The rows of a layout, which has a column for each new position. The first two count from the
-# pass's context, so that one cached layout serves every pass of that shape. The others are
-# described in `ForwardBatch`.
-POSITION, VISIBLE_UNTIL, BITS, IS_MASK, GATE = _LAYOUT_ROWS = range(5)
+# The rows of a layout, which has a column for each new position. The first three count from the
+# pass's context, so that one cached layout serves every pass of that shape. `ForwardBatch`
+# describes them.
+POSITION, WINDOW_END, VISIBLE_UNTIL, BITS, IS_MASK, GATE = _LAYOUT_ROWS = range(6)
 
 
 class BlockGrid(NamedTuple):
@@ -63,6 +63,8 @@ class ForwardPass:
     committable: int = 0
     # Under full attention the context is no prefix of the tokens. This is the pass that wrote it.
     context_pass: "ForwardPass | None" = None
+    # For self-conditioning: the last pass's `soft_embeddings`, for this one's last positions.
+    conditioning: np.ndarray | None = None
 
     @property
     def end(self) -> int:
@@ -81,6 +83,7 @@ class ForwardPass:
             [count + index for index in self.logit_indices],
             self.sampling,
             count + self.committable,
+            conditioning=self.conditioning,
         )
 
 
@@ -136,6 +139,14 @@ def block_layout(count: int, gate: bool = False) -> np.ndarray:
     return layout
 
 
+@lru_cache(maxsize=256)
+def canvas_layout(count: int) -> np.ndarray:
+    """A denoising block whose positions all have the sliding window of its first."""
+    layout = block_layout(count, gate=True).copy()
+    layout[WINDOW_END] = 0
+    return layout
+
+
 def full_layout(context: int, positions: Sequence[int]) -> np.ndarray:
     """Full attention among rope `positions` that come in any order."""
     return _layout(np.array(positions) - context, len(positions))
@@ -172,12 +183,13 @@ def draft_layout(count: int, masks: tuple[int, ...], branches: tuple[int, ...] =
         later -= width
         bits = (1 << width) - 1 << later
         columns += ((anchor + 1 + place, anchor + 1, bits, 1, 1) for place in range(width))
-    return np.array(columns, np.int64).T.copy()
+    rows = np.array(columns, np.int64).T
+    return np.concatenate([rows[:1], rows])
 
 
 def _layout(positions: np.ndarray, visible_until: np.ndarray | int) -> np.ndarray:
     layout = np.zeros((len(_LAYOUT_ROWS), len(positions)), np.int64)
-    layout[POSITION], layout[VISIBLE_UNTIL] = positions, visible_until
+    layout[: WINDOW_END + 1], layout[VISIBLE_UNTIL] = positions, visible_until
     return layout
 
 
@@ -187,24 +199,26 @@ class ForwardBatch:
 
     A position attends to slot s of its own sequence if s < `visible_until`, or if bit
     `lengths[sequence] - 1 - s` of its `visible_bits` is set. A layer with a sliding window of w
-    also needs s > `positions` - w.
+    also needs s > `window_ends` - w.
     """
 
     # For each position:
     input_ids: np.ndarray
     positions: np.ndarray  # for rope
+    window_ends: np.ndarray  # the same, but in DiffusionGemma's canvas
     slots: np.ndarray  # where its key and value go in the pool: page * PAGE_SIZE + place
     sequence: np.ndarray  # its index among the batch's sequences, whose positions are adjacent
     visible_until: np.ndarray
     visible_bits: np.ndarray
     is_mask: np.ndarray  # boolean: it takes the adapter's mask embedding
-    gate: np.ndarray  # boolean: the adapter's weights act on it
+    gate: np.ndarray  # boolean: the adapter acts on it, or in DiffusionGemma it is denoised
     # For each sequence:
     starts: np.ndarray  # its first position in the batch; one more entry ends the last sequence
     lengths: np.ndarray  # its slots in use, the new ones included
     block_tables: np.ndarray  # [sequences, pages], padded with the sequence's own first page
     logit_indices: np.ndarray  # the positions whose logits come out, sequence by sequence
     samplings: Sequence[SamplingRequest] = ()  # for a runtime that samples inside the pass's graph
+    conditioning: np.ndarray | None = None  # [positions, hidden] in fp32, if any pass has some
 
     @classmethod
     def of(cls, passes: Sequence[ForwardPass], tables: Sequence[Sequence[int]]) -> "ForwardBatch":
@@ -235,6 +249,7 @@ class ForwardBatch:
         return cls(
             np.frombuffer(ids, np.int64),
             layout[POSITION],
+            layout[WINDOW_END],
             block_tables.take(places // PAGE_SIZE) * PAGE_SIZE + (places & PAGE_SIZE - 1),
             sequence,
             layout[VISIBLE_UNTIL],
@@ -246,7 +261,22 @@ class ForwardBatch:
             block_tables,
             np.frombuffer(logit_indices, np.int64),
             [each.sampling for each in passes],
+            _conditioning_of(passes, starts),
         )
+
+    def conditioning_or_zeros(self, hidden: int) -> np.ndarray:
+        if self.conditioning is None:
+            return np.zeros((len(self.input_ids), hidden), np.float32)
+        return self.conditioning
+
+
+def _conditioning_of(passes: Sequence[ForwardPass], starts: Sequence[int]) -> np.ndarray | None:
+    joined = None
+    for each, end in zip(passes, starts[1:], strict=True):
+        if (own := each.conditioning) is not None:
+            joined = np.zeros((starts[-1], own.shape[1]), np.float32) if joined is None else joined
+            joined[end - len(own) : end] = own
+    return joined
 
 
 def _shifted(indices: Sequence[int], by: int) -> "array[int]":

@@ -76,6 +76,8 @@ class SamplingRequest(NamedTuple):
     entropy: bool = False
     bitmasks: Sequence[Bitmask] = ()  # for the leading rows
     branch_histories: Mapping[int, list[int]] = {}  # by row, where a tree leaves `history`
+    # A factor on the logits that probabilities follow too. With it, a result has `likeliest`.
+    logit_scale: float | None = None
 
     def history_of(self, row: int) -> list[int]:
         if row in self.branch_histories:
@@ -114,3 +116,9 @@ class SamplingResult(Protocol):
         """As many as the request wants, the likeliest first."""
 
     def candidates(self, row: int) -> Candidates: ...
+
+    def likeliest(self, row: int) -> tuple[int, float]:
+        """The model's own top token, and its logprob."""
+
+    def soft_embeddings(self) -> np.ndarray:
+        """Each row's mean embedding under its distribution, for a model with self-conditioning."""

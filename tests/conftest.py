@@ -91,9 +91,12 @@ def probed(tiny_bundle):
 
 @pytest.fixture
 def fake_hub(monkeypatch):
-    """Makes a folder the hub's answer to every id. Gives the list of files that are asked for."""
+    """Makes a folder the hub's answer to every id. Gives the list of files that are asked for.
 
-    def hold(folder):
+    `sizes` has files that are only listed.
+    """
+
+    def hold(folder, sizes=()):
         asked = []
 
         def download(name, revision, allow_patterns, **_):
@@ -101,7 +104,9 @@ def fake_hub(monkeypatch):
             asked.extend(allow_patterns)
             return folder
 
-        info = SimpleNamespace(sha=folder.name)
+        files = {path.name: path.stat().st_size for path in folder.iterdir()} | dict(sizes)
+        siblings = [SimpleNamespace(rfilename=name, size=size) for name, size in files.items()]
+        info = SimpleNamespace(sha=folder.name, siblings=siblings)
         monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: info)
         monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
         return asked

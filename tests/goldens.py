@@ -9,6 +9,7 @@ GOLDENS = {
     for path in sorted(ROOT.glob("*/golden.json"))
     if path.with_name("config.json").exists()  # dflash holds a target and a head instead
 }
+DENSE = [name for name in GOLDENS if "expert" not in (ROOT / name / "config.json").read_text()]
 
 
 def request_of(case, **changes):

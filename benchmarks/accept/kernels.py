@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -14,9 +15,17 @@ from remask.loading.devices import gpus_for, open_device
 from remask.runtimes import host_sampling, packed
 from remask.runtimes.device import Device
 from remask.runtimes.kernels import Kernels, reference_kernels
-from remask.runtimes.kernels.arguments import FP8, Activations, Form, RopeWeights
+from remask.runtimes.kernels.arguments import (
+    FP8,
+    Activations,
+    ExpertMatrices,
+    Form,
+    RopeWeights,
+    Router,
+)
 from remask.runtimes.kernels.quantise_reference import to_fp8
 from remask_export.attention import PAGE_SIZE
+from remask_export.experts import Experts
 
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2, FP8: 0.13}
 _PAGES = 64
@@ -46,12 +55,12 @@ class Case:
         return x
 
     def pool(self, kv_heads: int, size: int) -> Tensor:
-        values = self.normal(2, _PAGES * PAGE_SIZE, kv_heads, size)
-        return to_fp8(values) if self.in_fp8 else values
+        values = self.normal(2, _PAGES * PAGE_SIZE, kv_heads + 1, size)  # with room to spare
+        return (to_fp8(values) if self.in_fp8 else values)[:, :, :kv_heads]
 
     def heads(self) -> tuple[int, int, int]:
         kv_heads, group = self.chance.randint(1, 2), self.chance.choice([1, 3, 4, 8])
-        return kv_heads * group, kv_heads, self.chance.choice([8, 64, 96, 128])
+        return kv_heads * group, kv_heads, self.chance.choice([8, 64, 96, 128, 256])
 
 
 def assert_close(found: Tensor, expected: Tensor) -> None:
@@ -77,7 +86,8 @@ def check_quantise(case: Case) -> None:
 
 def check_swiglu(case: Case) -> None:
     x = case.rows(parts=2)
-    assert_same(case.form, *(each.swiglu(x, case.form) for each in case.both))
+    gelu = case.chance.random() < 0.5
+    assert_same(case.form, *(each.swiglu(x, case.form, gelu) for each in case.both))
 
 
 def check_norm(case: Case) -> None:
@@ -104,16 +114,57 @@ def check_matmul(case: Case) -> None:
     assert_close(*((found.bfloat16(), expected.bfloat16()) if scales else (found, expected)))
 
 
+def random_router(case: Case) -> Router:
+    chance = case.chance
+    groups, size = chance.choice([1, 1, 3, 8]), chance.choice([4, 6, 32])
+    flags = chance.random() < 0.5, chance.random() < 0.5
+    experts = Experts(
+        groups * size, chance.randint(1, 4), 0, 0, (), *flags, 2.5, groups, -(-groups // 2)
+    )
+    bias, gains = (chance.choice([None, case.normal(experts.count).float() / 9]) for _ in "ab")
+    return Router(experts, bias, gains)
+
+
+def check_route(case: Case) -> None:
+    router, count = random_router(case), case.chance.randint(1, 70)
+    case.dtype = torch.float32  # or equal logits would be common
+    logits, slots = case.normal(count, router.experts.count), case.normal(count).int()
+    (ids, shares), expected = (each.route(logits, router, slots) for each in case.both)
+    assert torch.equal(ids, expected[0])
+    assert_close(shares, expected[1])
+
+
+def check_experts(case: Case) -> None:
+    router = random_router(case)
+    router = router._replace(
+        experts=replace(router.experts, count=4, groups=1), bias=None, gains=None
+    )
+    count, hidden, width = (case.chance.randint(1, most) for most in (150, 200, 100))
+    routes = case.both[1].route(case.normal(count, 4).float(), router, case.normal(count).int() + 1)
+    matrices = []
+    for outputs, inputs in ((2 * width, hidden), (hidden, width)):
+        plain = case.normal(4 * outputs, inputs) / inputs**0.5
+        _, codes, scales = case.both[1].quantise(plain, case.form)
+        weights = (plain if codes is None else codes).view(4, outputs, inputs)
+        matrices.append(ExpertMatrices(weights, None if scales is None else scales.view(4, 1, -1)))
+    x, gelu = case.normal(count, hidden), case.chance.random() < 0.5
+    found, expected = outs = [case.normal(count, hidden) for _ in case.both]
+    for kernels, out in zip(case.both, outs, strict=True):
+        kernels.experts(x, routes, tuple(matrices), gelu, out)
+    tolerance = max(_TOLERANCES[case.dtype], 0.02 * case.in_fp8)
+    assert (found - expected).float().norm() <= tolerance * expected.float().norm()
+
+
 def check_rope(case: Case) -> None:
     heads, kv_heads, size = case.heads()
     inputs = step_inputs_of(attention_batch(case.chance, _PAGES), case, heads, kv_heads)
     heads *= case.chance.random() < 0.8  # a draft head's context has no queries
     tables = [(case.normal(1024, size // 2), case.normal(1024, size // 2)) for _ in "qk"]
     gains = case.chance.choice([(None, None), (case.normal(size), case.normal(size))])
-    weights = RopeWeights(tables[0], tables[1], *gains, 1e-5)
+    weights = RopeWeights(tables[0], tables[1], *gains, 1e-5, case.chance.random() < 0.5)
     qkv = case.normal(len(inputs.by_position.slots), (heads + 2 * kv_heads) * size)
     pool = case.pool(kv_heads, size)
-    results = (qkv, pool), (qkv.clone(), pool.clone())
+    results = (qkv, pool), (qkv.clone(), pool.contiguous())
     for kernels, (own_qkv, own_pool) in zip(case.both, results, strict=True):
         kernels.rope(own_qkv, weights, *own_pool, inputs.by_position)
     for found, expected in zip(*results, strict=True):
@@ -131,7 +182,7 @@ def check_attention(case: Case) -> None:
     qkv = case.normal(count, (heads + 2 * kv_heads) * size)
     outs = [case.normal(count, heads * size) for _ in case.both]
     for kernels, out in zip(case.both, outs, strict=True):
-        kernels.attention(qkv, *pool, inputs, window, out)
+        kernels.attention(qkv, *pool, inputs, window, size**-0.5, out)
     assert_close(*outs)
 
 

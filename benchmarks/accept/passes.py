@@ -5,6 +5,8 @@ import statistics
 import time
 from itertools import product
 
+import numpy as np
+
 from benchmarks.gpu import add_flags, floor_seconds, set_up, time_streams
 from remask.engine.kv_cache import pages_for
 from remask.engine.latency import dummy_pass
@@ -12,8 +14,8 @@ from remask.forward import ForwardBatch
 from remask.runtimes.base import Runtime
 from remask_client import Request
 
-# At blocks of 32, as the mean over nine test sets of an independent rerun of the checkpoint.
-_PUBLISHED_TOKENS_A_PASS = {"nemotron-8b": 6.0}
+# At blocks of 32. Nemotron's is from an independent rerun, and LLaDA2.1's is of its Speed preset.
+_PUBLISHED_TOKENS_A_PASS = {"nemotron-8b": 6.0, "llada2-mini": 5.34}
 _BLOCK = 32
 
 
@@ -22,7 +24,9 @@ def decoding_batch(streams: int, positions: int, context: int) -> ForwardBatch:
     step = dummy_pass(context, positions, Request(prompt=[0], temperature=0.75))
     pages = pages_for(step.end)
     tables = [range(first, first + pages) for first in range(0, streams * pages, pages)]
-    return ForwardBatch.of([step] * streams, tables)
+    batch = ForwardBatch.of([step] * streams, tables)
+    batch.input_ids[:] = np.arange(streams * positions) % 256  # for other experts
+    return batch
 
 
 def time_step(runtime: Runtime, batch: ForwardBatch, rounds: int) -> tuple[float, float]:
@@ -43,12 +47,16 @@ def main() -> None:
     add_flags(parser)
     parser.add_argument("--shape", help="the model's, for its published tokens a pass")
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8, 32, 64, 256])
-    parser.add_argument("--positions", type=int, nargs="+", default=[1, 4, 16, _BLOCK])
+    parser.add_argument("--positions", type=int, nargs="+", default=[1, 4, 16, _BLOCK, 256])
     parser.add_argument("--context", type=int, default=1024, help="cached tokens of each stream")
     parser.add_argument("--rounds", type=int, default=25)
     arguments = parser.parse_args()
     context = arguments.context
-    setup = set_up(arguments, max_batch=max(arguments.streams), max_context=context + 4 * _BLOCK)
+    setup = set_up(
+        arguments,
+        max_batch=max(arguments.streams),
+        max_context=context + max(*arguments.positions, 4 * _BLOCK),
+    )
     limits, steps = setup.runtime.limits, {}
     print(f"{setup.choice}, with {context} cached tokens a stream\n")
     print("| Streams | Positions | ms a step | Of that, the host | Limit, ms | Times the limit |")
@@ -60,7 +68,9 @@ def main() -> None:
             whole, host = steps[streams, positions] = time_step(
                 setup.runtime, batch, arguments.rounds
             )
-            floor = floor_seconds(setup, streams * context, arguments.bandwidth)
+            floor = floor_seconds(
+                setup, streams * context, arguments.bandwidth, streams * positions
+            )
             cells = (
                 f"{each:.2f}" for each in (1e3 * whole, 1e3 * host, 1e3 * floor, whole / floor)
             )

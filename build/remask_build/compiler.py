@@ -40,8 +40,10 @@ def compile_pieces(
     compiler = _Compiler(trt, bundle, profiles.piece_bounds, timing_cache, configure)
     layers, scratch = bundle.architecture.layers, 0
 
+    count = 1 + layers + sum(map(bundle.architecture.is_sparse, range(layers)))
+
     def show(number: int, status: str) -> None:
-        progress(f"Engine {number} of {layers + 1}. {status}")
+        progress(f"Engine {number} of {count}. {status}")
 
     with writing_pieces(path) as open_next:
         for number, piece in enumerate(cut(bundle.graph(), layers), 1):

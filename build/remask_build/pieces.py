@@ -1,7 +1,8 @@
 """Cuts the graph at each attention, and keeps the pieces' engines together in one file.
 
 Piece N runs from layer N - 1's attention to layer N's QKV projection. The first piece starts at
-the embedding, and the last ends at the logits. None has the KV cache as an input.
+the embedding, and the last ends at the logits. None has the KV cache as an input. A layer with
+experts is cut once more, around them.
 """
 
 import zipfile
@@ -16,13 +17,21 @@ from remask_build.errors import BuildError
 
 
 def cut(model: ir.Model, layers: int) -> Iterator[ir.Model]:
-    for piece in range(layers + 1):
-        inputs = [f"residual.{piece - 1}", f"attended.{piece - 1}"] if piece else []
-        outputs = [f"residual.{piece}", f"qkv.{piece}"] if piece < layers else ["logits"]
+    names, inputs = {value.name for node in model.graph for value in node.outputs}, list[str]()
+
+    def piece(outputs: list[str]) -> ir.Model:
         graph = ir.convenience.extract(model.graph, [*model.graph.inputs, *inputs], outputs)
         for value in [value for value in graph.inputs if not value.uses()]:
             graph.inputs.remove(value)
-        yield ir.Model(graph, ir_version=model.ir_version, producer_name=model.producer_name)
+        return ir.Model(graph, ir_version=model.ir_version, producer_name=model.producer_name)
+
+    for layer in range(layers):
+        yield piece([f"residual.{layer}", f"qkv.{layer}"])
+        inputs = [f"residual.{layer}", f"attended.{layer}"]
+        if f"routed.{layer}" in names:
+            yield piece([f"middle.{layer}", f"expert_input.{layer}", f"router.{layer}"])
+            inputs = [f"middle.{layer}", f"expert_input.{layer}", f"routed.{layer}"]
+    yield piece(["logits"])
 
 
 @contextmanager

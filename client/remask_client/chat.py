@@ -38,7 +38,10 @@ def read_content(name: str, content: Any) -> str:
     for part in content:
         if not isinstance(part, Mapping) or part.get("type", "text") != "text":
             kind = part.get("type") if isinstance(part, Mapping) else part
-            raise InvalidRequest(f"{name} can have only parts of type text, not {brief(kind)}")
+            raise InvalidRequest(
+                f"{name} can have only parts of type text, not {brief(kind)}: "
+                "Remask serves text only, so send a description or a transcript"
+            )
     return "".join(read_text(name, part.get("text")) for part in content)
 
 

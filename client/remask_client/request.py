@@ -191,6 +191,30 @@ class Request:
         cli=True,
         gateway=True,
     )
+    edit_threshold: float | None = option(
+        None,
+        number(0, 1),
+        "The confidence above which `threshold_edit` overwrites a revealed token.",
+        unset="0.5",
+        see=_STRATEGIES,
+        cli=True,
+        gateway=True,
+    )
+    max_post_steps: int = option(
+        16,
+        integer(0, 4096),
+        "The most passes of `threshold_edit` over a block that has no masks left.",
+        cli=True,
+        gateway=True,
+    )
+    entropy_bound: float | None = option(
+        None,
+        number(0, 1000),
+        "The total entropy, in nats, of the tokens that a pass of `entropy_bound` keeps.",
+        unset="the checkpoint's",
+        cli=True,
+        gateway=True,
+    )
     remask_threshold: float = option(
         0.0,
         number(0, 1),

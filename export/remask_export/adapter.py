@@ -13,7 +13,7 @@ from remask_export.architecture import Architecture
 from remask_export.checkpoint import Origin
 from remask_export.errors import ModelError
 from remask_export.files import replacing
-from remask_export.weights import open_safetensors
+from remask_export.stored_tensors import open_safetensors
 
 ADAPTER_FILE = "adapter.safetensors"
 FORMAT_VERSION = 1

@@ -5,7 +5,7 @@ have one shape and go through one `Attention` operator. There are several groups
 or narrow sequence is not padded to the shape of a long or wide one.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -33,11 +33,11 @@ class _Group(NamedTuple):
 
 
 class PagedAttention:
-    def __init__(
-        self, g: Builder, architecture: Architecture, positions: ir.Value, cache_dtype: ir.DataType
-    ) -> None:
+    def __init__(self, g: Builder, architecture: Architecture, cache_dtype: ir.DataType) -> None:
         self._cache_dtype = cache_dtype
-        self._g, self._a, self._positions = g, architecture, positions
+        self._g, self._a = g, architecture
+        if architecture.windows:
+            self._window_ends = g.input("window_ends", _INT, ["positions"])
         self._slots = g.reshape(g.input("slots", _INT, ["positions"]), -1, 1)
         self._visible_until = g.input("visible_until", _INT, ["positions"])
         recent = g.input("visible_recent", _BOOL, ["positions", RECENT_SLOTS])
@@ -55,24 +55,34 @@ class PagedAttention:
         """Store `k` and `v`, and attend. All are [positions, heads * head size]."""
         g, a = self._g, self._a
         key_names, value_names = cache_names(a.layers)[2 * layer : 2 * layer + 2]
+        kv_heads, size, _ = a.heads_of(layer)
+        if spare := a.cache_width - (width := kv_heads * size):
+            k, v = (g.op("Pad", each, g.ints([0, 0, 0, spare])) for each in (k, v))
+
+        def gathered(cache: ir.Value, slots: ir.Value) -> ir.Value:
+            rows = self._cast(g.op("Gather", cache, slots), g.dtype)
+            return g.op("Slice", rows, g.ints([0]), g.ints([width]), g.ints([2])) if spare else rows
+
         keys, values = self._store(k, *key_names), self._store(v, *value_names)
+        scale: dict[str, Any] = {} if a.attention_scale is None else {"scale": a.attention_scale}
         outputs = []
         for group in self._groups:
             attended = g.op(
                 "Attention",
                 g.op("Gather", q, group.queries),
-                self._cast(g.op("Gather", keys, group.key_slots), g.dtype),
-                self._cast(g.op("Gather", values, group.key_slots), g.dtype),
+                gathered(keys, group.key_slots),
+                gathered(values, group.key_slots),
                 group.masks[a.window_of(layer)],
                 q_num_heads=a.heads,
-                kv_num_heads=a.kv_heads,
+                kv_num_heads=kv_heads,
+                **scale,
             )
-            outputs.append(g.reshape(attended, -1, a.heads * a.head_dim))
+            outputs.append(g.reshape(attended, -1, a.heads * size))
         return g.op("Gather", g.op("Concat", *outputs, axis=0), self._tile_rows)
 
     def _store(self, new: ir.Value, name: str, updated_name: str) -> ir.Value:
         g = self._g
-        shape: list[int | str] = ["pool_slots", self._a.kv_heads * self._a.head_dim]
+        shape: list[int | str] = ["pool_slots", self._a.cache_width]
         dtype = self._cache_dtype
         updated = g.op(
             "ScatterND", g.input(name, dtype, shape), self._slots, self._cast(new, dtype)
@@ -115,7 +125,7 @@ class PagedAttention:
         for window in sorted(set(self._a.windows or [0])):
             mask = scores
             if window:
-                edge = g.op("Sub", by_query(self._positions), g.ints(window))
+                edge = g.op("Sub", by_query(self._window_ends), g.ints(window))
                 mask = g.op("Where", g.op("Greater", columns, edge), scores, self._hidden)
             masks[window] = g.op("Unsqueeze", mask, g.ints([1]))
         return masks

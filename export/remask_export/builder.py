@@ -47,16 +47,28 @@ class Builder:
         return self.op("Reshape", value, self.ints(shape))
 
     def split(self, value: ir.Value, sizes: Sequence[int], axis: int) -> Sequence[ir.Value]:
-        node = ir.node("Split", [value, self.ints(sizes)], {"axis": axis}, num_outputs=len(sizes))
+        return self.outputs_of("Split", len(sizes), value, self.ints(sizes), axis=axis)
+
+    def top(self, value: ir.Value, count: ir.Value, largest: int = 1) -> Sequence[ir.Value]:
+        """Values and indices along the last axis, in order."""
+        return self.outputs_of("TopK", 2, value, count, largest=largest)
+
+    def outputs_of(
+        self, kind: str, count: int, *inputs: ir.Value, **attributes: Any
+    ) -> Sequence[ir.Value]:
+        node = ir.node(kind, inputs, attributes, num_outputs=count)
         self._graph.append(node)
         return node.outputs
 
     def ints(self, values: int | Sequence[int]) -> ir.Value:
         return self.constant(np.array(values, np.int64))
 
-    def constant(self, array: np.ndarray) -> ir.Value:
+    def ones(self, size: int) -> ir.Value:
+        return self.constant(np.ones(size, self.dtype.numpy()), f"{size} ones")
+
+    def constant(self, array: np.ndarray, label: str | None = None) -> ir.Value:
         """Its name has a colon, which tells it from a weight."""
-        name = f"{array.dtype}:{array.tolist()}"
+        name = f"{array.dtype}:{label or array.tolist()}"
         known = self._graph.initializers.get(name)
         return self._register(ir.tensor(array, name=name)) if known is None else known
 

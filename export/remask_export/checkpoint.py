@@ -8,8 +8,10 @@ from pathlib import Path
 from remask_export.architecture import Architecture
 from remask_export.errors import ModelError
 from remask_export.families import Decoding, Family
-from remask_export.hub import download
-from remask_export.recognition import Recognised, recognise
+from remask_export.file_list import check_files, gguf_refusal
+from remask_export.files import read_json
+from remask_export.hub import VetDownload, download
+from remask_export.recognition import Recognised, recognise, short_name
 from remask_export.vocabulary import Vocabulary
 from remask_export.weights import Weights
 
@@ -38,14 +40,15 @@ class Checkpoint:
         revision: str | None = None,
         family: str | None = None,
         vet: Callable[[Recognised], None] = lambda recognised: None,
+        vet_download: VetDownload = lambda recognised, download: None,
     ) -> "Checkpoint":
-        """`vet` can refuse the model, by raising, before any weights are downloaded."""
+        """Both `vet`s can refuse the model, by raising, before any weights are downloaded."""
 
         def inspect(small_files: Path, name: str) -> Recognised:
             vet(recognised := recognise(small_files, name, family))
             return recognised
 
-        return cls._read(*locate(model, revision, inspect))
+        return cls._read(*locate(model, revision, inspect, vet_download))
 
     @classmethod
     def _read(cls, folder: Path, recognised: Recognised, name: str, revision: str) -> "Checkpoint":
@@ -54,6 +57,7 @@ class Checkpoint:
         vocabulary = Vocabulary.from_checkpoint(folder, recognised)
         block_size = config.get("block_size") or family.decoding.block_size
         decoding = replace(family.decoding, block_size=block_size, mask_id=vocabulary.mask_id)
+        decoding = _with_own_defaults(decoding, family, folder, name)
         lora = folder / family.draft_lora if family.draft_lora else None
         origin = Origin(name, revision, weights.fingerprint())
         lora = lora if lora and lora.is_dir() else None
@@ -61,19 +65,39 @@ class Checkpoint:
 
 
 def locate(
-    model: str | Path, revision: str | None, inspect: Callable[[Path, str], Recognised]
+    model: str | Path,
+    revision: str | None,
+    inspect: Callable[[Path, str], Recognised],
+    vet_download: VetDownload = lambda recognised, download: None,
 ) -> tuple[Path, Recognised, str, str]:
     """The model's folder, what `inspect` made of its small files, its name and its revision."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         if revision:
             raise ModelError(f"a revision applies to a hub id, and {model} is a folder")
-        recognised = inspect(folder, name := str(folder.resolve()))
+        files = (path for depth in ("*", "*/*", "*/*/config.json") for path in folder.glob(depth))
+        check_files(str(folder), [path.relative_to(folder).as_posix() for path in files], folder)
+        vet_download(recognised := inspect(folder, name := str(folder.resolve())), {})
         return folder, recognised, name, _folder_revision(folder, recognised.family)
+    if folder.suffix.lower() == ".gguf":
+        raise gguf_refusal(str(model))
     if folder.exists():
         raise ModelError(f"{model} is a file: name the folder that holds config.json")
-    folder, recognised = download(str(model), revision, lambda small: inspect(small, str(model)))
+    folder, recognised = download(
+        str(model), revision, lambda small: inspect(small, str(model)), vet_download
+    )
     return folder, recognised, str(model), folder.name
+
+
+def _with_own_defaults(decoding: Decoding, family: Family, folder: Path, name: str) -> Decoding:
+    named = [own for hint, own in family.default_by_name.items() if hint in short_name(name)]
+    decoding = replace(decoding, strategies=tuple(dict.fromkeys([*named, *decoding.strategies])))
+    if not decoding.renoising:
+        return decoding
+    given = read_json(folder / "generation_config.json", required=False)
+    given |= given.get("sampler_config") or {}
+    own = {key: given[key] for key in decoding.renoising if given.get(key) is not None}
+    return replace(decoding, renoising=decoding.renoising | own)
 
 
 def _folder_revision(folder: Path, family: Family) -> str:

@@ -9,7 +9,7 @@ from remask_export.architecture import Architecture
 from remask_export.errors import ModelError
 from remask_export.families import Family
 from remask_export.files import read_json
-from remask_export.weights import open_safetensors
+from remask_export.stored_tensors import open_safetensors
 
 CONFIG_FILE, TENSOR_FILE = "adapter_config.json", "adapter_model.safetensors"
 

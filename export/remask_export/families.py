@@ -26,10 +26,15 @@ class Decoding:
     sub_block_size: int | None = None
     threshold: float = 0.9
     mask_id: int | None = None  # None where an adapter supplies the masks
+    # The settings of `entropy_bound`, under the names of generation_config.json, which wins.
+    renoising: dict[str, float] = field(default_factory=dict)
 
 
 def _standard_tensors(body: str = "model", head: str = "lm_head") -> Tensors:
-    """Our name for a weight, and the tensors that are stacked to make it. `{}` is the layer."""
+    """Our name for a weight, and the tensors that are stacked to make it.
+
+    The first `{}` is the layer, and the second the expert. A final `$` means no `.weight`.
+    """
     attention, mlp = f"{body}.layers.{{}}.self_attn", f"{body}.layers.{{}}.mlp"
     return {
         "embedding": (f"{body}.embed_tokens",),
@@ -46,6 +51,11 @@ def _standard_tensors(body: str = "model", head: str = "lm_head") -> Tensors:
     }
 
 
+def _mlp_tensors(prefix: str, mlp: str) -> Tensors:
+    gate, up, down = (f"{mlp}.{part}_proj" for part in ("gate", "up", "down"))
+    return {f"{prefix}gate_up": (gate, up), f"{prefix}down": (down,)}
+
+
 @dataclass(frozen=True)
 class Family:
     name: str
@@ -56,10 +66,16 @@ class Family:
     config_keys: Mapping[str, str] = field(default_factory=dict)  # the usual key: this family's
     config_flags: Mapping[str, Any] = field(default_factory=dict)  # the only values that we build
     mask_tokens: tuple[str, ...] = ()  # looked up if the config has no id, before `mask_id`
+    has_mask: bool = True
     stop_tokens: tuple[str, ...] = ()  # besides the config's and the tokenizer's
     trusts_generation_config: bool = True  # for more stop ids
     template_options: Mapping[str, Any] = field(default_factory=dict)
     draft_lora: str | None = None  # a folder that the checkpoint may have
+    config_section: str | None = None  # that has the text model's settings
+    config_values: Mapping[str, Any] = field(default_factory=dict)  # that its config leaves unsaid
+    skipped_tensors: str | None = None  # a regular expression
+    # Where a version has the same files but another default strategy: that, by a part of its name.
+    default_by_name: Mapping[str, str] = field(default_factory=dict)
 
 
 _BY_BLOCK = ("threshold", "low_confidence")
@@ -73,11 +89,18 @@ _A2D: dict[str, Any] = {
     "template_options": {"enable_thinking": False},
 }
 _LLADA_BLOCK = "model.transformer.blocks.{}"
+_LAYER, _GEMMA, _GEMMA_LAYER = "model.layers.{}", "model.decoder", "model.decoder.layers.{}"
+_SPARSE = {
+    **_standard_tensors(),
+    "router": (f"{_LAYER}.mlp.gate",),
+    **_mlp_tensors("expert_", f"{_LAYER}.mlp.experts.{{}}"),
+}
 
 CAUSAL = Family(
     "causal",
     ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"),
     Decoding(("self_speculation", "autoregressive", "threshold"), "causal", shifted=True),
+    has_mask=False,
 )
 FAMILIES = (
     CAUSAL,
@@ -166,5 +189,118 @@ FAMILIES = (
         },
         mask_tokens=("<|mdm_mask|>",),
         stop_tokens=("<|eot_id|>",),
+    ),
+    Family(
+        "qwen3-moe",
+        ("Qwen3MoeForCausalLM",),
+        replace(CAUSAL.decoding, strategies=("self_speculation", "autoregressive")),
+        tensors=_SPARSE,
+        has_mask=False,
+    ),
+    Family(
+        "sdar-moe",
+        ("SDARMoeForCausalLM",),
+        _SDAR,
+        tensors=_SPARSE,
+        mask_tokens=("<|MASK|>", "<MASK>"),
+        stop_tokens=("<|im_end|>",),
+    ),
+    Family(
+        "llada-moe",
+        ("LLaDAMoEModel", "LLaDAMoEModelLM"),
+        replace(_FULL, mask_id=156895),
+        tensors=_SPARSE,
+        config_keys={
+            "moe_intermediate_size": "expert_intermediate_size",
+            "intermediate_size": "dense_intermediate_size",
+        },
+        config_values={"norm_topk_prob": False},
+        config_flags={
+            "moe_router_score_function": "softmax",
+            "moe_router_enable_expert_bias": False,
+            "shared_expert_intermediate_size": None,
+            "clip_qkv": None,
+        },
+        mask_tokens=("<|mask|>",),
+        stop_tokens=("<|role_end|>",),
+    ),
+    Family(
+        "llada2",
+        ("LLaDA2MoeModelLM",),
+        replace(
+            _SDAR,
+            strategies=("threshold", "threshold_edit", "low_confidence"),
+            block_size=32,
+            threshold=0.95,
+            mask_id=156895,
+        ),
+        tensors={
+            **_SPARSE,
+            "embedding": ("model.word_embeddings",),
+            "qkv": (f"{_LAYER}.attention.query_key_value",),
+            "q_norm": (f"{_LAYER}.attention.query_layernorm",),
+            "k_norm": (f"{_LAYER}.attention.key_layernorm",),
+            "out": (f"{_LAYER}.attention.dense",),
+            "router_bias": (f"{_LAYER}.mlp.gate.expert_bias$",),
+            **_mlp_tensors("shared_", f"{_LAYER}.mlp.shared_experts"),
+        },
+        config_values={"score_function": "sigmoid", "norm_topk_prob": True},
+        # LLaDA2.2 has a capacity: it limits each block's experts, and inserts and deletes tokens.
+        config_flags={"expert_capacity": None, "norm_head": False, "score_function": "sigmoid"},
+        mask_tokens=("<|mask|>",),
+        stop_tokens=("<|role_end|>", "<|endoftext|>"),
+        default_by_name={"2.1": "threshold_edit"},
+    ),
+    Family(
+        "diffusion-gemma",
+        ("DiffusionGemmaForBlockDiffusion",),
+        Decoding(
+            ("entropy_bound",),
+            "causal",
+            block_size=256,
+            renoising={
+                "max_denoising_steps": 48,
+                "entropy_bound": 0.1,
+                "t_min": 0.4,
+                "t_max": 0.8,
+                "stability_threshold": 1,
+                "confidence_threshold": 0.005,
+            },
+        ),
+        tensors={
+            **_standard_tensors(_GEMMA),
+            # In these layers the values come from the keys' projection.
+            "full_qkv": tuple(f"{_GEMMA_LAYER}.self_attn.{part}_proj" for part in "qkk"),
+            "attended_norm": (f"{_GEMMA_LAYER}.post_attention_layernorm",),
+            "mlp_norm": (f"{_GEMMA_LAYER}.pre_feedforward_layernorm",),
+            "shared_norm": (f"{_GEMMA_LAYER}.post_feedforward_layernorm_1",),
+            "experts_norm": (f"{_GEMMA_LAYER}.pre_feedforward_layernorm_2",),
+            "routed_norm": (f"{_GEMMA_LAYER}.post_feedforward_layernorm_2",),
+            "sum_norm": (f"{_GEMMA_LAYER}.post_feedforward_layernorm",),
+            "router": (f"{_GEMMA_LAYER}.router.proj",),
+            "router_norm": (f"{_GEMMA_LAYER}.router.scale$",),
+            "router_gains": (f"{_GEMMA_LAYER}.router.per_expert_scale$",),
+            **_mlp_tensors("expert_", f"{_GEMMA_LAYER}.experts.{{}}"),
+            "output_gains": (
+                "model.encoder.language_model.layers.{}.layer_scalar$",
+                f"{_GEMMA_LAYER}.layer_scalar$",
+            ),
+            "conditioning_norm": (f"{_GEMMA}.self_conditioning.pre_norm",),
+            **_mlp_tensors("conditioning_", f"{_GEMMA}.self_conditioning"),
+        },
+        config_section="text_config",
+        config_keys={
+            "block_size": "canvas_length",
+            "num_experts_per_tok": "top_k_experts",
+            "shared_expert_intermediate_size": "intermediate_size",
+        },
+        config_values={
+            "model_type": "diffusion_gemma_text",
+            "norm_topk_prob": True,
+            "tie_word_embeddings": True,
+        },
+        config_flags={"use_bidirectional_attention": "vision"},
+        has_mask=False,
+        skipped_tensors="vision",
     ),
 )

@@ -1,13 +1,15 @@
 """Downloads from the Hugging Face hub: settings first, and weights only if we can run them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from remask_export.draft_lora import CONFIG_FILE, TENSOR_FILE
 from remask_export.errors import ModelError
+from remask_export.file_list import LORA_FILE, check_files
+from remask_export.quantised_checkpoints import MODELOPT_FILE
 from remask_export.recognition import LOOPED_MODEL_FILE, Recognised
-from remask_export.weights import INDEX_FILE, shard_names
+from remask_export.stored_tensors import INDEX_FILE, shard_names
 
 _TIMEOUT_SECONDS = 20
 _SMALL_FILES = [
@@ -22,11 +24,19 @@ _SMALL_FILES = [
     "added_tokens.json",
     INDEX_FILE,
     LOOPED_MODEL_FILE,
+    LORA_FILE,
+    MODELOPT_FILE,
 ]
+
+# Sees the bytes that are still to be downloaded, by the folder that they go to.
+VetDownload = Callable[[Recognised, Mapping[Path, int]], None]
 
 
 def download(
-    model: str, revision: str | None, inspect: Callable[[Path], Recognised]
+    model: str,
+    revision: str | None,
+    inspect: Callable[[Path], Recognised],
+    vet_download: VetDownload,
 ) -> tuple[Path, Recognised]:
     """Return the snapshot's folder, which is named after its commit, and what `inspect` found."""
     # Imported here because a start from a cached bundle never needs it.
@@ -35,13 +45,18 @@ def download(
     with _explaining(model, revision):
         try:
             # Asked first since it fails at once, where a download retries for half a minute.
-            revision = hub.model_info(model, revision=revision, timeout=_TIMEOUT_SECONDS).sha
-            offline = False
+            info = hub.model_info(
+                model, revision=revision, timeout=_TIMEOUT_SECONDS, files_metadata=True
+            )
+            sizes = {
+                each.rfilename: each.size or 0 for each in getattr(info, "siblings", None) or ()
+            }
+            revision, offline = info.sha, False
         except Exception:
             cached = hub.try_to_load_from_cache(model, "config.json", revision=revision)
             if not isinstance(cached, str):
                 raise
-            offline = True
+            sizes, offline = {}, True
 
         def fetch(files: list[str]) -> Path:
             return Path(
@@ -51,10 +66,14 @@ def download(
             )
 
         folder = fetch(_SMALL_FILES)
+        check_files(model, sizes, folder)
         recognised = inspect(folder)
         lora = recognised.family.draft_lora
         extras = [f"{lora}/{name}" for name in (CONFIG_FILE, TENSOR_FILE)] if lora else []
-        return fetch([*shard_names(folder), *extras]), recognised
+        wanted = [*shard_names(folder), *extras]
+        missing = sum(sizes.get(name, 0) for name in wanted if not (folder / name).exists())
+        vet_download(recognised, {Path(hub.constants.HF_HUB_CACHE): missing})
+        return fetch(wanted), recognised
 
 
 @contextmanager

@@ -37,6 +37,11 @@ PRECISIONS = {
 }
 
 
+def keeps_packed(precision: str) -> bool:
+    """A quantised checkpoint's matrices stay as they are, unless they are quantised anew."""
+    return precision in ("fp32", "bf16", "fp16")
+
+
 class Linear:
     def __init__(self, g: Builder, precision: str) -> None:
         self._g, self._precision = g, precision
@@ -50,9 +55,28 @@ class Linear:
         elif f"{name}.codes" in g.tensors:
             y = self._fp8(name, x)
         else:
-            matrix = g.widened(g.weight(name), name)
+            is_packed = f"{name}.packed" in g.tensors
+            matrix = self._unpacked(name) if is_packed else g.widened(g.weight(name), name)
             return g.op("Gemm", x, matrix, *([] if addend is None else [addend]), transB=1)
         return y if addend is None else g.op("Add", y, addend)
+
+    def _unpacked(self, name: str) -> ir.Value:
+        """As `Packed.values` gives it. ONNX Runtime computes this once, as it loads the graph."""
+        g = self._g
+
+        def widened(kind: str) -> ir.Value:
+            return g.op("Cast", g.weight(f"{name}.{kind}"), to=ir.DataType.FLOAT)
+
+        def by_input(kind: str) -> ir.Value:
+            return g.op("Gather", widened(kind), g.weight(f"{name}.groups"), axis=1)
+
+        codes = widened("packed")
+        if f"{name}.zeros" in g.tensors:
+            sixteen = g.constant(np.array(16, np.float32))
+            high = g.op("Floor", g.op("Div", codes, sixteen))
+            low = g.op("Sub", codes, g.op("Mul", high, sixteen))
+            codes = g.op("Sub", g.op("Concat", low, high, axis=1), by_input("zeros"))
+        return g.op("Cast", g.op("Mul", codes, by_input("group_scales")), to=g.dtype)
 
     def _fp8(self, name: str, x: ir.Value) -> ir.Value:
         """With a scale for each position and each output, which are applied after the product.

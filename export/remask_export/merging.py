@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from remask_export.checkpoint import Checkpoint
 from remask_export.files import read_json, replacing
 from remask_export.recognition import FAMILY_KEY
-from remask_export.weights import open_safetensors, shard_names
+from remask_export.stored_tensors import open_safetensors, shard_names
 
 CONFIG_FILE = "config.json"
 

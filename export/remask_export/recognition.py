@@ -1,7 +1,5 @@
 """Tells a checkpoint's family and shape from its small files, before any weight is read."""
 
-import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,22 +8,32 @@ from remask_export.dflash_config import IsDraftHead, is_head
 from remask_export.errors import ModelError
 from remask_export.families import CAUSAL, FAMILIES, Family
 from remask_export.files import read_json
+from remask_export.linear import PRECISIONS, keeps_packed
+from remask_export.quantised_checkpoints import Quantisation, read_quantisation
 
 FAMILY_KEY = "remask_family"  # in the config of a fine-tuned model, whose name may not say
 LOOPED_MODEL_FILE = "alodlm_config.json"  # its config.json claims to be a plain Qwen3
-
-_SPARSE_MODELS = {
-    "llada2": "LLaDA2",
-    "diffusion_?gemma": "DiffusionGemma",
-    "llada": "LLaDA-MoE",
-    "sdar": "SDAR-MoE",
-}
+QUANTISATION_KEY = "remask_quantisation"
 
 
 class Recognised(NamedTuple):
     family: Family
     architecture: Architecture
     config: dict[str, Any]  # under the usual keys
+
+    @property
+    def quantisation(self) -> Quantisation | None:
+        return self.config.get(QUANTISATION_KEY)
+
+    def bytes_in(self, precision: str) -> float:
+        """Its weights in a bundle. Floats keep the checkpoint's own size, if that is smaller."""
+        a, kind = self.architecture, PRECISIONS[precision]
+        stored = self.config.get("dtype") or self.config.get("torch_dtype")
+        size = min(kind.bytes_a_weight, 2 if stored in ("bfloat16", "float16") else 4)
+        if not (self.quantisation and keeps_packed(precision)):
+            return a.parameters * size
+        ends = a.vocab * a.hidden * (1 if a.tied else 2)
+        return (a.parameters - ends) * self.quantisation.bytes_a_weight + ends * size
 
 
 def recognise(folder: Path, model: str, family: str | None = None) -> Recognised:
@@ -36,30 +44,31 @@ def recognise(folder: Path, model: str, family: str | None = None) -> Recognised
     names = config.get("architectures")
     # `model_type` would mislead: several diffusion models give their parent's.
     architecture = str(names[0]) if isinstance(names, list) and names else "(none given)"
-    _refuse_sparse(config, architecture)
     if (folder / LOOPED_MODEL_FILE).exists():
         raise ModelError("ALoDLM loops over its layers, which is unsupported")
     family = family or config.get(FAMILY_KEY)
     found = _named(family) if family else _by_architecture(architecture, model)
+    if found.config_section:
+        config = {**(section := config.get(found.config_section) or {}), **config}
+        config["model_type"] = section.get("model_type")
     for key, built in found.config_flags.items():
         if config.get(key) not in (None, built):
             raise ModelError(f"unsupported {found.name} variant: {key} is {config[key]!r}")
     config |= {usual: config[own] for usual, own in found.config_keys.items() if config.get(own)}
+    config |= {key: value for key, value in found.config_values.items() if config.get(key) is None}
+    config[QUANTISATION_KEY] = read_quantisation(folder)
     shape = Architecture.from_config(config)
-    if shape.windows and found is not CAUSAL:
+    if shape.windows and found is not CAUSAL and not shape.full_layers:
         raise ModelError(SLIDING_REFUSAL)
+    if shape.experts and "router" not in found.tensors:
+        raise ModelError(f"config.json has experts, but {found.name} is a dense family")
     return Recognised(found, shape, config)
 
 
-def _refuse_sparse(config: Mapping[str, Any], architecture: str) -> None:
-    label = f"{architecture} {config.get('model_type')}".lower()
-    has_experts = any(config.get(key) for key in ("num_experts", "num_local_experts"))
-    if has_experts or re.search("moe|diffusion_?gemma", label):
-        known = (name for pattern, name in _SPARSE_MODELS.items() if re.search(pattern, label))
-        raise ModelError(
-            f"{next(known, architecture)} is a sparse mixture-of-experts model, which is "
-            "unsupported: Remask runs dense models only"
-        )
+def short_name(model: str) -> str:
+    """In lower case. In a hub cache's path, the repository's name is two folders up."""
+    parts = Path(model).parts
+    return (parts[-3] if parts[-2:-1] == ("snapshots",) and parts[2:] else parts[-1]).lower()
 
 
 def _named(name: str) -> Family:
@@ -74,10 +83,7 @@ def _by_architecture(architecture: str, model: str) -> Family:
     if not candidates:
         known = ", ".join(dict.fromkeys(name for f in FAMILIES for name in f.architectures))
         raise ModelError(f"unsupported architecture {architecture}; Remask runs {known}")
-    # In a hub cache's path, the repository's name is two folders up.
-    parts = Path(model).parts
-    name = (parts[-3] if parts[-2:-1] == ("snapshots",) and parts[2:] else parts[-1]).lower()
-    hinted = [family for family in candidates if family.name_hint in name]
+    hinted = [family for family in candidates if family.name_hint in short_name(model)]
     if len(hinted) != 1:
         choices = " or ".join(family.name for family in candidates)
         raise ModelError(f"the files of {model} don't say its family: pass --family {choices}")

@@ -11,7 +11,7 @@ from remask_export.errors import ModelError
 Rope = Mapping[str, Any]
 
 
-def read_rope(config: Mapping[str, Any]) -> dict[str, Any]:
+def read_rope(config: Mapping[str, Any], may_be_partial: bool = False) -> dict[str, Any]:
     """Merge the spellings of transformers 4 (`rope_scaling`) and 5 (`rope_parameters`)."""
     given = {**(config.get("rope_scaling") or {}), **(config.get("rope_parameters") or {})}
     rope = {key: value for key, value in given.items() if value is not None}
@@ -20,8 +20,10 @@ def read_rope(config: Mapping[str, Any]) -> dict[str, Any]:
     rope.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))
     if rope["rope_type"] not in _SCALINGS:
         raise ModelError(f"unsupported rope scaling {rope['rope_type']}")
-    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor") or 1) != 1:
-        raise ModelError("partial rotary embeddings are unsupported")
+    if (share := rope.get("partial_rotary_factor", config.get("partial_rotary_factor") or 1)) != 1:
+        rope["partial_rotary_factor"] = share
+        if rope["rope_type"] not in ("proportional", *["default"] * may_be_partial):
+            raise ModelError("partial rotary embeddings are unsupported in this model")
     try:
         rope_tables(rope, head_dim=2, positions=1)
     except (KeyError, TypeError) as error:
@@ -29,22 +31,43 @@ def read_rope(config: Mapping[str, Any]) -> dict[str, Any]:
     return rope
 
 
-def rope_tables(rope: Rope, head_dim: int, positions: int) -> tuple[np.ndarray, np.ndarray]:
-    """Cosines and sines, each [positions, head_dim / 2]."""
-    frequencies = float(rope["rope_theta"]) ** -(np.arange(0, head_dim, 2) / head_dim)
+def rope_tables(
+    rope: Rope, head_dim: int, positions: int, first: int = 0
+) -> tuple[np.ndarray, np.ndarray]:
+    """Cosines and sines from position `first` on, each [positions, head_dim / 2].
+
+    Dimension j is paired with j + head_dim / 2. A pair that does not turn has the frequency 0.
+    """
+    turning, doubled = _turning(rope, head_dim), np.arange(0, head_dim, 2)
+    spread = head_dim if rope["rope_type"] == "proportional" else max(turning, 1)
+    frequencies = float(rope["rope_theta"]) ** -(doubled / spread) * (doubled < turning)
     slowed, gain = _SCALINGS[rope["rope_type"]](rope, frequencies)
     frequencies = frequencies * (1 - slowed + slowed / rope.get("factor", 1))
     # The models were trained on angles rounded to fp32.
-    angles = np.outer(np.arange(positions, dtype=np.float32), frequencies.astype(np.float32))
+    angles = np.outer(
+        np.arange(first, first + positions, dtype=np.float32), frequencies.astype(np.float32)
+    )
     return np.cos(angles) * np.float32(gain), np.sin(angles) * np.float32(gain)
 
 
-def query_gains(rope: Rope, positions: int) -> np.ndarray | None:
+def paired_order(rope: Rope, head_dim: int) -> np.ndarray | None:
+    """The order of a head's dimensions in which a partial rope pairs them as a whole one does."""
+    if (turning := _turning(rope, head_dim)) == head_dim or rope["rope_type"] == "proportional":
+        return None
+    halves = (part.reshape(2, -1) for part in np.split(np.arange(head_dim), [turning]))
+    return np.concatenate(list(halves), axis=1).ravel()
+
+
+def query_gains(rope: Rope, positions: int, first: int = 0) -> np.ndarray | None:
     """[positions, 1]: Ministral's factor on queries, which grows beyond the trained length."""
     if not rope.get("llama_4_scaling_beta"):
         return None
-    spans = np.arange(positions)[:, None] // rope["original_max_position_embeddings"]
+    spans = np.arange(first, first + positions)[:, None] // rope["original_max_position_embeddings"]
     return (1 + rope["llama_4_scaling_beta"] * np.log1p(spans)).astype(np.float32)
+
+
+def _turning(rope: Rope, head_dim: int) -> int:
+    return int(head_dim * rope.get("partial_rotary_factor", 1)) // 2 * 2
 
 
 def _llama3(rope: Rope, frequencies: np.ndarray) -> tuple[np.ndarray, float]:
@@ -79,6 +102,7 @@ def _yarn(rope: Rope, frequencies: np.ndarray) -> tuple[np.ndarray, float]:
 # Each gives how far every frequency moves toward 1/factor of itself, and the tables' gain.
 _SCALINGS: dict[str, Callable[[Rope, np.ndarray], tuple[np.ndarray, float]]] = {
     "default": lambda _, frequencies: (np.zeros_like(frequencies), 1.0),
+    "proportional": lambda _, frequencies: (np.ones_like(frequencies), 1.0),
     "linear": lambda _, frequencies: (np.ones_like(frequencies), 1.0),
     "llama3": _llama3,
     "yarn": _yarn,

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import astuple
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from remask_export.bundle import (
     write_bundle,
 )
 from remask_export.checkpoint import Checkpoint, Origin
+from remask_export.disk import check_room
 from remask_export.errors import ModelError
 from remask_export.families import CAUSAL
 from remask_export.files import home, read_json, slug
@@ -57,10 +58,19 @@ def export(
         )
 
     def write(revision: str | None, folder: Path | None = None) -> Bundle:
-        checkpoint = Checkpoint.open(model, revision, family, vet)
+        def check_disk(recognised: Recognised, download: Mapping[Path, int]) -> None:
+            if any(download.values()):  # otherwise the bundle may be there already
+                check_room(
+                    str(model), {**download, folder or home(): recognised.bytes_in(precision)}
+                )
+
+        checkpoint = Checkpoint.open(model, revision, family, vet, check_disk)
         recipe = recipe_for(checkpoint.origin)
         if recipe.adapter and checkpoint.family is not CAUSAL:
-            raise ModelError(f"{model} is a diffusion model already, and takes no adapter")
+            kind = (
+                "has experts" if checkpoint.architecture.experts else "is a diffusion model already"
+            )
+            raise ModelError(f"{model} {kind}, and takes no adapter")
         folder = folder or _cached(recipe)
         if not folder.exists():
             log.info("Exporting %s in %s", model, precision)

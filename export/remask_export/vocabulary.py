@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from remask_export.errors import ModelError
-from remask_export.families import CAUSAL, Family
+from remask_export.families import Family
 from remask_export.files import read_json, read_text
 from remask_export.recognition import Recognised
 from remask_export.tokenizer import TokenizerFile, read_tokenizer
@@ -40,7 +40,7 @@ class Vocabulary:
             stop_ids += _as_list(generation.get("eos_token_id"))
 
         mask_id = None
-        if family is not CAUSAL:
+        if family.has_mask:
             mask_id = _find_mask(tokenizer, family, config, named, architecture.vocab)
         return cls(
             tokenizer.to_str(),

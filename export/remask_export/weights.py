@@ -1,52 +1,29 @@
-"""A checkpoint's safetensors files, checked against its architecture and read piece by piece."""
+"""A checkpoint's tensors under our names, checked against its architecture."""
 
 import hashlib
 import logging
 import math
+import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from remask_export.architecture import Architecture
 from remask_export.errors import ModelError
 from remask_export.families import Family
-from remask_export.files import read_json
+from remask_export.packed import Packed
+from remask_export.quantised_checkpoints import UNUSED_SCALES, QuantisedMatrix, read_quantisation
+from remask_export.rope import paired_order
+from remask_export.stored_tensors import FLOAT_TYPES, list_tensors
 
 log = logging.getLogger(__name__)
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
 _VALUES_A_PIECE = 1 << 22
 
 # Our name, the checkpoint's names, the shape, and whether the weight must be there.
 Expected = tuple[str, list[str], tuple[int, ...], bool]
-
-
-class _Stored(NamedTuple):
-    file: Path
-    shape: tuple[int, ...]
-    dtype: str
-
-
-def shard_names(folder: Path) -> list[str]:
-    """Only these files hold the model: others beside them can be adapters or copies."""
-    weight_map = read_json(folder / INDEX_FILE, required=False).get("weight_map")
-    return sorted(set(weight_map.values())) if weight_map else [SINGLE_FILE]
-
-
-@contextmanager
-def open_safetensors(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="numpy") as file:
-            yield file
-    except SafetensorError as error:
-        raise ModelError(f"{path} is damaged or half downloaded: {error}") from None
 
 
 class Weights:
@@ -60,7 +37,9 @@ class Weights:
         expected: Iterable[Expected] = (),
     ) -> None:
         """`expected` replaces the weights of a whole model."""
-        self.folder, self._stored = folder, _list_tensors(folder)
+        self.folder, self._architecture = folder, architecture
+        self._stored, self.quantisation = list_tensors(folder), read_quantisation(folder)
+        self._quantised: dict[str, QuantisedMatrix] = {}
         self._parts: dict[str, list[str]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         expected = list(expected or expected_weights(family, architecture))
@@ -71,10 +50,7 @@ class Weights:
         for name, parts, shape, required in expected:
             if required or _kind(name) in present:
                 self._claim(name, parts, shape)
-        claimed = {part for parts in self._parts.values() for part in parts}
-        unused = [n for n in self._stored if n not in claimed and not n.endswith(".inv_freq")]
-        if unused:
-            raise ModelError(f"the checkpoint has tensors that Remask can't use: {unused[:3]}")
+        self._refuse_unused(family)
         self.head = "embedding.weight" if architecture.tied else "head.weight"
         if architecture.tied and "head.weight" in self:
             pairs = zip(self.pieces("head.weight"), self.pieces(self.head), strict=True)
@@ -87,19 +63,29 @@ class Weights:
 
     def dtype(self, name: str) -> str:
         """Safetensors' name for a type that holds all of the weight's parts."""
-        dtypes = {self._stored[part].dtype for part in self._parts[name]}
+        parts = self._parts[name]
+        dtypes = {"F32" if p in self._quantised else self._stored[p].dtype for p in parts}
         return dtypes.pop() if len(dtypes) == 1 else "F32"
 
     def pieces(self, name: str) -> Iterator[np.ndarray]:
         """The weight in fp32, some rows at a time, so that memory use stays small."""
-        for part in self._parts[name]:
-            rows, *others = self._stored[part].shape
-            step = max(1, _VALUES_A_PIECE // math.prod(others))
-            for start in range(0, rows, step):
-                piece = self._rows(part, start, start + step)
-                if not np.isfinite(piece).all():
-                    raise ModelError(f"tensor {part} holds NaN or infinity")
-                yield piece
+        pieces = (piece for part in self._parts[name] for piece in self._pieces_of(part))
+        if (order := self._row_order(name)) is not None:
+            yield np.concatenate(list(pieces))[order]
+        elif name.endswith(".router_norm.weight"):  # the router divides its input by this
+            yield from (piece / np.float32(math.sqrt(len(piece))) for piece in pieces)
+        else:
+            yield from pieces
+
+    def is_packed(self, name: str) -> bool:
+        """Whether all of its parts are quantised, and in one way."""
+        parts = [self._quantised.get(part) for part in self._parts.get(name, ())]
+        kinds = {part and part.codes.dtype for part in parts}
+        return len(kinds) == 1 and None not in kinds and self.shapes[name][1] % 2 == 0
+
+    def packed(self, name: str) -> Packed:
+        stacked = Packed.stack([self._quantised[part].read() for part in self._parts[name]])
+        return stacked if (order := self._row_order(name)) is None else stacked.rows(order)
 
     def parts(self, name: str) -> dict[str, slice]:
         """The checkpoint's tensors that make up a weight, and the rows that each gives."""
@@ -115,64 +101,124 @@ class Weights:
         digest = hashlib.sha256()
         for parts in self._parts.values():
             for part in parts:
-                digest.update(self._rows(part, 0, 1).tobytes())
+                stored = (
+                    self._quantised[part].codes if part in self._quantised else self._stored[part]
+                )
+                digest.update(stored.read(0, 1).astype(np.float32).tobytes())
         return digest.hexdigest()[:16]
 
-    def _rows(self, part: str, start: int, stop: int) -> np.ndarray:
-        stored = self._stored[part]
-        with open_safetensors(stored.file) as file:
-            return file.get_slice(part)[start : min(stop, stored.shape[0])].astype(np.float32)
+    def _pieces_of(self, part: str) -> Iterator[np.ndarray]:
+        packed = self._quantised[part].read() if part in self._quantised else None
+        rows, *others = packed.codes.shape if packed else self._stored[part].shape
+        step = max(1, _VALUES_A_PIECE // math.prod(others))
+        for start in range(0, rows, step):
+            if packed:
+                yield packed.rows(slice(start, start + step)).values()
+                continue
+            piece = self._stored[part].read(start, start + step).astype(np.float32)
+            if not np.isfinite(piece).all():
+                raise ModelError(f"tensor {part} holds NaN or infinity")
+            yield piece
+
+    def _row_order(self, name: str) -> np.ndarray | None:
+        """Under a partial rope, each query's and key's dimensions move to where ours pairs them."""
+        a = self._architecture
+        if _kind(name)[0] not in ("qkv", "q_norm", "k_norm"):
+            return None
+        if (order := paired_order(a.rope, a.head_dim)) is None or _kind(name)[0] != "qkv":
+            return order
+        rows = np.arange(self.shapes[name][0]).reshape(-1, a.head_dim)
+        rows[: -a.kv_heads] = rows[: -a.kv_heads, order]
+        return rows.ravel()
 
     def _claim(self, name: str, parts: list[str], shape: tuple[int, ...]) -> None:
-        for part in parts:
-            if part not in self._stored:
-                raise ModelError(f"the checkpoint lacks the tensor {part}")
-        found = [self._stored[part].shape for part in parts]
+        found = list(map(self._shape_of, parts))
         if any(not s or s[1:] != shape[1:] for s in found) or sum(s[0] for s in found) != shape[0]:
             raise ModelError(
-                f"{' + '.join(parts)}: shape {' + '.join(map(str, found))}, "
+                f"{' + '.join(parts) or name}: shape {' + '.join(map(str, found))}, "
                 f"where config.json implies {shape}"
             )
         self._parts[name], self.shapes[name] = parts, shape
+
+    def _shape_of(self, part: str) -> tuple[int, ...]:
+        if self.quantisation and (
+            matrix := QuantisedMatrix.find(part, self._stored, self.quantisation)
+        ):
+            self._quantised[part] = matrix
+            return matrix.shape
+        if part not in self._stored:
+            raise ModelError(f"the checkpoint lacks the tensor {part}")
+        if (dtype := self._stored[part].dtype) not in FLOAT_TYPES:
+            raise ModelError(f"tensor {part} has the unsupported type {dtype}")
+        return self._stored[part].shape
+
+    def _refuse_unused(self, family: Family) -> None:
+        claimed = {part for parts in self._parts.values() for part in parts}
+        claimed |= {each.name for m in self._quantised.values() for each in m.tensors.values()}
+        harmless = (".inv_freq", *(UNUSED_SCALES if self.quantisation else ()))
+        unused = [
+            name
+            for name, tensor in self._stored.items()
+            if not (name in claimed or name.endswith(harmless))
+            and not (family.skipped_tensors and re.search(family.skipped_tensors, name))
+            # GPTQ gives every matrix a bias, of zeros if it had none.
+            and not (self.quantisation and name.endswith(".bias") and not tensor.read().any())
+        ]
+        if unused:
+            raise ModelError(f"the checkpoint has tensors that Remask can't use: {unused[:3]}")
 
 
 def _kind(name: str) -> tuple[str, ...]:
     return tuple(name.split(".")[-2:])
 
 
-def _list_tensors(folder: Path) -> dict[str, _Stored]:
-    stored = {}
-    for path in (folder / name for name in shard_names(folder)):
-        if not path.is_file():
-            raise ModelError(
-                f"{path} is missing: the checkpoint is half downloaded, or is not in "
-                "safetensors format (pickled .bin and .pt files are never read)"
-            )
-        with open_safetensors(path) as file:
-            for name in file.keys():  # noqa: SIM118  (not a dict)
-                tensor = file.get_slice(name)
-                if tensor.get_dtype() not in ("BF16", "F16", "F32"):
-                    raise ModelError(f"tensor {name} has the unsupported type {tensor.get_dtype()}")
-                stored[name] = _Stored(path, tuple(tensor.get_shape()), tensor.get_dtype())
-    return stored
-
-
 def expected_weights(family: Family, a: Architecture) -> Iterator[Expected]:
-    top = [
-        ("embedding", "weight", (a.vocab, a.hidden), True),
-        ("norm", "weight", (a.hidden,), True),
-        ("head", "weight", (a.vocab, a.hidden), not a.tied),
-    ]
-    layer: list[tuple[str, str, tuple[int, ...], bool]] = [
-        ("attention_norm", "weight", (a.hidden,), True),
-        ("mlp_norm", "weight", (a.hidden,), True),
-        ("q_norm", "weight", (a.head_dim,), False),
-        ("k_norm", "weight", (a.head_dim,), False),
-    ]
-    for module, shape in a.projections.items():
-        layer += [(module, "weight", shape, True), (module, "bias", shape[:1], False)]
-    for index in (None, *range(a.layers)):
-        prefix = "" if index is None else f"layers.{index}."
-        for module, kind, dims, required in top if index is None else layer:
-            parts = [f"{part.format(index)}.{kind}" for part in family.tensors.get(module, ())]
-            yield f"{prefix}{module}.{kind}", parts, dims, required
+    def weight(
+        name: str, module: str, shape: tuple[int, ...], required: bool, *numbers: int
+    ) -> Expected:
+        ending = name.rpartition(".")[2]
+        parts = [part.format(*numbers) for part in family.tensors.get(module, ())]
+        parts = [part[:-1] if part.endswith("$") else f"{part}.{ending}" for part in parts]
+        return name, parts, shape, required
+
+    yield weight("embedding.weight", "embedding", (a.vocab, a.hidden), True)
+    yield weight("norm.weight", "norm", (a.hidden,), True)
+    yield weight("head.weight", "head", (a.vocab, a.hidden), not a.tied)
+    if a.self_conditioning:
+        for module, shape in {"norm": (a.hidden,), **a.mlp_matrices(a.mlp)}.items():
+            yield weight(f"conditioning.{module}.weight", f"conditioning_{module}", shape, True)
+    for layer in range(a.layers):
+        name, is_sparse = f"layers.{layer}", a.is_sparse(layer)
+        for norm in ("attention_norm", "mlp_norm"):
+            yield weight(f"{name}.{norm}.weight", norm, (a.hidden,), True, layer)
+        for norm in ("q_norm", "k_norm"):
+            yield weight(f"{name}.{norm}.weight", norm, (a.heads_of(layer).size,), False, layer)
+        for module, shape in a.matrices(layer).items():
+            # A family can have other tensors for a shared expert, or for layers with no window.
+            variant = f"shared_{module}" if is_sparse else ""
+            variant = "full_qkv" if module == "qkv" and not a.window_of(layer) else variant
+            source = variant if variant in family.tensors else module
+            yield weight(f"{name}.{module}.weight", source, shape, True, layer)
+            yield weight(f"{name}.{module}.bias", source, shape[:1], False, layer)
+        if not (a.experts and is_sparse):
+            continue
+        for module, dims in _sparse_layer_weights(a.experts.count, a.hidden).items():
+            if module == "router" or module in family.tensors:
+                yield weight(
+                    f"{name}.{module}.weight", module, dims, module != "router_bias", layer
+                )
+        for expert in range(a.experts.count):
+            for module, shape in a.mlp_matrices(a.experts.width).items():
+                own = f"{name}.experts.{expert}.{module}.weight"
+                yield weight(own, f"expert_{module}", shape, True, layer, expert)
+
+
+def _sparse_layer_weights(experts: int, hidden: int) -> dict[str, tuple[int, ...]]:
+    """All but the router are there only if the family names them. `graph.py` shows their use."""
+    norms = ("router", "experts", "attended", "shared", "routed", "sum")
+    return {
+        "router": (experts, hidden),
+        **dict.fromkeys(("router_bias", "router_gains"), (experts,)),
+        **{f"{each}_norm": (hidden,) for each in norms},
+        "output_gains": (2,),
+    }

@@ -9,11 +9,13 @@ import numpy as np
 import onnx_ir as ir
 
 from remask_export.checkpoint import Checkpoint
-from remask_export.graph import rope_weights
-from remask_export.linear import BLOCK, FP8_MAX, PRECISIONS, SMALLEST_FP8_SCALE
+from remask_export.graph import SPARE_POSITIONS, rope_weights
+from remask_export.linear import BLOCK, FP8_MAX, PRECISIONS, SMALLEST_FP8_SCALE, keeps_packed
+from remask_export.packed import PACKED_KINDS
 from remask_export.quantise import quantise
 
 _ALIGNMENT = 64
+_ROPE_ROWS = 8192  # at once
 _HALF_TYPES = {"BF16": ir.DataType.BFLOAT16, "F16": ir.DataType.FLOAT16}
 
 
@@ -30,24 +32,32 @@ class WeightsWriter:
     ) -> None:
         """`in_bf16` names the matrices that an FP8 bundle does not quantise."""
         self._file, self._weights = file, checkpoint.weights
-        a = checkpoint.architecture
-        matrices = (f"layers.{n}.{module}" for n in range(a.layers) for module in a.projections)
-        self._fp8_codes = {
-            f"{name}.weight.codes"
-            for name in matrices
-            if precision == "fp8" and name not in in_bf16
-        }
+        a = self._architecture = checkpoint.architecture
+        in_fp8 = (name for name in a.layer_matrices if precision == "fp8" and name not in in_bf16)
+        self._fp8_codes = {f"{name}.weight.codes" for name in in_fp8}
         self._precision, self._dtype = PRECISIONS[precision], PRECISIONS[precision].dtype
         self._quantise = self._write_integers if self._precision.bits else self._write_fp8
+        self._keeps_packed, self._ropes = keeps_packed(precision), rope_weights(a, range(1))
         # A matrix's scales join these once its codes have been written.
-        self._arrays = rope_weights(checkpoint.architecture)
-        self._arrays |= {f"adapter.{name}": array for name, array in adapter.items()}
+        self._arrays = {f"adapter.{name}": array for name, array in adapter.items()}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._arrays or name in self._weights or name in self._fp8_codes
+        matrix, _, kind = name.rpartition(".")
+        if kind == "packed":
+            return self._keeps_packed and self._weights.is_packed(matrix)
+        return any(
+            name in each for each in (self._arrays, self._weights, self._fp8_codes, self._ropes)
+        )
 
     def __getitem__(self, name: str) -> ir.TensorProtocol:
         matrix, _, kind = name.rpartition(".")
+        if name in self._ropes:
+            return self._write_rope(name)
+        if kind == "packed":
+            self._arrays |= self._weights.packed(matrix).to_tensors(matrix)
+        if kind in PACKED_KINDS:
+            array = self._arrays.pop(name)
+            return self._write(name, array.shape, [array], ir.DataType.from_numpy(array.dtype))
         if kind == "codes":
             scales: list[np.ndarray] = []
             codes = self._quantise(matrix, scales)
@@ -60,6 +70,13 @@ class WeightsWriter:
             array = self._arrays.pop(name)
             return self._write(name, array.shape, [array], ir.DataType.BFLOAT16)
         return self._write(name, self._arrays[name].shape, [self._arrays[name]])
+
+    def _write_rope(self, name: str) -> ir.TensorProtocol:
+        a = self._architecture
+        rows = range(a.max_positions + SPARE_POSITIONS)
+        parts = (rows[first : first + _ROPE_ROWS] for first in rows[::_ROPE_ROWS])
+        shape = len(rows), self._ropes[name].shape[1]
+        return self._write(name, shape, (rope_weights(a, part)[name] for part in parts))
 
     def _write_fp8(self, name: str, scales: list[np.ndarray]) -> ir.TensorProtocol:
         def codes_of(piece: np.ndarray) -> np.ndarray:
@@ -83,6 +100,8 @@ class WeightsWriter:
 
     def _stored_dtype(self, name: str) -> ir.DataType:
         """A matrix that the checkpoint has in 16 bits stays so. The graph widens it."""
+        if name.endswith((".router_bias.weight", ".router_gains.weight")):
+            return ir.DataType.FLOAT
         if self._dtype != ir.DataType.FLOAT or len(self._weights.shapes[name]) != 2:
             return self._dtype
         return _HALF_TYPES.get(self._weights.dtype(name), self._dtype)

@@ -1,4 +1,4 @@
-"""Report this machine's driver, libraries and memory, and what Remask would use."""
+"""Report this machine's driver, libraries and memory, and whether a model would run on it."""
 
 import argparse
 import platform
@@ -6,7 +6,9 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
+from remask.cli import options
 from remask.loading.devices import open_device, require
+from remask.loading.verdict import verdict_on
 from remask.runtimes.gpus import Gpu, find_gpus
 from remask.runtimes.machine import usable_cores, usable_memory
 from remask.runtimes.native.library import load_library
@@ -27,7 +29,11 @@ _DRIVER_VERSION = Path("/sys/module/nvidia/version")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.add_argument(
+        "model", nargs="?", metavar="MODEL", help="none of its weights is downloaded"
+    )
+    parser.add_argument("--revision", help=options.REVISION_HELP)
+    options.add_family_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -43,8 +49,15 @@ def run(arguments: argparse.Namespace) -> None:
     }
     if not gpus:
         facts["First choice"] = _cpu_choice()
+    _show(facts)
+    if arguments.model:
+        _show({"Model": arguments.model})
+        _show(verdict_on(arguments.model, arguments.revision, arguments.family))
+
+
+def _show(facts: dict[str, str]) -> None:
     for name, fact in facts.items():
-        print(f"{name:<16} {fact}")
+        print(f"{name:<16} {fact}", flush=True)
 
 
 def _cpu_choice() -> str:

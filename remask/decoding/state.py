@@ -101,6 +101,24 @@ class DecodingState:
             if self.finish_reason:
                 break
 
+    def accept_while_allowed(self, tokens: Sequence[Token]) -> None:
+        """Accept a finished block, as far as the constraint agrees with it."""
+        start, ids = len(self.tokens), [each.id for each in tokens]
+        while not self.finish_reason:
+            has_forced, done = self.accept_forced(), len(self.tokens) - start
+            if self.finish_reason or (has_forced and self.tokens[start:] != ids[:done]):
+                return
+            if done >= len(ids) or not self.allows(ids[done]):
+                return
+            self.accept(tokens[done])
+
+    def passes_for_block(self, own_positions: int, size: int) -> float:
+        """An equal share of what `max_passes` leaves, with the blocks of `size` that follow."""
+        if self.max_passes == math.inf:
+            return math.inf
+        later = math.ceil(max(self.room - own_positions, 0) / size)
+        return max((self.max_passes - self.passes) // (1 + later), 1)
+
     def accept_forced(self) -> int:
         """Accept and count the tokens that the constraint forces. Their logprob is 0."""
         before = len(self.tokens)

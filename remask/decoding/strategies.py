@@ -8,6 +8,8 @@ from remask.decoding.denoiser_drafter import DenoiserDrafter
 from remask.decoding.denoising import Plan
 from remask.decoding.dflash_drafter import DFlashDrafter
 from remask.decoding.drafter import AcceptanceStats, Drafter
+from remask.decoding.editing import Editing, threshold_edit
+from remask.decoding.renoising import entropy_bound
 from remask.decoding.rules import Rule, certainty, confidence, even_schedule, time_schedule
 from remask.decoding.speculative import self_speculation
 from remask.decoding.state import Decoder, DecodingState
@@ -36,12 +38,32 @@ def draft_grid(drafter: Bundle) -> BlockGrid:
     )
 
 
+# The `threshold` and `edit_threshold` of LLaDA2.1's Speed and Quality presets, and of its code.
+_EDIT_PRESETS = {
+    "instant": (0.5, 0.0),
+    "low": (0.5, 0.0),
+    "medium": (0.7, 0.5),
+    "high": (0.95, 0.9),
+}
+
+
+def _edit_preset(request: Request) -> tuple[float, float]:
+    return _EDIT_PRESETS[request.reasoning_effort or "medium"]
+
+
 class Strategies:
     """A model's decoders, and the statistics that their drafters share."""
 
-    def __init__(self, bundle: Bundle, drafter: Bundle | None = None, trees: bool = True) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        drafter: Bundle | None = None,
+        trees: bool = True,
+        max_context: int | None = None,
+    ) -> None:
         """`trees` can be off, since a GPU sums a tree's attention in another order."""
         self._drafter, self._trees = drafter, trees
+        self._slots = (max_context or bundle.architecture.max_positions) + SPARE_POSITIONS
         self._of_drafter = Strategies(drafter) if drafter and drafter.family != DFLASH else None
         self._bundle, self._decoding = bundle, bundle.decoding
         self._bigrams, self._acceptance = BigramTable(bundle.pairs()), AcceptanceStats()
@@ -59,6 +81,8 @@ class Strategies:
             return causal.autoregressive(state, sampler), CAUSAL_GRID
         if strategy == "self_speculation" and (decoding.mask_id is None or self._drafter):
             return self._speculative(state, sampler), CAUSAL_GRID
+        if strategy == "entropy_bound":
+            return self._renoising(state, sampler), CAUSAL_GRID
         if decoding.mask_id is None:
             return self._threshold_on_adapter(state, sampler), CAUSAL_GRID
 
@@ -76,6 +100,10 @@ class Strategies:
             dual_cache = strategy == "threshold_dual_cache"
             return masked.full_attention(state, sampler, plan, decoding, dual_cache), None
         _, committed = masked.grids(decoding, plan.block_size, state.prompt_length)
+        if strategy == "threshold_edit":
+            given, steps = request.edit_threshold, request.max_post_steps
+            editing = Editing(_edit_preset(request)[1] if given is None else given, steps)
+            return threshold_edit(state, sampler, plan, editing), committed
         return masked.by_blocks(state, sampler, plan, decoding), committed
 
     def _speculative(self, state: DecodingState, sampler: Sampler) -> Decoder:
@@ -93,6 +121,20 @@ class Strategies:
             size = self._drafter.decoding.block_size
             drafter = DFlashDrafter(size, mask_id, from_text, sampler, acceptance)
         return self_speculation(state, sampler, drafter, from_text.mask_rates)
+
+    def _renoising(self, state: DecodingState, sampler: Sampler) -> Decoder:
+        request, settings = state.request, dict(self._decoding.renoising)
+        _, pace = _BY_EFFORT[request.reasoning_effort or "medium"]
+        usual_steps = math.ceil(settings["max_denoising_steps"] / pace)
+        settings["max_denoising_steps"] = request.steps_per_block or usual_steps
+        if request.entropy_bound is not None:
+            settings["entropy_bound"] = request.entropy_bound
+        state.max_passes = request.steps or math.inf
+        size, vocab = (
+            request.block_size or self._decoding.block_size,
+            self._bundle.architecture.vocab,
+        )
+        return entropy_bound(state, sampler, settings, size, vocab, self._slots)
 
     def _masks(self, request: Request) -> int:
         return min(request.block_size or self._bundle.masks, self._bundle.masks)
@@ -118,6 +160,8 @@ class Strategies:
             block_size = min(request.block_size or room, room)
         elif strategy == "low_confidence":
             rule = Rule(confidence, even_schedule)
+        elif strategy == "threshold_edit" and request.threshold is None:
+            rule = Rule(confidence, even_schedule, _edit_preset(request)[0])
         else:
             rule = Rule(confidence, even_schedule, self._threshold(request))
         steps = request.steps and math.ceil(request.steps * block_size / room)

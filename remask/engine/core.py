@@ -48,7 +48,10 @@ class EngineCore:
         self.tokenizer = Tokenizer(bundle.vocabulary(), bundle.architecture.vocab)
         self._runtime, self._latency, self._drafter = runtime, costs, drafter
         self._strategies = Strategies(
-            bundle, drafter.bundle if drafter else None, trees=not limits.batch_invariant
+            bundle,
+            drafter.bundle if drafter else None,
+            trees=not limits.batch_invariant,
+            max_context=limits.max_context,
         )
         advice = limits.context_advice(bundle)
         self._model = Model(bundle, self.tokenizer, limits.max_context, advice)

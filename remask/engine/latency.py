@@ -18,6 +18,7 @@ from remask_export.graph import PAGE_SIZE
 
 _MEASURED_WIDTHS = (1, 2, 4, 6, 8, 12, 16, MAX_DRAFT_WIDTH)
 _ROUNDS, _ENOUGH_SECONDS = 7, 1.5
+_DUMMY_IDS = 128
 _WIDEST = 1024  # beyond this, time grows in line with the positions
 # The host's seconds for a draft token or a mask. With a CPU's runtime, it samples them too.
 _CPU_DRAFT_SECONDS, _GPU_DRAFT_SECONDS = 2e-4, 2e-5
@@ -87,20 +88,27 @@ class LatencyModel:
         # One position can have a kernel of its own. From two on, the time is convex: flat while
         # the pass is memory-bound. A point above a chord is noise, and would look like a bad width.
         points = dict(zip(_MEASURED_WIDTHS[1:], others, strict=True))
-        for low, width, high in combinations(points, 3):
+        # With experts it is not: each further position adds fewer new experts to read.
+        for low, width, high in combinations(() if a.experts else points, 3):
             chord = float(np.interp(width, (low, high), (points[low], points[high])))
             points[width] = min(points[width], chord)
         seconds = {1: single, **{width: max(cost, single) for width, cost in points.items()}}
         # A GPU is memory-bound well beyond those.
         width, widest = MAX_DRAFT_WIDTH, min(limits.token_budget, limits.slots)
-        while seconds[width] < 1.5 * single and (width := 2 * width) <= widest:
+        slowest = math.inf if a.experts and runtime.is_asynchronous else 1.5 * single
+        while seconds[width] < slowest and (width := 2 * width) <= widest:
             seconds[width] = min(time_pass(runtime, width) for _ in range(3))
         added = [time_pass(runtime, 6, masks=3) - time_pass(runtime, 6) for _ in rounds[:3]]
         # Attention's terms start from its share of the bytes and of the arithmetic.
         return cls(
             seconds,
-            per_slot=single * a.cache_values_per_token / a.parameters,
-            per_pair=_last_slope(seconds) * 2 * a.layers * a.heads * a.head_dim / a.parameters,
+            per_slot=single * a.cache_values_per_token / a.active_parameters,
+            per_pair=_last_slope(seconds)
+            * 2
+            * a.layers
+            * a.heads
+            * a.head_dim
+            / a.active_parameters,
             adapter=max(float(np.median(added)), 0.01 * single),
             per_draft=_GPU_DRAFT_SECONDS if runtime.is_asynchronous else _CPU_DRAFT_SECONDS,
             learns=True,
@@ -163,10 +171,19 @@ def _last_slope(curve: Mapping[int, float]) -> float:
 
 
 def dummy_pass(context: int, count: int, request: Request, masks: int = 0) -> ForwardPass:
-    """`count` positions that mean nothing, with logits for up to 1,024 of them."""
+    """`count` positions that mean nothing, with logits for up to 1,024 of them.
+
+    Their tokens differ, so that they choose as many experts as a text would.
+    """
     rows = range(min(count, _WIDEST))
     sampling = Sampler(request, 0).at_offsets([], [], rows)
-    return ForwardPass(context, [0] * count, draft_layout(count - masks, (masks,)), rows, sampling)
+    return ForwardPass(
+        context,
+        [n % _DUMMY_IDS for n in range(count)],
+        draft_layout(count - masks, (masks,)),
+        rows,
+        sampling,
+    )
 
 
 def time_pass(runtime: Runtime, width: int, masks: int = 0) -> float:

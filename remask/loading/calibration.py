@@ -1,7 +1,7 @@
 """Chooses which matrices go to FP8, by running the model beside its bf16 self."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 LEAST_FP8_AGREEMENT = 0.95  # of bf16's top tokens
 _AIM = 0.96  # higher, since the figure comes from a sample
-_BF16_SHARES = (0, 0.05, 0.15, 0.3)  # of the layers' weights. Beyond that FP8 gains too little
+_BF16_SHARES = (0.05, 0.15, 0.3)  # of the layers' weights. Beyond that FP8 gains too little
 _CONTEXT, _ANSWER_TOKENS = 2048, 96
 
 # The gate's tasks. The matrices are ranked on other ones.
@@ -94,20 +94,27 @@ def plan_fp8(bundle: Bundle, gpu: Gpu | None) -> Fp8Plan:
     log.info("Comparing FP8 with bf16 on the model's own answers")
     limits = gate_limits(bundle)
     runtime = TorchRuntime(bundle, limits.for_runtime(bundle, GPU.token_budget), device)
-    plain, recorder = runtime.matrices, Recorder(runtime, bundle)
+    plain = {name: each for name, each in runtime.matrices.items() if name.startswith("layers.")}
+    recorder = Recorder(runtime, bundle)
     answer_for_comparison(bundle, recorder, HELD_OUT)
     with device.active():
         quantised = {name: each.quantised(device.has_fp8_products) for name, each in plain.items()}
-    harm = dict.fromkeys(plain, 0.0)
-    for share in _BF16_SHARES:
-        if share == _BF16_SHARES[1]:
-            runtime.matrices = plain
-            texts = exercise(bundle, limits, runtime, TASKS)
-            harm = measure_sensitivity(bundle, runtime, quantised, texts)
-        kept = _most_sensitive(
-            harm, {name: each.weight.numel() for name, each in plain.items()}, share
+        runtime.experts.convert(lambda matrix: matrix.quantised(device.has_fp8_products))
+
+    def choices() -> Iterator[list[str]]:
+        yield []
+        if bundle.architecture.experts:  # all other matrices together are a few percent
+            yield list(plain)
+            return
+        runtime.matrices |= plain
+        harm = measure_sensitivity(
+            bundle, runtime, quantised, exercise(bundle, limits, runtime, TASKS)
         )
-        runtime.matrices = quantised | {name: plain[name] for name in kept}
+        sizes = {name: each.weight.numel() for name, each in plain.items()}
+        yield from (_most_sensitive(harm, sizes, share) for share in _BF16_SHARES)
+
+    for kept in choices():
+        runtime.matrices |= quantised | {name: plain[name] for name in kept}
         agreement = recorder.compare(runtime).same_tokens
         message = "With %d of %d matrices in bf16, FP8 keeps %.1f%% of the top tokens"
         log.info(message, len(kept), len(plain), 100 * agreement)

@@ -2,10 +2,9 @@
 
 import logging
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
-from remask_export import PRECISIONS, Adapter, Bundle, ModelError, Origin, export
+from remask_export import Adapter, Bundle, ModelError, Origin, export
 from remask_export.adapter import ADAPTER_FILE
 from remask_export.bundle import Calibrate
 from remask_export.dflash_config import IsDraftHead
@@ -24,8 +23,8 @@ _SHIPPED_ADAPTERS = Path(__file__).parent.parent / "adapters"
 _WEIGHTS_SHARE = 0.75  # of memory, in a precision that we choose: the rest is for the KV cache
 
 
-class _TooLarge(ModelError):
-    size: str
+class _Smaller(ModelError):
+    """Its argument is the precision to export instead."""
 
 
 def pinned(model: str | Path, revision: str | None) -> str | None:
@@ -94,21 +93,21 @@ def prepare_bundle(
             adapter_for=find_adapter if adapter is True else lambda origin: named,
             output=output,
         )
-        first = precision or "fp32"
-        precisions = (first, "int8", "int4") if may_quantise else (first,)
-        for each, smaller in pairwise(precisions):
-            try:
-                room = memory and int(memory * _WEIGHTS_SHARE)
-                return export_in(precision=each, vet=partial(_check_fit, model, each, room))
-            except _TooLarge as error:
-                log.warning(
-                    "%s, which leaves too little of %.1f GB: trying %s",
-                    error.size,
-                    (memory or 0) / 1e9,
-                    smaller,
-                )
-        last = precisions[-1]
-        bundle = export_in(precision=last, vet=partial(_check_fit, model, last, memory))
+        chosen = precision or "fp32"
+
+        def vet(recognised: Recognised) -> None:
+            if (
+                fitting := fitting_precision(model, recognised, chosen, memory, may_quantise)
+            ) != chosen:
+                size, room = recognised.bytes_in(chosen) / 1e9, (memory or 0) / 1e9
+                message = "%s takes %.1f GB in %s, which leaves too little of %.1f GB: trying %s"
+                log.warning(message, model, size, chosen, room, fitting)
+                raise _Smaller(fitting)
+
+        try:
+            bundle = export_in(precision=chosen, vet=vet)
+        except _Smaller as smaller:
+            bundle = export_in(precision=smaller.args[0])
     return bundle
 
 
@@ -121,20 +120,19 @@ def mention_adapt(bundle: Bundle) -> None:
         )
 
 
-def _check_fit(
-    model: str | Path, precision: str, memory: int | None, recognised: Recognised
-) -> None:
-    """By the least that any runtime needs: our CPU kernels keep bf16 weights in 2 bytes."""
-    stored = recognised.config.get("dtype") or recognised.config.get("torch_dtype")
-    held = "bf16" if (precision, stored) == ("fp32", "bfloat16") else precision
-    needed = recognised.architecture.parameters * PRECISIONS[held].bytes_a_weight
-    if memory is not None and needed > memory:
-        smaller = {"fp32": "--precision int8, or ", "int8": "--precision int4, or "}.get(
-            precision, ""
+def fitting_precision(
+    model: str | Path, recognised: Recognised, first: str, memory: int | None, may_quantise: bool
+) -> str:
+    """By a bundle's size, which is the least that any runtime needs."""
+    *larger, last = (first, "int8", "int4") if may_quantise else (first,)
+    for precision in larger:
+        if memory is None or recognised.bytes_in(precision) <= memory * _WEIGHTS_SHARE:
+            return precision
+    if memory is not None and (needed := recognised.bytes_in(last)) > memory:
+        smaller = {"fp32": "int8", "int8": "int4", "bf16": "fp8"}.get(last)
+        other = f"--precision {smaller}, or " if smaller else ""
+        raise ModelError(
+            f"not enough memory: {model} takes {needed / 1e9:.1f} GB in {last}, of "
+            f"{memory / 1e9:.1f} GB. Try {other}a smaller model"
         )
-        size = f"{model} takes {needed / 1e9:.1f} GB in {precision}"
-        error = _TooLarge(
-            f"not enough memory: {size}, of {memory / 1e9:.1f} GB. Try {smaller}a smaller model"
-        )
-        error.size = size
-        raise error
+    return last

@@ -83,7 +83,7 @@ class Setup:
         return runtime
 
     def _capture_graphs(self, runtime: Any) -> None:
-        if self.choice.gpu and self._device.has_graphs:
+        if self.choice.gpu:
             began = time.perf_counter()
             if count := runtime.capture_graphs():
                 log.info("Captured %d CUDA graphs in %.1f s", count, time.perf_counter() - began)
@@ -117,7 +117,7 @@ def choose(
     if precision is None and model and Bundle.is_at(model):
         precision = Bundle.open(model).recipe.precision
     limits = {field.name: options.pop(field.name, None) for field in fields(Limits)}
-    choices = _with_modes(_choices(runtime or "auto", device, precision), limits)
+    choices = _with_modes(choices_for(runtime or "auto", device, precision), limits)
     options["may_quantise"] = precision is None
     for choice in choices:
         try:
@@ -136,7 +136,7 @@ def choose(
     return setup
 
 
-def _choices(runtime: str, device: str | None, precision: str | None) -> list[Choice]:
+def choices_for(runtime: str, device: str | None, precision: str | None) -> list[Choice]:
     """A runtime, a precision or a device that was named is never traded for another."""
     if runtime not in RUNTIMES:
         raise ModelError(f"unknown runtime {runtime}: use {', '.join(RUNTIMES)}")
@@ -217,6 +217,8 @@ def _set_up(
         draft_bundle = prepare_drafter(drafter, bundle, runtime in _CPU_RUNTIMES)
     except ModelError as error:
         raise _BadModel(error) from None
+    if runtime == "tensorrt" and any(name.endswith(".packed") for name, _ in bundle.tensors()):
+        raise ModelError("TensorRT can't take a checkpoint's own quantisation: use torch, or fp8")
     if shortfall := fp8_shortfall(bundle):
         if not named_precision:
             raise ModelError(shortfall)

@@ -45,7 +45,9 @@ def measure_sensitivity(
 
     with device.active(), torch.enable_grad():
         network = Network(bundle.architecture, (), device.torch, torch.bfloat16)
-        network.weights, network.observe = runtime.weights, observe
+        matrices = {f"{name}.weight": each.weight for name, each in runtime.matrices.items()}
+        network.weights = runtime.weights | matrices | {"head.weight": runtime.head}
+        network.observe = observe
         ids, visible, is_scored = (each.to(device.torch) for each in _examples(bundle, texts))
         positions = torch.arange(ids.shape[1], device=device.torch).expand_as(ids)
         x = network.embed(ids).requires_grad_()

@@ -15,6 +15,7 @@ from remask.runtimes import buckets, packed, step_inputs
 from remask.runtimes.attention_plan import AttentionPlan, AttentionPlanner
 from remask.runtimes.base import DeviceFault, RuntimeLimits
 from remask.runtimes.device import Device, Launch
+from remask.runtimes.device_weights import DeviceWeights
 from remask.runtimes.kernels.arguments import FP8, StepInputs
 from remask.runtimes.network import DTYPES
 from remask.runtimes.step_inputs import StepShape
@@ -44,21 +45,28 @@ class BufferedRuntime(ABC):
         self.kernels = self._kernels.name
         # A draft head writes its context here, from the features, inside the target's step.
         self.after_pass: Callable[[StepInputs, Tensor], None] = lambda inputs, features: None
+        # All layers share a plan, so its tiles must fit the one with the most queries a KV head.
+        kv_heads = min(a.heads_of(layer).kv_heads for layer in range(a.layers))
         self._planner = AttentionPlanner(
-            a.heads, a.kv_heads, 0 if limits.batch_invariant else device.programs
+            a.heads, kv_heads, 0 if limits.batch_invariant else device.programs
         )
         self._graphs: dict[StepShape, Launch] = {}
         self._wait: Callable[[], np.ndarray]
         most, rows = buckets.max_positions(limits), limits.token_budget
         words = self._shape_of(buckets.Bucket(most, rows)).words
-        pool = (2 * a.layers, limits.pages, PAGE_SIZE, a.kv_heads, a.head_dim)
+        pool = (2 * a.layers, limits.pages, PAGE_SIZE, a.cache_width)
         with device.active():  # none of these ever moves, since CUDA graphs hold their addresses
             self._pages = self._allocate(pool, FP8 if limits.fp8_cache else self._dtype)
             self._inputs = self._allocate(
                 [words + step_inputs.heap_words(limits, a.vocab)], torch.int32
             )
             self._logits = self._allocate((rows, a.vocab), logits_dtype)
-            self._table = self._allocate((rows, packed.COLUMNS), torch.float32)
+            soft = a.hidden * a.self_conditioning
+            self._table = self._allocate((rows, packed.COLUMNS + soft), torch.float32)
+            self.weights = DeviceWeights(bundle, device)
+            self._conditioning = self._table[:0]
+            if soft:
+                self._conditioning = self._allocate((most, soft), torch.float32)
             self._features = self._logits[:0]
             if taps:
                 self._features = self._allocate((most, len(taps) * a.hidden), self._dtype)
@@ -72,6 +80,8 @@ class BufferedRuntime(ABC):
     @torch.inference_mode()
     def capture_graphs(self) -> int:
         """Compile and capture every bucket, the largest first so that the rest fit its memory."""
+        if not self.device.has_graphs:
+            return 0
         idle = prefill_pass(0, [0], CAUSAL_GRID, Sampler(Request(prompt=[0]), 0))
         batch, graphs = ForwardBatch.of([idle], [[0]]), {}
         with self._on_device():
@@ -125,11 +135,18 @@ class BufferedRuntime(ABC):
         logits = self._logits[: len(inputs.by_row.is_live)]
         self._forward(inputs, logits)
         self.after_pass(inputs, self._features[: len(inputs.by_position.slots)])
-        self._kernels.sampling(logits, inputs.by_row, inputs.heap, self._table[: len(logits)])
+        table = self._table[: len(logits)]
+        if self._architecture.self_conditioning:
+            logits *= inputs.by_row.logit_scales[:, None]
+            table[:, packed.COLUMNS :] = logits.softmax(-1) @ self.weights["embedding.weight"]
+        self._kernels.sampling(logits, inputs.by_row, inputs.heap, table)
 
     def _upload(self, batch: ForwardBatch, plan: AttentionPlan, shape: StepShape) -> None:
         words = step_inputs.pack(batch, plan, shape, self._architecture.vocab)
         self._inputs[: len(words)].copy_(self.device.pin(words), non_blocking=True)
+        if self._architecture.self_conditioning:
+            earlier = batch.conditioning_or_zeros(self._architecture.hidden)
+            self._conditioning[: len(earlier)].copy_(self.device.pin(earlier), non_blocking=True)
 
     def _shape_of(self, bucket: buckets.Bucket) -> StepShape:
         positions, rows = bucket

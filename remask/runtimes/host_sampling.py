@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from remask.sampling import (
 )
 from remask_client import Request
 
+_EMBEDDING_ROWS = 4096  # that are widened to fp32 at once
 _STRETCH = 256  # tokens, whose best is found in one sweep
 # Noise from 32 bits is never below -3.2. So a token that is further than _REACH below the best
 # can win only with noise over 6, which takes bits below _LUCKY.
@@ -23,8 +25,12 @@ _REACH, _LUCKY = 9.2, int(2**32 * math.exp(-6))
 
 
 class HostSamplingResult:
-    def __init__(self, logits: np.ndarray, sampling: SamplingRequest) -> None:
-        self._logits, self._sampling = logits, sampling
+    def __init__(
+        self, logits: np.ndarray, sampling: SamplingRequest, embedding: np.ndarray | None
+    ) -> None:
+        if sampling.logit_scale:
+            logits = logits * np.float32(sampling.logit_scale)
+        self._logits, self._sampling, self._embedding = logits, sampling, embedding
         self._tokens: dict[int, int] = {}
         self.is_finite = math.isfinite(logits.min(initial=0) + logits.max(initial=0))
 
@@ -58,6 +64,16 @@ class HostSamplingResult:
         near = best_scores > best_scores[0] - CANDIDATE_RANGE
         return Candidates((best if ids is None else ids[best])[near], best_scores[near])
 
+    def likeliest(self, row: int) -> tuple[int, float]:
+        logits = self._logits[row]
+        return int(logits.argmax()), float(logits.max() - _log_total(logits))
+
+    def soft_embeddings(self) -> np.ndarray:
+        assert self._embedding is not None
+        shares, table = np.stack([softmax(row) for row in self._logits]), self._embedding
+        parts = (slice(at, at + _EMBEDDING_ROWS) for at in range(0, len(table), _EMBEDDING_ROWS))
+        return reduce(np.add, (shares[:, at] @ table[at].astype(np.float32) for at in parts))
+
     def _contenders(self, row: int) -> tuple[np.ndarray | None, np.ndarray]:
         """The tokens that can win (None for all), and their processed and noised scores."""
         sampling, logits = self._sampling, self._logits[row]
@@ -78,11 +94,13 @@ class HostSamplingResult:
         return ids, kept[ids] + noise.gumbel(bits[ids])
 
 
-def sample(logits: np.ndarray, samplings: Sequence[SamplingRequest]) -> list[SamplingResult]:
+def sample(
+    logits: np.ndarray, samplings: Sequence[SamplingRequest], embedding: np.ndarray | None = None
+) -> list[SamplingResult]:
     results: list[SamplingResult] = []
     for sampling in samplings:
         own, logits = logits[: len(sampling.noise_keys)], logits[len(sampling.noise_keys) :]
-        results.append(HostSamplingResult(own, sampling))
+        results.append(HostSamplingResult(own, sampling, embedding))
     return results
 
 

@@ -17,12 +17,16 @@ def weight_bytes(bundle: Bundle, runtime: str, on_gpu: bool = True) -> int:
         return sum(array.nbytes // (1 + _packs_to_half(array)) for array in tensors.values())
     size = PRECISIONS[precision].dtype.bitwidth // 8
     keeps_codes = on_gpu or runtime != "torch"  # a CPU emulates FP8 in bf16
-    held = sum(
-        array.size * (1 if keeps_codes and array.itemsize == 1 else size)
-        for array in tensors.values()
-    )
-    # TensorRT's first and last engines each hold a tied embedding.
-    return held + (runtime == "tensorrt" and a.tied) * size * a.vocab * a.hidden
+
+    def bytes_of(name: str, array: np.ndarray) -> int:
+        if name.endswith(".packed"):  # it is expanded, and in 4 bits a byte has two weights
+            return array.size * size * (2 if array.dtype == np.uint8 else 1)
+        return array.size * (1 if keeps_codes and array.itemsize == 1 else size)
+
+    held = sum(bytes_of(name, array) for name, array in tensors.items())
+    # TensorRT's first and last engines each hold a tied embedding. Self-conditioning needs a third.
+    copies = (runtime == "tensorrt") * (a.tied + a.self_conditioning)
+    return held + copies * size * a.vocab * a.hidden
 
 
 def _packs_to_half(array: np.ndarray) -> bool:

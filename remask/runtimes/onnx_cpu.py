@@ -12,6 +12,7 @@ from remask.runtimes import host_sampling
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.host_memory import lazy_zeros
 from remask.runtimes.tiling import add_spare_groups, graph_inputs, split_batch, tile
+from remask.sampling import SamplingRequest, SamplingResult
 from remask_export import PRECISIONS, Bundle, ModelError
 from remask_export.attention import PAGE_SIZE, cache_names
 from remask_export.dflash.graphs import FEATURES, with_taps
@@ -22,18 +23,19 @@ CPU_PROVIDER: tuple[str, dict[str, str]] = "CPUExecutionProvider", {}
 class OnnxCpuRuntime:
     name = kernels = "onnxruntime"
     is_asynchronous = False
-    sample = staticmethod(host_sampling.sample)
 
     def __init__(
         self, bundle: Bundle, limits: RuntimeLimits, threads: int, taps: Sequence[int] = ()
     ) -> None:
         a = bundle.architecture
-        self.limits, self._vocab = limits, a.vocab
+        self.limits, self._vocab, self._hidden = limits, a.vocab, a.hidden
+        self._embedding = (
+            dict(bundle.tensors())["embedding.weight"] if a.self_conditioning else None
+        )
         self._session = open_session(bundle, with_taps(bundle.graph(), taps), threads, CPU_PROVIDER)
         self.features = np.empty((0, len(taps) * a.hidden), np.float32)
         self._declared = {value.name for value in self._session.get_inputs()}
-        width = a.kv_heads * a.head_dim
-        shape = (2 * a.layers, limits.pages, PAGE_SIZE, width)
+        shape = (2 * a.layers, limits.pages, PAGE_SIZE, a.cache_width)
         dtype = PRECISIONS[bundle.recipe.precision].cache_dtype.numpy()
         self._pool = lazy_zeros(dtype.itemsize * prod(shape)).view(dtype).reshape(shape)
         self._binding = self._bind_pool(self._session)
@@ -46,6 +48,11 @@ class OnnxCpuRuntime:
             own = slice(end, end := end + len(part.input_ids))
             self._forward(part, {"logits": logits[rows], FEATURES: self.features[own]})
         return logits
+
+    def sample(
+        self, logits: np.ndarray, requests: Sequence[SamplingRequest]
+    ) -> list[SamplingResult]:
+        return host_sampling.sample(logits, requests, self._embedding)
 
     def copy_page(self, source: int, target: int) -> None:
         self._pool[:, target] = self._pool[:, source]
@@ -66,6 +73,8 @@ class OnnxCpuRuntime:
     def _forward(self, batch: ForwardBatch, outputs: dict[str, np.ndarray]) -> None:
         binding, inputs = self._binding, graph_inputs(batch, tile(batch))
         add_spare_groups(inputs)
+        if "conditioning" in self._declared:
+            inputs["conditioning"] = batch.conditioning_or_zeros(self._hidden)
         for name in self._declared & inputs.keys():
             inputs[name] = np.ascontiguousarray(inputs[name])  # the binding only points to it
             binding.bind_cpu_input(name, inputs[name])

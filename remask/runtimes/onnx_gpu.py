@@ -61,14 +61,15 @@ class OnnxGpuRuntime(BufferedRuntime):
             add_spare_groups(arrays)
             tensors = {n: self.device.upload(np.ascontiguousarray(x)) for n, x in arrays.items()}
             tensors["logits"] = logits.new_empty(len(part.logit_indices) + 1, logits.shape[1])
-            tensors[FEATURES] = self._features[first : (first := first + len(part.input_ids))]
+            own = slice(first, first := first + len(part.input_ids))
+            tensors |= {FEATURES: self._features[own], "conditioning": self._conditioning[own]}
             self._execute(self._session, tensors)
             logits[rows] = tensors["logits"][:-1]
 
     def _execute(self, session: ort.InferenceSession, tensors: dict[str, Tensor]) -> None:
         """Bind `tensors` and the pool by name, and queue the graph."""
         names = cache_names(self._architecture.layers)
-        for (name, updated), cache in zip(names, self._pool.flatten(2), strict=True):
+        for (name, updated), cache in zip(names, self._pool, strict=True):
             tensors[name] = tensors[updated] = cache
         binding = session.io_binding()
         place = self.device.torch.type, self.device.torch.index or 0

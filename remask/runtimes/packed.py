@@ -10,6 +10,7 @@ from remask.sampling import CANDIDATE_RANGE, CANDIDATES, Candidates, SamplingReq
 TOPS = 20  # the most `top_logprobs`
 # A row has its token, that token's logprob, the entropy, and a number that is finite only if all
 # logits are. Then come the top tokens and their logprobs, and the candidates and their scores.
+# A model with self-conditioning has its soft embedding after these.
 COLUMNS = 4 + 2 * TOPS + 2 * CANDIDATES
 
 
@@ -38,9 +39,15 @@ class PackedSamplingResult:
         return list(zip(map(int, ids), logprobs, strict=True))
 
     def candidates(self, row: int) -> Candidates:
-        ids, scores = self._table[row, 4 + 2 * TOPS :].reshape(2, -1)
+        ids, scores = self._table[row, 4 + 2 * TOPS : COLUMNS].reshape(2, -1)
         near = scores > scores[0] - CANDIDATE_RANGE
         return Candidates(ids[near].astype(np.int64), scores[near])
+
+    def likeliest(self, row: int) -> tuple[int, float]:
+        return int(self._table[row, 4]), float(self._table[row, 4 + TOPS])
+
+    def soft_embeddings(self) -> np.ndarray:
+        return self._table[:, COLUMNS:]
 
 
 def split_table(table: np.ndarray, samplings: Sequence[SamplingRequest]) -> list[SamplingResult]:

@@ -8,14 +8,21 @@ from torch import Tensor
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.buffered import BufferedRuntime
 from remask.runtimes.device import Device
+from remask.runtimes.expert_layers import ExpertLayers
 from remask.runtimes.kernels.arguments import Activations, Form, StepInputs
-from remask.runtimes.matrices import Matrix, Products
-from remask.runtimes.network import dtype_of, to_tensor
+from remask.runtimes.matrices import Products
+from remask.runtimes.network import dtype_of
 from remask.runtimes.paged_attention import PagedAttention
 from remask_export import Bundle
 
 
 class TorchRuntime(BufferedRuntime):
+    """A block's output waits as an `addend`, which the next norm adds to the residual stream.
+
+    QKV and gate/up can be sharded by rows, and the other two matrices by columns. The kernels take
+    their numbers of heads and their widths from the tensors.
+    """
+
     name = "torch"
 
     def __init__(
@@ -23,28 +30,50 @@ class TorchRuntime(BufferedRuntime):
     ) -> None:
         a, dtype = bundle.architecture, dtype_of(bundle)
         super().__init__(bundle, limits, device, taps, logits_dtype=dtype)
-        with device.active():
-            stored = ((name, to_tensor(x).to(device.torch)) for name, x in bundle.weights())
-            self.weights = {name: x if x.itemsize == 1 else x.to(dtype) for name, x in stored}
-            names = [f"layers.{n}.{module}" for n in range(a.layers) for module in a.projections]
-            self.matrices = {name: self._take_matrix(name) for name in names}
-        self._head = self.weights.get("head.weight", self.weights["embedding.weight"])
         self._products = Products(self._kernels, dtype, limits.batch_invariant)
-        self._attention = PagedAttention(a, self.weights, self._pool, self._kernels)
+        names = [f"layers.{n}.{module}" for n in range(a.layers) for module in a.matrices(n)]
+        names += ["conditioning.gate_up", "conditioning.down"] * a.self_conditioning
+        with device.active():
+            weights = self.weights
+            self.matrices = {name: weights.matrix(name) for name in names}
+            self.experts = ExpertLayers(a, weights, self._kernels)
+            self._attention = PagedAttention(a, weights, self._pool, self._kernels)
+            self._routers = {
+                layer: weights.optional(f"layers.{layer}.router.weight", torch.float32)
+                for layer in range(a.layers)
+            }
+            self._embedding = weights["embedding.weight"]
+            self.head = self._embedding if a.tied else weights.matrix("head").weight
         self._has_adapter = any(matrix.adapter for matrix in self.matrices.values())
 
     def _forward(self, inputs: StepInputs, logits: Tensor) -> None:
-        weights, at = self.weights, inputs.by_position
-        residual, addend = weights["embedding.weight"].index_select(0, at.input_ids), None
-        if (mask := weights.get("adapter.mask_embedding")) is not None:
-            residual = torch.where(at.is_mask[:, None] != 0, mask, residual)
-        gate = at.gate[:, None].to(self._dtype) if self._has_adapter else None
-        for layer in range(self._architecture.layers):
+        a, at = self._architecture, inputs.by_position
+        has_gate = self._has_adapter or a.self_conditioning
+        gate = at.gate[:, None].to(self._dtype) if has_gate else None
+        residual, addend = self._embed(inputs, gate), None
+        for layer in range(a.layers):
             addend = self._layer(layer, residual, addend, inputs, gate)
-        x = self._norm(residual, addend, "norm", Form.PLAIN).values
-        self._tap(self._architecture.layers - 1, residual)
-        assert x is not None
-        self._products.plain(x.index_select(0, inputs.by_row.logit_indices), self._head, logits)
+        x = self._normed(residual, "norm", addend)
+        self._tap(a.layers - 1, residual)
+        self._products.plain(x.index_select(0, inputs.by_row.logit_indices), self.head, logits)
+        if a.logit_cap:
+            logits.div_(a.logit_cap).tanh_().mul_(a.logit_cap)
+
+    def _embed(self, inputs: StepInputs, gate: Tensor | None) -> Tensor:
+        a, at = self._architecture, inputs.by_position
+        x = self._embedding.index_select(0, at.input_ids)
+        if (mask := self.weights.optional("adapter.mask_embedding")) is not None:
+            x = torch.where(at.is_mask[:, None] != 0, mask, x)
+        if not a.self_conditioning:
+            return x
+        assert gate is not None
+        x, earlier = (
+            each.to(x.dtype) * a.embedding_scale for each in (x, self._conditioning[: len(x)])
+        )
+        both = self._mlp("conditioning", "conditioning.norm", earlier, None, None)
+        normed = self._kernels.norm(both, x, None, a.eps, Form.PLAIN).values
+        assert normed is not None
+        return torch.where(gate != 0, normed, x)
 
     def _layer(
         self,
@@ -53,32 +82,54 @@ class TorchRuntime(BufferedRuntime):
         addend: Tensor | None,
         inputs: StepInputs,
         gate: Tensor | None,
-    ) -> Tensor:
-        """Returns the MLP's output. The next norm adds it to `residual`, as this adds `addend`.
-
-        QKV and gate/up can be sharded by rows, and the other two by columns. The kernels take
-        their numbers of heads and their widths from the tensors.
-        """
-        a, name, project = self._architecture, f"layers.{layer}.", self._products.project
-        qkv, out, gate_up, down = (self.matrices[name + module] for module in a.projections)
-        x = self._norm(residual, addend, name + "attention_norm", qkv.form)
+    ) -> Tensor | None:
+        name, project = f"layers.{layer}", self._products.project
+        qkv, out = self.matrices[f"{name}.qkv"], self.matrices[f"{name}.out"]
+        x = self._norm(residual, addend, f"{name}.attention_norm", qkv.form)
         self._tap(layer - 1, residual)
         attended = residual.new_empty(len(residual), out.weight.shape[1])
         self._attention(layer, project(qkv, x, gate), inputs, attended)
         addend = project(out, self._kernels.quantise(attended, out.form), gate)
-        x = self._norm(residual, addend, name + "mlp_norm", gate_up.form)
-        return project(down, self._kernels.swiglu(project(gate_up, x, gate), down.form), gate)
+        addend = self._optionally_normed(addend, f"{name}.attended_norm")
+        if (router := self._routers[layer]) is None:
+            return self._mlp(name, f"{name}.mlp_norm", residual, addend, gate)
+
+        for_router = for_experts = self._normed(residual, f"{name}.mlp_norm", addend)
+        if self.weights.has(f"{name}.router_norm.weight"):
+            for_router = self._normed(residual, f"{name}.router_norm")
+            for_experts = self._normed(residual, f"{name}.experts_norm")
+        y = torch.empty_like(residual)
+        self.experts(
+            layer, for_experts, self._products.plain(for_router.float(), router), inputs, y
+        )
+        y = self._optionally_normed(y, f"{name}.routed_norm")
+        if f"{name}.down" in self.matrices:
+            shared = self._mlp(name, f"{name}.mlp_norm", residual, None, gate)
+            y += self._optionally_normed(shared, f"{name}.shared_norm")
+        y = self._optionally_normed(y, f"{name}.sum_norm")
+        if (gains := self.weights.optional(f"{name}.output_gains.weight")) is None:
+            return y
+        residual.add_(y).mul_(gains.index_select(0, inputs.by_position.gate)[:, None])
+        return None
+
+    def _mlp(
+        self, name: str, norm: str, residual: Tensor, addend: Tensor | None, gate: Tensor | None
+    ) -> Tensor:
+        gate_up, down = self.matrices[f"{name}.gate_up"], self.matrices[f"{name}.down"]
+        both = self._products.project(
+            gate_up, self._norm(residual, addend, norm, gate_up.form), gate
+        )
+        inner = self._kernels.swiglu(both, down.form, self._architecture.gelu)
+        return self._products.project(down, inner, gate)
 
     def _norm(self, residual: Tensor, addend: Tensor | None, name: str, form: Form) -> Activations:
         gains = self.weights[name + ".weight"]
         return self._kernels.norm(residual, addend, gains, self._architecture.eps, form)
 
-    def _take_matrix(self, name: str) -> Matrix:
-        weights, lora = self.weights, f"adapter.{name}"
-        adapter = (weights[lora + ".a"], weights[lora + ".b"]) if lora + ".a" in weights else None
-        bias = weights.get(name + ".bias")
-        if name + ".weight" in weights:
-            return Matrix(weights[name + ".weight"], None, bias, adapter)
-        codes, scales = (weights.pop(f"{name}.weight.{kind}") for kind in ("codes", "scales"))
-        matrix = Matrix(codes, None, bias, adapter)
-        return matrix.with_codes(codes, scales, self.device.has_fp8_products)
+    def _normed(self, x: Tensor, name: str, addend: Tensor | None = None) -> Tensor:
+        values = self._norm(x, addend, name, Form.PLAIN).values
+        assert values is not None
+        return values
+
+    def _optionally_normed(self, x: Tensor, name: str) -> Tensor:
+        return self._normed(x, name) if self.weights.has(name + ".weight") else x

@@ -65,7 +65,14 @@ def pack(batch: ForwardBatch, plan: AttentionPlan, shape: StepShape, vocab: int)
     heap.add(batch.block_tables[np.arange(batch.block_tables.shape[1]) < pages[:, None]])
     positions[PositionInputs._fields.index("slots")] = -1
     positions[:, : len(batch.input_ids)] = (
-        *(batch.input_ids, batch.is_mask, batch.gate, batch.positions, batch.slots),
+        *(
+            batch.input_ids,
+            batch.is_mask,
+            batch.gate,
+            batch.positions,
+            batch.window_ends,
+            batch.slots,
+        ),
         *(batch.visible_until, batch.visible_bits.astype(np.int32), batch.visible_bits >> 32),
         *(batch.lengths[batch.sequence], (pages.cumsum() - pages)[batch.sequence]),
         *(plan.splits.cumsum() - plan.splits, plan.splits),
@@ -91,10 +98,12 @@ def _pack_rows(batch: ForwardBatch, table: np.ndarray, heap: _Heap, vocab: int) 
     floats, integers, counts = [], [], []
     for sampling in batch.samplings:
         sampler, r = sampling.sampler, sampling.sampler.request
+        scale = sampling.logit_scale
+        tops = max(r.top_logprobs, scale is not None)
         penalties = r.repetition_penalty, r.presence_penalty, r.frequency_penalty
-        floats.append((0 if sampler.is_greedy else r.temperature, r.top_p, *penalties))
+        floats.append((0 if sampler.is_greedy else r.temperature, r.top_p, *penalties, scale or 1))
         mask_id = -1 if sampler.mask_id is None else sampler.mask_id
-        integers.append((1, 0, r.top_k if 0 < r.top_k < vocab else 0, r.top_logprobs, mask_id, -1))
+        integers.append((1, 0, r.top_k if 0 < r.top_k < vocab else 0, tops, mask_id, -1))
         counts.append(len(sampling.noise_keys))
     options = np.hstack([np.array(floats, np.float32).view(np.int32), integers])
     table[: options.shape[1]] = options.repeat(counts, 0).T

@@ -1,9 +1,10 @@
-"""TensorRT engines for the pieces between attentions, with our attention kernels in between.
+"""TensorRT engines for the pieces of a pass, with our attention and expert kernels in between.
 
 TensorRT never sees the KV cache. Its calls fail without raising, so each result is checked.
 """
 
 from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.buckets import DECODE_WIDTH, max_positions
 from remask.runtimes.buffered import BufferedRuntime
 from remask.runtimes.device import Device
+from remask.runtimes.expert_layers import ExpertLayers
 from remask.runtimes.kernels.arguments import StepInputs
-from remask.runtimes.network import DTYPES, load_weights
 from remask.runtimes.paged_attention import PagedAttention
 from remask_build import BuildError, Profiles
 from remask_build.messages import logger_for
@@ -42,7 +43,6 @@ class TensorRTRuntime(BufferedRuntime):
         taps: Sequence[int] = (),
     ) -> None:
         """`limits` may be smaller than those that the engines in `path` were built for."""
-        a, dtype = bundle.architecture, DTYPES[bundle.recipe.precision]
         self._trt, self._logger, self._profiles = trt, logger_for(trt), profiles_for(limits)
         with device.active():
             self._runtime = trt.Runtime(self._logger)  # it must outlive the engines
@@ -55,13 +55,13 @@ class TensorRTRuntime(BufferedRuntime):
             # Engines never run at the same time, so all contexts share this.
             scratch = max(engine.device_memory_size_v2 for engine in self._engines)
             self._scratch = device.zeros(max(scratch, 1))
-            own = ((name, x.copy()) for name, x in bundle.tensors() if PagedAttention.needs(name))
-            weights = load_weights(own, device.torch, dtype)
         super().__init__(bundle, limits, device, taps)
-        self._attention = PagedAttention(a, weights, self._pool, self._kernels)
         self._contexts: dict[tuple[int, int, int], Any] = {}
-        most = max_positions(limits)
+        self._buffers: dict[tuple[str, int, int], Tensor] = {}
+        a, most = bundle.architecture, max_positions(limits)
         with device.active():
+            self._attention = PagedAttention(a, self.weights, self._pool, self._kernels)
+            self._experts = ExpertLayers(a, self.weights, self._kernels)
             # The engines take other types than the kernels, so these are copies.
             self._engine_inputs = {
                 "input_ids": self._allocate((most,), torch.int64),
@@ -69,9 +69,6 @@ class TensorRTRuntime(BufferedRuntime):
                 "gate": self._allocate((most,), torch.bool),
                 "logit_indices": self._allocate((limits.token_budget,), torch.int64),
             }
-            self._qkv = self._allocate((most, a.projections["qkv"][0]), dtype)
-            self._attended = self._allocate((most, a.heads * a.head_dim), dtype)
-            self._residuals = [self._allocate((most, a.hidden), dtype) for _ in range(2)]
 
     def __str__(self) -> str:
         return (
@@ -94,11 +91,21 @@ class TensorRTRuntime(BufferedRuntime):
         given = inputs.by_position._asdict() | inputs.by_row._asdict()
         for name, buffer in self._engine_inputs.items():
             buffer[: len(given[name])].copy_(given[name])
+        pieces = count()
+
+        def rows(*kinds: str) -> list[Tensor]:
+            return [self._buffer(f"{kind}.{layer}")[:positions] for kind in kinds]
+
         for layer in range(layers):
-            self._execute(layer, positions)
-            self._tap(layer - 1, self._buffer(f"residual.{layer}")[:positions])
-            self._attention(layer, self._qkv[:positions], inputs, self._attended[:positions])
-        self._execute(layers, positions, len(logits))
+            self._execute(next(pieces), positions)
+            residual, qkv, attended = rows("residual", "qkv", "attended")
+            self._tap(layer - 1, residual)
+            self._attention(layer, qkv, inputs, attended)
+            if self._architecture.is_sparse(layer):
+                self._execute(next(pieces), positions)
+                x, scores, routed = rows("expert_input", "router", "routed")
+                self._experts(layer, x, scores, inputs, routed)
+        self._execute(next(pieces), positions, len(logits))
 
     def _execute(self, piece: int, positions: int, logit_rows: int = 0) -> None:
         """Each shape has a context of its own, since a CUDA graph freezes a context's state."""
@@ -128,11 +135,20 @@ class TensorRTRuntime(BufferedRuntime):
         return context
 
     def _buffer(self, name: str) -> Tensor:
-        kind, _, layer = name.partition(".")
-        if kind == "residual":  # a piece reads one and writes the other
-            return self._residuals[int(layer) % 2]
-        others = {"qkv": self._qkv, "attended": self._attended, "logits": self._logits}
-        return (self._engine_inputs | others)[kind]
+        """Layers share theirs. Each is made in a bucket's first run, before the capture."""
+        (kind, _, number), a = name.partition("."), self._architecture
+        if not number:
+            return (
+                self._engine_inputs | {"logits": self._logits, "conditioning": self._conditioning}
+            )[name]
+        shapes, dtype = a.matrices(layer := int(number)), self._dtype
+        width = {"qkv": shapes["qkv"][0], "attended": shapes["out"][1]}.get(kind, a.hidden)
+        if kind == "router" and a.experts:
+            width, dtype = a.experts.count, torch.float32
+        # A piece reads one residual stream and writes the next.
+        if (key := (kind, width, layer % 2 if kind == "residual" else 0)) not in self._buffers:
+            self._buffers[key] = self._allocate((max_positions(self.limits), width), dtype)
+        return self._buffers[key]
 
     def _check(self, succeeded: bool, what: str) -> None:
         if not succeeded:

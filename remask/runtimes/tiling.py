@@ -44,6 +44,7 @@ def split_batch(batch: ForwardBatch) -> Iterator[tuple[ForwardBatch, slice]]:
         part = ForwardBatch(
             batch.input_ids[own],
             batch.positions[own],
+            batch.window_ends[own],
             batch.slots[own],
             batch.sequence[own] - first,
             batch.visible_until[own],
@@ -54,6 +55,7 @@ def split_batch(batch: ForwardBatch) -> Iterator[tuple[ForwardBatch, slice]]:
             lengths,
             batch.block_tables[first : first + step, : -(-lengths.max() // PAGE_SIZE)],
             batch.logit_indices[rows] - own.start,
+            conditioning=None if batch.conditioning is None else batch.conditioning[own],
         )
         yield part, rows
 
@@ -64,6 +66,7 @@ def graph_inputs(batch: ForwardBatch, tiling: Tiling) -> dict[str, np.ndarray]:
     inputs = {
         "input_ids": batch.input_ids,
         "positions": batch.positions,
+        "window_ends": batch.window_ends,
         "slots": batch.slots,
         "is_mask": batch.is_mask,
         "gate": batch.gate,

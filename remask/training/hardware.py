@@ -11,11 +11,17 @@ from remask_export import Checkpoint, ModelError
 
 def load_for_training(checkpoint: Checkpoint) -> Network:
     """bf16 is several times faster where the hardware has it, and far slower where not."""
-    if checkpoint.architecture.windows:
-        raise ModelError(
-            f"{checkpoint.origin.model} has sliding-window attention, which can be served but not "
-            "trained"
-        )
+    a = checkpoint.architecture
+    untrainable = {
+        "sliding-window attention": a.windows,
+        "experts": a.experts,
+        "quantised weights": checkpoint.weights.quantisation,
+    }
+    for feature, is_there in untrainable.items():
+        if is_there:
+            raise ModelError(
+                f"{checkpoint.origin.model} has {feature}, which can be served but not trained"
+            )
     _keep_freed_memory()
     if torch.cuda.is_available():
         device, is_fast = "cuda", torch.cuda.is_bf16_supported(including_emulation=False)

@@ -14,7 +14,7 @@ from torch import Tensor
 from remask.training.corpus import Example
 from remask_export import ModelError
 from remask_export.files import read_json, replacing
-from remask_export.weights import open_safetensors
+from remask_export.stored_tensors import open_safetensors
 
 WORK_FOLDER = "work"
 SAVE_EVERY_SECONDS = 60

@@ -23,7 +23,12 @@ RELEASED = Path(__file__).parents[1] / "released" / "0.1"
 ANSWERS = json.loads((RELEASED / "answers.json").read_text())["sdar-fp32"]
 
 # What each version of the exporter writes. Add an entry for a new version, and never edit one.
-OUTPUT_DIGESTS = {2: "82887ef470d19a40", 3: "0415e2f55b013688", 4: "db1003245d9891c3"}
+OUTPUT_DIGESTS = {
+    2: "82887ef470d19a40",
+    3: "0415e2f55b013688",
+    4: "db1003245d9891c3",
+    5: "6d343e6d00847845",
+}
 
 
 def contents(folder):
@@ -135,6 +140,7 @@ def test_the_exporters_output_changes_only_with_its_version(tmp_path):
     """Over the golden checkpoints, which are fixed files, and every precision."""
     peaks = defaultdict(lambda: 3.0)
     bundles = [export(ROOT / family) for family in ("dream", "llada", "nemotron", "sdar")]
+    bundles += [export(ROOT / family) for family in ("llada2", "diffusion-gemma")]
     bundles += [
         export(ROOT / "sdar", precision=precision, calibrate=lambda: peaks)
         for precision in ("int8", "int4", "bf16", "fp16", "fp8")

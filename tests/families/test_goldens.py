@@ -2,7 +2,7 @@ import pytest
 
 from remask_client import Client, Reply
 from remask_export import FAMILIES
-from tests.goldens import GOLDENS, ROOT, expected_of, request_of, result_of
+from tests.goldens import DENSE, GOLDENS, ROOT, expected_of, request_of, result_of
 from tests.probe import most_sequences, start_together
 from tests.servers import serving
 
@@ -11,15 +11,17 @@ each_runtime = pytest.mark.parametrize("runtime_name", ["native", "onnxruntime",
 
 
 def test_every_family_has_a_golden():
-    """Of the two that don't, one has `transformers` as its oracle, and one runs SDAR's loop."""
-    assert {family.name for family in FAMILIES} - GOLDENS.keys() == {"causal", "stable-diffcoder"}
+    """The others have `transformers` as their oracle, and run the loop of SDAR or of LLaDA."""
+    others = {"causal", "stable-diffcoder", "sdar-moe", "llada-moe"}
+    assert {family.name for family in FAMILIES} - GOLDENS.keys() == others
 
 
 @each_family
 def test_the_family_and_its_ids_are_read_from_the_files(golden_engine, family):
     bundle, golden = golden_engine(family)[0].bundle, GOLDENS[family]
     assert (bundle.family, bundle.decoding.mask_id) == (golden["family"], golden["mask_id"])
-    assert bundle.stop_ids == sorted(golden["stop_ids"])
+    role_end = [259] if family == "llada2" else []  # its authors' loop runs past a turn's end
+    assert bundle.stop_ids == sorted(golden["stop_ids"] + role_end)
 
 
 @each_family
@@ -52,7 +54,7 @@ def test_texts_and_chats_become_the_authors_prompts(golden_engine, family):
         assert result_of(reply) == expected_of(case)
 
 
-@each_family
+@pytest.mark.parametrize("family", DENSE)  # the others go through the gateway, in tests/sparse
 def test_through_triton(tmp_path, family):
     with (
         serving(tmp_path, ROOT / family, "--threads=1") as server,

@@ -58,26 +58,6 @@ def test_the_defaults_are_the_authors(golden_engine, family, strategy, options):
     assert engine.generate("Hello", max_tokens=40) == explicit
 
 
-@pytest.mark.parametrize(
-    ("name", "config"),
-    [
-        ("LLaDA2", {}),
-        ("LLaDA-MoE", {"architectures": ["LLaDAMoEModel"], "model_type": "llada"}),
-        (
-            "DiffusionGemma",
-            {"architectures": ["DiffusionGemmaForBlockDiffusion"], "model_type": ""},
-        ),
-    ],
-)
-def test_sparse_experts_are_refused_by_name_before_any_download(tmp_path, fake_hub, name, config):
-    folder = copy_golden(tmp_path, "llada2")
-    edit_json(folder / "config.json", **config)
-    asked = fake_hub(folder)
-    with pytest.raises(ModelError, match=f"^{name} is a sparse"):
-        prepare_bundle("someone/sparse")
-    assert not [file for file in asked if file.endswith("safetensors")]
-
-
 def test_a_model_too_big_for_memory_is_refused_before_any_download(fake_hub, monkeypatch):
     asked = fake_hub(ROOT / "sdar")
     monkeypatch.setattr(selection, "usable_memory", lambda: 1000)

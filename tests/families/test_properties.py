@@ -20,7 +20,7 @@ CONTEXT = 128
 
 
 def random_request(chance, family, strategy):
-    mask = GOLDENS[family]["mask_id"]
+    mask = GOLDENS[family]["mask_id"] or 7
     length = chance.choice([1, 2, 31, 32, 33, 100, CONTEXT - 5])
     request = {
         "prompt": [chance.choice([mask, chance.randrange(8, 256)]) for _ in range(length)],
@@ -94,6 +94,8 @@ def test_strategies_lengths_and_phases_share_steps_unharmed(golden_engine, famil
         ("a2d-bd3lm", 4, 4, 42),
         ("a2d-bd3lm", 4, 5, 0),  # its grid moves with the prompt's end
         ("llada", 4, 4, 0),
+        ("llada2", 4, 5, 40),
+        ("diffusion-gemma", 8, 5, 42),
     ],
 )
 def test_a_prefix_is_reused_wherever_that_is_exact(
@@ -102,7 +104,12 @@ def test_a_prefix_is_reused_wherever_that_is_exact(
     engine, _ = golden_engine(family)
     prompt = list(range(40, 82))
     engine.generate(prompt, block_size=4, max_tokens=8)
-    request = {"prompt": prompt + [200] * added, "block_size": block_size, "max_tokens": 16}
+    request = {
+        "prompt": prompt + [200] * added,
+        "block_size": block_size,
+        "max_tokens": 16,
+        "seed": 0,
+    }
 
     reply = engine.generate(**request)
 

@@ -44,6 +44,7 @@ def checkpoint_of(family, folder):
     [
         *product([*GOLDENS, "stable-diffcoder", "causal"], ["bf16"]),
         *product(["dream", "nemotron", "causal"], ["fp16", "fp8"]),  # these have every operator
+        ("diffusion-gemma", "fp8"),
     ],
 )
 def test_the_pieces_of_every_family_compile(tmp_path, ungated, family, precision):
@@ -56,7 +57,8 @@ def test_the_pieces_of_every_family_compile(tmp_path, ungated, family, precision
 
     assert 0 < report.scratch_bytes < 16 << 20
     engines = list(read_pieces(tmp_path / "engines"))
-    assert len(engines) == bundle.architecture.layers + 1
+    a = bundle.architecture
+    assert len(engines) == 1 + a.layers + sum(map(a.is_sparse, range(a.layers)))
     assert all(engines)
 
 

@@ -51,7 +51,7 @@ def in_bf16(bundle):
 
 
 def test_the_sensitive_matrix_returns_to_bf16(gpus, fragile, monkeypatch):
-    monkeypatch.setattr(calibration, "_BF16_SHARES", (0, 0.07))
+    monkeypatch.setattr(calibration, "_BF16_SHARES", (0.07,))
     setup = choose(fragile, **SMALL)
     assert setup.choice.precision == "fp8"
     assert in_bf16(setup.bundle) == {"layers.1.out.weight"}
@@ -59,7 +59,7 @@ def test_the_sensitive_matrix_returns_to_bf16(gpus, fragile, monkeypatch):
 
 
 def test_a_failed_gate_falls_back_unless_fp8_was_named(gpus, fragile, monkeypatch, caplog):
-    monkeypatch.setattr(calibration, "_BF16_SHARES", (0, 0))
+    monkeypatch.setattr(calibration, "_BF16_SHARES", (0,))
     assert choose(fragile, **SMALL).choice.precision == "bf16"
     assert "top tokens in bf16, and the gate is 95%" in caplog.text
     monkeypatch.setattr(calibration, "plan_fp8", None)  # the verdict is kept
@@ -67,9 +67,9 @@ def test_a_failed_gate_falls_back_unless_fp8_was_named(gpus, fragile, monkeypatc
     assert "Without --precision it would run in bf16" in caplog.text
 
 
-@pytest.mark.parametrize("family", ["dream", "nemotron", "sdar"])
+@pytest.mark.parametrize("family", ["dream", "nemotron", "sdar", "diffusion-gemma"])
 def test_masks_are_gated_and_ranked_too(family, monkeypatch):
-    monkeypatch.setattr(calibration, "_BF16_SHARES", (0, 0.3))
+    monkeypatch.setattr(calibration, "_BF16_SHARES", (0.3,))
     monkeypatch.setattr(calibration, "_AIM", 2)
     monkeypatch.setattr(calibration, "HELD_OUT", ["Hi"] * 5)
     plan = calibration.plan_fp8(prepare_bundle(ROOT / family, precision="bf16"), None)

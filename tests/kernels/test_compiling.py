@@ -28,4 +28,8 @@ def test_every_kernel_compiles_at_8b_shapes(sm):
     assert max(each["shared_bytes"] for each in compiled) <= SHARED_BYTES[sm]
     if sm == 90:
         assert [each for each in compiled if each["spilled_bytes"]] == []
-        assert {each["kernel"] for each in compiled if each["wgmma"]} == {"attend", "matmul"}
+        assert {each["kernel"] for each in compiled if each["wgmma"]} == {
+            "attend",
+            "matmul",
+            "multiply_experts",
+        }

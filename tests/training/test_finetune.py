@@ -16,7 +16,7 @@ from remask.training.finetune import Schedule, finetune
 from remask_client import Client
 from remask_export import FAMILIES, Adapter, Checkpoint
 from tests import tiny
-from tests.goldens import GOLDENS, ROOT
+from tests.goldens import DENSE, ROOT
 from tests.servers import serving
 
 CIPHER = str.maketrans("abcdefgh", "QWERTYUI")
@@ -73,7 +73,7 @@ def test_a_random_model_learns_a_cipher_and_serves_several_tokens_a_pass(tmp_pat
     assert np.mean([reply.tokens_per_pass for reply in replies]) > 2
 
 
-@pytest.mark.parametrize("family", [f for f in FAMILIES if f.name in GOLDENS], ids=lambda f: f.name)
+@pytest.mark.parametrize("family", [f for f in FAMILIES if f.name in DENSE], ids=lambda f: f.name)
 def test_each_familys_objective_teaches_all_its_strategies(tmp_path, probed, family):
     validation = write_rows(tmp_path / "validation.jsonl", PAIRS)
     flags = [f"--validation={validation}", "--epochs=4", "--batch-size=4", "--learning-rate=0.01"]

@@ -12,7 +12,8 @@ from safetensors.numpy import save_file
 from remask_export.dflash_config import HeadConfig
 from remask_export.families import CAUSAL, DFLASH, Decoding, Family
 from remask_export.files import replacing
-from remask_export.weights import SINGLE_FILE, Expected, Weights, expected_weights
+from remask_export.stored_tensors import SINGLE_FILE
+from remask_export.weights import Expected, Weights, expected_weights
 
 FC, CONTEXT_NORM = "fc.weight", "hidden_norm.weight"
 # Layer 0's key and value projections, then layer 1's, and so on. All have the same input.

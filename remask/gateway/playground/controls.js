@@ -6,6 +6,8 @@ const STRATEGIES = {
   low_confidence: "Reveals the block's most confident masks, an equal share each step.",
   threshold: "Keeps the tokens that reach the threshold, unverified.",
   threshold_dual_cache: "As threshold, but feeds the current block alone. Approximate.",
+  threshold_edit: "As threshold, and also overwrites tokens that it has already written.",
+  entropy_bound: "Starts from random tokens. Each pass keeps the surest, and draws the rest again.",
   entropy: "Reveals the masks of lowest entropy, anywhere in the answer.",
 };
 

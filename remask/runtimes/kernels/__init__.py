@@ -18,10 +18,12 @@ class Kernels(NamedTuple):
 
     name: str
     attention: Callable[..., None]
+    experts: Callable[..., None]
     matmul: Callable[..., Tensor]
     norm: Callable[..., Activations]
     quantise: Callable[..., Activations]
     rope: Callable[..., None]
+    route: Callable[..., tuple[Tensor, Tensor]]
     sampling: Callable[..., None]
     swiglu: Callable[..., Activations]
 

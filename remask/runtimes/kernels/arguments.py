@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from remask_export.experts import Experts
+
 FP8 = torch.float8_e4m3fn
 SMALLEST_PEAK = 1e-10  # so that a row of zeros has a scale to divide by
 
@@ -41,6 +43,7 @@ class PositionInputs(NamedTuple):
     is_mask: Tensor
     gate: Tensor
     positions: Tensor
+    window_ends: Tensor
     slots: Tensor  # -1 for padding, which is not written
     visible_until: Tensor
     low_bits: Tensor  # the two halves of `visible_bits`
@@ -62,13 +65,14 @@ class AttentionWork(NamedTuple):
 
 
 class RowInputs(NamedTuple):
-    """An entry for each row of logits. The first five are fp32."""
+    """An entry for each row of logits. The first six are fp32."""
 
     temperatures: Tensor  # 0 for greedy
     top_p: Tensor
     repetition: Tensor
     presence: Tensor
     frequency: Tensor
+    logit_scales: Tensor
     is_live: Tensor  # 0 for padding
     logit_indices: Tensor
     top_k: Tensor  # 0 for all
@@ -99,6 +103,18 @@ class RopeWeights(NamedTuple):
     query_gains: Tensor | None  # of the QK norms, if the model has them
     key_gains: Tensor | None
     eps: float
+    value_norm: bool = False
+
+
+class Router(NamedTuple):
+    experts: Experts
+    bias: Tensor | None  # fp32, as the gains are
+    gains: Tensor | None
+
+
+class ExpertMatrices(NamedTuple):
+    weights: Tensor  # [experts, out, in]
+    scales: Tensor | None  # [experts, 1, out] in fp32, if they are in FP8
 
 
 def query_rows(group: int) -> int:

@@ -21,7 +21,13 @@ LOWEST = tl.constexpr(-1e30)  # the score of a hidden key. It is finite, so diff
 
 
 def run(
-    qkv: Tensor, keys: Tensor, values: Tensor, inputs: StepInputs, window: int, out: Tensor
+    qkv: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    inputs: StepInputs,
+    window: int,
+    scale: float,
+    out: Tensor,
 ) -> None:
     """Fill `out` [positions, heads * head_dim]. A `window` of 0 means the whole context."""
     (_, kv_heads, size), at = keys.shape, inputs.by_position
@@ -32,16 +38,17 @@ def run(
         attend,
         (len(inputs.work.firsts), kv_heads),
         *(qkv, keys, values, partials, log_totals, inputs.heap, *inputs.work),
-        *(at.positions, at.visible_until, at.low_bits, at.high_bits),
-        *(at.lengths, at.tables, at.first_partials, math.log2(math.e) / math.sqrt(size)),
+        *(at.window_ends, at.visible_until, at.low_bits, at.high_bits),
+        *(at.lengths, at.tables, at.first_partials, math.log2(math.e) * scale),
         STRIDE=qkv.stride(0),
+        SLOT_STRIDE=keys.stride(0),
         WINDOW=window,
         GROUP=heads // kv_heads,
         KV_HEADS=kv_heads,
         SIZE=size,
         PAGE=PAGE_SIZE,
         ROWS=query_rows(heads // kv_heads),
-        KEYS=KEY_BLOCK,
+        KEYS=min(KEY_BLOCK, 8192 // block),  # fewer for large heads, to fit the registers
         BLOCK=block,
         num_warps=4 if block * qkv.itemsize <= 256 else 8,
         num_stages=3 if block * qkv.itemsize <= 256 else 1,  # for the shared memory
@@ -72,7 +79,7 @@ def attend(
     split_indices: tl.tensor,
     key_starts: tl.tensor,
     key_ends: tl.tensor,
-    positions: tl.tensor,
+    window_ends: tl.tensor,
     visible_until: tl.tensor,
     low_bits: tl.tensor,
     high_bits: tl.tensor,
@@ -81,6 +88,7 @@ def attend(
     first_partials: tl.tensor,
     scale: tl.tensor,
     STRIDE: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
     WINDOW: tl.constexpr,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -106,7 +114,7 @@ def attend(
     last, table = tl.load(lengths + first) - 1, heap + tl.load(tables + first)
     start, end = tl.load(key_starts + item), tl.load(key_ends + item)
     if WINDOW:
-        oldest = tl.load(positions + index, is_live, 1 << 30) - WINDOW + 1
+        oldest = tl.load(window_ends + index, is_live, 1 << 30) - WINDOW + 1
         start = tl.maximum(start, tl.maximum(tl.min(oldest), 0) // KEYS * KEYS)
 
     peak, total = tl.full([ROWS], LOWEST, tl.float32), tl.full([ROWS], 0, tl.float32)
@@ -115,7 +123,7 @@ def attend(
         # Slots past the end are not read: an earlier owner of the page may have left NaN there.
         slots = offset + tl.arange(0, KEYS)
         pages = tl.load(table + slots // PAGE, slots < end, 0).to(tl.int64)
-        places = (((pages * PAGE + slots % PAGE) * KV_HEADS + kv_head) * SIZE)[:, None] + columns
+        places = ((pages * PAGE + slots % PAGE) * SLOT_STRIDE + kv_head * SIZE)[:, None] + columns
         is_stored = (slots < end)[:, None] & (columns < SIZE)
         # An FP8 cache is widened first, since Hopper adds FP8 products up too coarsely.
         k = operand(tl.load(keys + places, is_stored, 0.0), qkv.dtype.element_ty)

@@ -11,7 +11,13 @@ _MAX_SCORES = 1 << 22  # for each head, at once
 
 
 def run(
-    qkv: Tensor, keys: Tensor, values: Tensor, inputs: StepInputs, window: int, out: Tensor
+    qkv: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    inputs: StepInputs,
+    window: int,
+    scale: float,
+    out: Tensor,
 ) -> None:
     at, size, first = inputs.by_position, keys.shape[2], 0
     q = qkv[:, : out.shape[1]].unflatten(1, (-1, size)).transpose(0, 1).float()
@@ -23,7 +29,12 @@ def run(
         own = torch.arange(first, first := first + count, device=qkv.device)
         for rows in own.split(max(_MAX_SCORES // len(slots), 1)):
             mixed = functional.scaled_dot_product_attention(
-                q[None, :, rows], k, v, _visible(at, rows, slots, window), enable_gqa=True
+                q[None, :, rows],
+                k,
+                v,
+                _visible(at, rows, slots, window),
+                scale=scale,
+                enable_gqa=True,
             )
             out[rows] = mixed[0].transpose(0, 1).flatten(1).to(out.dtype)
 
@@ -32,4 +43,4 @@ def _visible(at: PositionInputs, rows: Tensor, slots: Tensor, window: int) -> Te
     bits = at.high_bits[rows, None].long() << 32 | at.low_bits[rows, None].long() & 0xFFFFFFFF
     age = slots.flip(0)
     visible = (slots < at.visible_until[rows, None]) | (bits >> age % 64 & 1).bool() & (age < 64)
-    return visible & (slots > at.positions[rows, None] - window) if window else visible
+    return visible & (slots > at.window_ends[rows, None] - window) if window else visible

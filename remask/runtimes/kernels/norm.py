@@ -10,7 +10,7 @@ from remask.runtimes.kernels.common import narrow, store_activations
 
 
 def run(
-    residual: Tensor, addend: Tensor | None, gains: Tensor, eps: float, form: Form
+    residual: Tensor, addend: Tensor | None, gains: Tensor | None, eps: float, form: Form
 ) -> Activations:
     count, width = residual.shape
     out = Activations.empty(residual, width, form)
@@ -44,6 +44,7 @@ def norm(
         tl.store(residual + places, total, inside)
         x = total.to(tl.float32)
     x *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
-    x *= tl.load(gains + columns, columns < WIDTH, 0.0).to(tl.float32)
+    if gains is not None:
+        x *= tl.load(gains + columns, columns < WIDTH, 0.0).to(tl.float32)
     normed = narrow(x, residual.dtype.element_ty)
     store_activations(normed, values, codes, scales, rows, count, WIDTH)

@@ -24,6 +24,8 @@ def run(
         *(*weights.query_tables, *weights.key_tables, weights.query_gains, weights.key_gains),
         *(count, weights.eps),
         STRIDE=qkv.stride(0),
+        SLOT_STRIDE=keys.stride(0),
+        VALUE_NORM=weights.value_norm,
         HEADS=all_heads - 2 * kv_heads,
         KV_HEADS=kv_heads,
         HALF=size // 2,
@@ -48,6 +50,8 @@ def rope(
     count: tl.tensor,
     eps: tl.tensor,
     STRIDE: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -65,12 +69,16 @@ def rope(
     source = qkv + index.to(tl.int64) * STRIDE + head * (2 * HALF) + columns
     x = tl.load(source, inside, 0.0).to(tl.float32)
     y = tl.load(source + HALF, inside, 0.0).to(tl.float32)
-    place = (slot.to(tl.int64) * KV_HEADS + (head + KV_HEADS * 2 - HEADS) % KV_HEADS) * (2 * HALF)
-    place += columns
-    _store_halves(values + place, x, y, inside & is_value, HALF)
+    kv_head = (head + KV_HEADS * 2 - HEADS) % KV_HEADS
+    place = slot.to(tl.int64) * SLOT_STRIDE + kv_head * (2 * HALF) + columns
+    if key_gains is not None or VALUE_NORM:
+        scale = tl.rsqrt(tl.sum(x * x + y * y, 1) / (2 * HALF) + eps)[:, None]
+    if VALUE_NORM:
+        _store_halves(values + place, x * scale, y * scale, inside & is_value, HALF)
+    else:
+        _store_halves(values + place, x, y, inside & is_value, HALF)
 
     if key_gains is not None:
-        scale = tl.rsqrt(tl.sum(x * x + y * y, 1) / (2 * HALF) + eps)[:, None]
         x *= scale * _either(query_gains, key_gains, columns + 0 * rows, of_queries, of_keys)
         y *= scale * _either(query_gains, key_gains, columns + HALF + 0 * rows, of_queries, of_keys)
     angles = tl.load(positions + index, rows < count, 0) * HALF + columns

@@ -21,6 +21,8 @@ def run(
         first, second = x.chunk(2, -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
+    if weights.value_norm:
+        v = functional.rms_norm(v.float(), [size], eps=weights.eps)
     q.copy_(rotated(q, weights.query_tables, weights.query_gains))
     for cache, new in ((keys, rotated(k, weights.key_tables, weights.key_gains)), (values, v)):
         cache[inputs.slots[:count]] = to_fp8(new) if cache.dtype == FP8 else new.to(cache.dtype)

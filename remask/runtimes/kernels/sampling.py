@@ -49,6 +49,7 @@ def run(logits: Tensor, by_row: RowInputs, heap: Tensor, table: Tensor) -> None:
         *(logits, bests, best_ids, *bests.topk(CANDIDATES), sums, table),
         *(at.is_live, at.top_logprobs, count),
         VOCAB=vocab,
+        STRIDE=table.stride(0),
         PARTS=groups // lanes,
         TOPS=packed.TOPS,
         CANDIDATES=CANDIDATES,
@@ -138,6 +139,7 @@ def report(
     top_logprobs: tl.tensor,
     count: tl.tensor,
     VOCAB: tl.constexpr,
+    STRIDE: tl.constexpr,
     PARTS: tl.constexpr,
     TOPS: tl.constexpr,
     CANDIDATES: tl.constexpr,
@@ -161,7 +163,7 @@ def report(
     best = tl.load(top_scores + rows * CANDIDATES, is_real, 0.0)
     is_best = tl.load(bests + groups, inside, 0.0) == best[:, None]
     token = tl.min(tl.where(is_best, tl.load(best_ids + groups, inside, 0), VOCAB - 1), 1)
-    out = table + rows * (4 + 2 * TOPS + 2 * CANDIDATES)
+    out = table + rows * STRIDE
     tl.store(out, token.to(tl.float32), is_real)
     tl.store(out + 1, tl.load(own_logits + token, is_real, 0.0).to(tl.float32) - log_total, is_real)
     tl.store(out + 2, entropy, is_real)

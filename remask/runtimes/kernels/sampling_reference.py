@@ -21,7 +21,7 @@ def run(logits: Tensor, by_row: RowInputs, heap: Tensor, table: Tensor) -> None:
     columns = [tokens, logprobs.gather(1, tokens), entropy, entropy]
     for values, size in ((logprobs, packed.TOPS), (scores, CANDIDATES)):
         columns += reversed(functional.pad(values, [0, size], value=-math.inf).topk(size))
-    table[:count] = torch.cat(columns, 1)
+    table[:count, : packed.COLUMNS] = torch.cat(columns, 1)
 
 
 def _score(logits: Tensor, row: RowInputs, heap: Tensor) -> Tensor:

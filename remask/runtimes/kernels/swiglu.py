@@ -1,4 +1,4 @@
-"""SiLU of the first half of each row, times its second half."""
+"""SiLU or GELU of the first half of each row, times its second half."""
 
 import triton
 import triton.language as tl
@@ -9,11 +9,11 @@ from remask.runtimes.kernels.arguments import Activations, Form
 from remask.runtimes.kernels.common import narrow, store_activations
 
 
-def run(gate_up: Tensor, form: Form) -> Activations:
+def run(gate_up: Tensor, form: Form, gelu: bool = False) -> Activations:
     count, width = len(gate_up), gate_up.shape[1] // 2
     out = Activations.empty(gate_up, width, form)
     grid, blocks = common.row_blocks(count, width)
-    common.launch(swiglu, grid, gate_up, *out, count, WIDTH=width, **blocks)
+    common.launch(swiglu, grid, gate_up, *out, count, GELU=gelu, WIDTH=width, **blocks)
     return out
 
 
@@ -24,6 +24,7 @@ def swiglu(
     codes: tl.tensor,
     scales: tl.tensor,
     count: tl.tensor,
+    GELU: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -34,5 +35,7 @@ def swiglu(
     inside = (rows[:, None] < count) & (columns < WIDTH)
     gate = tl.load(gates, inside, 0.0).to(tl.float32)
     up = tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
-    inner = narrow(gate / (1 + tl.exp(-gate)) * up, gate_up.dtype.element_ty)
+    # GELU's tanh form is its input times the sigmoid of this cubic.
+    opening = 1.59576912 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
+    inner = narrow(gate / (1 + tl.exp(-tl.maximum(opening, -80.0))) * up, gate_up.dtype.element_ty)
     store_activations(inner, values, codes, scales, rows, count, WIDTH)

@@ -21,7 +21,10 @@ static void normalise(const float *x, const float *gains, int size, float eps, f
     for (; at < size; at++) total += x[at] * x[at];
     for (int lane = 0; lane < LANES; lane++) total += squares[lane];
     float scale = 1 / sqrtf(total / size + eps);
-    for (at = 0; at < size; at++) to[at] = x[at] * scale * gains[at];
+    if (gains)
+        for (at = 0; at < size; at++) to[at] = x[at] * scale * gains[at];
+    else
+        for (at = 0; at < size; at++) to[at] = x[at] * scale;
 }
 
 static void rotate(float *restrict head, const float *cosines, const float *sines, int half) {
@@ -71,7 +74,9 @@ static void write_cache(const void *argument, int task, int thread) {
             int64_t offset = offset_in_cache(m, page, n);
             int first_key = slot / PANEL * PANEL * padded + slot % PANEL;
             store_head(m, head, job->layer->keys + offset, first_key, PANEL);
-            store_head(m, head + m->kv_heads * size, job->layer->values + offset, slot * padded, 1);
+            float *value = head + m->kv_heads * size;
+            if (m->value_norm) normalise(value, NULL, size, m->eps, value);
+            store_head(m, value, job->layer->values + offset, slot * padded, 1);
         }
     }
 }
@@ -95,7 +100,7 @@ typedef struct {
 
 static Visible visible_to(const Attention *job, int64_t token) {
     const Batch *batch = job->batch;
-    int64_t window = job->layer->window, position = batch->positions[token];
+    int64_t window = job->layer->window, position = batch->window_ends[token];
     Visible v = {.until = batch->visible_until[token], .bits = batch->visible_bits[token]};
     v.from = window && position >= window ? position + 1 - window : 0;
     v.last = batch->lengths[batch->sequence[token]] - 1;
@@ -142,7 +147,7 @@ static void attend(const void *argument, int task, int thread) {
     int count = least(TILE, tokens * group - first), begin = INT32_MAX, end = 0;
 
     float *queries = job->scratch + thread * job->scratch_step, *scores = queries + TILE * size;
-    float *mixed[TILE], totals[TILE], scale = 1 / sqrtf(size);
+    float *mixed[TILE], totals[TILE], scale = m->attention_scale ?: 1 / sqrtf(size);
     Visible visible[TILE];
     for (int r = 0; r < count; r++) {
         int head = kv_head * group + (first + r) % group;

@@ -24,17 +24,15 @@ int write_context(Pool *pool, const Model *m, const Batch *batch, const Projecti
         tokens * kv->weights.outputs,
     };
     enum { BLOCKS, JOINED, NORMED, STACKED, BUFFERS };
-    int64_t starts[BUFFERS + 1] = {0};
-    for (int n = 0; n < BUFFERS; n++) starts[n + 1] = starts[n] + (sizes[n] + 15) / 16 * 16;
-    float *memory = aligned_alloc(64, starts[BUFFERS] * sizeof(float));
-    if (!memory) return 1;
-    float *joined = memory + starts[JOINED], *stacked = memory + starts[STACKED];
+    float *at[BUFFERS];
+    if (!allocate(sizes, BUFFERS, at)) return 1;
+    float *joined = at[JOINED], *stacked = at[STACKED];
 
     announce(pool, 1, 0);
     Product product = {.model = m,
                        .pool = pool,
-                       .normed = memory + starts[NORMED],
-                       .blocks = (Block *)(memory + starts[BLOCKS]),
+                       .normed = at[NORMED],
+                       .blocks = (Block *)at[BLOCKS],
                        .tokens = tokens};
     project(pool, product, fc, kv, batch->x, joined, WRITE);
     project(pool, product, kv, kv, joined, stacked, WRITE);
@@ -49,6 +47,6 @@ int write_context(Pool *pool, const Model *m, const Batch *batch, const Projecti
         run_all(pool, write_cache, &job, parts(tokens, TILE));
     }
     announce(pool, 0, 0);
-    free(memory);
+    free(at[0]);
     return 0;
 }

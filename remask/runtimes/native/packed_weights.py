@@ -17,6 +17,7 @@ from remask_export import PRECISIONS, Bundle, ModelError
 from remask_export.dflash.weights import FC
 from remask_export.files import home
 from remask_export.graph import WEIGHTS_FILE
+from remask_export.packed import PACKED_KINDS, Packed
 
 _PACKING_VERSION = 2
 _ALIGNMENT = 64
@@ -43,7 +44,7 @@ class PackedWeights:
         start = np.frombuffer(self._memory, np.uint8).ctypes.data
         self.vectors: dict[str, int] = {name: start + at for name, at in index["vectors"].items()}
         self.matrices = {
-            name: layout.Matrix(start + at, *fields)
+            name: layout.Matrix(start + at, *fields, groups=self.vectors.get(f"{name}.groups"))
             for name, (at, *fields) in index["matrices"].items()
         }
 
@@ -78,28 +79,43 @@ def _write(path: Path, bundle: Bundle, lanes: int, in_pairs: bool) -> dict[str, 
 
 def _write_tensors(file: BinaryIO, bundle: Bundle, lanes: int, in_pairs: bool) -> dict[str, Any]:
     a, vectors, matrices, codes = bundle.architecture, {}, {}, {}
-    for name, array in bundle.tensors():
+    tensors = dict(bundle.tensors())
+    for name, array in tensors.items():
         stem, _, ending = name.rpartition(".")
+        group_count = 0
+        if ending in PACKED_KINDS and ending != "packed":
+            continue
         if name == "embedding.weight" and (PRECISIONS[bundle.recipe.precision].bits or not a.tied):
             continue  # only its rows are read, from the bundle itself
-        if ".gate_up." in name and ending != "a":
+        if ".gate_up." in name and ending not in ("a", "packed"):
             array = packing.interleave(array, lanes)
         if ending == "codes":
             codes[stem] = array
             continue
-        if ending == "scales":
+        if ending == "packed":
+            name, matrix = stem, Packed.from_tensors(tensors, stem)
+            if ".gate_up." in name:
+                by_row = (
+                    each if each is None else packing.interleave(each, lanes) for each in matrix[:3]
+                )
+                matrix = Packed._make([*by_row, matrix.groups])
+            array, packed = matrix.codes, packing.pack_codes(matrix, lanes)
+            inputs, group_count = array.shape[1], matrix.scales.shape[1]
+            vectors[f"{name}.groups"] = _append(file, [matrix.groups])
+        elif ending == "scales":
             name, packed = stem, packing.pack_integers(codes.pop(stem), array, lanes)
-            _, inputs = a.projections.get(name.split(".")[-2], (a.vocab, a.hidden))
+            _, inputs = a.layer_matrices.get(name.removesuffix(".weight"), (0, a.hidden))
+            inputs = a.mlp if name == "conditioning.down.weight" else inputs
             inputs *= len(bundle.taps) if name == FC else 1
         elif array.ndim == 2 and not name.startswith("rope."):
-            is_adapter, inputs = name.startswith("adapter."), array.shape[1]
-            packed = packing.pack_floats(array, lanes, in_pairs and not is_adapter)
+            is_exact, inputs = name.startswith("adapter.") or ".router." in name, array.shape[1]
+            packed = packing.pack_floats(array, lanes, in_pairs and not is_exact)
         else:  # with room for a whole panel to be read at its end
             vectors[name] = _append(file, [array.astype(np.float32), np.zeros(2 * lanes, "f")])
             continue
         start = _append(file, packed.pieces)
         panel_bytes = (file.tell() - start) // -(-len(array) // (2 * lanes))
-        matrices[name] = [start, panel_bytes, packed.kind, inputs, len(array)]
+        matrices[name] = [start, panel_bytes, packed.kind, inputs, len(array), group_count]
     return {"vectors": vectors, "matrices": matrices}
 
 

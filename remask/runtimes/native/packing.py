@@ -8,6 +8,7 @@ import numpy as np
 
 from remask.runtimes.native import layout
 from remask_export.linear import BLOCK
+from remask_export.packed import Packed
 
 _PANELS_AT_ONCE = 64  # so that packing needs little memory of its own
 
@@ -51,6 +52,21 @@ def pack_integers(codes: np.ndarray, scales: np.ndarray, lanes: int) -> Packing:
 
     pieces = map(pack, _panels(codes, lanes), _panels(scales, lanes))
     return Packing(layout.INT4 if is_int4 else layout.INT8, pieces)
+
+
+def pack_codes(matrix: Packed, lanes: int) -> Packing:
+    """A quantised checkpoint's own codes, as checkpoint_formats.h reads them."""
+    tables = [each for each in (matrix.scales, matrix.zeros) if each is not None]
+
+    def pack(codes: np.ndarray, *own_tables: np.ndarray) -> np.ndarray:
+        if matrix.zeros is not None:
+            codes = codes[:, :lanes] | codes[:, lanes:] << 4
+        parts = (each.transpose(0, 2, 1).copy() for each in (*own_tables, codes))
+        return np.concatenate([each.view(np.uint8).reshape(len(codes), -1) for each in parts], 1)
+
+    arrays = [matrix.codes.view(np.uint8), *(each.astype(np.float32) for each in tables)]
+    kind = layout.FP8_CODES if matrix.zeros is None else layout.NIBBLE_CODES
+    return Packing(kind, map(pack, *(_panels(each, lanes) for each in arrays)))
 
 
 def interleave(array: np.ndarray, lanes: int) -> np.ndarray:

@@ -3,7 +3,8 @@
 #pragma once
 #include "vectors.h"
 
-enum { FP32, BF16, FP16, INT8, INT4, BF16_PAIRS };  // quantised.h has the last three
+// quantised.h has the second three, and checkpoint_formats.h the last two.
+enum { FP32, BF16, FP16, INT8, INT4, BF16_PAIRS, FP8_CODES, NIBBLE_CODES };
 
 // Outputs go in panels of PANEL, and a panel has them side by side for each input in turn.
 // In bf16 a word holds outputs i and i + LANES.
@@ -11,6 +12,8 @@ typedef struct {
     const char *data;  // null where the model has no such matrix
     int64_t panel_bytes;
     int32_t kind, inputs, outputs;
+    int32_t group_count;    // of scales, in a checkpoint's own format
+    const int32_t *groups;  // each input's
 } Matrix;
 
 typedef struct {

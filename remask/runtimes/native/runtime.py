@@ -15,12 +15,13 @@ from remask.runtimes.native import layout
 from remask.runtimes.native.library import load_library
 from remask.runtimes.native.model import NativeModel
 from remask.runtimes.native.packed_weights import PackedWeights
+from remask.sampling import SamplingRequest, SamplingResult
 from remask_export import Bundle
 from remask_export.graph import PAGE_SIZE, SPARE_POSITIONS
 
 # Between `x` and `logits`, the arrays of `layout.Batch` are those of `ForwardBatch`.
 _BATCH_ARRAYS = (
-    *("positions", "slots", "sequence", "visible_until", "visible_bits", "gate"),
+    *("positions", "window_ends", "slots", "sequence", "visible_until", "visible_bits", "gate"),
     *("starts", "lengths", "block_tables", "logit_indices"),
 )
 
@@ -28,7 +29,6 @@ _BATCH_ARRAYS = (
 class NativeRuntime:
     name = kernels = "native"
     is_asynchronous = False
-    sample = staticmethod(host_sampling.sample)
 
     def __init__(
         self, bundle: Bundle, limits: RuntimeLimits, threads: int, taps: Sequence[int] = ()
@@ -38,9 +38,10 @@ class NativeRuntime:
         lanes, has_bf16_dot = (
             ctypes.c_int32.in_dll(self._library, name).value for name in ("lanes", "has_bf16_dot")
         )
-        head_size = a.head_dim + -a.head_dim % (2 * lanes)
+        heads = map(a.heads_of, range(a.layers))
+        width = max(count * (size + -size % (2 * lanes)) for count, size, _ in heads)
         # A page is contiguous across layers, so the pages that were never used take no memory.
-        shape = (limits.pages, 2 * a.layers, a.kv_heads, PAGE_SIZE, head_size)
+        shape = (limits.pages, 2 * a.layers, PAGE_SIZE * width)
         dtype = np.dtype(np.float32 if bundle.recipe.precision == "fp32" else np.float16)
         pool = lazy_zeros(dtype.itemsize * math.prod(shape), huge_pages=True)
         self._cache = pool.view(dtype).reshape(shape)
@@ -57,7 +58,7 @@ class NativeRuntime:
 
     def run(self, batch: ForwardBatch) -> np.ndarray:
         self._check(batch)
-        x = self._embedding[batch.input_ids].astype(np.float32)
+        a, x = self._architecture, self._embedding[batch.input_ids].astype(np.float32)
         if self._mask_embedding is not None:
             x[batch.is_mask] = self._mask_embedding
         logits = np.empty((len(batch.logit_indices), self._architecture.vocab), np.float32)
@@ -66,8 +67,20 @@ class NativeRuntime:
             self.features = np.empty((len(x), count * x.shape[1]), np.float32)
             fields |= {"taps": self._taps.ctypes.data, "tap_count": count}
             fields["features"] = self.features.ctypes.data
+        if a.self_conditioning:
+            x *= a.embedding_scale
+            earlier = batch.conditioning_or_zeros(a.hidden) * np.float32(a.embedding_scale)
+            fields["conditioning"] = earlier.ctypes.data
         self._call(self._library.run_pass, batch, x, **fields)
+        if a.logit_cap:
+            np.tanh(np.divide(logits, a.logit_cap, out=logits), out=logits)
+            logits *= a.logit_cap
         return logits
+
+    def sample(
+        self, logits: np.ndarray, requests: Sequence[SamplingRequest]
+    ) -> list[SamplingResult]:
+        return host_sampling.sample(logits, requests, self._embedding)
 
     def copy_page(self, source: int, target: int) -> None:
         self._cache[target] = self._cache[source]
