@@ -9,8 +9,10 @@ from remask.engine.draft_model import DraftSetup
 from remask.engine.latency import LatencyModel
 from remask.engine.sequence import Sequence
 from remask.loading.selection import choose
+from remask.tasks import prompt_ids
 from remask.text.tokenizer import Tokenizer
 from remask_client import Reply, Request, Update
+from remask_client.values import read_ids
 
 
 class Engine(EngineCore):
@@ -43,6 +45,14 @@ class Engine(EngineCore):
         """The whole answer. The options are those of `remask_client.Request`."""
         sequence = self.submit(Request.of(prompt=prompt, **options), streamed=False)
         return Reply.join(filter(None, _follow(sequence)))
+
+    def tokenize(self, prompt: Any = None, **options: Any) -> list[int]:
+        """The ids that the model would get for this request, also if they exceed the context."""
+        return prompt_ids(Request.of(prompt=prompt, **options), self._model)
+
+    def detokenize(self, ids: list[int]) -> str:
+        """With special tokens spelled out."""
+        return self.tokenizer.spell(read_ids("tokens", ids))
 
     def stream(self, prompt: Any = None, **options: Any) -> Generator[Update, None, None]:
         """Start now, and yield updates. Closing or dropping the generator cancels the request."""

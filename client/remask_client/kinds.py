@@ -1,12 +1,15 @@
 """The types that a request option can have. Each says how it is validated, sent and documented."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from remask_client import chat, values
+from remask_client.errors import InvalidRequest
 from remask_client.values import INT32
+
+MOST_BIASES = 1024
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,21 @@ def _read_text_or_ids(name: str, value: Any) -> str | tuple[int, ...]:
     return values.read_text(name, value) if isinstance(value, str) else values.read_ids(name, value)
 
 
+def _read_logit_bias(given: Any) -> dict[int, float]:
+    """JSON's keys are strings."""
+    if not isinstance(given, Mapping) or len(given) > MOST_BIASES:
+        raise InvalidRequest(f"logit_bias must map up to {MOST_BIASES} token ids to numbers")
+    ids = [int(k) if isinstance(k, str) and k.isdecimal() and len(k) < 20 else k for k in given]
+    biases = (number(-100, 100).read("each logit_bias", bias) for bias in given.values())
+    return dict(zip(values.read_ids("logit_bias", ids), biases, strict=True))
+
+
+def _read_variables(given: Any) -> Mapping[str, Any]:
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise InvalidRequest("chat_template_kwargs must be an object")
+    return values.read_schema("chat_template_kwargs", given)
+
+
 def _json(read: Callable[[Any], Any], accepts: str) -> Kind:
     return Kind(lambda _, value: read(value), accepts, Any, is_json=True)
 
@@ -66,6 +84,8 @@ IDENTIFIER = Kind(values.read_id, "1 to 64 letters, digits or any of `_-.:`")
 TOKEN_IDS = Kind(values.read_ids, "token ids", list[int], "INT32", is_list=True)
 TEXT_OR_IDS = Kind(_read_text_or_ids, "text or token ids", str | list[int])
 SCHEMA = Kind(values.read_schema, "a JSON Schema", dict[str, Any], is_json=True)
+VARIABLES = _json(_read_variables, "a JSON object")
+LOGIT_BIAS = _json(_read_logit_bias, f"up to {MOST_BIASES} token ids, each with -100 to 100")
 MESSAGES = _json(chat.read_messages, f"up to {chat.MOST_MESSAGES} `{{role, content}}` objects")
 TOOLS = _json(chat.read_tools, f"up to {chat.MOST_TOOLS} functions")
 TOOL_CHOICE = _json(chat.read_tool_choice, f"{one_of(*chat.TOOL_MODES).accepts} or a function")

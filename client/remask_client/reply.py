@@ -47,6 +47,10 @@ class Update:
     token_bytes: dict[int, bytes] = field(default_factory=dict)  # of the ids that have logprobs
     progress: float = 0.0  # the accepted share of the tokens allowed; 1 in the last update only
     warning: str | None = None  # in the last update
+    # With `prompt_logprobs`, in the first update. The prompt's first token has no logprob.
+    prompt_ids: list[int] = field(default_factory=list)
+    prompt_logprobs: list[float] = field(default_factory=list)
+    prompt_top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
 
     @classmethod
     def join(cls, updates: "Iterable[Update]") -> Self:
@@ -62,6 +66,8 @@ class Update:
             "tool_calls": _join_calls(call for part in parts for call in part.tool_calls),
             "token_bytes": {id_: b for part in parts for id_, b in part.token_bytes.items()},
         }
+        for name in ("prompt_ids", "prompt_logprobs", "prompt_top_logprobs"):
+            joined[name] = [each for part in parts for each in getattr(part, name)]
         return cls(**(vars(last) | joined))
 
     @property

@@ -39,6 +39,23 @@ class Request:
         kinds.MESSAGES,
         "A chat, in place of a prompt. A special token's spelling in a message stays text.",
     )
+    chat_template_kwargs: Mapping[str, Any] | None = option(
+        None, kinds.VARIABLES, "More variables for the chat template.", gateway=True
+    )
+    add_generation_prompt: bool | None = option(
+        None,
+        FLAG,
+        "Whether the chat ends by opening the assistant's turn.",
+        unset="unless the last message is continued",
+        gateway=True,
+    )
+    continue_final_message: bool | None = option(
+        None,
+        FLAG,
+        "Whether the answer continues the last message.",
+        unset="if that is the assistant's",
+        gateway=True,
+    )
     suffix: str | Sequence[int] | None = option(
         None,
         kinds.TEXT_OR_IDS,
@@ -53,6 +70,12 @@ class Request:
         "The maximum number of tokens in the answer. A value that exceeds the context is lowered, "
         "with a `warning`.",
         cli=True,
+    )
+    min_tokens: int = option(
+        0, integer(0), "No stop token is sampled before this many tokens.", cli=True, gateway=True
+    )
+    ignore_eos: bool = option(
+        False, FLAG, "The model's own stop tokens don't end the answer.", gateway=True
     )
     open_ended: bool = option(
         False,
@@ -75,6 +98,16 @@ class Request:
         "Samples among the likeliest tokens that hold this much probability, after `top_k`.",
         cli=True,
         gateway=True,
+    )
+    min_p: float = option(
+        0.0,
+        number(0, 1),
+        "Leaves out tokens under this share of the likeliest one's probability, before `top_k`.",
+        cli=True,
+        gateway=True,
+    )
+    logit_bias: Mapping[int, float] | None = option(
+        None, kinds.LOGIT_BIAS, "Numbers to add to the logits of some tokens.", gateway=True
     )
     presence_penalty: float = option(
         0.0,
@@ -114,6 +147,11 @@ class Request:
     )
     top_logprobs: int = option(
         0, integer(0, 20), "The number of alternatives to return for each token."
+    )
+    prompt_logprobs: bool = option(
+        False,
+        FLAG,
+        "Returns the prompt's logprobs too, with `top_logprobs`. The model's attention must be causal.",
     )
     json_schema: Mapping[str, Any] | None = option(
         None, kinds.SCHEMA, "The answer is JSON that matches this schema.", see=_STRUCTURED

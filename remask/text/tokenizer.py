@@ -97,6 +97,12 @@ class Tokenizer:
             return self.grammars.bytes_of(token)
         return self._encoder.decode([token], skip_special_tokens=False).encode()
 
+    def spell(self, ids: Sequence[int]) -> str:
+        """The text of any ids, with special tokens."""
+        if (largest := max(ids, default=0)) >= self.size:
+            raise InvalidRequest(f"token id {largest} is outside the vocabulary of {self.size}")
+        return self._encoder.decode(list(ids), skip_special_tokens=False)
+
     def encode(self, prompt: str) -> list[int]:
         """A raw prompt: special tokens' spellings are those tokens."""
         return self._encoder.encode(prompt, add_special_tokens=True)
