@@ -1,8 +1,10 @@
 """The engine as callers see it."""
 
+from collections import abc
 from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self, Unpack, cast, overload
 
 from remask.engine.core import EngineCore
 from remask.engine.draft_model import DraftSetup
@@ -12,7 +14,12 @@ from remask.loading.selection import choose
 from remask.tasks import prompt_ids
 from remask.text.tokenizer import Tokenizer
 from remask_client import Reply, Request, Update
+from remask_client.chat import Message
+from remask_client.typed_options import Options
 from remask_client.values import read_ids
+
+Prompt = str | abc.Sequence[int]
+Chat = abc.Sequence[Message]
 
 
 class Engine(EngineCore):
@@ -41,24 +48,65 @@ class Engine(EngineCore):
         """The name that `tokenizer` was released under."""
         return self.tokenizer
 
-    def generate(self, prompt: Any = None, **options: Any) -> Reply:
-        """The whole answer. The options are those of `remask_client.Request`."""
-        sequence = self.submit(Request.of(prompt=prompt, **options), streamed=False)
-        return Reply.join(filter(None, _follow(sequence)))
+    @overload
+    def generate(  # type: ignore[overload-overlap]
+        self,
+        prompt: Prompt | None = None,
+        *,
+        messages: Chat | None = None,
+        **options: Unpack[Options],
+    ) -> Reply: ...
 
-    def tokenize(self, prompt: Any = None, **options: Any) -> list[int]:
+    @overload
+    def generate(
+        self,
+        prompt: list[str] | list[list[int]] | None = None,
+        *,
+        messages: list[list[Message]] | None = None,
+        **options: Unpack[Options],
+    ) -> list[Reply]: ...
+
+    def generate(self, prompt: Any = None, *, messages: Any = None, **options: Any) -> Any:
+        """The whole answer. A list of prompts or chats gives a list of answers, in its order."""
+        inputs = {"prompt": prompt, "messages": messages}
+        name = "prompt" if messages is None else "messages"
+        many = inputs[name]
+        kinds = (str, list, tuple) if name == "prompt" else (list, tuple)
+        if not (isinstance(many, list | tuple) and many and isinstance(many[0], kinds)):
+            return self._answer(Request.of(**inputs, **options))
+        requests = [Request.of(**inputs | {name: each}, **options) for each in many]
+        # Only as many as can run are submitted, so that a long list never meets `max_wait`.
+        with ThreadPoolExecutor(self.limits.max_batch) as pool:
+            return list(pool.map(self._answer, requests))
+
+    def tokenize(
+        self,
+        prompt: Prompt | None = None,
+        *,
+        messages: Chat | None = None,
+        **options: Unpack[Options],
+    ) -> list[int]:
         """The ids that the model would get for this request, also if they exceed the context."""
-        return prompt_ids(Request.of(prompt=prompt, **options), self._model)
+        return prompt_ids(Request.of(prompt=prompt, messages=messages, **options), self._model)
 
     def detokenize(self, ids: list[int]) -> str:
         """With special tokens spelled out."""
         return self.tokenizer.spell(read_ids("tokens", ids))
 
-    def stream(self, prompt: Any = None, **options: Any) -> Generator[Update, None, None]:
+    def stream(
+        self,
+        prompt: Prompt | None = None,
+        *,
+        messages: Chat | None = None,
+        **options: Unpack[Options],
+    ) -> Generator[Update, None, None]:
         """Start now, and yield updates. Closing or dropping the generator cancels the request."""
-        updates = _follow(self.submit(Request.of(prompt=prompt, **options)))
+        updates = _follow(self.submit(Request.of(prompt=prompt, messages=messages, **options)))
         next(updates)
         return cast("Generator[Update, None, None]", updates)
+
+    def _answer(self, request: Request) -> Reply:
+        return Reply.join(filter(None, _follow(self.submit(request, streamed=False))))
 
 
 def _follow(sequence: Sequence) -> Generator[Update | None, None, None]:

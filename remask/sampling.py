@@ -32,7 +32,13 @@ class Sampler:
             request.presence_penalty or request.frequency_penalty or request.repetition_penalty != 1
         )
         self.noise: dict[int, np.ndarray] = {}  # the runtime's cache of recent noise, by key
-        self._fresh_key = _FIRST_FRESH_KEY
+        self._fresh_key, self._not_stops = _FIRST_FRESH_KEY, b""
+
+    def hold_back(self, stop_ids: Iterable[int], vocab: int) -> None:
+        """These tokens are not sampled before the request's `min_tokens`."""
+        allowed = np.arange(-(-vocab // 32) * 32) < vocab
+        allowed[[id_ for id_ in stop_ids if id_ < vocab]] = False
+        self._not_stops = np.packbits(allowed, bitorder="little").tobytes()
 
     def at_offsets(
         self,
@@ -49,6 +55,8 @@ class Sampler:
             keys: Sequence[int] = range(first + offsets.start, first + offsets.stop)
         else:
             keys = [first + offset for offset in offsets]
+        if self._not_stops:
+            bitmasks = self._without_stops(bitmasks, keys)
         return SamplingRequest(self, history, keys, candidate_rows, False, bitmasks)
 
     def with_fresh_noise(
@@ -58,12 +66,32 @@ class Sampler:
         rows: int,
         entropy: bool,
         bitmasks: Sequence[Bitmask] = (),
+        places: Sequence[int] = (),
     ) -> "SamplingRequest":
-        """For strategies that verify nothing: a position that stays masked is drawn anew."""
+        """For strategies that verify nothing: a position that stays masked is drawn anew.
+
+        `places` are the rows' positions, if they don't simply follow `tokens`.
+        """
+        if self._not_stops:
+            places = places or range(len(tokens), len(tokens) + rows)
+            bitmasks = self._without_stops(bitmasks, [at - self.prompt_length for at in places])
         self._fresh_key += rows
         history = tokens + others if self.has_penalties else []
         keys = range(self._fresh_key - rows, self._fresh_key)
         return SamplingRequest(self, history, keys, 0, entropy, bitmasks)
+
+    def _without_stops(self, bitmasks: Sequence[Bitmask], indices: Sequence[int]) -> list[Bitmask]:
+        """`indices` are the rows' in the answer. A grammar that allows only a stop has its way."""
+        combined = [*bitmasks, *[None] * (len(indices) - len(bitmasks))]
+        for row, index in enumerate(indices):
+            if index >= self.request.min_tokens:
+                continue
+            if own := combined[row]:
+                both = int.from_bytes(own, "little") & int.from_bytes(self._not_stops, "little")
+                combined[row] = both.to_bytes(len(own), "little") if both else own
+            else:
+                combined[row] = self._not_stops
+        return combined
 
 
 class SamplingRequest(NamedTuple):

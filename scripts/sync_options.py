@@ -1,13 +1,14 @@
-"""Rewrites what is generated from the request options: Triton's configs and the docs' table."""
+"""Rewrites what is generated from the request options: Triton's configs, types and a table."""
 
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 
 from remask_client import wire
 from remask_client.option import Option
-from remask_client.request import OPTIONS
+from remask_client.request import OPTIONS, Request
 
 ROOT = Path(__file__).parents[1]
 
@@ -21,7 +22,19 @@ def generated_files() -> dict[Path, str]:
         files[config] = _replace(config, r"^# scripts/sync_options\.py.*\n((?s:.*))", tensors)
     page = ROOT / "docs" / "api.md"
     files[page] = _replace(page, r"^<!-- scripts/sync_options\.py.*\n\n((?:\|.*\n)+)", _table())
+    typed = ROOT / "client" / "remask_client" / "typed_options.py"
+    files[typed] = _replace(typed, r"^    # scripts/sync_options\.py.*\n((?s:.*))", _types())
     return files
+
+
+def _types() -> str:
+    lines = []
+    for each in fields(Request):
+        spelled = each.type.__name__ if isinstance(each.type, type) else str(each.type)
+        spelled = re.sub(r"collections\.abc\.|typing\.| \| None$", "", spelled)
+        others = {"json_schema": " | type"}.get(each.name, "")
+        lines.append(f"    {each.name}: {spelled}{others} | None\n")
+    return "".join(lines[2:])  # `prompt` and `messages` are arguments of their own
 
 
 def _replace(path: Path, pattern: str, new: str) -> str:

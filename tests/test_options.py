@@ -12,10 +12,13 @@ from scripts.sync_options import generated_files
 
 # A valid value of each type. None of them is an option's default.
 SAMPLES = {int: 3, float: 0.5, str: "threshold", list[str]: ["a"]}
+OBJECTS = {"chat_template_kwargs": {"a": 1}, "logit_bias": {"5": 1.0}}
 
 
 def sample(name):
     option = OPTIONS[name]
+    if name in OBJECTS:
+        return OBJECTS[name]
     if option.kind.choices:
         return option.kind.choices[0]
     return not option.default if option.kind.type is bool else SAMPLES[option.kind.type]

@@ -38,7 +38,9 @@ def write_checkpoint(folder, body="Llama", shard_size="1GB", spread=0.2, **overr
         "bos_token_id": START,
         "eos_token_id": END,
     }
-    config = getattr(transformers, f"{body}Config")(**settings | overrides)
+    config = getattr(transformers, f"{body}{'Text' * (body == 'Gemma3')}Config")(
+        **settings | overrides
+    )
     torch.manual_seed(0)
     model = getattr(transformers, f"{body}ForCausalLM")(config)
     for name, weight in model.named_parameters():

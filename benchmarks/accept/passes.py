@@ -80,9 +80,7 @@ def main() -> None:
     print(f"Between one stream's steps the engine takes another {1e3 * between:.2f} ms.")
     if (tokens := _PUBLISHED_TOKENS_A_PASS.get(arguments.shape)) and (1, _BLOCK) in steps:
         rate = tokens / (steps[1, _BLOCK][0] + between)
-        print(
-            f"Projection, not measured: {rate:.0f} tokens/s at the published {tokens} tokens a pass."
-        )
+        print(f"Projected, not measured: {rate:.0f} tokens/s at the published {tokens} a pass.")
 
 
 if __name__ == "__main__":

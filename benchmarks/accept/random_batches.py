@@ -49,6 +49,8 @@ def sampling_batch(chance: Random, vocab: int) -> tuple[ForwardBatch, list[int]]
             temperature=chance.choice([0, 0.3, 1, 2]),
             top_k=chance.choice([0, 0, 1, 7, 10**6]),
             top_p=chance.choice([1, 1, 0.3, 0.95]),
+            min_p=chance.choice([0, 0, 0.2]),
+            logit_bias=chance.choice([None, {likely[1]: -100, likely[2]: 1.5}]),
             top_logprobs=chance.choice([0, 0, 3]),
             repetition_penalty=chance.choice([1, 1.5]),
             presence_penalty=chance.choice([0, 1]),

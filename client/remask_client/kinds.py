@@ -83,7 +83,9 @@ TEXT = Kind(values.read_text, "text")
 IDENTIFIER = Kind(values.read_id, "1 to 64 letters, digits or any of `_-.:`")
 TOKEN_IDS = Kind(values.read_ids, "token ids", list[int], "INT32", is_list=True)
 TEXT_OR_IDS = Kind(_read_text_or_ids, "text or token ids", str | list[int])
-SCHEMA = Kind(values.read_schema, "a JSON Schema", dict[str, Any], is_json=True)
+SCHEMA = Kind(
+    values.read_schema, "a JSON Schema, or in Python a Pydantic class", dict[str, Any], is_json=True
+)
 VARIABLES = _json(_read_variables, "a JSON object")
 LOGIT_BIAS = _json(_read_logit_bias, f"up to {MOST_BIASES} token ids, each with -100 to 100")
 MESSAGES = _json(chat.read_messages, f"up to {chat.MOST_MESSAGES} `{{role, content}}` objects")

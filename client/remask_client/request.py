@@ -151,7 +151,7 @@ class Request:
     prompt_logprobs: bool = option(
         False,
         FLAG,
-        "Returns the prompt's logprobs too, with `top_logprobs`. The model's attention must be causal.",
+        "Returns the prompt's logprobs too, with `top_logprobs`. It needs causal attention.",
     )
     json_schema: Mapping[str, Any] | None = option(
         None, kinds.SCHEMA, "The answer is JSON that matches this schema.", see=_STRUCTURED
@@ -340,6 +340,10 @@ class Request:
             raise InvalidRequest("tools go with messages, not with a prompt")
         if self.tools and self.tool_choice != "none" and not self.callable_tools:
             raise InvalidRequest("tool_choice names a function that is not in tools")
+        if self.prompt_logprobs and (self.task or self.is_structured or self.tools or self.suffix):
+            raise InvalidRequest(
+                "prompt_logprobs takes no task, suffix, tools or structured output"
+            )
         if self.task and (self.is_structured or self.tools):
             raise InvalidRequest(f"the task {self.task} takes no tools, schema, regex or choices")
         if self.task == "fim":

@@ -78,7 +78,9 @@ def read_ids(name: str, value: Any) -> tuple[int, ...]:
 
 
 def read_schema(name: str, value: Any) -> dict[str, Any]:
-    """A copy, of plain JSON."""
+    """A copy, of plain JSON. A Pydantic class stands for its schema."""
+    if isinstance(value, type) and hasattr(value, "model_json_schema"):
+        value = value.model_json_schema()
     if not isinstance(value, Mapping):
         raise InvalidRequest(f"{name} must be a JSON Schema object, not {brief(value)}")
     if is_too_deep(value):

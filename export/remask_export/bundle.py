@@ -27,7 +27,7 @@ from remask_export.weights_writer import WeightsWriter
 FORMAT_VERSION = 2
 # Raise this whenever the same recipe gives other bytes, so that cached bundles are exported again.
 # tests/export/test_versions.py fails until you do.
-EXPORTER_VERSION = 5
+EXPORTER_VERSION = 6
 
 MANIFEST_FILE = "manifest.json"
 CONTEXT_GRAPH_FILE = "context.onnx"  # only a draft head has it

@@ -1,6 +1,7 @@
 """A checkpoint, from a folder or the hub. None of its code is run, and no pickle is read."""
 
 import hashlib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -55,7 +56,7 @@ class Checkpoint:
         family, architecture, config = recognised
         weights = Weights(folder, family, architecture)
         vocabulary = Vocabulary.from_checkpoint(folder, recognised)
-        block_size = config.get("block_size") or family.decoding.block_size
+        block_size = config.get("block_size") or _block_size_in(name, family)
         decoding = replace(family.decoding, block_size=block_size, mask_id=vocabulary.mask_id)
         decoding = _with_own_defaults(decoding, family, folder, name)
         lora = folder / family.draft_lora if family.draft_lora else None
@@ -87,6 +88,16 @@ def locate(
         str(model), revision, lambda small: inspect(small, str(model)), vet_download
     )
     return folder, recognised, str(model), folder.name
+
+
+def _block_size_in(name: str, family: Family) -> int:
+    """SDAR's checkpoints for other blocks than 4 may say so only by a name that ends in -b32."""
+    named = re.search(r"[-_]b([1-9]\d?)(?![\da-z.])", short_name(name))
+    return (
+        int(named[1])
+        if named and family.decoding.attention == "block"
+        else family.decoding.block_size
+    )
 
 
 def _with_own_defaults(decoding: Decoding, family: Family, folder: Path, name: str) -> Decoding:

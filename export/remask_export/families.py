@@ -98,10 +98,60 @@ _SPARSE = {
 
 CAUSAL = Family(
     "causal",
-    ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"),
+    (
+        *("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "MistralForCausalLM"),
+        *("Ministral3ForCausalLM", "Mistral3ForConditionalGeneration", "SmolLM3ForCausalLM"),
+        *("GraniteForCausalLM", "Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"),
+        "Phi3ForCausalLM",
+    ),
     Decoding(("self_speculation", "autoregressive", "threshold"), "causal", shifted=True),
     has_mask=False,
 )
+
+
+def _gemma3_tensors(body: str, head: str) -> Tensors:
+    layer = f"{body}.layers.{{}}"
+    return {
+        **_standard_tensors(body, head),
+        "attended_norm": (f"{layer}.post_attention_layernorm",),
+        "mlp_norm": (f"{layer}.pre_feedforward_layernorm",),
+        "sum_norm": (f"{layer}.post_feedforward_layernorm",),
+    }
+
+
+_INNER = "language_model.model", "language_model.lm_head"
+_TEXT_ONLY: dict[str, Any] = {
+    "config_section": "text_config",
+    "skipped_tensors": "vision_tower|multi_modal_projector",
+}
+# Causal models whose files differ from Llama's, by `model_type`. `bodies.py` has their arithmetic.
+CAUSAL_LAYOUTS = {
+    "gemma3_text": replace(
+        CAUSAL, tensors=_gemma3_tensors("model", "lm_head"), stop_tokens=("<end_of_turn>",)
+    ),
+    "gemma3": replace(
+        CAUSAL,
+        tensors=_gemma3_tensors(*_INNER),
+        stop_tokens=("<end_of_turn>",),
+        config_values={"model_type": "gemma3_text"},
+        **_TEXT_ONLY,
+    ),
+    "mistral3": replace(
+        CAUSAL,
+        tensors=_standard_tensors(*_INNER),
+        config_values={"model_type": "mistral", "tie_word_embeddings": True},
+        **_TEXT_ONLY,
+    ),
+    "phi3": replace(
+        CAUSAL,
+        tensors={
+            **_standard_tensors(),
+            "qkv": (f"{_LAYER}.self_attn.qkv_proj",),
+            "gate_up": (f"{_LAYER}.mlp.gate_up_proj",),
+        },
+        stop_tokens=("<|end|>",),
+    ),
+}
 FAMILIES = (
     CAUSAL,
     Family(

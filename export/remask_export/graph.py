@@ -33,9 +33,9 @@ def rope_weights(a: Architecture, rows: range | None = None) -> dict[str, np.nda
     weights = {f"rope.{index}": table for index, table in enumerate(tables)}
     if (gains := query_gains(a.rope, len(rows), rows.start)) is not None:
         weights |= {f"rope.q{index}": table * gains for index, table in enumerate(tables)}
-    if full := a.full_layers:
-        tables = rope_tables(full["rope"], full["head_dim"], len(rows), rows.start)
-        weights |= {f"rope.full.{index}": table for index, table in enumerate(tables)}
+    if other := a.other_layers:
+        tables = rope_tables(other["rope"], other["head_dim"], len(rows), rows.start)
+        weights |= {f"rope.other.{index}": table for index, table in enumerate(tables)}
     return weights
 
 
@@ -68,7 +68,7 @@ class _Denoiser:
             if a.experts and a.is_sparse(layer):
                 x = self._sparse(layer, x, a.experts)
             else:
-                x = self._mlp(f"layers.{layer}", self._norm(f"layers.{layer}.mlp_norm", x), x)
+                x = self._dense(f"layers.{layer}", x)
         x = self._norm("norm", g.op("Gather", x, self.logit_indices))
         head = "embedding.weight" if a.tied else "head.weight"
         logits = self.linear(head, (a.vocab, a.hidden), x)
@@ -84,10 +84,12 @@ class _Denoiser:
         x = g.widened(g.op("Gather", g.weight("embedding.weight"), self.ids), "embedding.weight")
         if "adapter.mask_embedding" in g.tensors:
             x = g.op("Where", self._flags("is_mask"), g.weight("adapter.mask_embedding"), x)
-        if not a.self_conditioning:
+        if a.embedding_scale == 1:
             return x
-        earlier = g.op("Cast", g.input("conditioning", _FLOAT, ["positions", a.hidden]), to=g.dtype)
         scale = g.constant(np.array(a.embedding_scale, g.dtype.numpy()))
+        if not a.self_conditioning:
+            return g.op("Mul", x, scale)
+        earlier = g.op("Cast", g.input("conditioning", _FLOAT, ["positions", a.hidden]), to=g.dtype)
         x, earlier = (g.op("Mul", each, scale) for each in (x, earlier))
         both = self._mlp("conditioning", self._norm("conditioning.norm", earlier), x)
         return g.op("Where", self._gate, self._plain_norm(both, a.hidden), x)
@@ -109,6 +111,12 @@ class _Denoiser:
             return self._project(f"{name}.out", attended, residual=x)
         out = self._project(f"{name}.out", attended)
         return g.op("Add", x, self._norm(f"{name}.attended_norm", out))
+
+    def _dense(self, name: str, x: ir.Value) -> ir.Value:
+        normed = self._norm(f"{name}.mlp_norm", x)
+        if f"{name}.sum_norm.weight" not in self.g.tensors:
+            return self._mlp(name, normed, x)
+        return self.g.op("Add", x, self._norm(f"{name}.sum_norm", self._mlp(name, normed)))
 
     def _sparse(self, layer: int, x: ir.Value, experts: Experts) -> ir.Value:
         """Every norm but `mlp_norm` is DiffusionGemma's alone."""

@@ -11,6 +11,8 @@ from remask_export.quantised_checkpoints import MODELOPT_FILE
 from remask_export.recognition import LOOPED_MODEL_FILE, Recognised
 from remask_export.stored_tensors import INDEX_FILE, shard_names
 
+OWN_ADAPTER_FILE = "denoiser/adapter.safetensors"  # which a fine-tuned checkpoint can have
+
 _TIMEOUT_SECONDS = 20
 _SMALL_FILES = [
     "config.json",
@@ -51,29 +53,46 @@ def download(
             sizes = {
                 each.rfilename: each.size or 0 for each in getattr(info, "siblings", None) or ()
             }
-            revision, offline = info.sha, False
+            revision = info.sha
         except Exception:
-            cached = hub.try_to_load_from_cache(model, "config.json", revision=revision)
-            if not isinstance(cached, str):
+            if not (cached := _cached_snapshot(model, revision)):
                 raise
-            sizes, offline = {}, True
+            recognised = inspect(cached)
+            vet_download(recognised, {})
+            return cached, recognised
 
         def fetch(files: list[str]) -> Path:
-            return Path(
-                hub.snapshot_download(
-                    model, revision=revision, allow_patterns=files, local_files_only=offline
-                )
-            )
+            return Path(hub.snapshot_download(model, revision=revision, allow_patterns=files))
 
         folder = fetch(_SMALL_FILES)
         check_files(model, sizes, folder)
         recognised = inspect(folder)
         lora = recognised.family.draft_lora
         extras = [f"{lora}/{name}" for name in (CONFIG_FILE, TENSOR_FILE)] if lora else []
-        wanted = [*shard_names(folder), *extras]
+        wanted = [*shard_names(folder), *extras, OWN_ADAPTER_FILE]
         missing = sum(sizes.get(name, 0) for name in wanted if not (folder / name).exists())
         vet_download(recognised, {Path(hub.constants.HF_HUB_CACHE): missing})
         return fetch(wanted), recognised
+
+
+def snapshots_of(model: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, "--".join(["models", *model.split("/")]), "snapshots")
+
+
+def _cached_snapshot(model: str, revision: str | None) -> Path | None:
+    """A download by its commit leaves no record of a branch, so `main` may be the newest one."""
+    import huggingface_hub as hub
+
+    if isinstance(
+        config := hub.try_to_load_from_cache(model, "config.json", revision=revision), str
+    ):
+        return Path(config).parent
+    configs = snapshots_of(model).glob("*/config.json") if revision is None else ()
+    return max(
+        (path.parent for path in configs), key=lambda path: path.stat().st_mtime, default=None
+    )
 
 
 @contextmanager

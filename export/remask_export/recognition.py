@@ -1,12 +1,14 @@
 """Tells a checkpoint's family and shape from its small files, before any weight is read."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from remask_export.architecture import SLIDING_REFUSAL, Architecture
+from remask_export.architecture import Architecture
+from remask_export.bodies import KNOWN_MODEL_TYPES, SLIDING_REFUSAL
 from remask_export.dflash_config import IsDraftHead, is_head
 from remask_export.errors import ModelError
-from remask_export.families import CAUSAL, FAMILIES, Family
+from remask_export.families import CAUSAL, CAUSAL_LAYOUTS, FAMILIES, Family
 from remask_export.files import read_json
 from remask_export.linear import PRECISIONS, keeps_packed
 from remask_export.quantised_checkpoints import Quantisation, read_quantisation
@@ -48,6 +50,8 @@ def recognise(folder: Path, model: str, family: str | None = None) -> Recognised
         raise ModelError("ALoDLM loops over its layers, which is unsupported")
     family = family or config.get(FAMILY_KEY)
     found = _named(family) if family else _by_architecture(architecture, model)
+    if found is CAUSAL:
+        found = CAUSAL_LAYOUTS.get(str(config.get("model_type")), CAUSAL)
     if found.config_section:
         config = {**(section := config.get(found.config_section) or {}), **config}
         config["model_type"] = section.get("model_type")
@@ -57,12 +61,32 @@ def recognise(folder: Path, model: str, family: str | None = None) -> Recognised
     config |= {usual: config[own] for usual, own in found.config_keys.items() if config.get(own)}
     config |= {key: value for key, value in found.config_values.items() if config.get(key) is None}
     config[QUANTISATION_KEY] = read_quantisation(folder)
+    if found.name == CAUSAL.name:
+        _check_known(config, architecture)
+    elif not found.config_section and config.get("model_type") not in ("qwen2", "qwen3"):
+        config["model_type"] = (
+            None  # a diffusion model's can be its parent's, with other arithmetic
+        )
     shape = Architecture.from_config(config)
-    if shape.windows and found is not CAUSAL and not shape.full_layers:
+    if shape.windows and found.name != CAUSAL.name and not shape.self_conditioning:
         raise ModelError(SLIDING_REFUSAL)
     if shape.experts and "router" not in found.tensors:
         raise ModelError(f"config.json has experts, but {found.name} is a dense family")
     return Recognised(found, shape, config)
+
+
+def _check_known(config: Mapping[str, Any], architecture: str) -> None:
+    """Another model may have the same tensors and other arithmetic, and would be silently wrong."""
+    kind = config.get("model_type")
+    is_plain = architecture.startswith(("Llama", "Qwen2For", "Qwen3For")) or any(
+        architecture in family.architectures for family in FAMILIES if family is not CAUSAL
+    )
+    if kind not in KNOWN_MODEL_TYPES and not is_plain:
+        causal = ", ".join(each for each in KNOWN_MODEL_TYPES if "diffusion" not in each)
+        raise ModelError(
+            f"unsupported model_type {kind}: the causal family has {causal}. "
+            "If its arithmetic is that of one of these, say so in a copy of config.json"
+        )
 
 
 def short_name(model: str) -> str:

@@ -18,11 +18,14 @@ def read_rope(config: Mapping[str, Any], may_be_partial: bool = False) -> dict[s
     rope.setdefault("rope_theta", config.get("rope_theta") or 10000.0)
     rope.setdefault("rope_type", rope.pop("type", "default"))
     rope.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))
-    if rope["rope_type"] not in _SCALINGS:
+    if rope["rope_type"] == "su":
+        rope["rope_type"] = "longrope"
+    # Only Phi-3 takes longrope, since its context is then cut to where the short factors hold.
+    if rope["rope_type"] not in (*_SCALINGS, *["longrope"] * (config.get("model_type") == "phi3")):
         raise ModelError(f"unsupported rope scaling {rope['rope_type']}")
     if (share := rope.get("partial_rotary_factor", config.get("partial_rotary_factor") or 1)) != 1:
         rope["partial_rotary_factor"] = share
-        if rope["rope_type"] not in ("proportional", *["default"] * may_be_partial):
+        if rope["rope_type"] not in ("proportional", *["default", "longrope"] * may_be_partial):
             raise ModelError("partial rotary embeddings are unsupported in this model")
     try:
         rope_tables(rope, head_dim=2, positions=1)
@@ -41,8 +44,13 @@ def rope_tables(
     turning, doubled = _turning(rope, head_dim), np.arange(0, head_dim, 2)
     spread = head_dim if rope["rope_type"] == "proportional" else max(turning, 1)
     frequencies = float(rope["rope_theta"]) ** -(doubled / spread) * (doubled < turning)
-    slowed, gain = _SCALINGS[rope["rope_type"]](rope, frequencies)
-    frequencies = frequencies * (1 - slowed + slowed / rope.get("factor", 1))
+    gain: Any
+    if rope["rope_type"] == "longrope":
+        frequencies[: turning // 2] /= rope["short_factor"][: turning // 2]
+        gain = np.where(doubled < turning, _longrope_gain(rope), 1)
+    else:
+        slowed, gain = _SCALINGS[rope["rope_type"]](rope, frequencies)
+        frequencies = frequencies * (1 - slowed + slowed / rope.get("factor", 1))
     # The models were trained on angles rounded to fp32.
     angles = np.outer(
         np.arange(first, first + positions, dtype=np.float32), frequencies.astype(np.float32)
@@ -68,6 +76,13 @@ def query_gains(rope: Rope, positions: int, first: int = 0) -> np.ndarray | None
 
 def _turning(rope: Rope, head_dim: int) -> int:
     return int(head_dim * rope.get("partial_rotary_factor", 1)) // 2 * 2
+
+
+def _longrope_gain(rope: Rope) -> float:
+    growth = math.log(max(rope.get("factor", 1), 1)) / math.log(
+        rope["original_max_position_embeddings"]
+    )
+    return rope.get("attention_factor") or math.sqrt(1 + growth)
 
 
 def _llama3(rope: Rope, frequencies: np.ndarray) -> tuple[np.ndarray, float]:

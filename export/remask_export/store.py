@@ -66,7 +66,7 @@ def export(
 
         checkpoint = Checkpoint.open(model, revision, family, vet, check_disk)
         recipe = recipe_for(checkpoint.origin)
-        if recipe.adapter and checkpoint.family is not CAUSAL:
+        if recipe.adapter and checkpoint.family.name != CAUSAL.name:
             kind = (
                 "has experts" if checkpoint.architecture.experts else "is a diffusion model already"
             )

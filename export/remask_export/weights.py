@@ -69,13 +69,17 @@ class Weights:
 
     def pieces(self, name: str) -> Iterator[np.ndarray]:
         """The weight in fp32, some rows at a time, so that memory use stays small."""
-        pieces = (piece for part in self._parts[name] for piece in self._pieces_of(part))
+        pieces: Iterator[np.ndarray] = (
+            piece for part in self._parts[name] for piece in self._pieces_of(part)
+        )
         if (order := self._row_order(name)) is not None:
-            yield np.concatenate(list(pieces))[order]
-        elif name.endswith(".router_norm.weight"):  # the router divides its input by this
-            yield from (piece / np.float32(math.sqrt(len(piece))) for piece in pieces)
-        else:
-            yield from pieces
+            pieces = iter([np.concatenate(list(pieces))[order]])
+        if name.endswith("norm.weight"):
+            a = self._architecture
+            factors = {"norm": a.logit_scale, "router_norm": a.hidden**-0.5}
+            factor = np.float32(factors.get(_kind(name)[0], 1))
+            pieces = ((piece + np.float32(a.norm_offset)) * factor for piece in pieces)
+        yield from pieces
 
     def is_packed(self, name: str) -> bool:
         """Whether all of its parts are quantised, and in one way."""
@@ -189,8 +193,9 @@ def expected_weights(family: Family, a: Architecture) -> Iterator[Expected]:
             yield weight(f"conditioning.{module}.weight", f"conditioning_{module}", shape, True)
     for layer in range(a.layers):
         name, is_sparse = f"layers.{layer}", a.is_sparse(layer)
-        for norm in ("attention_norm", "mlp_norm"):
-            yield weight(f"{name}.{norm}.weight", norm, (a.hidden,), True, layer)
+        for norm in ("attention_norm", "mlp_norm", "attended_norm", "sum_norm"):
+            if norm in family.tensors:
+                yield weight(f"{name}.{norm}.weight", norm, (a.hidden,), True, layer)
         for norm in ("q_norm", "k_norm"):
             yield weight(f"{name}.{norm}.weight", norm, (a.heads_of(layer).size,), False, layer)
         for module, shape in a.matrices(layer).items():
@@ -215,7 +220,7 @@ def expected_weights(family: Family, a: Architecture) -> Iterator[Expected]:
 
 def _sparse_layer_weights(experts: int, hidden: int) -> dict[str, tuple[int, ...]]:
     """All but the router are there only if the family names them. `graph.py` shows their use."""
-    norms = ("router", "experts", "attended", "shared", "routed", "sum")
+    norms = ("router", "experts", "shared", "routed")
     return {
         "router": (experts, hidden),
         **dict.fromkeys(("router_bias", "router_gains"), (experts,)),

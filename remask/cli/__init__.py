@@ -17,6 +17,7 @@ from remask.cli import (
     finetune,
     gateway,
     generate,
+    models,
     serve,
 )
 from remask.logs import show_our_log
@@ -30,6 +31,7 @@ _COMMANDS = {
     "generate": generate,
     "chat": chat,
     "batch": batch,
+    "models": models,
     "export": export,
     "build": build,
     "adapt": adapt,

@@ -140,7 +140,7 @@ def _train_adapter(arguments: argparse.Namespace, prompts: Sequence[Prompt] | No
 
 
 def _require_causal(recognised: Recognised) -> None:
-    if recognised.family is not CAUSAL:
+    if recognised.family.name != CAUSAL.name:
         raise ModelError(
             f"a {recognised.family.name} model is a denoiser already: serve it as it is"
         )

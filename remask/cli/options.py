@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
+from remask.cli import other_servers
 from remask.engine import limits
 from remask.loading.models import DEFAULT_MODEL
 from remask.loading.selection import RUNTIMES
@@ -46,6 +47,7 @@ def add_bundle_flags(parser: argparse.ArgumentParser) -> None:
         choices=PRECISIONS,
         help="default: fp32 on a CPU if it fits, and a GPU's fastest",
     )
+    other_servers.add_precision_aliases(group)
     group.add_argument("--revision", help=REVISION_HELP)
     add_family_flag(group)
     either = group.add_mutually_exclusive_group()
@@ -70,14 +72,16 @@ def add_engine_flags(parser: argparse.ArgumentParser, runtime: bool = True) -> N
     either = group.add_mutually_exclusive_group()
     either.add_argument(
         "--drafter",
+        "--model-draft",
+        "-md",
         metavar="MODEL",
         help="a smaller model or a DFlash head that drafts (default: the known one, if any)",
     )
     either.add_argument("--no-drafter", action="store_true", help="use no draft model")
     group.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU, if there is one)")
     group.add_argument(
-        "--max-context",
-        type=number(int, 2),
+        *("--max-context", "--max-model-len", "--ctx-size", "-c"),
+        type=other_servers.tokens,
         metavar="TOKENS",
         help="prompt and answer together (default: the model's own, if the KV cache holds it)",
     )
@@ -99,7 +103,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, runtime: bool = True) -> N
         help="on a GPU, slower kernels whose sums don't depend on the load",
     )
     group.add_argument(
-        "--max-batch",
+        *("--max-batch", "--max-num-seqs", "--parallel", "-np"),
         type=number(int, 1),
         metavar="N",
         help=f"running requests (default: {limits.CPU.batch}, or {limits.GPU.batch} on a GPU)",
@@ -117,12 +121,28 @@ def add_engine_flags(parser: argparse.ArgumentParser, runtime: bool = True) -> N
         help="how much of the pool keeps earlier prompts (default: all; 0 shares no prefix)",
     )
     group.add_argument(
-        "--threads", type=number(int, 1), metavar="N", help="default: the cores that we may use"
+        "--threads",
+        "-t",
+        type=number(int, 1),
+        metavar="N",
+        help="default: the cores that we may use",
     )
+    group.add_argument(
+        "--gpu-memory-utilization",
+        type=number(float, 0.01, 1),
+        metavar="SHARE",
+        help="of a GPU's whole memory, for the weights and the KV cache (default: what is free)",
+    )
+    other_servers.add_engine_aliases(group)
 
 
 def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = ["runtime", "device", *(field.name for field in fields(limits.Limits))]
+    names = [
+        "runtime",
+        "device",
+        "gpu_memory_utilization",
+        *(field.name for field in fields(limits.Limits)),
+    ]
     drafter = arguments.drafter or not arguments.no_drafter
     return {name: getattr(arguments, name, None) for name in names} | {"drafter": drafter}
 

@@ -21,7 +21,7 @@ _RELIABLE_RATE = 0.9  # a token that is drafted from text at this rate needs no 
 _USUAL_RATE, _USUAL_TOKENS_A_PASS = 0.75, 1.7
 _ALTERNATIVES, _LEAST_SHARE = 2, 0.02  # for each token of the chain, as branches
 _SHARED_OPTIONS = (
-    *("temperature", "top_k", "top_p", "copy_guesses"),
+    *("temperature", "top_k", "top_p", "min_p", "copy_guesses"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 )
 

@@ -83,7 +83,7 @@ class Denoiser:
             # Under a grammar nothing is in doubt, so the first mask follows the accepted text.
             bitmasks = state.next_bitmask()
             sampling = self._sampler.with_fresh_noise(
-                state.tokens, others, len(masks), rule.rank is certainty, bitmasks
+                state.tokens, others, len(masks), rule.rank is certainty, bitmasks, masks
             )
             result = yield pass_for(masks, sampling)
             ranks = [rule.rank(result, row) for row in range(len(masks))]

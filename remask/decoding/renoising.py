@@ -45,7 +45,7 @@ def entropy_bound(
                 sampling._replace(logit_scale=1 / temperature),
                 conditioning=result.soft_embeddings() if result else None,
             )
-            masks = [*bitmasks, *[None] * (len(rows) - len(bitmasks))]
+            masks = [*sampling.bitmasks, *[None] * (len(rows) - len(sampling.bitmasks))]
             best = [_likeliest(sampler, result, row, masks[row]) for row in rows]
             entropies = np.array([result.entropy(row) for row in rows])
             order = entropies.argsort(kind="stable")

@@ -38,6 +38,8 @@ class DecodingState:
         self.prompt_length = len(prompt)
         self.passes = 0  # those that the decoder has yielded: prefill doesn't count
         self.max_passes = math.inf
+        # With `prompt_logprobs`: each prompt token's logprob and top logprobs, from the second on.
+        self.prompt_scores: list[tuple[float, list[tuple[int, float]]]] = []
         self.canvas: Sequence[int | None] = ()  # after `tokens`: a draft, and None for each mask
         self.finish_reason: Literal["stop", "length"] | None = None if max_tokens else "stop"
         self.wants_logprobs = bool(request.logprobs or request.top_logprobs)

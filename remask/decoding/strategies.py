@@ -11,6 +11,7 @@ from remask.decoding.drafter import AcceptanceStats, Drafter
 from remask.decoding.editing import Editing, threshold_edit
 from remask.decoding.renoising import entropy_bound
 from remask.decoding.rules import Rule, certainty, confidence, even_schedule, time_schedule
+from remask.decoding.scoring import with_prompt_logprobs
 from remask.decoding.speculative import self_speculation
 from remask.decoding.state import Decoder, DecodingState
 from remask.decoding.text_drafter import TextDrafter
@@ -70,6 +71,16 @@ class Strategies:
 
     def start(self, state: DecodingState) -> tuple[Decoder, BlockGrid | None]:
         """The decoder, and the grid on which its text is committed: None under full attention."""
+        decoder, grid = self._start(state)
+        if not state.request.prompt_logprobs:
+            return decoder, grid
+        if "autoregressive" not in self._decoding.strategies:
+            raise InvalidRequest(
+                f"prompt_logprobs needs a causal model, and not {self._bundle.family}"
+            )
+        return with_prompt_logprobs(state, self._bundle.architecture.vocab, decoder), grid
+
+    def _start(self, state: DecodingState) -> tuple[Decoder, BlockGrid | None]:
         request, decoding = state.request, self._decoding
         strategy = decoding.strategies[0] if request.strategy is None else request.strategy
         if strategy not in decoding.strategies:
@@ -77,6 +88,8 @@ class Strategies:
             choices = ", ".join(decoding.strategies)
             raise InvalidRequest(f"{problem} strategy {strategy!r:.40}: use {choices}")
         sampler = Sampler(request, state.prompt_length, decoding.mask_id)
+        if request.min_tokens:
+            sampler.hold_back(state.stop_ids, self._bundle.architecture.vocab)
         if strategy == "autoregressive":
             return causal.autoregressive(state, sampler), CAUSAL_GRID
         if strategy == "self_speculation" and (decoding.mask_id is None or self._drafter):

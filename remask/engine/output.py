@@ -16,6 +16,7 @@ class OutputProcessor:
         self._parser = prepared.parser
         self._parsed = self._reported = state.prompt_length  # both count the sequence's tokens
         self._reported_text = self._reported_reasoning = 0
+        self._scored_prompt = list(prepared.prompt) if state.request.prompt_logprobs else []
         self._logprobs: list[float] = []
         self._top_logprobs: list[list[tuple[int, float]]] = []
 
@@ -50,7 +51,10 @@ class OutputProcessor:
         count = self._reported - state.prompt_length
         logprobs, tops = self._logprobs, self._top_logprobs
         self._logprobs, self._top_logprobs = [], []
-        named = {*ids, *(id_ for top in tops for id_, _ in top)} if state.wants_logprobs else ()
+        named = {*ids, *(id_ for top in tops for id_, _ in top)} if state.wants_logprobs else set()
+        scores, state.prompt_scores = state.prompt_scores, []
+        prompt, self._scored_prompt = self._scored_prompt, []
+        named = {*named, *prompt, *(id_ for _, top in scores for id_, _ in top)}
         return Update(
             text=text if spans is None else "".join(span.text for span in spans),
             token_ids=ids,
@@ -68,6 +72,9 @@ class OutputProcessor:
             token_bytes={id_: self._bytes_of(id_) for id_ in named},
             progress=1.0 if reason else count / self._prepared.max_tokens,
             warning=self._warning() if reason else None,
+            prompt_ids=prompt,
+            prompt_logprobs=[logprob for logprob, _ in scores],
+            prompt_top_logprobs=[top for _, top in scores if top],
         )
 
     def _close(self) -> FinishReason | None:

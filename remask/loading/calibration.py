@@ -106,6 +106,9 @@ def plan_fp8(bundle: Bundle, gpu: Gpu | None) -> Fp8Plan:
         if bundle.architecture.experts:  # all other matrices together are a few percent
             yield list(plain)
             return
+        if not bundle.architecture.has_llamas_arithmetic:  # which the gradients would need
+            yield [name for name in plain if name.endswith((".qkv", ".out"))]
+            return
         runtime.matrices |= plain
         harm = measure_sensitivity(
             bundle, runtime, quantised, exercise(bundle, limits, runtime, TASKS)

@@ -10,6 +10,7 @@ from remask_export.bundle import Calibrate
 from remask_export.dflash_config import IsDraftHead
 from remask_export.families import CAUSAL, DFLASH
 from remask_export.files import home, slug
+from remask_export.hub import OWN_ADAPTER_FILE, snapshots_of
 from remask_export.recognition import Recognised
 
 log = logging.getLogger(__name__)
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 
-OWN_ADAPTER = "denoiser"  # the folder for it inside a fine-tuned checkpoint
+OWN_ADAPTER = Path(OWN_ADAPTER_FILE).parent.name  # the folder for it inside a fine-tuned checkpoint
 
 _SHIPPED_ADAPTERS = Path(__file__).parent.parent / "adapters"
 _WEIGHTS_SHARE = 0.75  # of memory, in a precision that we choose: the rest is for the KV cache
@@ -45,7 +46,10 @@ def head_home(origin: Origin) -> Path:
 def find_adapter(origin: Origin) -> Adapter | None:
     """The user's finished adapter for these weights, or the checkpoint's, or the one we ship."""
     made = sorted((home() / "adapters").glob(f"*-{origin.fingerprint}/{ADAPTER_FILE}"))
-    beside = Path(origin.model).glob(f"{OWN_ADAPTER}/{ADAPTER_FILE}")
+    folder = Path(origin.model)
+    if not folder.is_absolute() and origin.model != DEFAULT_MODEL:  # the hub is slow to import
+        folder = snapshots_of(origin.model) / origin.revision
+    beside = folder.glob(OWN_ADAPTER_FILE)
     for path in (*made, *beside, *_SHIPPED_ADAPTERS.glob(f"*/{ADAPTER_FILE}")):
         adapter = Adapter.open(path)
         if adapter.base.fingerprint == origin.fingerprint:

@@ -117,6 +117,7 @@ def choose(
     if precision is None and model and Bundle.is_at(model):
         precision = Bundle.open(model).recipe.precision
     limits = {field.name: options.pop(field.name, None) for field in fields(Limits)}
+    limits["gpu_memory_utilization"] = options.pop("gpu_memory_utilization", None)
     choices = _with_modes(choices_for(runtime or "auto", device, precision), limits)
     options["may_quantise"] = precision is None
     for choice in choices:
@@ -208,6 +209,9 @@ def _set_up(
     elif runtime == "native":
         load_library()
     free = _free_memory(gpu, precision, limits["kv_cache_dtype"]) if gpu else None
+    limits = limits.copy()
+    if (share := limits.pop("gpu_memory_utilization")) and gpu and free:
+        free = min(free, int(share * gpu.memory))
     if runtime not in _CPU_RUNTIMES:
         options = options | {"may_quantise": False}
     try:

@@ -88,7 +88,6 @@ class BufferedRuntime(ABC):
             for shape in map(self._shape_of, reversed(buckets.buckets_for(self.limits))):
                 self._upload(batch, self._planner.plan(batch), shape)
                 step = partial(self._step, step_inputs.views_of(self._inputs, shape))
-                step()
                 graphs[shape] = self.device.capture(step)
         self._graphs = dict(reversed(graphs.items()))
         return len(graphs)

@@ -68,7 +68,7 @@ class Device:
         return tensor.clone().numpy
 
     def capture(self, launch: Launch) -> Launch:
-        """A quicker way to do what `launch` does, which must have run once."""
+        """A quicker way to do what `launch` does. It may run `launch` first."""
         return launch
 
 
@@ -128,6 +128,7 @@ class CudaDevice(Device):
         return wait
 
     def capture(self, launch: Launch) -> Launch:
+        launch()  # compiling a kernel and loading a library can't be captured
         graph = torch.cuda.CUDAGraph()
         try:
             graph.capture_begin(self._pool, capture_error_mode="thread_local")

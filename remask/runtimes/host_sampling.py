@@ -26,7 +26,7 @@ _REACH, _LUCKY = 9.2, int(2**32 * math.exp(-6))
 
 class HostSamplingResult:
     def __init__(
-        self, logits: np.ndarray, sampling: SamplingRequest, embedding: np.ndarray | None
+        self, logits: np.ndarray, sampling: SamplingRequest, embedding: np.ndarray | None = None
     ) -> None:
         if sampling.logit_scale:
             logits = logits * np.float32(sampling.logit_scale)
@@ -80,6 +80,9 @@ class HostSamplingResult:
         sampler, request = sampling.sampler, sampling.sampler.request
         if sampler.has_penalties:
             logits = penalise(logits, sampling.history_of(row), sampler.prompt_length, request)
+        if bias := request.logit_bias:
+            logits = logits.copy()
+            logits[list(bias)] += np.array(list(bias.values()), np.float32)
         if row < len(sampling.bitmasks) and (mask := sampling.bitmasks[row]):
             allowed = np.unpackbits(np.frombuffer(mask, np.uint8), None, len(logits), "little")
             logits = np.where(allowed.view(bool), logits, np.float32(-np.inf))
@@ -88,7 +91,10 @@ class HostSamplingResult:
             logits[sampler.mask_id] = -np.inf
         if sampler.is_greedy:
             return None, logits
-        kept = truncate(logits / np.float32(request.temperature), request.top_k, request.top_p)
+        kept = logits / np.float32(request.temperature)
+        if request.min_p:
+            kept = np.where(kept >= kept.max() + math.log(request.min_p), kept, np.float32(-np.inf))
+        kept = truncate(kept, request.top_k, request.top_p)
         bits = _bits(sampler, sampling.noise_keys[row], len(kept))
         ids = np.flatnonzero((kept > kept.max() - _REACH) | (bits < _LUCKY))
         return ids, kept[ids] + noise.gumbel(bits[ids])

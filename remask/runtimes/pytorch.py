@@ -65,7 +65,7 @@ class TorchRuntime(BufferedRuntime):
         if (mask := self.weights.optional("adapter.mask_embedding")) is not None:
             x = torch.where(at.is_mask[:, None] != 0, mask, x)
         if not a.self_conditioning:
-            return x
+            return x if a.embedding_scale == 1 else x * a.embedding_scale
         assert gate is not None
         x, earlier = (
             each.to(x.dtype) * a.embedding_scale for each in (x, self._conditioning[: len(x)])
@@ -92,7 +92,8 @@ class TorchRuntime(BufferedRuntime):
         addend = project(out, self._kernels.quantise(attended, out.form), gate)
         addend = self._optionally_normed(addend, f"{name}.attended_norm")
         if (router := self._routers[layer]) is None:
-            return self._mlp(name, f"{name}.mlp_norm", residual, addend, gate)
+            y = self._mlp(name, f"{name}.mlp_norm", residual, addend, gate)
+            return self._optionally_normed(y, f"{name}.sum_norm")
 
         for_router = for_experts = self._normed(residual, f"{name}.mlp_norm", addend)
         if self.weights.has(f"{name}.router_norm.weight"):

@@ -18,6 +18,7 @@ from remask.runtimes.attention_plan import AttentionPlan
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.kernels.arguments import AttentionWork, PositionInputs, RowInputs, StepInputs
 from remask.sampling import SamplingRequest
+from remask_client.kinds import MOST_BIASES
 from remask_export.attention import PAGE_SIZE
 
 _FIELDS = [len(kind._fields) for kind in (PositionInputs, AttentionWork, RowInputs)]
@@ -42,7 +43,7 @@ class StepShape(NamedTuple):
 
 def heap_words(limits: RuntimeLimits, vocab: int) -> int:
     """The most that any batch needs."""
-    a_sequence = limits.slots // PAGE_SIZE + 2 * min(limits.slots, vocab)
+    a_sequence = limits.slots // PAGE_SIZE + 2 * (min(limits.slots, vocab) + MOST_BIASES)
     a_row = -(-vocab // 32) + 2 * min(limits.token_budget, vocab)
     return limits.sequences * a_sequence + limits.token_budget * a_row
 
@@ -101,7 +102,9 @@ def _pack_rows(batch: ForwardBatch, table: np.ndarray, heap: _Heap, vocab: int) 
         scale = sampling.logit_scale
         tops = max(r.top_logprobs, scale is not None)
         penalties = r.repetition_penalty, r.presence_penalty, r.frequency_penalty
-        floats.append((0 if sampler.is_greedy else r.temperature, r.top_p, *penalties, scale or 1))
+        floats.append(
+            (0 if sampler.is_greedy else r.temperature, r.top_p, r.min_p, *penalties, scale or 1)
+        )
         mask_id = -1 if sampler.mask_id is None else sampler.mask_id
         integers.append((1, 0, r.top_k if 0 < r.top_k < vocab else 0, tops, mask_id, -1))
         counts.append(len(sampling.noise_keys))
@@ -119,6 +122,12 @@ def _pack_rows(batch: ForwardBatch, table: np.ndarray, heap: _Heap, vocab: int) 
             if bits:
                 padded = bits.ljust(-(-vocab // 32) * 4, b"\0")
                 at.bitmasks[row] = heap.add(np.frombuffer(padded, np.int32, -(-vocab // 32)))
+        if bias := sampler.request.logit_bias:
+            bits_of = np.array(list(bias.values()), np.float32).view(np.int32)
+            at.bias_starts[own], at.bias_sizes[own] = (
+                heap.add(np.stack([list(bias), bits_of], 1)),
+                len(bias),
+            )
         if count and sampler.has_penalties:
             _pack_histories(sampling, RowInputs(*table[:, own]), heap, vocab)
 

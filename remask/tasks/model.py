@@ -76,7 +76,9 @@ class Model:
                 f"must hold the answer too ({self.context_advice})"
             )
         vocab = self.bundle.architecture.vocab
-        if (largest := max([*prompt, *suffix, *request.stop_ids])) >= vocab:
+        if (
+            largest := max([*prompt, *suffix, *request.stop_ids, *(request.logit_bias or ())])
+        ) >= vocab:
             raise InvalidRequest(f"token id {largest} is outside the vocabulary of {vocab}")
         room, warning = min(self.context - length, self.longest_answer), None
         if request.open_ended:
@@ -85,7 +87,7 @@ class Model:
             warning = f"max_tokens was lowered from {request.max_tokens} to the {room} that fit"
         else:
             room = request.max_tokens
-        stop_ids = {*self.bundle.stop_ids, *request.stop_ids}
+        stop_ids = {*(() if request.ignore_eos else self.bundle.stop_ids), *request.stop_ids}
         prepared = PreparedPrompt(prompt, room, stop_ids, parser, suffix, warning=warning)
         if request.prediction:
             longest = self.context * self.tokenizer.longest_token

@@ -15,6 +15,7 @@ def load_for_training(checkpoint: Checkpoint) -> Network:
     untrainable = {
         "sliding-window attention": a.windows,
         "experts": a.experts,
+        "other arithmetic than Llama's": not a.has_llamas_arithmetic,
         "quantised weights": checkpoint.weights.quantisation,
     }
     for feature, is_there in untrainable.items():

@@ -32,7 +32,7 @@ def test_greedy_text_is_that_of_transformers(engine, tiny_oracle, strategy, opti
 
 @pytest.mark.parametrize("sampling", SAMPLINGS, ids=str)
 def test_a_seed_gives_one_text_at_every_width(engine, sampling):
-    options = {"max_tokens": 200, "seed": 11, **sampling}
+    options = {"max_tokens": 200, "seed": 11, "ignore_eos": True, **sampling}
     expected = engine.generate(PROMPT, strategy="autoregressive", **options)
     replies = [engine.generate(PROMPT, width=width, **options) for width in (None, 1, 2, 5, 32)]
     assert all(reply.token_ids == expected.token_ids for reply in replies)

@@ -19,6 +19,7 @@ H100 = Gpu(0, "Pretend H100", (9, 0), 80 * 10**9, "13.4")
 class PretendDevice(device.Device):
     has_graphs = has_fp8_products = True
     programs = 8
+    warms_up = False  # a GPU runs each bucket before capturing it, which is slow on a CPU
 
     def __init__(self, number):
         super().__init__()
@@ -59,6 +60,8 @@ class PretendDevice(device.Device):
             with mock.patch.object(self, "_in_graph", True):
                 launch()
 
+        if self.warms_up:
+            launch()
         self.counts["captures"] += 1
         return replay
 

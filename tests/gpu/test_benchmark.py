@@ -52,7 +52,7 @@ def test_the_offline_parts_need_neither_the_network_nor_the_server(tmp_path):
     assert "torch in fp8" in output
     rows = [line.split(" | ")[:2] for line in output.splitlines() if line[2:3].isdigit()]
     assert rows == [["| 1", "1"], ["| 1", "32"], ["| 256", "1"]]
-    assert "Projection, not measured" in output
+    assert "Projected, not measured" in output
     assert output.count("1 of 1 seeds give the same text") == 2
 
 

@@ -88,18 +88,16 @@ def test_the_gate_rounds_as_the_exporter_does(tiny_model, ungated):
 def test_a_gpu_holds_the_codes_and_no_request_changes_anothers_rounding(tiny_model, ungated):
     bundle = calibration.prepare_calibrated(tiny_model, "fp8")
     runtime = TorchRuntime(bundle, LIMITS, PretendDevice(0))
-    held = {
-        id(x): x
-        for x in [*runtime.weights.values(), *(m.weight for m in runtime.matrices.values())]
-    }
-    assert sum(x.nbytes for x in held.values()) == pytest.approx(
-        weight_bytes(bundle, "torch"), 0.02
-    )
-    assert {matrix.weight.dtype for matrix in runtime.matrices.values()} == {torch.float8_e4m3fn}
     own, others = text_pass(0, tiny.random_ids(9)), [tiny.random_ids(9, seed) for seed in (1, 2)]
     assert torch.equal(
         *(runtime.run(batch_of(own, text_pass(0, ids)))[:9].clone() for ids in others)
     )
+    matrices = [runtime.head, *(m.weight for m in runtime.matrices.values())]
+    held = {id(x): x for x in [*runtime.weights.values(), *matrices]}
+    assert sum(x.nbytes for x in held.values()) == pytest.approx(
+        weight_bytes(bundle, "torch"), 0.02
+    )
+    assert {matrix.weight.dtype for matrix in runtime.matrices.values()} == {torch.float8_e4m3fn}
 
 
 def test_an_fp8_cache_holds_twice_the_tokens(gpus, tiny_model):

@@ -34,7 +34,10 @@ def load(model, runtime, drafter=False):
 
 @pytest.mark.parametrize("drafter", ["masks", "denoiser", "dflash"])
 @pytest.mark.parametrize("runtime", ["tensorrt", "torch"])
-def test_a_mixed_load_captures_nothing_and_waits_once_a_pass(gpus, tiny_bundle, runtime, drafter):
+def test_a_mixed_load_captures_nothing_and_waits_once_a_pass(
+    gpus, monkeypatch, tiny_bundle, runtime, drafter
+):
+    monkeypatch.setattr("remask.runtimes.device.CudaDevice.warms_up", True)
     tiny = tiny_bundle.path
     models = {
         "masks": (tiny, False),

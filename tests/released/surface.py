@@ -90,7 +90,7 @@ def members(cls):
 
 
 def signature(value):
-    if not (inspect.isroutine(value) or inspect.isclass(value)):
+    if not callable(value):
         return {}
     try:
         parameters = inspect.signature(value).parameters.values()

@@ -36,8 +36,9 @@ def check_all_kinds(engine, **options):
         reply = engine.generate("Hi", json_schema=SCHEMA, stop=['"'], **common)
         assert reply.finish_reason == "stop"
         jsonschema.validate(json.loads(reply.text), SCHEMA)
-        # Random weights never follow the grammar, and a canvas takes several passes each time.
-        assert reply.tokens_per_pass > (0.3 if options.get("strategy") == "entropy_bound" else 1)
+        # Random weights never follow the grammar, so a decoder that revises takes more passes.
+        revises = options.get("strategy") in ("entropy_bound", "threshold_edit")
+        assert reply.tokens_per_pass > (0.3 if revises else 1)
         assert re.fullmatch(
             r"\d{3}-[a-fé]{2,4}", engine.generate("Hi", regex=r"\d{3}-[a-fé]{2,4}", **common).text
         )

@@ -65,10 +65,11 @@ class AttentionWork(NamedTuple):
 
 
 class RowInputs(NamedTuple):
-    """An entry for each row of logits. The first six are fp32."""
+    """An entry for each row of logits. The first seven are fp32."""
 
     temperatures: Tensor  # 0 for greedy
     top_p: Tensor
+    min_p: Tensor
     repetition: Tensor
     presence: Tensor
     frequency: Tensor
@@ -87,6 +88,8 @@ class RowInputs(NamedTuple):
     history_sizes: Tensor
     draft_starts: Tensor
     draft_sizes: Tensor
+    bias_starts: Tensor  # of a list of (token, the bits of its bias in fp32)
+    bias_sizes: Tensor
 
 
 class StepInputs(NamedTuple):

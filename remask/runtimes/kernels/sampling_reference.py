@@ -36,12 +36,17 @@ def _score(logits: Tensor, row: RowInputs, heap: Tensor) -> Tensor:
             x = logits[seen]
             x = torch.where(x > 0, x / row.repetition, x * row.repetition)
             scores[seen] = x - row.presence * (uses > 0) - row.frequency * uses
+    if row.bias_sizes:
+        biased, bits = heap[row.bias_starts :][: 2 * row.bias_sizes].view(-1, 2).T
+        scores[biased] += bits.view(torch.float32)
     if row.bitmasks >= 0:
         scores[heap[row.bitmasks + tokens // 32] >> tokens % 32 & 1 == 0] = -math.inf
     scores[tokens == row.mask_ids] = -math.inf
     if not row.temperatures:
         return scores
     scores /= row.temperatures
+    if row.min_p:
+        scores[scores < scores.max() + math.log(row.min_p)] = -math.inf
     if row.top_k or row.top_p < 1:
         ranked = scores.sort(descending=True).values
         if row.top_k:
@@ -49,5 +54,5 @@ def _score(logits: Tensor, row: RowInputs, heap: Tensor) -> Tensor:
         if row.top_p < 1:
             ranked = ranked[: int((ranked.softmax(0).cumsum(0) < row.top_p).sum()) + 1]
         scores[scores < ranked[-1]] = -math.inf
-    bits = noise.bits((int(row.multipliers), int(row.increments)), len(scores))
-    return scores + torch.from_numpy(noise.gumbel(bits)).to(scores)
+    hashed = noise.bits((int(row.multipliers), int(row.increments)), len(scores))
+    return scores + torch.from_numpy(noise.gumbel(hashed)).to(scores)

@@ -1,4 +1,4 @@
-"""From logits to scores: the grammar's mask, and then the penalties."""
+"""From logits to scores: the grammar's mask, the penalties, and then `logit_bias`."""
 
 import torch
 import triton
@@ -31,7 +31,8 @@ def run(logits: Tensor, by_row: RowInputs, heap: Tensor) -> Tensor:
         penalise,
         (triton.cdiv(count, rows),),
         *(logits, scores, heap, at.repetition, at.presence, at.frequency),
-        *(at.history_starts, at.history_sizes, at.draft_starts, at.draft_sizes, count),
+        *(at.history_starts, at.history_sizes, at.draft_starts, at.draft_sizes),
+        *(at.bias_starts, at.bias_sizes, count),
         VOCAB=vocab,
         ROWS=rows,
         BLOCK=_HISTORY_BLOCK,
@@ -76,6 +77,8 @@ def penalise(
     history_sizes: tl.tensor,
     draft_starts: tl.tensor,
     draft_sizes: tl.tensor,
+    bias_starts: tl.tensor,
+    bias_sizes: tl.tensor,
     count: tl.tensor,
     VOCAB: tl.constexpr,
     ROWS: tl.constexpr,
@@ -99,4 +102,19 @@ def penalise(
             )
             is_allowed = tl.load(scores + places, inside, -INFINITY) > -INFINITY
             tl.store(scores + places, tl.minimum(tl.maximum(x, -LARGEST), LARGEST), is_allowed)
-        tl.debug_barrier()  # a draft's entry overwrites what another thread wrote for the history
+        tl.debug_barrier()  # the next list can have a token that another thread has just written
+    start, size = (
+        tl.load(bias_starts + rows, rows < count, 0),
+        tl.load(bias_sizes + rows, rows < count, 0),
+    )
+    for offset in range(0, tl.max(size), BLOCK):
+        entries = offset + tl.arange(0, BLOCK)[None, :]
+        own = (
+            scores
+            + rows.to(tl.int64) * VOCAB
+            + tl.load(heap + start + 2 * entries, entries < size, 0)
+        )
+        bias = tl.load(heap + start + 2 * entries + 1, entries < size, 0).to(
+            tl.float32, bitcast=True
+        )
+        tl.store(own, tl.load(own, entries < size, 0.0) + bias, entries < size)

@@ -1,4 +1,4 @@
-"""The lowest score that `top_k` and `top_p` keep, found by bisection instead of a sort."""
+"""The lowest score that `min_p`, `top_k` and `top_p` keep, found by bisection instead of a sort."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ from remask.runtimes.kernels import common
 from remask.runtimes.kernels.arguments import RowInputs
 from remask.runtimes.kernels.common import INFINITY
 
-_LONGEST_BLOCK = 8192
+_LONGEST_BLOCK = 16384
 
 
 def run(scores: Tensor, by_row: RowInputs) -> Tensor:
@@ -16,7 +16,7 @@ def run(scores: Tensor, by_row: RowInputs) -> Tensor:
     count, vocab = scores.shape
     floors = scores.new_empty(count)
     grid, blocks = common.row_blocks(count, min(vocab, _LONGEST_BLOCK))
-    options = by_row.temperatures, by_row.top_k, by_row.top_p
+    options = by_row.temperatures, by_row.top_k, by_row.top_p, by_row.min_p
     common.launch(truncate, grid, scores, floors, *options, count, VOCAB=vocab, **blocks)
     return floors
 
@@ -28,6 +28,7 @@ def truncate(
     temperatures: tl.tensor,
     top_k: tl.tensor,
     top_p: tl.tensor,
+    min_p: tl.tensor,
     count: tl.tensor,
     VOCAB: tl.constexpr,
     ROWS: tl.constexpr,
@@ -37,12 +38,15 @@ def truncate(
     temperature = tl.load(temperatures + rows, rows < count, 0.0)
     k, p = tl.load(top_k + rows, rows < count, 0), tl.load(top_p + rows, rows < count, 1.0)
     has_k, has_p = (temperature > 0) & (k > 0), (temperature > 0) & (p < 1)
-    is_cut, floor = has_k | has_p, tl.full([ROWS], -INFINITY, tl.float32)
+    least = tl.load(min_p + rows, (rows < count) & (temperature > 0), 0.0)
+    is_cut, floor = has_k | has_p | (least > 0), tl.full([ROWS], -INFINITY, tl.float32)
     if tl.max(is_cut.to(tl.int32)):
         starts, zero = scores + rows.to(tl.int64) * VOCAB, tl.full([ROWS], 0, tl.float32)
         # With a slope of 0 every token weighs 1, so the mass above a score is a count.
         _, _, peak = _sweep(starts, is_cut, zero + INFINITY, zero, zero, VOCAB, BLOCK)
         _, floor, _ = _sweep(starts, is_cut, floor, zero, zero, VOCAB, BLOCK)
+        lowest = peak + temperature * tl.log(tl.where(least > 0, least, 1.0))
+        floor = tl.where(least > 0, tl.maximum(floor, lowest), floor)
         floor = _bisect(starts, has_k, floor, peak, zero, k.to(tl.float32), VOCAB, BLOCK)
         slope = 1 / tl.where(is_cut, temperature, 1.0)
         mass, _, _ = _sweep(starts, has_p, floor, peak, slope, VOCAB, BLOCK)
@@ -63,7 +67,7 @@ def _bisect(
 ) -> tl.tensor:
     """The highest score from which on the mass reaches `target`, and at least `low`.
 
-    Both ends are always scores of the row, and each round moves one of them past the middle.
+    Each round moves one end past the middle, to a score of the row.
     """
     high = tl.where(is_wanted, peak, low)
     while tl.max((low < high).to(tl.int32)) > 0:

@@ -33,13 +33,27 @@ static void run_attention(Pool *pool, Attention job) {
     run_all(pool, attend, &job, first_tasks[batch->sequences]);
 }
 
-// Where a layer norms attention's output before it joins the residual stream.
+// A block's output, which a layer norms before it joins the residual stream.
+typedef struct {
+    const Model *model;
+    const float *gains;
+    float *output, *x;
+} NormedOutput;
+
 static void add_normed(const void *argument, int token, int thread) {
-    const Mixture *job = argument;
-    const Model *m = job->product.model;
-    float *y = job->shared + (int64_t)token * m->hidden, *x = job->x + (int64_t)token * m->hidden;
-    normalise(y, job->layer->attended_norm, m->hidden, m->eps, y);
+    const NormedOutput *job = argument;
+    const Model *m = job->model;
+    float *y = job->output + (int64_t)token * m->hidden, *x = job->x + (int64_t)token * m->hidden;
+    normalise(y, job->gains, m->hidden, m->eps, y);
     for (int at = 0; at < m->hidden; at++) x[at] += y[at];
+}
+
+// Add a projection of `input` to the residual stream, normed by `gains` if there are any.
+static void add_output(Pool *pool, const Mixture *job, const Projection *p, const Projection *next,
+                       const float *input, const float *gains) {
+    project(pool, job->product, p, next, input, gains ? job->shared : job->x, gains ? WRITE : ADD);
+    NormedOutput normed = {job->product.model, gains, job->shared, job->x};
+    if (gains) run_all(pool, add_normed, &normed, job->product.tokens);
 }
 
 // Self-conditioning: a denoising token's embedding gets an MLP of the last pass's, and is normed.
@@ -68,7 +82,7 @@ int run_pass(Pool *pool, const Model *m, const Batch *batch) {
         qkv = greatest(qkv, layer->qkv.weights.outputs);
     const Router *r = &m->router;
     int64_t scratch = TILE * (head_size + longest + PANEL) + 32, picks = tokens * r->chosen;
-    int64_t most = greatest(tokens, batch->logit_rows), by_token = picks ? tokens * hidden : 0;
+    int64_t most = greatest(tokens, batch->logit_rows);
     int widest = greatest(greatest(hidden, m->mlp), m->heads * head_size);
     int64_t blocks = most * parts(widest, BLOCK) + picks * parts(greatest(hidden, r->width), BLOCK);
     enum {
@@ -99,8 +113,8 @@ int run_pass(Pool *pool, const Model *m, const Batch *batch) {
         [PICKS] = 3 * picks,
         [INPUTS] = picks * hidden,
         [OUTPUTS] = picks * hidden,
-        [SHARED] = by_token,
-        [ROUTED] = by_token,
+        [SHARED] = tokens * hidden,
+        [ROUTED] = picks ? tokens * hidden : 0,
     };
     float *at[BUFFERS], *x = batch->x;
     if (!allocate(sizes, BUFFERS, at)) return 1;
@@ -131,17 +145,12 @@ int run_pass(Pool *pool, const Model *m, const Batch *batch) {
         attention.layer = mixture.layer = layer;
         project(pool, product, &layer->qkv, &layer->out, x, attention.qkv, WRITE);
         run_attention(pool, attention);
-        if (layer->attended_norm) {
-            project(pool, product, &layer->out, after_out, attention.mixed, mixture.shared, WRITE);
-            run_all(pool, add_normed, &mixture, tokens);
-        } else {
-            project(pool, product, &layer->out, after_out, attention.mixed, x, ADD);
-        }
+        add_output(pool, &mixture, &layer->out, after_out, attention.mixed, layer->attended_norm);
         if (layer->experts) {
             mix_experts(pool, &mixture);
         } else {
             project(pool, product, &layer->gate_up, &layer->down, x, at[INNER], GATED);
-            project(pool, product, &layer->down, next, at[INNER], x, ADD);
+            add_output(pool, &mixture, &layer->down, next, at[INNER], layer->sum_norm);
         }
         tap(m, batch, layer - m->layers);
     }

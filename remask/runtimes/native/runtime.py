@@ -67,8 +67,9 @@ class NativeRuntime:
             self.features = np.empty((len(x), count * x.shape[1]), np.float32)
             fields |= {"taps": self._taps.ctypes.data, "tap_count": count}
             fields["features"] = self.features.ctypes.data
-        if a.self_conditioning:
+        if a.embedding_scale != 1:
             x *= a.embedding_scale
+        if a.self_conditioning:
             earlier = batch.conditioning_or_zeros(a.hidden) * np.float32(a.embedding_scale)
             fields["conditioning"] = earlier.ctypes.data
         self._call(self._library.run_pass, batch, x, **fields)

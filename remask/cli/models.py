@@ -1,0 +1,74 @@
+"""List, fetch or remove cached models."""
+
+import argparse
+import shutil
+from pathlib import Path
+
+from remask.cli import options
+from remask.loading.cached_models import cached_models, size_of
+from remask.loading.selection import choose
+from remask_export import ModelError
+from remask_export.files import home
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(action=_list)
+    actions = parser.add_subparsers(metavar="ACTION")
+    actions.add_parser("list", aliases=["ls"], help="with their sizes (the default)")
+    fetch = actions.add_parser("fetch", aliases=["pull"], help="all that serving needs offline")
+    fetch.add_argument("model", nargs="?", metavar="MODEL", help=options.MODEL_HELP)
+    options.add_bundle_flags(fetch)
+    options.add_engine_flags(fetch)
+    fetch.set_defaults(action=_fetch)
+    remove = actions.add_parser("remove", aliases=["rm"], help="its bundles and engines")
+    remove.add_argument("model", metavar="MODEL", help="as it is listed")
+    remove.add_argument(
+        "--download", action="store_true", help="also from the hub's cache, which others may use"
+    )
+    remove.set_defaults(action=_remove)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    arguments.action(arguments)
+
+
+def _list(arguments: argparse.Namespace) -> None:
+    if not (models := cached_models()):
+        print(f"No model is cached in {home()}: `remask models fetch MODEL` gets one")
+        return
+    rows = [("MODEL", "PRECISIONS", "SIZE", "DOWNLOAD")]
+    for name, model in models.items():
+        download = _readable(size_of(model.download)) if model.download else "-"
+        rows.append((name, ", ".join(sorted(model.precisions)), _readable(model.size), download))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _fetch(arguments: argparse.Namespace) -> None:
+    setup = choose(
+        arguments.model, **options.bundle_options(arguments), **options.engine_options(arguments)
+    )
+    print(f"{setup.bundle.recipe.origin.model} is ready for {setup.choice}")
+
+
+def _remove(arguments: argparse.Namespace) -> None:
+    models, wanted = (
+        cached_models(),
+        {arguments.model.lower(), str(Path(arguments.model).resolve()).lower()},
+    )
+    if not (found := [model for name, model in models.items() if name.lower() in wanted]):
+        raise ModelError(f"{arguments.model} is not cached: `remask models` lists what is")
+    for model in found:
+        freed, download = model.size, model.download
+        model.remove()
+        if download and arguments.download:
+            freed += size_of(download)
+            shutil.rmtree(download)
+        print(f"Removed {model.name}, and freed {_readable(freed)}")
+        if download and not arguments.download:
+            print(f"Its download stays in {download}")
+
+
+def _readable(size: int) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

@@ -1,0 +1,58 @@
+"""What is cached for each model: its bundles, what was made of them, and its download."""
+
+import shutil
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from remask_export.bundle import open_intact
+from remask_export.files import home, read_json, slug
+from remask_export.graph import WEIGHTS_FILE
+from remask_export.hub import snapshots_of
+
+
+@dataclass
+class CachedModel:
+    name: str = ""
+    precisions: set[str] = field(default_factory=set)
+    paths: list[Path] = field(default_factory=list)  # under `REMASK_HOME`
+
+    @property
+    def size(self) -> int:
+        return sum(map(size_of, self.paths))
+
+    @property
+    def download(self) -> Path | None:
+        """In the hub's cache, which other programs share."""
+        folder = snapshots_of(self.name).parent
+        return folder if not Path(self.name).is_absolute() and folder.is_dir() else None
+
+    def remove(self) -> None:
+        for path in self.paths:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def cached_models() -> dict[str, CachedModel]:
+    """By hub id or folder. Adapters and heads that the user trained are no part of the cache."""
+    packed: dict[str, list[Path]] = defaultdict(list)
+    models: dict[str, CachedModel] = defaultdict(CachedModel)
+    for index in home().glob("packed/*.json"):
+        packed[read_json(index).get("source", "")] += [
+            index,
+            *filter(Path.exists, [index.with_suffix("")]),
+        ]
+    for bundle in filter(
+        None, map(open_intact, [*home().glob("bundles/[!.]*"), *home().glob("heads/[!.]*")])
+    ):
+        name, precision = bundle.recipe.origin.model, bundle.recipe.precision
+        model = models[name]
+        engines = home().glob(f"engines/{slug(name)}-{precision}-*")
+        found = [bundle.path, *packed[str(bundle.path / WEIGHTS_FILE)], *engines]
+        model.name, model.paths = name, list(dict.fromkeys([*model.paths, *found]))
+        model.precisions.add(precision)
+    return dict(sorted(models.items()))
+
+
+def size_of(path: Path) -> int:
+    files = path.rglob("*") if path.is_dir() else [path]
+    return sum(each.stat().st_size for each in files if each.is_file() and not each.is_symlink())

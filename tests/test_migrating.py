@@ -1,0 +1,82 @@
+"""What someone who comes from vLLM or llama-server types first."""
+
+import shutil
+
+import huggingface_hub
+import pytest
+
+from remask import Engine
+from remask.cli import main, make_parser, options
+from remask.loading.models import prepare_bundle
+from tests.goldens import ROOT
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--max-model-len 8k --max-num-seqs 4", {"max_context": 8000, "max_batch": 4}),
+        ("-c 8K -np 2 -t 1 -ngl 99 --jinja", {"max_context": 8192, "max_batch": 2, "threads": 1}),
+        ("--dtype bfloat16 --trust-remote-code -tp 1", {"precision": "bf16"}),
+        ("--quantization fp8 --dtype bfloat16", {"precision": "fp8"}),
+        ("--dtype auto --enable-auto-tool-choice --tool-call-parser hermes", {}),
+        ("--no-enable-prefix-caching -md small", {"prefix_cache_mb": 0, "drafter": "small"}),
+        ("--gpu-memory-utilization 0.5", {"gpu_memory_utilization": 0.5}),
+    ],
+)
+def test_their_flags_set_ours(flags, expected):
+    assert options.loading_options(make_parser().parse_args(["serve", *flags.split()])) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("-tp 2", "whole copy"), ("--chat-template x", "chat_template.jinja"), ("-c 8q", "8k or 8K")],
+)
+def test_a_flag_that_cannot_be_honoured_is_refused(capsys, flags, message):
+    with pytest.raises(SystemExit):
+        main(["serve", *flags.split()])
+    assert message in capsys.readouterr().err
+
+
+@pytest.fixture
+def downloaded(tmp_path, monkeypatch, tiny_model, tiny_adapter):
+    """A fine-tuned model in the hub's cache, on a machine with no network."""
+
+    def offline(*_, **__):
+        raise ConnectionError("no route to the hub")
+
+    snapshot = shutil.copytree(
+        tiny_model, tmp_path / "hub/models--some--tuned/snapshots" / ("a" * 40)
+    )
+    shutil.copytree(tiny_adapter.parent, snapshot / "denoiser")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub, "model_info", offline)
+    monkeypatch.setenv("REMASK_HOME", str(tmp_path / "home"))
+    return snapshot
+
+
+def test_a_downloaded_model_starts_offline_and_keeps_its_adapter(downloaded):
+    assert prepare_bundle("some/tuned").masks == 3
+
+
+def test_models_are_fetched_listed_and_removed(downloaded, capsys, tmp_path):
+    def run(*words):
+        assert main(["models", *words]) == 0
+        return capsys.readouterr().out
+
+    assert "No model is cached" in run()
+    assert "ready for native in int8" in run("fetch", "some/tuned", "--precision=int8")
+    for model in ("some/tuned", ROOT / "sdar"):
+        Engine.load(model, threads=1).close()
+    (row,) = [line for line in run("list").splitlines() if line.startswith("some/tuned")]
+    assert "fp32, int8" in row
+    assert row.count(" MB") == 2
+
+    assert "Its download stays" in run("remove", "Some/Tuned")
+    run("rm", str(ROOT / "sdar"))
+    assert "No model is cached" in run()
+    assert not list((tmp_path / "home").glob("packed/[!.]*"))
+    assert main(["models", "remove", "some/tuned"]) == 1
+    run("fetch", "some/tuned")
+    run("remove", "some/tuned", "--download")
+    assert not downloaded.exists()
+    assert (ROOT / "sdar" / "config.json").exists()
