@@ -8,7 +8,8 @@ from typing import Any
 from remask_client.errors import InvalidRequest
 from remask_client.values import brief, read_schema, read_text, read_word
 
-Message = dict[str, Any]  # `role` and `content`, and perhaps `tool_calls`, `tool_call_id`, `name`
+# `role` and `content`, and perhaps `reasoning_content`, `tool_calls`, `tool_call_id` and `name`.
+Message = dict[str, Any]
 Tool = dict[str, Any]
 
 MOST_MESSAGES = 4096
@@ -73,6 +74,9 @@ def _read_message(name: str, given: Any) -> Message:
         if not isinstance(calls, list | tuple):
             raise InvalidRequest(f"{name}.tool_calls must be a list, not {brief(calls)}")
         message["tool_calls"] = [_read_call(f"{name}.tool_calls", call) for call in calls]
+    for key in ("reasoning", "reasoning_content") if role == "assistant" else ():
+        if given.get(key) is not None and not (given[key] == "" and "reasoning_content" in message):
+            message["reasoning_content"] = read_text(f"{name}.{key}", given[key])
     for key in ("tool_call_id", "name") if role == "tool" else ():
         if given.get(key) is not None:
             message[key] = read_text(f"{name}.{key}", given[key])

@@ -33,6 +33,7 @@ MANIFEST_FILE = "manifest.json"
 CONTEXT_GRAPH_FILE = "context.onnx"  # only a draft head has it
 _TOKENIZER_FILE = "tokenizer.json"
 _TEMPLATE_FILE = "chat_template.jinja"
+_TOOL_TEMPLATE_FILE = "tool_use.jinja"
 _PAIRS_FILE = "pairs.npy"
 
 
@@ -65,6 +66,7 @@ class Bundle:
         WEIGHTS_FILE,
         _TOKENIZER_FILE,
         _TEMPLATE_FILE,
+        _TOOL_TEMPLATE_FILE,
         _PAIRS_FILE,
     }
 
@@ -162,13 +164,14 @@ class Bundle:
         return np.load(self.path / _PAIRS_FILE) if self.masks else np.zeros((0, 3), np.int32)
 
     def vocabulary(self) -> Vocabulary:
-        template = self.path / _TEMPLATE_FILE
+        template, for_tools = self.path / _TEMPLATE_FILE, self.path / _TOOL_TEMPLATE_FILE
         return Vocabulary(
             read_text(self.path / _TOKENIZER_FILE),
             read_text(template) if template.exists() else None,
             self.template_variables,
             self.stop_ids,
             self.decoding.mask_id,
+            read_text(for_tools) if for_tools.exists() else None,
         )
 
     def _stored_weights(self) -> dict[str, ir.TensorProtocol]:
@@ -245,6 +248,8 @@ def _write_files(
     (folder / _TOKENIZER_FILE).write_text(vocabulary.tokenizer_json, encoding="utf-8")
     if vocabulary.chat_template:
         (folder / _TEMPLATE_FILE).write_text(vocabulary.chat_template, encoding="utf-8")
+    if vocabulary.tool_template:
+        (folder / _TOOL_TEMPLATE_FILE).write_text(vocabulary.tool_template, encoding="utf-8")
     if adapter:
         np.save(folder / _PAIRS_FILE, adapter.pairs())
     quality = {} if plan.agreement is None else {"fp8_agreement": plan.agreement}

@@ -11,7 +11,7 @@ from remask_export.files import read_json, read_text
 from remask_export.recognition import Recognised
 from remask_export.tokenizer import TokenizerFile, read_tokenizer
 
-_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "mask_token")
+_NAMED_TOKENS = [f"{name}_token" for name in ("bos", "eos", "pad", "unk", "mask", "sep", "cls")]
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Vocabulary:
     template_variables: dict[str, Any]  # `bos_token` and its like, and the family's options
     stop_ids: list[int]
     mask_id: int | None = None
+    tool_template: str | None = None  # replaces `chat_template` in a chat with tools
 
     @classmethod
     def from_checkpoint(cls, folder: Path, recognised: Recognised) -> "Vocabulary":
@@ -42,12 +43,14 @@ class Vocabulary:
         mask_id = None
         if family.has_mask:
             mask_id = _find_mask(tokenizer, family, config, named, architecture.vocab)
+        templates = _read_templates(folder, settings)
         return cls(
             tokenizer.to_str(),
-            _read_template(folder, settings),
+            templates.get("default") or templates.get("tool_use"),
             {**named, **family.template_options},
             sorted(set(stop_ids)),
             mask_id,
+            templates.get("tool_use"),
         )
 
 
@@ -71,13 +74,20 @@ def _find_mask(
     return candidates[0]
 
 
-def _read_template(folder: Path, settings: Mapping[str, Any]) -> str | None:
+def _read_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
+    """By name. Jinja files win over `tokenizer_config.json`, and that over `chat_template.json`."""
+    stored = settings.get("chat_template")
+    stored = stored or read_json(folder / "chat_template.json", required=False).get("chat_template")
+    try:
+        if isinstance(stored, list):
+            stored = {entry["name"]: entry["template"] for entry in stored}
+    except (KeyError, TypeError):
+        raise ModelError(f"{folder}: each chat_template needs a name and a template") from None
+    templates = stored if isinstance(stored, dict) else {"default": stored} if stored else {}
     if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        return {entry["name"]: entry["template"] for entry in template}.get("default")
-    return template
+        templates = {"default": read_text(folder / "chat_template.jinja")}
+    more = sorted(folder.glob("additional_chat_templates/*.jinja"))
+    return templates | {path.stem: read_text(path) for path in more}
 
 
 def _ids(tokenizer: TokenizerFile, *spellings: str) -> list[int]:

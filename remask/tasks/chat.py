@@ -5,18 +5,20 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from remask.tasks.conversation import Ending, encode_conversation
 from remask.tasks.model import Model, PreparedPrompt, stops_of
-from remask.tasks.tools import present
+from remask.text.call_forms import HERMES, CallForm
 from remask.text.constraint import Constraint, Thinking
 from remask.text.output_parser import OutputParser
 from remask.text.repetition import RepetitionGuard
-from remask.text.stream import Decode
-from remask.text.tool_calls import OWN_FORM, CallForm, CallReader
-from remask_client import Request
+from remask.text.tool_calls import CallReader, RequiredCallReader
+from remask_client import InvalidRequest, Request
 from remask_client.chat import Message
 
 # By `reasoning_effort`: the most tokens of thinking, and their greatest share of the answer.
 _BUDGETS = {"instant": (0, 0), "low": (512, 0.25), "medium": (2048, 0.5), "high": (math.inf, 0.75)}
+# The template gets these from the request's fields of the same names.
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 
 
 def prepare_prompt(request: Request, model: Model) -> PreparedPrompt:
@@ -25,31 +27,69 @@ def prepare_prompt(request: Request, model: Model) -> PreparedPrompt:
     prompt = _ids(request.prompt, tokenizer.encode) or tokenizer.start_of_text()
     parser = OutputParser(tokenizer.decode, stops_of(request), before=prompt)
     prepared = model.fit(request, prompt, parser, _ids(request.suffix, tokenizer.encode_suffix))
-    return _constrained(prepared, request, model, OWN_FORM, None)
+    return _constrained(prepared, request, model, HERMES, None)
 
 
 def prepare_chat(request: Request, model: Model) -> PreparedPrompt:
-    tokenizer, messages = model.tokenizer, list(request.messages or ())
-    model.refuse_far_too_long(sum(map(_size, messages)))
-    prefill = ""
-    if messages[1:] and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
-        prefill = messages.pop()["content"]
-    offered = request.callable_tools
-    model.refuse_far_too_long(len(json.dumps(offered, ensure_ascii=False)))
-    messages, form, variables = present(tokenizer, messages, offered)
-    variables |= _thinking_switch(request, model, prefill)
-    prompt = tokenizer.encode_chat(_with_schema(messages, request, model), prefill, **variables)
+    tokenizer, tools = model.tokenizer, request.callable_tools
+    prompt, form, ending = encode_chat_request(request, model)
+    decode = tokenizer.decoder(form.literals if tools else "", tokenizer.thought_ids or ())
+    prepared = model.fit(request, prompt, OutputParser(decode))
+    thinking = None if ending == "continued" else _thinking(request, model, prepared)
     stages = stops_of(request)
-    decode: Decode = tokenizer.decode
-    if offered:
-        stages.insert(0, CallReader(form, only_at_start=request.is_structured))
-    if offered or tokenizer.think_ids:
-        decode = tokenizer.decoder(
-            "".join(form) if offered else "", hidden=tokenizer.think_ids or ()
-        )
-    prepared = model.fit(request, prompt, OutputParser(decode, stages, prompt if prefill else ()))
-    thinking = None if prefill else _thinking(request, model, prepared)
+    if tools and request.tool_choice == "required" and request.parallel_tool_calls:
+        stages.insert(0, RequiredCallReader(form, tools, prepared.max_tokens))
+    elif tools:
+        may_answer = request.is_structured and request.tool_choice == "auto"
+        stages.insert(0, CallReader(form, tools, only_at_start=may_answer))
+    marks = tokenizer.thought_marks
+    label = marks.label if marks and thinking and not thinking.is_open else ""
+    prepared.parser = OutputParser(decode, stages, prompt if ending == "continued" else (), label)
     return _constrained(prepared, request, model, form, thinking)
+
+
+def encode_chat_request(request: Request, model: Model) -> tuple[list[int], CallForm, Ending]:
+    messages = list(request.messages or ())
+    # Also when one is named, all tools are shown, so that the prefix stays cached.
+    tools = request.tools if request.callable_tools else ()
+    variables = _variables(request, model)
+    model.refuse_far_too_long(sum(map(_size, messages)))
+    model.refuse_far_too_long(len(json.dumps(tools, ensure_ascii=False)))
+    ending = _ending(request, messages)
+    is_blank = not (messages[-1]["content"] or messages[-1].get("reasoning_content"))
+    if ending == "continued" and is_blank and not request.continue_final_message:
+        messages, ending = messages[:-1], "new turn"
+    if ending != "continued" or messages[-1]["role"] != "user":
+        messages = _with_schema(messages, request, model)
+    return *encode_conversation(model.tokenizer, messages, tools, variables, ending), ending
+
+
+def _ending(request: Request, messages: list[Message]) -> Ending:
+    last, continues = messages[-1], request.continue_final_message
+    if continues and request.add_generation_prompt:
+        raise InvalidRequest("continue_final_message and add_generation_prompt can't both be true")
+    if continues and "tool_calls" in last:
+        raise InvalidRequest("continue_final_message can't continue a message with tool_calls")
+    if continues is None and not request.add_generation_prompt:
+        continues = len(messages) > 1 and last["role"] == "assistant" and "tool_calls" not in last
+    if continues:
+        return "continued"
+    return "closed" if request.add_generation_prompt is False else "new turn"
+
+
+def _variables(request: Request, model: Model) -> dict[str, Any]:
+    variables = dict(request.chat_template_kwargs or {})
+    for name in variables.keys() & _OWN_VARIABLES:
+        raise InvalidRequest(f"chat_template_kwargs can't set {name}: it is a field of the request")
+    if effort := request.reasoning_effort:
+        thinks = effort != "instant"
+        if bool(variables.get("enable_thinking", thinks)) != thinks:
+            raise InvalidRequest(
+                f"reasoning_effort {effort} contradicts enable_thinking in chat_template_kwargs"
+            )
+        if model.tokenizer.think_ids:
+            variables["enable_thinking"] = thinks
+    return variables
 
 
 def _constrained(
@@ -89,28 +129,26 @@ def _with_schema(messages: list[Message], request: Request, model: Model) -> lis
     return [*messages[:last], asked, *messages[last + 1 :]]
 
 
-def _thinking_switch(request: Request, model: Model, prefill: str) -> dict[str, Any]:
-    if not model.tokenizer.think_ids or not (prefill or request.reasoning_effort):
-        return {}
-    return {"enable_thinking": not prefill and request.reasoning_effort != "instant"}
-
-
 def _thinking(request: Request, model: Model, prepared: PreparedPrompt) -> Thinking | None:
-    if not (ids := model.tokenizer.think_ids):
+    tokenizer = model.tokenizer
+    is_open = tokenizer.thinking_state(prepared.prompt)
+    is_on = is_open or (request.chat_template_kwargs or {}).get("enable_thinking")
+    if not (ids := tokenizer.thought_ids if is_on else tokenizer.think_ids):
         return None
-    opening, closing = ids
-    is_open = model.tokenizer.thinking_state(prepared.prompt)
     is_held = request.is_structured or request.callable_tools  # so it must get to its answer
     effort = request.reasoning_effort or ("medium" if is_held else None)
     if is_open is False or (is_held and effort == "instant" and not is_open):
         return None
     most, share = _BUDGETS[effort] if effort else (math.inf, 1)
-    return Thinking(opening, closing, bool(is_open), min(most, share * prepared.max_tokens))
+    newlines = map(tokenizer.encode_suffix, ("\n", "\n\n"))
+    blanks = {each[-1] for each in newlines if each and not tokenizer.decode(each[-1:]).strip("\n")}
+    return Thinking(*ids, bool(is_open), min(most, share * prepared.max_tokens), blanks)
 
 
 def _size(message: Message) -> int:
     calls = message.get("tool_calls", ())
-    return 1 + len(message["content"]) + sum(len(call["function"]["arguments"]) for call in calls)
+    texts = len(message["content"]) + len(message.get("reasoning_content", ""))
+    return 1 + texts + sum(len(call["function"]["arguments"]) for call in calls)
 
 
 def _ids(given: str | Sequence[int] | None, encode: Callable[[str], list[int]]) -> list[int]:

@@ -1,12 +1,16 @@
 """Shows a model its tools, and the calls and results in a chat's history."""
 
+import hashlib
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from itertools import takewhile
+from typing import Any, NamedTuple
 
+from remask.text.call_forms import HERMES, ID_LENGTH, ID_PATTERN, CallForm
+from remask.text.escaping import Escaper
 from remask.text.tokenizer import Tokenizer
-from remask.text.tool_calls import OWN_FORM, CallForm
 from remask_client.chat import Message, Tool
 from remask_client.values import is_too_deep
 
@@ -18,55 +22,121 @@ To call one, write:
 Its result comes back inside <tool_response>. If you need none, answer in plain text."""
 
 
-def present(
-    tokenizer: Tokenizer, messages: list[Message], tools: list[Tool]
-) -> tuple[list[Message], CallForm, dict[str, Any]]:
-    """The chat for the template, how calls are written, and the template's variables."""
+class Presentation(NamedTuple):
+    messages: list[Message]
+    tools: Sequence[Tool]  # for the template to show
+    form: CallForm
+
+
+def presentations(
+    tokenizer: Tokenizer, messages: list[Message], tools: list[Tool], escaper: Escaper
+) -> Iterator[Presentation]:
+    """The template's own way first, and then plainer ones for a template that refuses it.
+
+    The messages and tools have been through `escaper`.
+    """
     if not (tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)):
-        return messages, OWN_FORM, {}
-    if tokenizer.call_form:
-        return _for_template(messages), tokenizer.call_form, {"tools": tools or None}
-    return _in_own_words(messages, tools), OWN_FORM, {}
+        yield Presentation(messages, (), HERMES)
+        return
+    support = tokenizer.tool_support if tools else tokenizer.history_support
+    if support.shows_tools or not tools:
+        form = support.form or HERMES
+        parsed = [_with_objects(message, escaper) for message in messages]
+        if support.form:
+            chat = list(map(_with_short_ids, parsed)) if support.needs_short_ids else parsed
+            chat = chat if form.between else _one_call_a_turn(chat)
+            yield Presentation(
+                chat if support.shows_results else _results_as_text(chat), tools, form
+            )
+        written = _calls_as_text(parsed if support.form else messages, form)
+        if tools and support.shows_results and not support.form:
+            yield Presentation(written, tools, form)
+        yield Presentation(_results_as_text(written), tools, form)
+    if tools:
+        chat = _results_as_text(_calls_as_text(messages, HERMES))
+        yield Presentation(_with_instructions(chat, tools), (), HERMES)
 
 
-def _for_template(messages: Sequence[Message]) -> list[Message]:
+def _with_objects(message: Message, escaper: Escaper) -> Message:
     """Templates take a call's arguments as an object, where OpenAI has a string."""
-    return [
-        message | {"tool_calls": list(map(_parsed, message["tool_calls"]))}
-        if "tool_calls" in message
-        else message
-        for message in messages
-    ]
+    calls = []
+    for call in message.get("tool_calls", ()):
+        function = call["function"]
+        arguments = escaper.hide(_as_object(escaper.restore(function["arguments"])))
+        calls.append(call | {"function": function | {"arguments": arguments}})
+    return message | {"tool_calls": calls} if calls else message
 
 
-def _in_own_words(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-    """The same chat in system, user and assistant turns, for a template that has no tools."""
+def _as_object(text: str) -> dict[str, Any]:
+    """Arguments that are no object, as those of a call that was cut off, are kept as text."""
+    with suppress(ValueError, RecursionError):
+        arguments = json.loads(text)
+        json.dumps(arguments, ensure_ascii=False).encode()  # an escape can spell half a character
+        if isinstance(arguments, dict) and not is_too_deep(arguments):
+            return arguments
+    return {"arguments": text}
+
+
+def _with_short_ids(message: Message) -> Message:
+    """An id is shortened alike in every turn, so that the prefix stays cached."""
+
+    def short(id_: str) -> str:
+        digest = hashlib.sha256(id_.encode()).hexdigest()
+        return id_ if re.fullmatch(ID_PATTERN, id_) else digest[:ID_LENGTH]
+
+    if message["role"] == "tool":
+        return message | {"tool_call_id": short(message.get("tool_call_id", ""))}
+    calls = [call | {"id": short(call["id"])} for call in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
+    """Parallel calls become turns of their own, each followed by its result."""
+    chat, rest = [], list(messages)
+    while rest:
+        message = rest.pop(0)
+        if len(calls := message.get("tool_calls", ())) < 2:
+            chat.append(message)
+            continue
+        results = list(takewhile(lambda each: each["role"] == "tool", rest))
+        del rest[: len(results)]
+        for call in calls:
+            chat.append(message | {"tool_calls": [call]})
+            message = {"role": "assistant", "content": ""}
+            ids = [result.get("tool_call_id", "") for result in results]
+            if call["id"] in ids:
+                chat.append(results.pop(ids.index(call["id"])))
+        chat += results
+    return chat
+
+
+def _calls_as_text(messages: Sequence[Message], form: CallForm) -> list[Message]:
+    chat = [dict(message) for message in messages]
+    for message in chat:
+        if functions := [call["function"] for call in message.pop("tool_calls", ())]:
+            calls = form.write([(each["name"], each["arguments"]) for each in functions])
+            message["content"] = f"{message['content']}\n{calls}".lstrip()
+    return chat
+
+
+def _results_as_text(messages: Sequence[Message]) -> list[Message]:
+    """Results and a user's message after them share a turn, since some templates must alternate."""
     chat: list[Message] = []
     for before, message in zip([{}, *messages], messages, strict=False):
-        role, content = message["role"], message["content"]
-        if functions := [call["function"] for call in message.get("tool_calls", ())]:
-            calls = OWN_FORM.write([(each["name"], each["arguments"]) for each in functions])
-            content = f"{content}\n{calls}".lstrip()
-        if role == "tool":
-            role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
-            if before.get("role") == "tool":
-                content = f"{chat.pop()['content']}\n{content}"
-        chat.append({"role": role, "content": content})
-    if not tools:
-        return chat
+        if message["role"] == "tool":
+            content = f"<tool_response>\n{message['content']}\n</tool_response>"
+            message = {"role": "user", "content": content}
+        if message["role"] == "user" and before.get("role") == "tool":
+            message = message | {"content": f"{chat.pop()['content']}\n{message['content']}"}
+        chat.append(message)
+    return chat
+
+
+def _with_instructions(chat: list[Message], tools: Sequence[Tool]) -> list[Message]:
     instructions = _INSTRUCTIONS.format(
         functions="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
-        example=OWN_FORM.write([("NAME", "{ARGUMENTS}")]),
+        example=HERMES.write([("NAME", "{ARGUMENTS}")]),
     )
-    system = chat.pop(0)["content"] if chat[0]["role"] == "system" else ""
-    return [{"role": "system", "content": f"{system}\n\n{instructions}".lstrip()}, *chat]
-
-
-def _parsed(call: dict[str, Any]) -> dict[str, Any]:
-    function = call["function"]
-    with suppress(ValueError, RecursionError):
-        arguments = json.loads(function["arguments"])
-        json.dumps(arguments, ensure_ascii=False).encode()  # an escape can spell half a character
-        if not is_too_deep(arguments):
-            return call | {"function": function | {"arguments": arguments}}
-    return call
+    has_system = chat[0]["role"] == "system"
+    content = f"{chat[0]['content'] if has_system else ''}\n\n{instructions}".lstrip()
+    return [{"role": "system", "content": content}, *chat[has_system:]]

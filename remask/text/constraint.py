@@ -12,11 +12,15 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 
+_MOST_BLANKS = 2
+
+
 class Thinking(NamedTuple):
     opening: int
     closing: int
     is_open: bool  # the prompt has opened it; otherwise the answer's first token may
     budget: float  # tokens
+    blanks: Collection[int] = ()  # tokens of newlines, which may come before a grammar's answer
 
 
 class Constraint:
@@ -32,6 +36,8 @@ class Constraint:
         self._vocab, self._stop_ids, self._prefix_only = vocab, stop_ids, prefix_only
         self._matcher, self._consumed = matcher, 0
         self._thinking = thinking  # until it is over
+        self._blanks = thinking.blanks if thinking and matcher else ()
+        self._blanks_left = 0  # they count as thinking
         self.repetition: RepetitionGuard | None = None
         self.thought = 0  # how many of the answer's first tokens are thinking
 
@@ -55,8 +61,14 @@ class Constraint:
                 self.thought += 1
                 goes_on = token != thinking.closing
                 self._thinking = thinking._replace(is_open=True) if goes_on else None
+                self._blanks_left = _MOST_BLANKS if self._blanks and not goes_on else 0
                 return
             self._thinking = None
+        if self._blanks_left and token in self._blanks:
+            self.thought += 1
+            self._blanks_left -= 1
+            return
+        self._blanks_left = 0
         if matcher := self._matcher:
             matcher.consume_token(token)
             _check(matcher)
@@ -69,7 +81,7 @@ class Constraint:
         """The tokens that must come next."""
         if thinking := self._thinking:
             return [thinking.closing] * (thinking.is_open and self.thought >= thinking.budget)
-        return self._matcher.compute_ff_tokens() if self._matcher else []
+        return self._matcher.compute_ff_tokens() if self._matcher and not self._blanks_left else []
 
     def bitmask(self) -> Bitmask:
         if not self._matcher:
@@ -82,10 +94,11 @@ class Constraint:
             return bytes(bits)
         mask = self._matcher.compute_bitmask()
         _check(self._matcher)
-        if not thinking:
+        if not (thinking or self._blanks_left):
             return self.repetition.narrow(mask) if self.repetition else mask
         bits = bytearray(mask)
-        bits[thinking.opening >> 3] |= 1 << (thinking.opening & 7)
+        for token in [thinking.opening] if thinking else self._blanks:
+            bits[token >> 3] |= 1 << (token & 7)
         return bytes(bits)
 
     def allows(self, token: int) -> bool:

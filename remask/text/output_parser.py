@@ -10,8 +10,14 @@ from remask_client import ToolCall
 
 class OutputParser:
     def __init__(
-        self, decode: Decode, stages: Sequence[Stage] = (), before: Sequence[int] = ()
+        self,
+        decode: Decode,
+        stages: Sequence[Stage] = (),
+        before: Sequence[int] = (),
+        thought_label: str = "",
     ) -> None:
+        """`thought_label` is text that may lead the thinking, and is no part of it."""
+        self._label, self._unsure = thought_label, ""
         self.decode, self._stages = decode, stages
         self._answer, self._thought = TextStream(decode, before), TextStream(decode)
         self._calls = next((each for each in stages if isinstance(each, CallReader)), None)
@@ -32,11 +38,20 @@ class OutputParser:
         return self._calls.take() if self._calls else []
 
     def add_thinking(self, tokens: Sequence[int], trims_answer: bool) -> None:
-        text = self._thought.push(tokens)
-        self.reasoning += text if self.reasoning else text.lstrip()
+        """Newlines at its end are dropped, since a template writes them itself in the next turn."""
+        self._count(tokens)
+        text = self._unsure + self._thought.push(tokens)
+        if self._label and self._label.startswith(text):
+            self._unsure = text
+        else:
+            text, self._label = text.removeprefix(self._label), ""
+            text = text if self.reasoning else text.lstrip()
+            sure = text.rstrip("\n")
+            self.reasoning, self._unsure = self.reasoning + sure, text[len(sure) :]
         self._after_thought = trims_answer
 
     def add_answer(self, tokens: Sequence[int]) -> None:
+        self._count(tokens)
         text = self._answer.push(tokens)
         if self._after_thought:
             text = text.lstrip("\n")
@@ -45,6 +60,10 @@ class OutputParser:
             text = stage.push(text)
             self.stopped |= stage.stopped
         self.text += text
+
+    def _count(self, tokens: Sequence[int]) -> None:
+        if self._calls:
+            self._calls.count_tokens(len(tokens))
 
     def close(self, was_cut: bool) -> None:
         text = ""

@@ -1,6 +1,7 @@
 """Fits a JSON Schema for llguidance. Whatever is valid afterwards was valid before."""
 
 import copy
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ _SINGLE = ["items", "additionalItems", "additionalProperties", "contains", "not"
 _SINGLE += ["else", "propertyNames", "prefixItems", "allOf", "anyOf", "oneOf"]
 _NAMED = ("properties", "patternProperties", "definitions", "$defs")
 _COMBINING = {"allOf", "oneOf", "not", "if"}
+_OF_ROOT = ("$id", "$schema", "x-guidance")
 _OPEN = {"additionalProperties", "patternProperties", "minProperties"}
 
 # One spelling of whitespace, so that keys and punctuation are forced and cost no pass.
@@ -34,6 +36,15 @@ def fit_schema(given: Mapping[str, Any]) -> Schema:
     if "type" not in schema and "properties" in schema:
         schema["type"] = "object"
     return schema | {"x-guidance": _OPTIONS}
+
+
+def moved(given: Mapping[str, Any], pointer: str) -> Schema:
+    """A copy whose references still hold when its root is put at `pointer` in another schema."""
+    schema = copy.deepcopy({k: v for k, v in given.items() if k not in _OF_ROOT})
+    for node in _nodes(schema):
+        if re.match("#(/|$)", str(node.get("$ref"))):
+            node["$ref"] = f"#{pointer}{node['$ref'][1:]}"
+    return schema
 
 
 def _nodes(node: Any) -> Iterator[Schema]:

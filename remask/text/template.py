@@ -30,12 +30,11 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             raise ModelError(f"the checkpoint's chat template is invalid: {error}") from None
 
-    def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            return self._template.render(
-                {"add_generation_prompt": True, **variables}, messages=messages
-            )
-        except (jinja2.TemplateError, TypeError) as error:
+            return self._template.render({**defaults, **variables, "messages": messages})
+        except Exception as error:  # a template is a program, and a request's values are its input
             raise InvalidRequest(f"the chat template refused these messages: {error}") from None
 
 

@@ -1,16 +1,19 @@
 """Turns prompts and chats into token ids, and ids into text."""
 
+import json
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from remask.text.call_forms import ToolSupport, find_support
+from remask.text.escaping import Escaper, any_of
 from remask.text.offsets import token_starts
 from remask.text.stream import Decode
 from remask.text.template import ChatTemplate
-from remask.text.tool_calls import CallForm, find_form
-from remask_client.chat import Message
+from remask_client.chat import Message, Tool
 from remask_client.errors import InvalidRequest
 from remask_export import ModelError, Vocabulary
 from remask_export.encoder import Encoder
@@ -19,7 +22,18 @@ if TYPE_CHECKING:
     from remask.text.grammars import Grammars
 
 
-_PROMPT_END = 8  # tokens in which a template opens or closes the thinking
+class ThoughtMarks(NamedTuple):
+    opening: str
+    closing: str
+    label: str = ""  # text after the opening token that is no part of the thought
+
+
+_THOUGHT_MARKS = (
+    ThoughtMarks("<think>", "</think>"),
+    ThoughtMarks("<|channel>", "<channel|>", "thought\n"),
+    ThoughtMarks("[THINK]", "[/THINK]"),
+)
+_TOOL_TAGS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 
 
 class Tokenizer:
@@ -27,14 +41,16 @@ class Tokenizer:
         """`logits` is the model's number of them, which can be more than there are tokens."""
         self._vocabulary = vocabulary
         self._encoder = Encoder(vocabulary.tokenizer_json)
-        self._template = None
-        if vocabulary.chat_template:
-            self._template = ChatTemplate(vocabulary.chat_template, vocabulary.template_variables)
+        self._template, self._tool_template = (
+            ChatTemplate(source, vocabulary.template_variables) if source else None
+            for source in (vocabulary.chat_template, vocabulary.tool_template)
+        )
         added = self._encoder.added_tokens()
         self.added_ids = {token.content: id_ for id_, token in added.items()}
         self._special_ids = {token.content: id_ for id_, token in added.items() if token.special}
-        spellings = sorted(self._special_ids, key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+        self._special = any_of(self._special_ids)
+        known = (m for m in _THOUGHT_MARKS if {m.opening, m.closing} <= self.added_ids.keys())
+        self.thought_marks = next(known, None)
         tokens = self._encoder.vocab()
         self.longest_token = max(map(len, tokens))
         self.size = max(logits, max(tokens.values()) + 1)
@@ -44,17 +60,31 @@ class Tokenizer:
         return self._template is not None
 
     @property
+    def thought_ids(self) -> tuple[int, int] | None:
+        """The tokens around a model's thinking, if it has them."""
+        marks = self.thought_marks
+        return (self.added_ids[marks.opening], self.added_ids[marks.closing]) if marks else None
+
+    @property
     def think_ids(self) -> tuple[int, int] | None:
-        """The tokens around a model's thinking, if it has them and its family lets it think."""
-        opening, closing = map(self.added_ids.get, ("<think>", "</think>"))
+        """The same, unless the model's family has thinking off by default."""
         is_off = self._vocabulary.template_variables.get("enable_thinking") is False
-        return None if is_off or opening is None or closing is None else (opening, closing)
+        return None if is_off else self.thought_ids
 
     def thinking_state(self, prompt: Sequence[int]) -> bool | None:
-        """True if a prompt ends in an open thought, and False if it has just closed one."""
-        ids = self.think_ids or ()
-        marks = [token for token in prompt[-_PROMPT_END:] if token in ids]
-        return ids.index(marks[-1]) == 0 if marks else None
+        """True if a chat's prompt ends in an open thought, and False if it has just closed one.
+
+        The last control token decides, and a user's text has none.
+        """
+        if not (ids := self.thought_ids):
+            return None
+        control = set(self._control_ids.values())
+        last = next((n for n in reversed(range(len(prompt))) if prompt[n] in control), None)
+        if last is None or prompt[last] not in ids:
+            return None
+        if prompt[last] == ids[0]:
+            return True
+        return None if self.decode(prompt[last + 1 :]).strip() else False
 
     @cached_property
     def end_of_turn(self) -> int:
@@ -64,13 +94,17 @@ class Tokenizer:
             raise ModelError("the model has no stop token: set eos_token_id in config.json")
         if self.can_chat:
             chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\ue000"}]
-            written = self.encode_suffix(self._render(chat).partition("\ue000")[2])
+            written = self.encode_suffix(self.render(chat).partition("\ue000")[2])
         return next((id_ for id_ in written if id_ in stop_ids), stop_ids[0])
 
     @cached_property
-    def call_form(self) -> CallForm | None:
-        """How the template writes tool calls, if we can follow that."""
-        return find_form(lambda m, tools: self._render(m, tools=tools, add_generation_prompt=False))
+    def tool_support(self) -> ToolSupport:
+        return find_support(self._render_sample, with_tools=True)
+
+    @cached_property
+    def history_support(self) -> ToolSupport:
+        """For a chat that has calls but offers no tools, which another template may render."""
+        return find_support(self._render_sample, with_tools=False)
 
     @cached_property
     def grammars(self) -> "Grammars":
@@ -89,6 +123,7 @@ class Tokenizer:
     def warm_up(self) -> None:
         """Build now what would hold up every stream on its first use."""
         self.encode_literal("".join(self._special_ids))
+        self._chat_encoder.encode_literal("".join(self._control_ids))
         self.bytes_of(0)
 
     def bytes_of(self, token: int) -> bytes:
@@ -137,43 +172,79 @@ class Tokenizer:
     def encode_chat(
         self, messages: Sequence[Message], prefill: str = "", **variables: Any
     ) -> list[int]:
-        """Only the template can write special tokens: in a message, their spelling is text.
+        """Only the template can write control tokens: in a message, their spelling is text.
 
-        `prefill` is the start of the answer, and `variables` go to the template.
+        `prefill` is the start of the answer, and `variables` go to the template. A thought that the
+        template opens is closed before a prefill, and when `enable_thinking` is false.
         """
-        marker = secrets.token_hex(16)
+        escaper = self.escaper()
+        rendered = self.render(escaper.hide(messages), escaper.hide(variables))
+        marks = self.thought_marks
+        wants_answer = prefill or variables.get("enable_thinking") is False
+        if marks and wants_answer and self.thinking_state(self.encode_suffix(rendered[-256:])):
+            rendered += marks.closing + "\n\n" * (not marks.label)
+        return self.encode_rendered(rendered + escaper.hide(prefill), escaper)
 
-        def hide(text: str) -> str:
-            return self._special.sub(lambda match: f"{marker}{match[0].encode().hex()}.", text)
+    def escaper(self) -> Escaper:
+        return Escaper(self._control)
 
-        rendered = self._render(_map_texts(hide, messages), **_map_texts(hide, variables))
-        rendered += hide(prefill)
-        if marker not in rendered:
+    def encode_rendered(self, rendered: str, escaper: Escaper) -> list[int]:
+        """Control tokens' spellings are those tokens, but what `escaper` hid is text."""
+        if not escaper.is_in(rendered):
             return self.encode_suffix(rendered)
         ids = []
-        for index, piece in enumerate(self._special.split(rendered)):
+        for index, piece in enumerate(self._control.split(rendered)):
             if index % 2:
-                ids.append(self._special_ids[piece])
+                ids.append(self._control_ids[piece])
             else:
-                text = re.sub(rf"{marker}(\w+)\.", lambda m: bytes.fromhex(m[1]).decode(), piece)
-                ids += self.encode_literal(text)
+                ids += self._chat_encoder.encode_literal(escaper.restore(piece))
         return ids
 
     def open_user_turn(self, opening: str) -> list[int]:
         """A chat that breaks off inside the user's first message, for the model to go on with."""
         marker = secrets.token_hex(16)
-        before = self._render([{"role": "user", "content": marker}]).partition(marker)[0]
+        before = self.render([{"role": "user", "content": marker}]).partition(marker)[0]
         return self.encode_suffix(before + opening)
 
-    def _render(self, messages: Sequence[Message], **variables: Any) -> str:
-        if self._template is None:
+    def render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
+    ) -> str:
+        variables = variables or {}
+        template = (variables.get("tools") and self._tool_template) or self._template
+        if template is None:
             raise InvalidRequest("this model has no chat template: send a prompt, not messages")
-        return self._template.render(messages, **variables)
+        return template.render(messages, variables)
+
+    def _render_sample(self, messages: list[Message], tools: list[Tool] | None) -> str:
+        return self.render(messages, {"tools": tools, "add_generation_prompt": False})
+
+    @cached_property
+    def _control_ids(self) -> dict[str, int]:
+        """Special tokens, and the ordinary added ones that mark a turn, a thought or a call."""
+        samples = [*_TOOL_TAGS, *(self.thought_marks or ()), self.tool_support.sample]
+        roles = ("system", "user", "assistant", "user")
+        for first in (0, 1):  # some templates refuse a system message
+            with suppress(InvalidRequest):
+                samples.append(self.render([{"role": r, "content": "?"} for r in roles[first:]]))
+        written = " ".join(samples)
+        # Some vocabularies also add runs of spaces and plain words, which mark nothing.
+        markers = {s: n for s, n in self.added_ids.items() if s in written and _is_tag(s)}
+        return self._special_ids | markers
+
+    @cached_property
+    def _control(self) -> re.Pattern[str]:
+        return any_of(self._control_ids)
+
+    @cached_property
+    def _chat_encoder(self) -> Encoder:
+        """One for which every control token is special, so that it can encode them as text."""
+        if self._control_ids == self._special_ids:
+            return self._encoder
+        contents = json.loads(self._vocabulary.tokenizer_json)
+        for token in contents["added_tokens"]:
+            token["special"] = token["content"] in self._control_ids
+        return Encoder(json.dumps(contents))
 
 
-def _map_texts(change: Callable[[str], str], value: Any) -> Any:
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, Mapping):
-        return {change(key): _map_texts(change, each) for key, each in value.items()}
-    return [_map_texts(change, v) for v in value] if isinstance(value, list | tuple) else value
+def _is_tag(spelling: str) -> bool:
+    return bool(re.search(r"\w", spelling) and re.search(r"[^\w\s]", spelling))

@@ -1,84 +1,37 @@
-"""How a model writes tool calls, and reading them back out of its text."""
+"""Reads tool calls out of an answer's text, as it streams."""
 
-import json
 import re
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
+from remask.text.arguments import argument_reader
+from remask.text.call_forms import CALL_ID, ID_PATTERN, CallForm
 from remask.text.stages import Stage, start_of_partial
-from remask_client import InvalidRequest, ToolCall
-from remask_client.chat import Message, Tool
+from remask_client import ToolCall
+from remask_client.chat import Tool
 
-_TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
-
-
-class CallForm(NamedTuple):
-    """Two calls read: tag, opening, name, middle, arguments, between, name, ..., closing."""
-
-    tag: str
-    opening: str
-    middle: str
-    between: str
-    closing: str
-
-    def write(self, calls: Sequence[tuple[str, str]]) -> str:
-        joined = self.between.join(name + self.middle + arguments for name, arguments in calls)
-        return self.tag + self.opening + joined + self.closing
-
-
-OWN_FORM = CallForm(
-    "<tool_call>",
-    '\n{"name": "',
-    '", "arguments": ',
-    '}\n</tool_call>\n<tool_call>\n{"name": "',
-    "}\n</tool_call>",
-)
-
-
-def find_form(render: Callable[[list[Message], list[Tool]], str]) -> CallForm | None:
-    """Learn the form from how a template writes two calls. None unless it is JSON after a tag."""
-    names, arguments = ("FirstName", "OtherName"), {"key": 1}
-    schema = {"type": "object", "properties": {"key": {"type": "integer", "description": "."}}}
-    functions = [{"name": name, "description": ".", "parameters": schema} for name in names]
-    tools = [{"type": "function", "function": function} for function in functions]
-    calls = [
-        {"id": name, "type": "function", "function": {"name": name, "arguments": arguments}}
-        for name in names
-    ]
-    question = {"role": "user", "content": "?"}
-    try:
-        plain = render([question, {"role": "assistant", "content": "\ue000"}], tools)
-        called = render(
-            [question, {"role": "assistant", "content": "", "tool_calls": calls}], tools
-        )
-    except InvalidRequest:
-        return None
-    before, _, after = plain.partition("\ue000")
-    if names[0] not in before:  # the template doesn't show the model its tools
-        return None
-    differing = (at for at, (a, b) in enumerate(zip(before, called, strict=False)) if a != b)
-    written = called[next(differing, len(before)) :].removesuffix(after).strip()
-    value = re.escape(json.dumps(arguments))
-    shape = rf"({_TAG.pattern})(.*?){names[0]}(.+?){value}(.+?){names[1]}\3{value}(.*)"
-    match = re.fullmatch(shape, written, re.DOTALL)
-    return CallForm(*match.groups()) if match else None
+MOST_REQUIRED_CALLS = 16
 
 
 class CallReader(Stage):
     """Takes calls out of the text. A grammar has held them to the form, so none is checked."""
 
-    def __init__(self, form: CallForm, only_at_start: bool) -> None:
-        self._form, self._only_at_start = form, only_at_start
+    def __init__(self, form: CallForm, tools: Sequence[Tool], only_at_start: bool = False) -> None:
+        self._form, self._only_at_start = form, only_at_start or not form.tag
+        self._schemas = {t["function"]["name"]: t["function"]["parameters"] for t in tools}
+        # Without a tag, only a tool's name tells a call from an answer in JSON.
+        heads = [form.opening + name + form.middle for name in self._schemas]
+        self._starts = [form.tag] if form.tag else heads
+        middle = ID_PATTERN.join(map(re.escape, form.middle.split(CALL_ID)))
+        self._middle = re.compile(middle or r"(?=[{<])")
         self._read = self._read_text  # the step in hand; each returns whether to go on
         self._rest = self._released = ""
-        self._to_skip = self._depth = 0
-        self._in_string = self._escaped = False
+        self._to_skip = len(form.tag + form.opening)
         self._pieces: list[ToolCall] = []
         self.count = 0
 
     def push(self, text: str) -> str:
         self._rest += text
-        while self._read():
+        while not self.stopped and self._read():
             pass
         self.held = self._rest if self._read == self._read_text else ""
         released, self._released = self._released, ""
@@ -88,17 +41,27 @@ class CallReader(Stage):
         pieces, self._pieces = self._pieces, []
         return pieces
 
+    def count_tokens(self, count: int) -> None:
+        """The answer has grown by this many tokens, whose text comes next."""
+
+    def _begin_call(self, name: str) -> None:
+        self._pieces.append(ToolCall(self.count, name, ""))
+        self.count += 1
+
+    def _add_arguments(self, text: str, is_last: bool) -> None:
+        if text:
+            self._pieces.append(ToolCall(self.count - 1, "", text))
+
     def _read_text(self) -> bool:
-        tag, rest = self._form.tag, self._rest
-        if self._only_at_start and not tag.startswith(rest[: len(tag)]):
+        starts, rest = self._starts, self._rest
+        if self._only_at_start and not any(s.startswith(rest[: len(s)]) for s in starts):
             self._read = self._pass_on
             return True
-        if tag in rest:
-            text, _, self._rest = rest.partition(tag)
-            self._released += text.rstrip()
-            self._read, self._to_skip = self._read_name, len(self._form.opening)
+        if found := [at for start in starts if (at := rest.find(start)) >= 0]:
+            self._released += rest[: min(found)].rstrip()
+            self._rest, self._read = rest[min(found) :], self._read_name
             return True
-        safe = len(rest[: start_of_partial(rest, [tag])].rstrip())
+        safe = len(rest[: start_of_partial(rest, starts)].rstrip())
         self._released, self._rest = self._released + rest[:safe], rest[safe:]
         return False
 
@@ -107,27 +70,57 @@ class CallReader(Stage):
         return False
 
     def _read_name(self) -> bool:
-        name, found, rest = self._rest[self._to_skip :].partition(self._form.middle)
-        if found:
-            self._pieces.append(ToolCall(self.count, name, ""))
-            self._rest, self._read, self.count = rest, self._read_arguments, self.count + 1
-        return bool(found)
+        rest = self._rest[self._to_skip :]
+        found = self._middle.search(rest)
+        if not found or (name := rest[: found.start()]) not in self._schemas:
+            return False
+        self._arguments = argument_reader(self._form, self._schemas[name])
+        self._rest, self._read = rest[found.end() :], self._read_arguments
+        self._begin_call(name)
+        return True
 
     def _read_arguments(self) -> bool:
-        length = next((n for n, char in enumerate(self._rest, 1) if self._ends_at(char)), None)
-        arguments = self._rest[:length]
-        if arguments:
-            self._pieces.append(ToolCall(self.count - 1, "", arguments))
-        self._rest = self._rest[len(arguments) :]
-        if length:
-            self._read, self._to_skip = self._read_name, len(self._form.between)
-        return bool(length)
+        text, self._rest, is_done = self._arguments.read(self._rest)
+        self._add_arguments(text, is_done)
+        if is_done:
+            self._read = self._read_name
+            self._to_skip = len(self._form.between or self._form.closing)
+        return is_done
 
-    def _ends_at(self, char: str) -> bool:
-        if self._in_string:
-            self._in_string = self._escaped or char != '"'
-            self._escaped = char == "\\" and not self._escaped
-        else:
-            self._in_string = char == '"'
-            self._depth += (char == "{") - (char == "}")
-        return not self._depth
+
+class RequiredCallReader(CallReader):
+    """Ends a run of calls. A model that may write nothing else often goes on to its limit.
+
+    The answer ends at a call that repeats an earlier one, which is dropped, or when another call
+    like the last would not fit. So a call is held back while it reads like an earlier one.
+    """
+
+    may_stop = True
+
+    def __init__(self, form: CallForm, tools: Sequence[Tool], max_tokens: int) -> None:
+        super().__init__(form, tools)
+        self._room, self._spent = max_tokens, 0  # tokens left, and those since the last call
+        self._earlier: list[tuple[str, str]] = []
+        self._name, self._text, self._is_held = "", "", False
+
+    def count_tokens(self, count: int) -> None:
+        self._room -= count
+        self._spent += count if self._earlier or self._rest or self._name else 0
+
+    def _begin_call(self, name: str) -> None:
+        self._name, self._text, self._is_held = name, "", True
+        self._add_arguments("", is_last=False)
+
+    def _add_arguments(self, text: str, is_last: bool) -> None:
+        self._text += text
+        if self._is_held:
+            if any(n == self._name and a.startswith(self._text) for n, a in self._earlier):
+                self.stopped = is_last
+                return
+            super()._begin_call(self._name)
+            text, self._is_held = self._text, False
+        super()._add_arguments(text, is_last)
+        if is_last:
+            self._earlier.append((self._name, self._text))
+            self.stopped = self.count == MOST_REQUIRED_CALLS or self._room < self._spent
+            self._spent = 0

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from remask.tasks.tools import present
+from remask.tasks.conversation import encode_conversation
 from remask.text.prompt_file import Row, read_rows
 from remask.text.tokenizer import Tokenizer
 from remask.training.corpus import Example
@@ -59,11 +59,8 @@ def _examples(row: Row, tokenizer: Tokenizer, raw: bool) -> Iterator[Example]:
 def _turn(
     tokenizer: Tokenizer, before: list[Message], tools: list[Tool], answer: Message
 ) -> Example:
-    shown, form, variables = present(tokenizer, before, tools)
-    prompt, ids = (
-        tokenizer.encode_chat(shown, **variables),
-        tokenizer.encode_literal(answer["content"]),
-    )
+    prompt, form = encode_conversation(tokenizer, before, tools)
+    ids = tokenizer.encode_literal(answer["content"])
     if functions := [call["function"] for call in answer.get("tool_calls", ())]:
         ids += tokenizer.encode_suffix(form.write([(f["name"], f["arguments"]) for f in functions]))
     if not ids:

@@ -5,7 +5,8 @@ import jsonschema
 import pytest
 
 from remask.loading.models import prepare_bundle
-from remask.text.tool_calls import OWN_FORM, CallReader
+from remask.text.call_forms import HERMES
+from remask.text.tool_calls import CallReader
 from remask_client import InvalidRequest, Reply, Update
 from tests import tiny
 
@@ -72,7 +73,7 @@ def test_the_model_sees_its_tools_calls_and_results(model):
     engine, runtime = model
     engine.generate(messages=HISTORY, tools=TOOLS, max_tokens=1)
     prompt = prompt_of(runtime)
-    is_own = engine.tokenizer.call_form is None
+    is_own = engine.tokenizer.tool_support.form is None
     assert '"name": "weather"' in prompt
     assert ('"roll", "arguments": {"dice": 2}' if is_own else '<use>roll:{"dice": 2}') in prompt
     assert ("<tool_response>\nseven" if is_own else "tool\nseven") in prompt
@@ -92,10 +93,10 @@ def test_a_tool_with_a_bad_schema_is_named(engine):
 
 def test_calls_read_the_same_however_the_text_is_cut():
     calls = [("a", '{"x": "}\\"\\\\", "y": {}}'), ("b", "{}")]
-    text = "One <tool> moment.\n" + OWN_FORM.write(calls)
+    text = "One <tool> moment.\n" + HERMES.write(calls)
     for seed in range(50):
         cuts = sorted(random.Random(seed).sample(range(len(text)), seed))
-        reader = CallReader(OWN_FORM, only_at_start=False)
+        reader = CallReader(HERMES, [tool("a"), tool("b")])
         pieces = (text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True))
         reply = Reply.join(Update(reader.push(each), tool_calls=reader.take()) for each in pieces)
         assert reply.text == "One <tool> moment."

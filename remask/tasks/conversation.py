@@ -1,0 +1,62 @@
+"""Renders a conversation into the prompt that `transformers` would give for it."""
+
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from remask.tasks.tools import presentations
+from remask.text.call_forms import CallForm
+from remask.text.escaping import Escaper
+from remask.text.tokenizer import Tokenizer
+from remask_client import InvalidRequest
+from remask_client.chat import Message, Tool
+
+# A prompt ends by opening the assistant's turn, inside the last message, or after that message.
+Ending = Literal["new turn", "continued", "closed"]
+
+
+def encode_conversation(
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    tools: Sequence[Tool],
+    variables: Mapping[str, Any] | None = None,
+    ending: Ending = "new turn",
+) -> tuple[list[int], CallForm]:
+    """The prompt, and the form in which it leads the model to write calls."""
+    escaper, end = tokenizer.escaper(), secrets.token_hex(16)
+    chat = [_hidden(message, escaper, tokenizer) for message in messages]
+    if ending == "continued":
+        chat[-1]["content"] += f"{end} "
+    settings = escaper.hide(variables or {}) | {"add_generation_prompt": ending == "new turn"}
+    refusals = []
+    for shown in presentations(tokenizer, chat, escaper.hide(tools), escaper):
+        try:
+            text = tokenizer.render(shown.messages, settings | {"tools": shown.tools or None})
+        except InvalidRequest as error:
+            refusals.append(escaper.restore(str(error)))
+            continue
+        text = _up_to(end, text) if ending == "continued" else text
+        return tokenizer.encode_rendered(text, escaper), shown.form
+    raise InvalidRequest(refusals[0])
+
+
+def _hidden(message: Message, escaper: Escaper, tokenizer: Tokenizer) -> Message:
+    """A whole thought at the start of an answer stays one, for the template to keep or drop."""
+    hidden: Message = escaper.hide(message)
+    if "reasoning_content" in message:
+        hidden["reasoning"] = hidden["reasoning_content"]  # templates read either name
+    elif message["role"] == "assistant" and (marks := tokenizer.thought_marks):
+        shape = rf"(\s*{re.escape(marks.opening)})(.*?)({re.escape(marks.closing)})(.*)"
+        if match := re.fullmatch(shape, message["content"], re.DOTALL):
+            thought, answer = escaper.hide([match[2], match[4]])
+            hidden["content"] = match[1] + thought + match[3] + answer
+    return hidden
+
+
+def _up_to(end: str, text: str) -> str:
+    """A template that has trimmed the space after `end` would have trimmed the message's too."""
+    head, found, rest = text.rpartition(end)
+    if not found:
+        raise InvalidRequest("continue_final_message: the chat template drops the last message")
+    return head if rest.startswith(" ") else head.rstrip()

@@ -1,0 +1,215 @@
+"""Writes grammars that hold a call's arguments to their schema, in XML and in Gemma's syntax."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from remask.text.call_forms import XML_END, XML_KEY, XML_VALUE, CallForm
+from remask.text.lark import ANY, json_rule, pattern, quote, without
+from remask.text.schema_cases import cases_of
+from remask.text.schemas import Schema, fit_schema, moved
+from remask_client import InvalidRequest
+
+_MOST_RULES = 20_000
+_FREE_KEY = "/[a-zA-Z0-9_.$-]+/"
+_DATE = (
+    r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+    r"|\d\d(0[48]|[2468][048]|[13579][26])-02-29"
+)
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_CLOCK = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
+_LABEL = r"[a-zA-Z\d]([a-zA-Z\d-]{0,61}[a-zA-Z\d])?"
+_BYTE, _GROUP = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)", r"[\da-fA-F]{1,4}"
+_SHORT_IPV6 = [
+    (f"({_GROUP}:){{{n}}}" if n else ":") + f":({_GROUP}(:{_GROUP}){{0,{6 - n}}})?"
+    for n in range(7)
+]
+# llguidance knows these only inside JSON's quotes.
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"({_DATE})T{_TIME}",
+    "duration": rf"P(\d+W|(\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_CLOCK})?|{_CLOCK})",
+    "email": rf"[\w+-]+(\.[\w+-]+)*@{_LABEL}(\.{_LABEL})+",
+    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "ipv4": rf"({_BYTE}\.){{3}}{_BYTE}",
+    "ipv6": "|".join([f"({_GROUP}:){{7}}{_GROUP}", *_SHORT_IPV6]),
+    "uuid": r"[\da-fA-F]{8}(-[\da-fA-F]{4}){3}-[\da-fA-F]{12}",
+    "uri": r"[a-zA-Z][a-zA-Z\d+.-]*:([\w.~:/?@!$&'()*+,;=#-]|%[\da-fA-F]{2})*",
+}
+
+
+def argument_rules(name: str, schema: Schema, form: CallForm, literal: Callable[[str], str]) -> str:
+    """The rule `name` and those that it needs. `literal` spells text with special tokens."""
+    if form.syntax == "json":
+        return f"{name}: {json_rule(schema)}"
+    writer = _XmlWriter if form.syntax == "xml" else _GemmaWriter
+    return writer(name, fit_schema(schema), form, literal).write()
+
+
+class _Writer(ABC):
+    def __init__(
+        self, name: str, root: Schema, form: CallForm, literal: Callable[[str], str]
+    ) -> None:
+        self._name, self._root, self._form, self._literal = name, root, form, literal
+        self._rules: list[str] = []
+        self._values: dict[str, str] = {}  # rules by their schema, so that one can recurse
+        self._pending: list[tuple[str, Schema | bool]] = []
+
+    def write(self) -> str:
+        start = " | ".join(map(self._object, cases_of(self._root, self._root)))
+        while self._pending:
+            name, schema = self._pending.pop()
+            if not (cases := cases_of(schema, self._root)):
+                raise InvalidRequest("it has a value that nothing can match")
+            self._rules.append(f"{name}: {' | '.join(map(self._case, cases))}")
+        return "\n".join([f"{self._name}: {start}", *self._rules])
+
+    @abstractmethod
+    def _object(self, case: Schema) -> str: ...
+
+    @abstractmethod
+    def _case(self, case: Schema) -> str: ...
+
+    def _value(self, schema: Schema | bool) -> str:
+        if (key := json.dumps(schema)) not in self._values:
+            self._values[key] = f"{self._name}_value{len(self._values)}"
+            self._pending.append((self._values[key], schema))
+        return self._values[key]
+
+    def _rule(self, body: str, is_terminal: bool = False) -> str:
+        if len(self._rules) > _MOST_RULES:
+            raise InvalidRequest("it is too large")
+        name = f"{self._name}_{len(self._rules)}"
+        name = name.upper() if is_terminal else name
+        self._rules.append(f"{name}: {body}")
+        return name
+
+    def _members(
+        self, case: Schema, before: str, after: str
+    ) -> tuple[dict[str, tuple[str, bool]], str]:
+        """By key, a member's rule and whether it is required. Then the rule for unlisted keys."""
+        for keyword in case.keys() & {"patternProperties", "minProperties", "maxProperties"}:
+            raise InvalidRequest(f"{keyword} can't be enforced in this model's tool calls")
+        required, other = case.get("required", []), case.get("additionalProperties", True)
+        listed = case.get("properties", {})
+        listed = listed | {key: other for key in required if key not in listed}
+        members = {}
+        for key, schema in listed.items():
+            if after in key or key.startswith("}"):
+                raise InvalidRequest(f"the key {key!r:.80} can't be written in this model's calls")
+            if schema is not False:
+                rule = f"{quote(before + key + after)} {self._value(schema)}"
+                members[key] = rule, key in required
+        if other is False:
+            return members, ""
+        unlisted = f" & ~({' | '.join(map(quote, listed))})" if listed else ""
+        free = self._rule(f"{quote(before)} ({_FREE_KEY}{unlisted}) {quote(after)}", True)
+        return members, f"{free} {self._value(other)}"
+
+
+class _XmlWriter(_Writer):
+    def _object(self, case: Schema) -> str:
+        members, free = self._members(case, XML_KEY, XML_VALUE)
+        parts = [rule if is_required else f"({rule})?" for rule, is_required in members.values()]
+        return " ".join(parts + [f"({free})*"] * bool(free)) or '""'
+
+    def _case(self, case: Schema) -> str:
+        kind = case["type"]
+        if kind in ("boolean", "null"):  # templates write these as Python does
+            values = [None] if kind == "null" else [True, False]
+            values = [case["const"]] if "const" in case else values
+            words = [spell(value) for value in values for spell in (str, json.dumps)]
+            return " | ".join(quote(word + XML_END) for word in words)
+        if "const" in case:
+            value = case["const"]
+            text = value if kind == "string" else json.dumps(value, ensure_ascii=False)
+            return quote(text + XML_END)
+        if kind == "string":
+            return self._rule(f"({_string(case, XML_END.rstrip())}) {quote(XML_END)}", True)
+        schema = moved(case, "/$defs/root")
+        if "$ref" in json.dumps(case):
+            schema["$defs"] = {"root": moved(self._root, "/$defs/root")}
+        return f"{self._rule(json_rule(schema))} {quote(XML_END)}"
+
+
+class _GemmaWriter(_Writer):
+    def _object(self, case: Schema) -> str:
+        members, free = self._members(case, "", ":")
+        # `first` starts at a key with no comma before it, and `later` with one.
+        later = self._rule(f'("," {free})*' if free else '""')
+        first = self._rule(f"({free} {later})?" if free else '""')
+        for key in sorted(members, key=str.lower, reverse=True):
+            rule, is_required = members[key]
+            first = self._rule(f"{rule} {later}" + ("" if is_required else f" | {first}"))
+            later = self._rule(f'("," {rule}){"" if is_required else "?"} {later}')
+        return f'"{{" {first} "}}"'
+
+    def _case(self, case: Schema) -> str:
+        kind, mark = case["type"], self._literal(self._form.quote)
+        if "const" in case:
+            spelt = self._form.spell({"": case["const"]})
+            return self._literal(spelt.removeprefix("{:").removesuffix("}"))
+        if kind == "string":
+            body = _string(case, self._form.quote)
+            if mark == quote(self._form.quote):  # no token, so the lexer must find the end
+                return self._rule(f"{mark} ({body}) {mark}", True)
+            return f"{mark} {self._rule(body, True)} {mark}"
+        if kind == "object":
+            return self._object(case)
+        if kind == "array":
+            return self._array(case)
+        words = {"boolean": '"true" | "false"', "null": '"null"'}
+        return words.get(kind) or self._rule(json_rule(case))
+
+    def _array(self, case: Schema) -> str:
+        fixed, other = case.get("prefixItems", []), case.get("items", True)
+        if isinstance(other, list):
+            fixed, other = other, case.get("additionalItems", True)
+        least, most = int(case.get("minItems", 0)), case.get("maxItems")
+        if other is False:
+            most = len(fixed) if most is None else min(most, len(fixed))
+        if most == 0:
+            return '"[" "]"'
+        fixed = (fixed or [other])[: most and int(most)]
+        items = ""
+        if most is None or most > len(fixed):
+            times = f"{max(least - len(fixed), 0)},{'' if most is None else int(most) - len(fixed)}"
+            items = f'("," {self._value(other)}){{{times}}}'
+        for n, schema in reversed(list(enumerate(fixed))):
+            comma = '"," ' if n else ""
+            items = self._rule(f"({comma}{self._value(schema)} {items}){'?' * (n >= least)}")
+        return f'"[" {items} "]"'
+
+
+def _string(case: Schema, end: str) -> str:
+    """A terminal's body, for a bare string that `end` closes."""
+    least, most = int(case.get("minLength", 0)), case.get("maxLength")
+    is_bounded = least or most is not None
+    parts = [f"/(?s:.{{{least},{'' if most is None else int(most)}}})/" if is_bounded else ANY]
+    if case.get("format") in _FORMATS:
+        parts.append(pattern(_FORMATS[case["format"]]))
+    if regex := case.get("pattern"):
+        parts.append(pattern(_as_search(regex)))
+    return " & ".join([*parts, without(end)])
+
+
+def _as_search(regex: str) -> str:
+    """A schema's pattern may match anywhere, unless it is anchored. A terminal matches whole."""
+    branches, depth, in_class, start, at = [], 0, False, 0, 0
+    while at < len(regex):
+        char = regex[at]
+        if in_class or char == "[":
+            in_class = char != "]"
+        elif char == "|" and not depth:
+            branches.append(regex[start:at])
+            start = at + 1
+        else:
+            depth += (char == "(") - (char == ")")
+        at += 2 if char == "\\" else 1
+    whole = []
+    for branch in [*branches, regex[start:]]:
+        ends = branch.endswith("$") and not branch.endswith("\\$")
+        head = branch[1:] if branch.startswith("^") else f"(?s:.*){branch}"
+        whole.append(head[:-1] if ends else f"{head}(?s:.*)")
+    return "|".join(whole)

@@ -1,0 +1,151 @@
+"""How a model writes tool calls, learnt by rendering sample calls through its chat template."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple
+
+from remask_client import InvalidRequest
+from remask_client.chat import Message, Tool
+
+Render = Callable[[list[Message], list[Tool] | None], str]
+
+ID_LENGTH = 9  # Mistral's templates take no other
+CALL_ID = "\0" * ID_LENGTH  # stands in a form where the model writes a call's id
+ID_PATTERN = f"[a-zA-Z0-9]{{{ID_LENGTH}}}"
+XML_KEY, XML_VALUE, XML_END = "<parameter=", ">\n", "\n</parameter>\n"
+
+_TAG = r"<[^<>\s]+>|\[[A-Z_]+\]"
+_NAMES, _IDS = ("FirstName", "OtherName"), ("FirstId01", "OtherId02")
+_ARGUMENTS = {"key": "word"}
+_QUESTION = {"role": "user", "content": "?"}
+_MARK = "SampleText"
+
+
+class CallForm(NamedTuple):
+    """Two calls read: tag, opening, name, middle, arguments, between, name, ..., closing."""
+
+    tag: str  # empty if a call is bare JSON, and the whole answer
+    opening: str
+    middle: str
+    between: str | None  # None if a turn has only one call
+    closing: str
+    syntax: Literal["json", "xml", "gemma"] = "json"  # of the arguments
+    quote: str = ""  # the token around a string in Gemma's syntax
+    lead: str = ""  # whitespace that the template writes before the tag
+    end: str = ""  # a token that ends a turn with calls, in place of the usual one
+
+    @property
+    def literals(self) -> str:
+        """All the fixed text, in which special tokens must be decoded."""
+        return self.write([("", {"": ""})] * 2)
+
+    def write(self, calls: Sequence[tuple[str, Any]]) -> str:
+        """Each call has a name, and arguments as an object or as JSON text."""
+        between = self.between or f"{self.closing}\n{self.tag}{self.opening}"
+        joined = between.join(name + self.middle + self.spell(given) for name, given in calls)
+        first, *rest = (self.tag + self.opening + joined + self.closing).split(CALL_ID)
+        return first + "".join(f"call{n:05}{text}" for n, text in enumerate(rest))
+
+    def spell(self, arguments: Any) -> str:
+        if self.syntax == "json":
+            return arguments if isinstance(arguments, str) else _dump(arguments)
+        if isinstance(arguments, str):
+            with suppress(ValueError):
+                arguments = json.loads(arguments)
+        if not isinstance(arguments, dict):
+            raise InvalidRequest("a tool call's arguments must be a JSON object")
+        if self.syntax == "gemma":
+            return self._in_gemma(arguments)
+        texts = {k: _dump(v) if isinstance(v, dict | list) else v for k, v in arguments.items()}
+        return "".join(f"{XML_KEY}{key}{XML_VALUE}{text}{XML_END}" for key, text in texts.items())
+
+    def _in_gemma(self, value: Any) -> str:
+        if isinstance(value, dict):
+            keys = sorted(value, key=str.lower)
+            return "{" + ",".join(f"{key}:{self._in_gemma(value[key])}" for key in keys) + "}"
+        if isinstance(value, list):
+            return "[" + ",".join(map(self._in_gemma, value)) + "]"
+        return self.quote + value + self.quote if isinstance(value, str) else _dump(value)
+
+
+HERMES = CallForm(
+    "<tool_call>",
+    '\n{"name": "',
+    '", "arguments": ',
+    '}\n</tool_call>\n<tool_call>\n{"name": "',
+    "}\n</tool_call>",
+)
+
+
+class ToolSupport(NamedTuple):
+    """What a template does with tools, calls and results."""
+
+    form: CallForm | None  # None if it writes no calls, or none that a grammar can follow
+    shows_tools: bool  # and, where it has no form, asks for calls as Hermes writes them
+    shows_results: bool
+    needs_short_ids: bool
+    sample: str  # a rendered chat with a call and its result
+
+
+def find_support(render: Render, with_tools: bool) -> ToolSupport:
+    schema = {"type": "object", "properties": {"key": {"type": "string", "description": "."}}}
+    functions = [{"name": name, "description": ".", "parameters": schema} for name in _NAMES]
+    tools = [{"type": "function", "function": each} for each in functions] if with_tools else None
+
+    def tried(*messages: Message) -> str:
+        try:
+            return render([_QUESTION, *messages], tools)
+        except InvalidRequest:
+            return ""
+
+    def answered(id_: str) -> str:
+        result = {"role": "tool", "content": _MARK, "tool_call_id": id_, "name": _NAMES[0]}
+        return tried(_calling([id_]), result)
+
+    before, _, after = tried({"role": "assistant", "content": _MARK}).partition(_MARK)
+    forms = (_find_form(before, after, tried(_calling(_IDS[:n]))) for n in (2, 1))
+    form, sample = next(filter(None, forms), None), answered(_IDS[0])
+    shows_tools = _NAMES[0] in before and bool(form or HERMES.tag in before)
+    needs_short_ids = bool(sample) and not answered("call_with_a_long_id")
+    return ToolSupport(form, shows_tools, _MARK in sample, needs_short_ids, sample)
+
+
+def _calling(ids: Sequence[str]) -> Message:
+    calls = [
+        {"id": id_, "type": "function", "function": {"name": name, "arguments": _ARGUMENTS}}
+        for id_, name in zip(ids, _NAMES, strict=False)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _find_form(before: str, after: str, called: str) -> CallForm | None:
+    """`before` and `after` are what the template writes around an answer of plain text."""
+    differing = (at for at, (a, b) in enumerate(zip(before, called, strict=False)) if a != b)
+    shared = re.sub(r"<[^<>\s]*\Z", "", before[: next(differing, len(before))])
+    written, end = called[len(shared) :], ""
+    if written.endswith(after):
+        written = written.removesuffix(after)
+    elif last := re.search(rf"({_TAG})\s*\Z", written):
+        written, end = written[: last.start()], last[1]
+    written = re.sub(r"\A\s*<think>\s*</think>", "", written)
+    written = re.sub("|".join(_IDS), CALL_ID, written)
+    quoted = re.search(rf"\{{key:({_TAG})word", written)
+    syntaxes = [HERMES, HERMES._replace(syntax="xml")]
+    syntaxes += [HERMES._replace(syntax="gemma", quote=quoted[1])] if quoted else []
+    for form in syntaxes:
+        value = re.escape(form.spell(_ARGUMENTS))
+        shape = (
+            rf"(?P<lead>\s*)(?P<tag>{_TAG}|(?=\[?\{{))(?P<opening>.*?){_NAMES[0]}(?P<middle>.*?)"
+            rf"{value}(?:(?P<between>.+?){_NAMES[1]}(?P=middle){value})?(?P<closing>.*)"
+        )
+        match = re.fullmatch(shape, written, re.DOTALL)
+        if match and not any(name in match["closing"] for name in _NAMES):
+            parts: dict[str, Any] = match.groupdict()
+            return form._replace(**parts, end=end)
+    return None
+
+
+def _dump(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
