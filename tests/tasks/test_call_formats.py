@@ -1,0 +1,194 @@
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+
+from remask.tasks import prepare, prompt_ids
+from remask.text.tool_calls import CallReader
+from remask_client import InvalidRequest, Reply, Request, Update
+from tests import tiny
+from tests.tasks.templates import FORMATS, NotAllowedError, answer, model_with, reply_to
+
+ASK = [{"role": "user", "content": "Hi"}]
+STOP = {"type": "object", "properties": {"at": {"type": "string"}, "Wait": {"type": "number"}}}
+PROPERTIES = {
+    "text": {"type": "string"},
+    "count": {"type": "integer", "minimum": 1},
+    "code": {"type": "string", "pattern": "^[0-9]+$"},
+    "urgent": {"type": "boolean"},
+    "stops": {"type": "array", "items": {"$ref": "#/$defs/stop"}},
+    "label": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+}
+VALUES = {
+    "text": 'Two lines,\n"quoted" \\ <é> {a:[1]}\n',
+    "count": 2,
+    "code": "2",
+    "urgent": True,
+    "stops": [{"at": "a,b", "Wait": 1.5}, {}],
+    "label": None,
+}
+
+
+def tool(name, properties, **more):
+    parameters = {"type": "object", "properties": properties, **more}
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+TOOLS = [
+    tool("send", PROPERTIES, required=["count"], **{"$defs": {"stop": STOP}}),
+    tool("send_all", {}),
+]
+
+
+@pytest.fixture(params=FORMATS)
+def model(request, tiny_bundle):
+    return model_with(FORMATS[request.param], tiny_bundle)
+
+
+def written(model, *calls):
+    """What the template itself writes for these calls."""
+    listed = [
+        {"id": f"abcdEFG0{n}", "function": {"name": name, "arguments": arguments}}
+        for n, (name, arguments) in enumerate(calls)
+    ]
+    chat = [{"role": "assistant", "content": "", "tool_calls": listed}]
+    text = model.tokenizer.render(chat, {"add_generation_prompt": False})
+    return text.removeprefix("<|start|>assistant\n").removesuffix("<|end|>")
+
+
+def calls_of(reply):
+    return [(call.name, json.loads(call.arguments)) for call in reply.tool_calls]
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_the_templates_own_calls_are_allowed_and_stream(model, choice):
+    calls = [("send", VALUES), ("send_all", {})][
+        : 2 if model.tokenizer.tool_support.form.between else 1
+    ]
+    updates = answer(model, written(model, *calls), messages=ASK, tools=TOOLS, tool_choice=choice)
+    reply = Reply.join(updates)
+    assert (reply.text, calls_of(reply)) == ("", calls)
+    assert max(len(piece.arguments) for each in updates for piece in each.tool_calls) < 16
+
+
+def test_calls_read_the_same_however_the_text_is_cut(model):
+    text, form = written(model, ("send", VALUES)), model.tokenizer.tool_support.form
+    for seed in range(30):
+        cuts = sorted(random.Random(seed).sample(range(len(text)), seed))
+        reader = CallReader(form, TOOLS)
+        pieces = (text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True))
+        reply = Reply.join(Update(reader.push(each), tool_calls=reader.take()) for each in pieces)
+        assert (reply.text, calls_of(reply)) == ("", [("send", VALUES)])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"count": 0},
+        {"count": 1, "code": "x"},
+        {"count": 1, "zone": 1},
+        {"count": 1, "stops": [1]},
+    ],
+)
+def test_arguments_outside_the_schema_are_not_allowed(model, arguments):
+    with pytest.raises(NotAllowedError):
+        answer(model, written(model, ("send", arguments)), messages=ASK, tools=TOOLS)
+
+
+@pytest.mark.parametrize("name", ["xml", "gemma"])
+def test_whatever_the_grammar_allows_parses_to_valid_arguments(name, tiny_bundle):
+    short = {"type": "string", "maxLength": 3}
+    properties = {
+        "a": {"enum": ["1", 2, None, True, [1, "x"]]},
+        "b": {"type": ["string", "boolean"], "minLength": 1, "maxLength": 4},
+        "c": {
+            "type": "array",
+            "prefixItems": [short],
+            "items": {"const": 1},
+            "minItems": 2,
+            "maxItems": 3,
+        },
+        "d": {"anyOf": [{"type": "null"}, {"$ref": "#"}]},
+        "e": {"type": "string", "format": "ipv6"},
+        "f": {"type": "string", "format": "date"},
+        "g": {"allOf": [{"type": "integer", "minimum": 3}, {"maximum": 12}]},
+    }
+    tools = [tool("f", properties, required=["g"])]
+    model, chance = model_with(FORMATS[name], tiny_bundle), random.Random(0)
+    request = Request.of(
+        messages=ASK, tools=tools, tool_choice=tools[0], reasoning_effort="instant"
+    )
+    for _ in range(25):
+        prepared = prepare(request, model)
+        while not prepared.constraint.is_complete:
+            bits = np.frombuffer(prepared.constraint.bitmask(), np.uint8)
+            token = int(chance.choice(np.flatnonzero(np.unpackbits(bits, bitorder="little"))))
+            if token == tiny.END:
+                break
+            prepared.constraint.advance(token)
+            prepared.parser.add_answer([token])
+        arguments = json.loads("".join(piece.arguments for piece in prepared.parser.take_calls()))
+        schema = tools[0]["function"]["parameters"]
+        jsonschema.validate(arguments, schema, format_checker=jsonschema.FormatChecker())
+
+
+@pytest.mark.parametrize("schema", [{"type": "array", "uniqueItems": True}, {"$ref": "far.json"}])
+def test_a_schema_that_cannot_be_enforced_names_its_tool(model, schema):
+    request = Request.of(messages=ASK, tools=[*TOOLS, tool("odd", {"x": schema})])
+    with pytest.raises(InvalidRequest, match="parameters of odd"):
+        prepare(request, model)
+    assert prompt_ids(request, model)  # which compiles no grammar
+
+
+def test_an_answer_in_json_is_no_call(model):
+    text = '{"name": "sender", "parameters": {}}'
+    schema = {"properties": {"name": {"type": "string"}, "parameters": {"type": "object"}}}
+    for options in ({}, {"json_schema": schema}):
+        options |= {"messages": ASK, "tools": TOOLS}
+        reply = reply_to(model, text, **options)
+        assert (reply.text, calls_of(reply)) == (text, [])
+        reply = reply_to(model, written(model, ("send", VALUES)), **options)
+        assert calls_of(reply) == [("send", VALUES)]
+
+
+@pytest.mark.parametrize("name", ["hermes", "xml", "mistral list", "gemma"])
+def test_required_calls_end_at_a_repeat_or_before_the_limit(name, tiny_bundle):
+    model = model_with(FORMATS[name], tiny_bundle)
+    calls = [("send", {"count": n}) for n in (1, 12, 1, 3)]
+    text, options = written(model, *calls), {"messages": ASK, "tools": TOOLS}
+    assert calls_of(reply_to(model, text, **options)) == calls
+    options["tool_choice"] = "required"
+    assert calls_of(reply_to(model, text, **options)) == calls[:2]
+    room = len(model.tokenizer.encode_suffix(written(model, calls[0]))) + 2
+    assert calls_of(reply_to(model, text, max_tokens=room, **options)) == calls[:1]
+
+
+@pytest.mark.parametrize("name", ["hermes", "xml", "llama", "mistral args", "gemma"])
+def test_a_tool_loop_renders_again_what_the_model_wrote(name, tiny_bundle):
+    model, chat, cached = model_with(FORMATS[name], tiny_bundle), list(ASK), []
+    thoughts = {"gemma": "<|channel>thought\nSo.\n<channel|>", "llama": "", "mistral args": ""}
+    thought = thoughts.get(name, "<think>\nSo.\n</think>\n\n")
+    for turn in range(1, 11):
+        prompt = prompt_ids(Request.of(messages=chat, tools=TOOLS), model)
+        assert prompt[: len(cached)] == cached
+        text = thought + written(model, ("send", VALUES | {"count": turn}))
+        reply = reply_to(model, text, messages=chat, tools=TOOLS)
+        assert reply.reasoning == ("So." if thought else "")
+        cached = prompt + model.tokenizer.encode_suffix(text)
+        function = {"name": "send", "arguments": reply.tool_calls[0].arguments}
+        calls = [{"id": f"call_{turn}", "function": function}]
+        chat.append({"role": "assistant", "reasoning": reply.reasoning, "tool_calls": calls})
+        chat.append({"role": "tool", "tool_call_id": f"call_{turn}", "content": "Sent"})
+
+
+def test_a_history_that_the_template_would_refuse_reaches_the_model(model):
+    given = {"call_number_one": '{"text": "first"}', "2": '{"text": "cut of'}
+    calls = [{"id": k, "function": {"name": "send", "arguments": v}} for k, v in given.items()]
+    results = [{"role": "tool", "tool_call_id": k, "content": f"result {k}"} for k in given]
+    chat = [*ASK, {"role": "assistant", "tool_calls": calls}, *results]
+    text = model.tokenizer.spell(prompt_ids(Request.of(messages=chat, tools=TOOLS), model))
+    for part in ("Have", "first", "cut of", "tool\nresult call_number_one", "tool\nresult 2"):
+        assert part in text
