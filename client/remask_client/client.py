@@ -1,7 +1,7 @@
 """The clients: `generate` and `stream`, with the options of `Request`."""
 
 import json
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Generator, Sequence
 from contextlib import aclosing, closing
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import SplitResult, urlsplit
@@ -48,6 +48,15 @@ class Client:
     def stream(self, prompt: Any = None, **options: Any) -> Generator[Update, None, None]:
         """The request is sent at the first read. Closing the generator cancels it."""
         yield from self._call(_encode(prompt, options, self._timeout, stream=True))
+
+    def tokenize(self, prompt: Any = None, **options: Any) -> list[int]:
+        """The ids that the model would get for this request, also if they exceed the context."""
+        values = wire.tokenize_query(Request.of(prompt=prompt, **options))
+        return Reply.join(self._call({"timeout": self._timeout} | values)).token_ids
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        """With special tokens spelled out."""
+        return Reply.join(self._call({"timeout": self._timeout} | wire.detokenize_query(ids))).text
 
     def describe(self, timeout: float = 10) -> dict[str, Any]:
         """The model and its limits. The loop itself answers, however full its queue."""
@@ -98,6 +107,16 @@ class AsyncClient:
         async with aclosing(self.call(_encode(prompt, options, self._timeout, True))) as updates:
             async for update in updates:
                 yield update
+
+    async def tokenize(self, prompt: Any = None, **options: Any) -> list[int]:
+        values = wire.tokenize_query(Request.of(prompt=prompt, **options))
+        (update,) = [each async for each in self.call({"timeout": self._timeout} | values)]
+        return update.token_ids
+
+    async def detokenize(self, ids: Sequence[int]) -> str:
+        values = wire.detokenize_query(ids)
+        (update,) = [each async for each in self.call({"timeout": self._timeout} | values)]
+        return update.text
 
     async def describe(self, timeout: float = 10) -> dict[str, Any]:
         updates = [update async for update in self.call(wire.PROBE | {"timeout": timeout})]

@@ -51,6 +51,7 @@ class Update:
     prompt_ids: list[int] = field(default_factory=list)
     prompt_logprobs: list[float] = field(default_factory=list)
     prompt_top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
+    queue_seconds: float = 0.0  # the time before the first pass, in the last update
 
     @classmethod
     def join(cls, updates: "Iterable[Update]") -> Self:

@@ -13,6 +13,7 @@ from remask_client.chat import TOOL_MODES
 from remask_client.errors import InvalidRequest
 from remask_client.reply import Span, ToolCall, Update
 from remask_client.request import OPTIONS, Request
+from remask_client.values import read_ids, read_word
 
 STREAMING_MODEL = "generator"
 UNARY_MODEL = "generator_unary"
@@ -39,6 +40,7 @@ INPUTS = {
     "suffix_ids": Tensor("INT32", is_list=True),
     "stream": Tensor("BOOL"),
     "probe": Tensor("BOOL"),
+    "query": Tensor("BYTES"),
 } | {
     name: Tensor(option.kind.datatype, option.kind.is_list)
     for name, option in OPTIONS.items()
@@ -58,10 +60,21 @@ OUTPUTS = {
     "details": Tensor("BYTES"),
 }
 PROBE = {"probe": True}  # the answer's text describes the model, in JSON
+# With a `query`, a call has one response and takes no place in the queue.
+QUERIES = (
+    "tokenize",  # `token_ids` has the prompt of the request that the other inputs make
+    "tokenize_bare",  # `token_ids` has `text_input`, with no template and no added special token
+    "detokenize",  # `text_output` spells `input_ids`
+    "token_strings",  # `token_bytes` spells each of `input_ids`
+    "metrics",  # `text_output` has the page of Triton's metrics port
+)
 
 _AS_JSON = [name for name, option in OPTIONS.items() if option.kind.is_json]
 # An update's rarer fields share the tensor `details`, since each tensor slows every response.
-_DETAILS = ("reasoning", "reasoning_tokens", "tool_calls", "token_bytes", "progress", "warning")
+_DETAILS = (
+    *("reasoning", "reasoning_tokens", "tool_calls", "token_bytes", "progress", "warning"),
+    *("prompt_ids", "prompt_logprobs", "prompt_top_logprobs", "queue_seconds"),
+)
 _COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens", "passes")
 
 
@@ -104,11 +117,25 @@ def encode_request(request: Request, stream: bool) -> dict[str, Any]:
     return values | {"stream": stream}
 
 
+def tokenize_query(request: Request) -> dict[str, Any]:
+    return encode_request(request, stream=False) | {"query": "tokenize"}
+
+
+def detokenize_query(ids: Any, query: str = "detokenize") -> dict[str, Any]:
+    checked = list(read_ids("tokens", ids))
+    return {"query": query} | ({"input_ids": checked} if checked else {})
+
+
+def read_query(values: Mapping[str, Any]) -> str:
+    return read_word("query", values.get("query"), QUERIES)
+
+
 def decode_request(values: Mapping[str, Any], can_chat: bool) -> tuple[Request, bool]:
     """The request, and whether to stream it. `text_input` is a user's turn unless `raw`."""
     options = dict(values)
     stream, raw = options.pop("stream", False), options.pop("raw", False)
     options.pop("probe", None)
+    options.pop("query", None)
     if not isinstance(stream, bool) or not isinstance(raw, bool):
         raise InvalidRequest("stream and raw must be true or false")
     if len(options.keys() & {"text_input", "messages", "input_ids", "prompt"}) != 1:
@@ -131,6 +158,8 @@ def decode_request(values: Mapping[str, Any], can_chat: bool) -> tuple[Request, 
 def encode_update(update: Update) -> dict[str, Any]:
     """Every output is always there, so a client may ask for any: what has no value is empty."""
     details = {name: value for name in _DETAILS if (value := getattr(update, name))}
+    if not update.finish_reason:
+        details.pop("queue_seconds", None)
     return {
         "text_output": update.text,
         "finish_reason": update.finish_reason or "",
@@ -148,12 +177,13 @@ def decode_update(values: Mapping[str, Any]) -> Update:
     details = json.loads(values.get("details") or "{}")
     details["tool_calls"] = [ToolCall(*call) for call in details.get("tool_calls", ())]
     details["token_bytes"] = {int(i): bytes(b) for i, b in details.get("token_bytes", {}).items()}
+    details["prompt_top_logprobs"] = _as_pairs(details.get("prompt_top_logprobs", ()))
     return Update(
         text=values["text_output"],
         finish_reason=values["finish_reason"] or None,
         token_ids=_as_list(values.get("token_ids", [])),
         logprobs=_as_list(values.get("token_logprobs", [])),
-        top_logprobs=[[(id_, p) for id_, p in top] for top in json.loads(tops or "[]")],
+        top_logprobs=_as_pairs(json.loads(tops or "[]")),
         canvas=[Span(*span) for span in json.loads(canvas)] if canvas else None,
         **{name: values[name] for name in _COUNTS},
         **{name: details[name] for name in details.keys() & _DETAILS},
@@ -165,6 +195,10 @@ def _parse(name: str, text: Any) -> Any:
         return json.loads(text)
     except (ValueError, TypeError, RecursionError) as error:
         raise InvalidRequest(f"{name} is not valid JSON: {error}") from None
+
+
+def _as_pairs(tops: Any) -> list[list[tuple[int, float]]]:
+    return [[(id_, logprob) for id_, logprob in top] for top in tops]
 
 
 def _as_list(value: Any) -> list[Any]:

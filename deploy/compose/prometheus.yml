@@ -6,4 +6,5 @@ scrape_configs:
   - job_name: remask-triton
     static_configs: [{targets: ["triton:8002"]}]
   - job_name: remask-gateway
+    params: {only: [gateway]}  # or Triton's series would be counted twice
     static_configs: [{targets: ["gateway:8080"]}]

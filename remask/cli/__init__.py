@@ -19,7 +19,8 @@ from remask.cli import (
     generate,
     serve,
 )
-from remask.logs import show_our_log
+from remask.cli.parser import Parser
+from remask.logs import as_logged, show_our_log
 from remask.serving.installation import ServerError
 from remask_client import RemaskError
 from remask_export import ModelError
@@ -44,7 +45,7 @@ def make_parser() -> argparse.ArgumentParser:
         prog="remask", description="A server for diffusion language models."
     )
     parser.add_argument("--version", action="version", version=f"remask {version('remask')}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=Parser)
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
@@ -61,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (RemaskError, ModelError, ServerError, OSError) as error:
-        print(f"remask: error: {error}", file=sys.stderr)
+        print(as_logged(f"remask: error: {error}", "remask", "ERROR"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -3,7 +3,7 @@
 import argparse
 import re
 
-from remask.cli.lifecycle import Signals, add_gateway_flags, open_gateway, say
+from remask.cli.lifecycle import Signals, add_gateway_flags, open_gateway, say, start_log
 from remask_client import InvalidRequest
 
 
@@ -22,13 +22,14 @@ def run(arguments: argparse.Namespace) -> None:
     from remask.gateway.backends import TritonBackend
     from remask.gateway.catalogue import Catalogue
 
+    start_log(arguments)
     signals, backends = Signals(arguments.drain_timeout), {}
     for given in arguments.models:
         id_, _, address = given.rpartition("=")
         if not id_ or id_ in backends or re.search("https?://", address):
             raise InvalidRequest(f"{given}: give each id once, with gRPC's port: chat=host:8001")
         urls = (each if "://" in each else f"grpc://{each}" for each in address.split(","))
-        backends[id_] = TritonBackend(*urls)
+        backends[id_] = TritonBackend(*urls, drops_silent=True)
     with open_gateway(arguments) as gateway:
         gateway.start(Catalogue(backends))
         signals.arm()

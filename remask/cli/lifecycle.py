@@ -1,14 +1,17 @@
 """What the commands that serve share: their signals, their drain, and the gateway's flags."""
 
 import argparse
+import json
 import os
 import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from remask.cli import options
+from remask.logs import FORMATS, LEVELS, LogStyle, as_logged, show_our_log
 from remask.serving.installation import ServerError
 
 if TYPE_CHECKING:
@@ -26,20 +29,53 @@ def add_gateway_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long requests in flight may take after Ctrl-C (default: %(default)s)",
     )
+    parser.add_argument(
+        "--log-level",
+        "--uvicorn-log-level",
+        type=str.lower,
+        choices=LEVELS,
+        help="default: REMASK_LOG_LEVEL, or info",
+    )
+    parser.add_argument("--log-format", choices=FORMATS, help="default: REMASK_LOG_FORMAT, or text")
     group = parser.add_argument_group("gateway")
     group.add_argument("--port", type=options.PORT, default=8080, help="default: %(default)s")
     group.add_argument(
         "--api-key",
         action="append",
         metavar="KEY",
-        help="can be repeated (default: REMASK_API_KEYS, parted by commas; or no key is asked for)",
+        help="one or more keys; can be repeated "
+        "(default: REMASK_API_KEYS, parted by commas; or no key is asked for)",
     )
+    group.add_argument("--api-key-file", type=Path, metavar="PATH", help="more keys, one a line")
     group.add_argument(
         "--cors-origin",
         action="append",
         metavar="ORIGIN",
         help="a site whose pages may call the API, or *; can be repeated "
         "(default: REMASK_CORS_ORIGINS, parted by commas)",
+    )
+    group.add_argument(
+        "--allowed-origins",
+        action="extend",
+        dest="cors_origin",
+        type=_json_list,
+        metavar="JSON",
+        help="--cors-origin, as a JSON list",
+    )
+    group.add_argument(
+        "--metrics",
+        "--enable-prompt-tokens-details",
+        "--enable-request-id-headers",
+        action="store_true",
+        dest="always_on",
+        help="these are always on",
+    )
+    group.add_argument(
+        "--response-store-mb",
+        type=options.number(float, 0),
+        default=64,
+        metavar="MB",
+        help="memory for the responses that previous_response_id names (default: %(default)s)",
     )
     group.add_argument(
         "--max-body-mb",
@@ -50,15 +86,22 @@ def add_gateway_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def start_log(arguments: argparse.Namespace) -> None:
+    try:
+        usual = LogStyle.from_environment()
+    except ValueError as error:
+        raise ServerError(str(error)) from None
+    show_our_log(LogStyle(arguments.log_level or usual.level, arguments.log_format or usual.format))
+
+
 def open_gateway(arguments: argparse.Namespace) -> "GatewayServer":
     from remask.gateway.app import Settings  # on use, since FastAPI would slow every command
     from remask.gateway.server import GatewayServer
 
-    keys = arguments.api_key or _listed("REMASK_API_KEYS")
-    if not all(key.strip() for key in keys):
-        raise ServerError("--api-key is empty")
-    origins = arguments.cors_origin or _listed("REMASK_CORS_ORIGINS")
-    settings = Settings(keys, [origin.rstrip("/") for origin in origins], arguments.max_body_mb)
+    given = arguments.cors_origin or _listed("REMASK_CORS_ORIGINS")
+    origins = [origin.rstrip("/") for origin in given]
+    sizes = arguments.max_body_mb, arguments.response_store_mb
+    settings = Settings(_keys(arguments), origins, *sizes)
     return GatewayServer(arguments.host, arguments.port, settings)
 
 
@@ -90,7 +133,7 @@ class Signals:
 
 def say(text: str) -> None:
     with suppress(OSError):  # a terminal that has hung up must not cut a drain short
-        print(text, flush=True)
+        print(as_logged(text, "remask"), flush=True)
 
 
 def _handle(handler: Any) -> None:
@@ -99,6 +142,26 @@ def _handle(handler: Any) -> None:
         number = getattr(signal, name, None)
         if number and (name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN):
             signal.signal(number, handler)
+
+
+def _keys(arguments: argparse.Namespace) -> list[str]:
+    keys = list(arguments.api_key or ())
+    if arguments.api_key_file:
+        if not (filed := arguments.api_key_file.read_text("utf-8", "replace").split()):
+            raise ServerError(f"--api-key-file {arguments.api_key_file} has no key")
+        keys += filed
+    if not all(key.strip() for key in keys):
+        raise ServerError("--api-key is empty")
+    # A server that takes over vLLM's or llama-server's environment must not come up open.
+    return keys or _listed("REMASK_API_KEYS") or _listed("VLLM_API_KEY") or _listed("LLAMA_API_KEY")
+
+
+def _json_list(text: str) -> list[str]:
+    with suppress(ValueError):
+        listed = json.loads(text)
+        if isinstance(listed, list) and all(isinstance(each, str) for each in listed):
+            return listed
+    raise argparse.ArgumentTypeError('must be a JSON list of strings, such as ["*"]')
 
 
 def _listed(variable: str) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 from remask.api import Engine
 from remask.cli import options
 from remask.cli.display import summarise
-from remask.cli.lifecycle import Signals, add_gateway_flags, open_gateway, say
+from remask.cli.lifecycle import Signals, add_gateway_flags, open_gateway, say, start_log
 from remask.serving.addresses import Addresses
 from remask.serving.installation import TritonMissing
 from remask.serving.launch import plan_launch
@@ -23,6 +23,16 @@ _QUESTION = "What is the capital of France?"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help=options.MODEL_HELP)
+    parser.add_argument("--model", "-m", dest="model_flag", metavar="MODEL", help="the same")
+    parser.add_argument(
+        "--served-model-name",
+        "--alias",
+        "-a",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="the model's ids in the API; the first is the default (default: the model's name)",
+    )
     parser.add_argument("--sample", action="store_true", help="print one answer once ready")
     add_gateway_flags(parser)
     group = parser.add_argument_group("Triton")
@@ -46,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    start_log(arguments)
     signals = Signals(arguments.drain_timeout)
     ports = arguments.http_port, arguments.grpc_port, arguments.metrics_port
     wanted = options.bundle_options(arguments) | options.engine_options(arguments)
@@ -80,7 +91,8 @@ def _serve_on_triton(
         with Client(addresses.url("grpc")) as client:
             facts = client.describe()
             if gateway:
-                gateway.start(Catalogue({facts["model"]: TritonBackend(addresses.url("grpc"))}))
+                backend = TritonBackend(addresses.url("grpc"))
+                gateway.start(Catalogue(dict.fromkeys(_names(arguments, facts), backend)))
             signals.arm()
             if arguments.sample:
                 _show_sample(client)
@@ -109,12 +121,18 @@ def _serve_in_process(
 
     with open_gateway(arguments) as gateway, Engine.load(arguments.model, **wanted) as engine:
         facts = engine.describe()
-        gateway.start(Catalogue({facts["model"]: LocalBackend(engine)}))
+        gateway.start(Catalogue(dict.fromkeys(_names(arguments, facts), LocalBackend(engine))))
         signals.arm()
         if arguments.sample:
             _show_sample(engine)
         _announce(facts, gateway.url, None)
         gateway.finish(signals.wait(gateway.check_alive))
+
+
+def _names(arguments: argparse.Namespace, facts: dict[str, Any]) -> list[str]:
+    """llama-server parts its aliases by commas."""
+    given = ",".join(arguments.served_model_name or ()).split(",")
+    return [name.strip() for name in given if name.strip()] or [facts["model"]]
 
 
 def _show_sample(source: Client | Engine) -> None:

@@ -2,28 +2,30 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import FileResponse, JSONResponse, Response
+from fastapi.responses import FileResponse, Response
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
 
 from remask.gateway.bodies import Object
+from remask.gateway.calls import Call, json_response
 from remask.gateway.catalogue import Catalogue
+from remask.gateway.endpoints import ENDPOINTS, Endpoint
 from remask.gateway.errors import ApiError
-from remask.gateway.exchange import ROUTES, Exchange, Route
-from remask.gateway.guard import Guard, bearer_key
+from remask.gateway.guard import Guard
+from remask.gateway.metrics import models_page
 from remask.gateway.records import REGISTRY
+from remask.gateway.refusals import unsupported
+from remask.gateway.store import ResponseStore
 from remask_client import RemaskError
 
 _PLAYGROUND = Path(__file__).parent / "playground"
@@ -36,6 +38,7 @@ class Settings:
     api_keys: Sequence[str] = ()
     cors_origins: Sequence[str] = ()
     max_body_mb: float = 8
+    response_store_mb: float = 64
 
 
 def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
@@ -48,10 +51,13 @@ def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
     app = FastAPI(
         title="Remask", version=version("remask"), lifespan=lifespan, docs_url=None, redoc_url=None
     )
-    for path, route in ROUTES.items():
-        content = {"application/json": {"schema": route.body.model_json_schema()}}
+    store = ResponseStore(int(settings.response_store_mb * 2**20))
+    for path, endpoint in ENDPOINTS.items():
+        content = {"application/json": {"schema": endpoint.body.model_json_schema()}}
         described = {"requestBody": {"required": True, "content": content}}
-        app.post(path, summary=route.summary, openapi_extra=described)(_answerer(route, catalogue))
+        add = app.post(path, summary=endpoint.summary, openapi_extra=described)
+        add(_answerer(endpoint, catalogue, store))
+    _add_stored_responses(app, store)
     _add_listings(app, catalogue)
 
     @app.get("/", include_in_schema=False)
@@ -59,8 +65,13 @@ def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
         return FileResponse(_PLAYGROUND / "index.html", headers=_PAGE_HEADERS)
 
     @app.get("/metrics", include_in_schema=False)
-    async def metrics() -> Response:
-        return Response(generate_latest(REGISTRY), media_type=CONTENT_TYPE_LATEST)
+    async def metrics(only: str = "") -> Response:
+        models = b"" if only == "gateway" else await models_page(catalogue)
+        return Response(generate_latest(REGISTRY) + models, media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/version", summary="Remask's version")
+    async def show_version() -> Object:
+        return {"version": app.version}
 
     app.mount("/playground", StaticFiles(directory=_PLAYGROUND))
     for kind in (ApiError, RemaskError, HTTPException, ValidationError):
@@ -70,9 +81,9 @@ def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.cors_origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=["x-request-id", "retry-after"],
+            expose_headers=["x-request-id", "request-id", "retry-after"],
         )
     return app
 
@@ -104,48 +115,34 @@ def _add_listings(app: FastAPI, catalogue: Catalogue) -> None:
         return {"status": "ok"}
 
 
-def _answerer(route: Route, catalogue: Catalogue) -> Callable[[Request], Awaitable[Response]]:
+def _add_stored_responses(app: FastAPI, store: ResponseStore) -> None:
+    @app.get("/v1/responses/{response_id}", summary="Give a stored response")
+    async def retrieve(response_id: str, request: Request) -> Response:
+        if request.query_params.get("stream") == "true":
+            raise unsupported("stream", "a stored response can't be streamed again")
+        return json_response(store.get(request.scope["api_key"], response_id)[0])
+
+    @app.delete("/v1/responses/{response_id}", summary="Delete a stored response")
+    async def delete(response_id: str, request: Request) -> Object:
+        store.delete(request.scope["api_key"], response_id)
+        return {"id": response_id, "object": "response", "deleted": True}
+
+
+def _answerer(
+    endpoint: Endpoint, catalogue: Catalogue, store: ResponseStore
+) -> Callable[[Request], Awaitable[Response]]:
     async def answer(request: Request) -> Response:
         try:  # whatever the content type says: `curl -d` calls it a form
             given = json.loads(await request.body())
         except (ValueError, RecursionError) as error:
             raise ApiError(400, f"the body is not valid JSON: {error}") from None
-        id_, api_key = request.scope["request_id"], bearer_key(request.headers)
-        exchange = Exchange(route, given, catalogue, id_, api_key)
-        if exchange.body.stream:
-            return _EventStream(exchange.chunks())
-        return JSONResponse(await exchange.reply())
+        id_, api_key = request.scope["request_id"], request.scope["api_key"]
+        return await endpoint.answer(Call(given, id_, api_key, catalogue, store))
 
     return answer
 
 
-class _EventStream(Response):
-    """Nothing is sent until the first chunk is there, so that a refusal still has its status."""
-
-    def __init__(self, chunks: AsyncGenerator[list[Object], None]) -> None:
-        self._chunks, self.background = chunks, None
-        self.status_code, self.media_type = 200, "text/event-stream"
-        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def write(events: Sequence[Any]) -> None:
-            # In ASCII: clients that split lines at U+2028 or U+0085 would cut an event in two.
-            body = "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
-            await send({"type": "http.response.body", "body": body, "more_body": True})
-
-        async with aclosing(self._chunks) as chunks:
-            first = await anext(chunks)
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            await write(first)
-            try:
-                async for events in chunks:
-                    await write(events)
-            except Exception as error:
-                await write([ApiError.of(error).body()])
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
-
-
-async def _refuse(_: Request, error: Exception) -> Response:
-    response = ApiError.of(error).response()
+async def _refuse(request: Request, error: Exception) -> Response:
+    response = ApiError.of(error).response(request.scope)
     response.headers.update(getattr(error, "headers", None) or {})
     return response

@@ -2,12 +2,18 @@
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING, Any, Protocol
 
+from remask.gateway.local_metrics import LocalRegistry
+from remask.gateway.prefixes import prefix_keys
+from remask.gateway.replica import Replica
 from remask.gateway.replicas import Replicas
-from remask_client import Overloaded, RemaskError, Request, Unavailable, Update, wire
+from remask.serving.metrics import Metrics
+from remask.serving.queries import answer_query
+from remask_client import Cancelled, Overloaded, RemaskError, Request, Unavailable, Update, wire
 
 if TYPE_CHECKING:
     from remask.api import Engine
@@ -15,6 +21,7 @@ if TYPE_CHECKING:
 
 _TIMEOUT = 3600.0  # a client that tires sooner hangs up, which ends the work
 _PROBE_TIMEOUT = 20.0
+_SCRAPE_TIMEOUT = 3.0
 _TRIES = 4
 
 
@@ -25,34 +32,60 @@ class Backend(Protocol):
     async def describe(self) -> dict[str, Any]:
         """Answered by the model's loop, so it shows that the loop runs."""
 
+    async def query(self, values: dict[str, Any]) -> Update:
+        """One of `wire.QUERIES`, for the tokenizer."""
+
+    async def metrics(self) -> dict[str, str | None]:
+        """Each replica's page in Prometheus's format, or None if it doesn't answer."""
+
     async def close(self) -> None: ...
 
 
 class TritonBackend:
-    def __init__(self, *urls: str) -> None:
-        self._replicas = Replicas(urls)
+    def __init__(self, *urls: str, drops_silent: bool = False) -> None:
+        """With `drops_silent`, replicas are probed, and one that stops answering is dropped."""
+        self._replicas = Replicas(urls, drops_silent)
 
     def call(self, request: Request, stream: bool) -> AsyncGenerator[Update, None]:
-        return self._send({"timeout": _TIMEOUT} | wire.encode_request(request, stream))
+        return self._send({"timeout": _TIMEOUT} | wire.encode_request(request, stream), request)
 
     async def describe(self) -> dict[str, Any]:
-        (update,) = [each async for each in self._send(wire.PROBE | {"timeout": _PROBE_TIMEOUT})]
-        return json.loads(update.text)
+        return json.loads((await self.query(wire.PROBE)).text)
+
+    async def query(self, values: dict[str, Any]) -> Update:
+        (update,) = [each async for each in self._send(values | {"timeout": _PROBE_TIMEOUT})]
+        return update
+
+    async def metrics(self) -> dict[str, str | None]:
+        async def scrape(replica: Replica) -> str | None:
+            try:
+                updates = replica.call({"query": "metrics", "timeout": _SCRAPE_TIMEOUT})
+                return Update.join([each async for each in updates]).text
+            except RemaskError:
+                return None
+
+        live = await self._replicas.live()
+        names = (replica.url.partition("://")[2] for replica in live)
+        return dict(zip(names, await asyncio.gather(*map(scrape, live)), strict=True))
 
     async def close(self) -> None:
         await self._replicas.close()
 
-    async def _send(self, values: dict[str, Any]) -> AsyncGenerator[Update, None]:
+    async def _send(
+        self, values: dict[str, Any], request: Request | None = None
+    ) -> AsyncGenerator[Update, None]:
         """Until its first update has been passed on, a request can still go to another replica."""
+        keys = prefix_keys(request) if request and len(await self._replicas.live()) > 1 else []
         refusals: list[RemaskError] = []
-        for replica in (await self._replicas.ranked())[:_TRIES]:
+        for replica in (await self._replicas.ranked(keys))[:_TRIES]:
             has_begun = False
             try:
-                with replica.busy() as client:
-                    async with aclosing(client.call(values)) as updates:
-                        async for update in updates:
-                            has_begun = True
-                            yield update
+                async with aclosing(replica.call(values)) as updates:
+                    async for update in updates:
+                        if not has_begun:
+                            replica.prefixes.add(keys)
+                        has_begun = True
+                        yield update
                 return
             except (Overloaded, Unavailable) as error:
                 if has_begun:
@@ -63,9 +96,33 @@ class TritonBackend:
 
 class LocalBackend:
     def __init__(self, engine: "Engine") -> None:
-        self._engine = engine
+        self._engine, self._registry = engine, LocalRegistry()
+        self._metrics = Metrics(engine.describe(), self._registry)
 
     async def call(self, request: Request, stream: bool) -> AsyncGenerator[Update, None]:
+        began, code, last, first_token = time.monotonic(), Cancelled.code, Update(), 0.0
+        self._metrics.arrive()
+        try:
+            async with aclosing(self._run(request, stream)) as updates:
+                async for last in updates:
+                    if not first_token:
+                        self._metrics.first_token(first_token := time.monotonic() - began)
+                    code = "ok" if last.finish_reason else code
+                    yield last
+        except Exception as error:
+            code = error.code if isinstance(error, RemaskError) else RemaskError.code
+            raise
+        finally:
+            self._metrics.leave(code, last, time.monotonic() - began, first_token)
+
+    async def query(self, values: dict[str, Any]) -> Update:
+        return await asyncio.to_thread(answer_query, self._engine, values)
+
+    async def metrics(self) -> dict[str, str | None]:
+        self._metrics.show_stats(self._engine.stats())
+        return {"local": self._registry.page()}
+
+    async def _run(self, request: Request, stream: bool) -> AsyncGenerator[Update, None]:
         has_mail, on_post = _doorbell()
         # In a thread, since it tokenises and may compile a grammar.
         submitted = asyncio.ensure_future(

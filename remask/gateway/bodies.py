@@ -1,13 +1,16 @@
 """The bodies that the routes take, and the engine's requests that they stand for.
 
-Unknown fields are ignored, and null means the default. `Request` checks the values.
+Unknown fields are ignored, unless `refusals` lists them, and null means the default.
+`Request` checks the values.
 """
 
-from typing import Annotated, Any, Literal
+import json
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, ConfigDict, Field, create_model, model_validator
 
 from remask.gateway.errors import ApiError
+from remask.gateway.refusals import EVERYWHERE, Harmless, refuse_fields, unsupported
 from remask.gateway.users import queue_user
 from remask_client import Request
 from remask_client.chat import read_content
@@ -17,10 +20,14 @@ MOST_CHOICES = 32  # `n`, times the prompts
 
 _CHAT_TEMPERATURE = 0.75
 _COMPLETION_TOKENS, _FIM_TOKENS = 16, 512
-_EFFORTS = {"none": "instant", "minimal": "instant", "xhigh": "high"}
-_VLLM_NAMES = {"regex": "guided_regex", "choices": "guided_choice"}
-# To ignore these would give an answer to another question.
-_REFUSED = ("logit_bias", "functions", "audio", "prompt_logprobs", "web_search_options")
+_EFFORTS = {"none": "instant", "minimal": "instant", "xhigh": "high", "max": "high"}
+_OTHER_NAMES = {
+    "regex": "guided_regex",
+    "choices": "guided_choice",
+    "repetition_penalty": "repeat_penalty",
+}
+# What vLLM's `structured_outputs` can hold, and the field that each stands for.
+_STRUCTURED = {"json": "guided_json", "regex": "regex", "choice": "choices"}
 
 Object = dict[str, Any]
 
@@ -28,7 +35,7 @@ Object = dict[str, Any]
 def _passed_through(name: str) -> Any:
     """The type and the field of a request option that a body gives as it is."""
     option = OPTIONS[name]
-    alias = AliasChoices(name, _VLLM_NAMES[name]) if name in _VLLM_NAMES else None
+    alias = AliasChoices(name, _OTHER_NAMES[name]) if name in _OTHER_NAMES else None
     return option.kind.type | None, Field(None, description=option.help, validation_alias=alias)
 
 
@@ -40,6 +47,8 @@ Options: Any = create_model(
 
 
 class Body(Options):
+    refused: ClassVar[Harmless] = {}  # besides those that every route refuses
+
     model: str | None = None
     user: Any = None  # no value is refused
     max_tokens: int | None = None
@@ -47,12 +56,18 @@ class Body(Options):
     seed: int | None = None
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] | None = None
     stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = Field(
+        None, validation_alias=AliasChoices("stop_token_ids", "stop_ids")
+    )
+    guided_json: Object | str | None = Field(
+        None, validation_alias=AliasChoices("guided_json", "json_schema")
+    )
     stream: bool | None = None
     stream_options: Object | None = None
     response_format: Object | None = None
     prediction: Object | None = None
     reasoning_effort: (
-        Literal["instant", "low", "medium", "high", "none", "minimal", "xhigh"] | None
+        Literal["instant", "low", "medium", "high", "none", "minimal", "xhigh", "max"] | None
     ) = None
 
     @model_validator(mode="before")
@@ -63,9 +78,17 @@ class Body(Options):
             return given
         if isinstance(given.get("extra_body"), dict):
             given = given["extra_body"] | given
-        for name in filter(given.get, _REFUSED):
-            raise ApiError(400, f"{name} is not supported", "unsupported_parameter", name)
-        return given
+        refuse_fields(given, {**EVERYWHERE, **cls.refused})
+        return given | _structured_outputs(given.get("structured_outputs"))
+
+    def shared_fields(self) -> Object:
+        """Those that every route takes."""
+        return {name: getattr(self, name) for name in Body.model_fields}
+
+    def as_chat(self, **translated: Any) -> "ChatBody":
+        """For another dialect's body: its shared fields, with what its own fields translate to."""
+        given = {name: value for name, value in translated.items() if value is not None}
+        return ChatBody.model_validate(self.shared_fields() | given)
 
     @property
     def wants_usage(self) -> bool:
@@ -82,6 +105,7 @@ class Body(Options):
             "stop": [s for s in self.stop if s]
             if isinstance(self.stop, list)
             else self.stop or None,
+            "stop_ids": self.stop_token_ids,
             "json_schema": self._schema(),
             "request_id": id_,
             "user": queue_user(api_key, self.user),
@@ -90,7 +114,7 @@ class Body(Options):
         if self.prediction:
             shared["prediction"] = read_content("prediction", self.prediction.get("content"))
         seeds = [None if self.seed is None else (self.seed + n) % 2**64 for n in range(count)]
-        return [Request.of(**shared, **own, seed=seed) for own in prompts for seed in seeds]
+        return [Request.of(**shared | own, seed=seed) for own in prompts for seed in seeds]
 
     def _prompts(self, task: str | None) -> list[Object]:
         """For each prompt, the options that depend on the route."""
@@ -101,6 +125,10 @@ class Body(Options):
 
     def _schema(self) -> Any:
         form = self.response_format or {}
+        if self.guided_json is not None:
+            if form.get("type", "text") != "text":
+                raise ApiError(400, "give one schema, not two", None, "response_format")
+            return _parsed_schema(self.guided_json)
         match form.get("type", "text"), form.get("json_schema"):
             case "text", _:
                 return None
@@ -117,6 +145,11 @@ class Body(Options):
 
 
 class ChatBody(Body):
+    refused: ClassVar[Harmless] = {
+        **dict.fromkeys(["echo", "add_special_tokens"], (False,)),
+        "suffix": ("",),
+    }
+
     messages: list[Object] = Field(examples=[[{"role": "user", "content": "Hello!"}]])
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
@@ -138,11 +171,15 @@ class ChatBody(Body):
             "parallel_tool_calls",
         )
         options: Object = {"task": task, "max_tokens": limit, "open_ended": limit is None}
+        if not self.tools and self.tool_choice not in (None, "auto", "none"):
+            raise ApiError(400, "tool_choice asks for a call, without tools", None, "tool_choice")
         options["temperature"] = self._temperature(task)
         return [options | {name: getattr(self, name) for name in own}]
 
 
 class TextBody(Body):
+    refused: ClassVar[Harmless] = {"tools": (), "add_special_tokens": (True,), "n_predict": ()}
+
     prompt: str | list[int] | list[str] | list[list[int]]
     suffix: str | None = None
     logprobs: int | None = None
@@ -156,10 +193,10 @@ class TextBody(Body):
         return list(self.prompt) if is_many else [self.prompt]
 
     def _prompts(self, task: str | None) -> list[Object]:
-        is_text = isinstance(self.each_prompt[0], str)
-        if self.echo and (self.logprobs is not None or not is_text):
-            raise ApiError(400, "echo takes a prompt of text, and no logprobs", None, "echo")
         task = "fim" if self.suffix else task
+        scores = bool(self.echo) and self.logprobs is not None
+        if scores and task:
+            raise unsupported("echo", "echo with logprobs is not supported when filling in")
         usual = _FIM_TOKENS if task else _COMPLETION_TOKENS
         options = {
             "task": task,
@@ -169,4 +206,38 @@ class TextBody(Body):
             "logprobs": self.logprobs is not None,
             "top_logprobs": self.logprobs,
         }
+        if scores:
+            options["prompt_logprobs"] = True
+        if self.only_echoes:
+            options["max_tokens"] = 1  # the least that the engine writes; it is then dropped
+        elif scores and self.max_tokens == 1:
+            # lm-eval discards the last logprob as the answer's, so a stop token must have one too.
+            options["ignore_eos"] = True
         return [options | {"prompt": prompt} for prompt in self.each_prompt]
+
+    @property
+    def only_echoes(self) -> bool:
+        return bool(self.echo) and self.max_tokens == 0
+
+
+def _structured_outputs(given: Any) -> Object:
+    if not isinstance(given, dict | None):
+        raise ApiError(400, "structured_outputs must be an object", None, "structured_outputs")
+    fields = {}
+    for key, value in (given or {}).items():
+        if key in _STRUCTURED and value is not None:
+            fields[_STRUCTURED[key]] = value
+        elif key == "json_object" and value:
+            fields["guided_json"] = {"type": "object"}
+        elif value:
+            raise unsupported(
+                "structured_outputs", f"structured_outputs.{key:.40} is not supported"
+            )
+    return fields
+
+
+def _parsed_schema(given: Object | str) -> Any:
+    try:
+        return json.loads(given) if isinstance(given, str) else given
+    except (ValueError, RecursionError):
+        raise ApiError(400, "guided_json is not valid JSON", None, "guided_json") from None

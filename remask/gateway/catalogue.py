@@ -11,7 +11,7 @@ from remask.gateway.errors import ApiError
 # These stand for the first model, so that a program needs nothing changed but its base URL.
 _ALIASES = re.compile(
     r"remask|(inception/)?mercury(-(\d[\d.]*|small|coder|coder-small|edit|edit-\d+))?"
-    r"|(chat)?gpt-\d.*|o\d(-.*)?"
+    r"|(chat)?gpt-\d.*|o\d(-.*)?|claude-.*"
 )
 _SAMPLING = ["temperature", "top_p", "top_k", "stop", "seed", "logprobs"]
 _SAMPLING += ["presence_penalty", "frequency_penalty", "repetition_penalty"]
@@ -43,6 +43,7 @@ class Catalogue:
             "owned_by": "remask",
             "name": facts["model"],
             "context_length": facts["max_context"],
+            "max_model_len": facts["max_context"],
             "max_output_length": facts["max_output"],
             "input_modalities": ["text"],
             "output_modalities": ["text"],
@@ -53,6 +54,13 @@ class Catalogue:
             **{name: facts[name] for name in ("family", "strategies", "runtime", "precision")},
         }
 
+    def distinct(self) -> dict[str, Backend]:
+        """Each backend once, under the first of its names."""
+        names: dict[int, str] = {}
+        for name, backend in self.backends.items():
+            names.setdefault(id(backend), name)
+        return {name: self.backends[name] for name in names.values()}
+
     async def close(self) -> None:
-        for backend in self.backends.values():
+        for backend in self.distinct().values():
             await backend.close()

@@ -1,4 +1,4 @@
-"""OpenAI's error bodies and statuses."""
+"""Errors' statuses, and their bodies in OpenAI's and Anthropic's shapes."""
 
 import json
 import logging
@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.types import Scope
 
 from remask_client import RemaskError
 from remask_client.request import OPTIONS
@@ -24,6 +25,8 @@ _STATUSES = {
     "deadline_exceeded": (504, "timeout"),
 }
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
+_TOO_LONG = "context_length_exceeded"
 _OPTION = re.compile(rf"(?:unsupported )?({'|'.join(OPTIONS)})\b")
 
 
@@ -52,13 +55,26 @@ class ApiError(Exception):
         log.error("A request failed", exc_info=error)
         return cls(500, f"the request failed with {type(error).__name__}", "server_error")
 
+    def anthropic_body(self, request_id: str) -> dict[str, Any]:
+        usual = "invalid_request_error" if self.status < 500 else "api_error"
+        # Claude Code and LiteLLM know this error by its first words.
+        message = f"prompt is too long: {self.message}" if self.code == _TOO_LONG else self.message
+        error = {"type": _ANTHROPIC_TYPES.get(self.status, usual), "message": message}
+        return {"type": "error", "error": error, "request_id": request_id}
+
     def body(self) -> dict[str, Any]:
+        message = self.message
+        if self.code == _TOO_LONG:  # LiteLLM and several agents know it by OpenAI's words
+            size = re.search(r"context of (\d+)", message)
+            limit = f"{size[1]} tokens" if size else "exceeded"
+            message = f"This model's maximum context length is {limit}: {message}"
         usual = "invalid_request_error" if self.status < 500 else "server_error"
         kind = _TYPES.get(self.status, usual)
-        return {
-            "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
-        }
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> Response:
+    def response(self, scope: Scope) -> Response:
+        """In the shape of the API that the path belongs to."""
+        is_anthropics = scope["path"].startswith("/v1/messages")
+        body = self.anthropic_body(scope["request_id"]) if is_anthropics else self.body()
         headers = {"Retry-After": _RETRY_SECONDS} if self.status in (429, 503) else {}
-        return Response(json.dumps(self.body()), self.status, headers, "application/json")
+        return Response(json.dumps(body), self.status, headers, "application/json")

@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from remask.gateway.backends import Backend
 from remask.gateway.bodies import Body, ChatBody, Object, TextBody
 from remask.gateway.catalogue import Catalogue
 from remask.gateway.formats import ChatFormat, Format, TextFormat
-from remask_client import Overloaded, Request, Update
+from remask_client import Overloaded, Request, Update, wire
 
 _RETRY_SECONDS = 0.25
 
@@ -38,26 +39,48 @@ class Exchange:
         self._requests = body.requests(route.task, id_, api_key)
         self._format: Format
         if isinstance(body, TextBody):
-            echoes = [str(each.prompt) if body.echo else "" for each in self._requests]
-            self._format = TextFormat(body, model, echoes)
+            self._format = TextFormat(body, model)
         else:
             whole = "edit.completion" if route.task == "edit" else "chat.completion"
             self._format = ChatFormat(body, model, whole)
 
     async def reply(self) -> Object:
         parts: list[list[Update]] = [[] for _ in self._requests]
-        async with aclosing(_together(self._backend, self._requests, stream=False)) as updates:
+        async with aclosing(self._updates(stream=False)) as updates:
             async for index, update in updates:
                 parts[index].append(update)
         return self._format.whole([Update.join(each) for each in parts])
 
     async def chunks(self) -> AsyncGenerator[list[Object], None]:
         """Those that are ready together, as a list."""
-        async with aclosing(_together(self._backend, self._requests, stream=True)) as updates:
+        async with aclosing(self._updates(stream=True)) as updates:
             async for index, update in updates:
                 if chunks := list(self._format.chunks(index, update)):
                     yield chunks
         yield list(self._format.last_chunks())
+
+    async def _updates(self, stream: bool) -> AsyncGenerator[tuple[int, Update], None]:
+        only_echoes = isinstance(self.body, TextBody) and self.body.only_echoes
+        async with aclosing(_together(self._backend, self._requests, stream)) as updates:
+            async for index, update in updates:
+                form = self._format
+                if isinstance(form, TextFormat) and self.body.echo and index not in form.echoes:
+                    form.echoes[index] = await self._prompt_text(index, update)
+                yield index, _without_answer(update) if only_echoes else update
+
+    async def _prompt_text(self, index: int, first: Update) -> str:
+        prompt = self._requests[index].prompt
+        if isinstance(prompt, str):
+            return prompt
+        if first.prompt_ids:
+            return b"".join(first.token_bytes[i] for i in first.prompt_ids).decode(errors="replace")
+        return (await self._backend.query(wire.detokenize_query(prompt))).text
+
+
+def _without_answer(update: Update) -> Update:
+    empty: Object = {"text": "", "token_ids": [], "logprobs": [], "top_logprobs": []}
+    reason = "length" if update.finish_reason else None
+    return replace(update, **empty | {"completion_tokens": 0, "finish_reason": reason})
 
 
 async def _together(

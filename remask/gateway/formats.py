@@ -38,6 +38,8 @@ class Format(ABC):
         is_news = update.text or update.reasoning or update.tool_calls or update.logprobs
         if is_first or is_news or update.canvas is not None:
             chunk = self._wrap([self._choice(index, update, self._delta(index, update, is_first))])
+            if (self._body.stream_options or {}).get("continuous_usage_stats"):
+                chunk["usage"] = self._usage()
             yield chunk if update.canvas is None else chunk | {"diffusion_meta": _meta(update)}
         if update.finish_reason:
             closing = self._choice(index, Update(), self._closing(), update.finish_reason)
@@ -63,7 +65,7 @@ class Format(ABC):
     def _choice(
         self, index: int, update: Update, said: Object, reason: str | None = None
     ) -> Object:
-        logprobs = self._logprobs(index, update) if update.logprobs else None
+        logprobs = self._logprobs(index, update) if update.logprobs or update.prompt_ids else None
         return {"index": index, **said, "logprobs": logprobs, "finish_reason": reason}
 
     def _wrap(self, choices: list[Object]) -> Object:
@@ -120,13 +122,13 @@ class ChatFormat(Format):
 
 
 class TextFormat(Format):
-    def __init__(self, body: Body, model: str, echoes: Sequence[str]) -> None:
-        """`echoes` has what goes before each choice's text."""
+    def __init__(self, body: Body, model: str) -> None:
         super().__init__(body, model, "cmpl-", "text_completion", "text_completion")
-        self._echoes, self._offsets = echoes, [0] * len(echoes)
+        self.echoes: dict[int, str] = {}  # what goes before a choice's text
+        self._offsets: dict[int, int] = {}
 
     def _content(self, index: int, reply: Update) -> Object:
-        return {"text": self._echoes[index] + reply.text}
+        return {"text": self.echoes.get(index, "") + reply.text}
 
     def _delta(self, index: int, update: Update, is_first: bool) -> Object:
         starts_over = is_first or update.canvas is not None
@@ -137,13 +139,18 @@ class TextFormat(Format):
 
     def _logprobs(self, index: int, update: Update) -> Object:
         spelt = {id_: raw.decode(errors="replace") for id_, raw in update.token_bytes.items()}
-        tokens = [spelt[id_] for id_ in update.token_ids]
-        *offsets, self._offsets[index] = accumulate(map(len, tokens), initial=self._offsets[index])
-        tops = [{spelt[id_]: p for id_, p in reversed(top)} for top in update.top_logprobs]
+        tokens = [spelt[id_] for id_ in (*update.prompt_ids, *update.token_ids)]
+        start = self._offsets.get(index, 0)
+        *offsets, self._offsets[index] = accumulate(map(len, tokens), initial=start)
+        tops = [
+            {spelt[id_]: p for id_, p in reversed(top)}
+            for top in (*update.prompt_top_logprobs, *update.top_logprobs)
+        ]
+        unscored = [None] if update.prompt_ids else []  # nothing predicts a prompt's first token
         return {
             "tokens": tokens,
-            "token_logprobs": update.logprobs,
-            "top_logprobs": tops or None,
+            "token_logprobs": [*unscored, *update.prompt_logprobs, *update.logprobs],
+            "top_logprobs": [*unscored, *tops] if tops else None,
             "text_offset": offsets,
         }
 

@@ -9,15 +9,17 @@ from collections.abc import Sequence
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from remask.gateway.endpoints import ENDPOINTS
 from remask.gateway.errors import ApiError
 from remask.gateway.records import HUNG_UP, record
 from remask_client.values import REQUEST_ID
 
 
-def bearer_key(headers: Headers) -> bytes:
-    """The API key that the client sent, which is empty if it sent none."""
-    scheme, _, key = headers.get("authorization", "").partition(" ")
-    return key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+def _sent_keys(headers: Headers) -> list[bytes]:
+    """OpenAI's clients send a bearer token, and Anthropic's that, `x-api-key`, or both."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    keys = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    return [key.strip().encode("latin-1") for key in keys if key.strip()]
 
 
 class Guard:
@@ -35,24 +37,28 @@ class Guard:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", id_.encode())]
+                ids = [(name, id_.encode()) for name in (b"x-request-id", b"request-id")]
+                message["headers"] = [*message["headers"], *ids]
             await send(message)
 
         try:
-            if scope["path"].startswith("/v1"):
-                self._check_key(headers)
+            if scope["path"].startswith("/v1") or scope["path"] in ENDPOINTS:
+                scope["api_key"] = self._check_key(headers)
             if (body := await self._read(headers, receive)) is not None:
                 await self._run_until_hang_up(scope, body, receive, send_with_id)
         except Exception as error:
-            await ApiError.of(error).response()(scope, receive, send_with_id)
+            await ApiError.of(error).response(scope)(scope, receive, send_with_id)
         finally:
             record(id_, scope["path"], status, time.monotonic() - began)
 
-    def _check_key(self, headers: Headers) -> None:
-        given = bearer_key(headers)
-        if self._keys and not any([hmac.compare_digest(given, key) for key in self._keys]):  # noqa: C419
-            problem = "the API key is wrong" if given else "send a key: Authorization: Bearer KEY"
-            raise ApiError(401, problem, "invalid_api_key")
+    def _check_key(self, headers: Headers) -> bytes:
+        """The caller's key, which is empty if none was sent and none is needed."""
+        sent = _sent_keys(headers)
+        for given in sent or [b""]:
+            if not self._keys or any([hmac.compare_digest(given, key) for key in self._keys]):  # noqa: C419
+                return given
+        advice = "send a key: Authorization: Bearer KEY, or x-api-key: KEY"
+        raise ApiError(401, "the API key is wrong" if sent else advice, "invalid_api_key")
 
     async def _read(self, headers: Headers, receive: Receive) -> bytes | None:
         """None if the client has gone."""

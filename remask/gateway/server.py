@@ -27,6 +27,7 @@ class GatewayServer:
         config = uvicorn.Config(
             create_app(catalogue, self._settings),
             loop="asyncio",
+            log_config=None,  # its lines go through our handler
             log_level="warning",
             access_log=False,
             server_header=False,

@@ -1,10 +1,14 @@
 """Where Triton listens, and what the launcher asks it there."""
 
+import argparse
+import os
 import re
 import socket
 from contextlib import closing
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
+
+import psutil
 
 from remask.serving.installation import ServerError
 from remask.serving.settings import IN_FLIGHT_METRIC
@@ -36,6 +40,16 @@ class Addresses:
     grpc: int = 8001
     metrics: int = 8002
 
+    @classmethod
+    def of_parent(cls) -> "Addresses":
+        """For a model's process: read from the command line of `tritonserver`, its parent."""
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("--grpc-address", default=cls.host)
+        for protocol, port in cls().ports.items():
+            parser.add_argument(f"--{protocol}-port", type=int, default=port)
+        flags, _ = parser.parse_known_args(psutil.Process(os.getppid()).cmdline()[1:])
+        return cls(flags.grpc_address, flags.http_port, flags.grpc_port, flags.metrics_port)
+
     @property
     def ports(self) -> dict[str, int]:
         return {"http": self.http, "grpc": self.grpc, "metrics": self.metrics}
@@ -58,8 +72,11 @@ class Addresses:
         models = (wire.STREAMING_MODEL, wire.UNARY_MODEL)
         return all(self._get(self.http, f"/v2/models/{name}/ready") is not None for name in models)
 
+    def scrape(self) -> str | None:
+        return self._get(self.metrics, "/metrics")
+
     def in_flight(self) -> int:
-        metrics = self._get(self.metrics, "/metrics") or ""
+        metrics = self.scrape() or ""
         match = re.search(rf"^{IN_FLIGHT_METRIC}\S* (\d+)", metrics, re.MULTILINE)
         return int(match[1]) if match else 0
 

@@ -15,11 +15,14 @@ import numpy as np
 
 from remask.api import Engine
 from remask.engine import Mailbox
-from remask.logs import show_our_log
+from remask.logs import LogStyle, show_our_log
 from remask.serving import settings
+from remask.serving.addresses import Addresses
 from remask.serving.instances import Instance
 from remask.serving.metrics import Metrics
+from remask.serving.queries import answer_query
 from remask.serving.tensors import read_inputs, send, send_error
+from remask.serving.triton_metrics import TritonRegistry
 from remask_client import InternalError, Unavailable, Update, wire
 from remask_client.values import REQUEST_ID
 
@@ -30,7 +33,7 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS, _POLL_SECONDS_A_CALL, _LONGEST_POLL_SECONDS = 0.02, 0.005, 0.25
 # These take a grammar or an alignment, which must not hold up the requests behind them.
 _SLOW_INPUTS = {"json_schema", "regex", "choices", "tools", "task"}
-_INTAKE_THREADS = 4
+_INTAKE_THREADS, _QUERY_THREADS = 4, 2
 
 
 @dataclass(eq=False)
@@ -44,22 +47,24 @@ class _Call:
     streams: bool = False
     held: list[Update] = field(default_factory=list)  # until the end, if it doesn't stream
     last: Update | None = None
+    first_token_seconds: float = 0.0
 
 
 class Generator:
     def initialize(self, args: dict[str, str]) -> None:
         if not np.__version__.startswith("1."):
             raise RuntimeError("Triton's Python backend misreads inputs under NumPy 2: use numpy<2")
-        show_our_log()
+        show_our_log(LogStyle.from_environment())
         self._engine = self._load_engine(args)
         self._drain_file = os.environ.get(settings.DRAIN_FILE)
         folder = os.environ.get(settings.INSTANCES_FOLDER)
         self._instance = Instance(Path(folder), args["model_instance_name"]) if folder else None
-        self._metrics = Metrics(self._engine.describe())
+        self._metrics = Metrics(self._engine.describe(), TritonRegistry())
         self._calls: set[_Call] = set()
         self._has_mail = threading.Event()
         self._is_closing = False
         self._intake = ThreadPoolExecutor(_INTAKE_THREADS, "remask-intake")
+        self._queries = ThreadPoolExecutor(_QUERY_THREADS, "remask-query")
         self._courier = threading.Thread(target=self._deliver_all, name="remask-courier")
         self._courier.start()
 
@@ -71,6 +76,9 @@ class Generator:
                 values, fault = {}, error
             id_ = str(values.get("request_id") or request.request_id())
             id_ = id_ if REQUEST_ID.fullmatch(id_) else uuid.uuid4().hex
+            if "query" in values:
+                self._queries.submit(self._answer, values, request.get_response_sender(), id_)
+                continue
             call = _Call(request.get_response_sender(), id_, bool(values.get("probe")))
             if not call.is_probe:
                 self._metrics.arrive()  # before the drain check, or a drain could miss it
@@ -85,6 +93,7 @@ class Generator:
 
     def finalize(self) -> None:
         self._intake.shutdown()
+        self._queries.shutdown()
         self._engine.close()
         self._is_closing = True
         self._has_mail.set()
@@ -96,6 +105,18 @@ class Generator:
         if args["model_instance_kind"] == "GPU":
             options["device"] = f"cuda:{args['model_instance_device_id']}"
         return Engine.load(**options)
+
+    def _answer(self, values: dict[str, Any], sender: Any, id_: str) -> None:
+        try:
+            if wire.read_query(values) != "metrics":
+                update = answer_query(self._engine, values)
+            elif page := Addresses.of_parent().scrape():
+                update = Update(text=page, finish_reason="stop")
+            else:
+                raise Unavailable("Triton's metrics port doesn't answer")
+            send(sender, wire.encode_update(update), final=True)
+        except Exception as error:
+            send_error(sender, error, id_)
 
     def _take_in(self, values: dict[str, Any], call: _Call) -> None:
         try:
@@ -143,7 +164,8 @@ class Generator:
         if not (updates := call.mailbox.take(wait=False)):
             return False
         if call.last is None and not call.is_probe:
-            self._metrics.first_token(time.monotonic() - call.began)
+            call.first_token_seconds = time.monotonic() - call.began
+            self._metrics.first_token(call.first_token_seconds)
         call.last = updates[-1]
         if not call.streams:
             call.held = [Update.join(call.held + updates)]
@@ -158,7 +180,7 @@ class Generator:
         code = send_error(call.sender, error, call.id) if error else "ok"
         if not call.is_probe:
             last, seconds = call.last or Update(), time.monotonic() - call.began
-            self._metrics.leave(code, last, seconds)
+            self._metrics.leave(code, last, seconds, call.first_token_seconds)
             log.log(
                 logging.ERROR if code == InternalError.code else logging.INFO,
                 "request=%s code=%s prompt=%d cached=%d answer=%d passes=%d seconds=%.3f",

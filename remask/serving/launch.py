@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from remask.loading.devices import gpus_for
 from remask.loading.selection import choose
-from remask.logs import show_our_log
+from remask.logs import log_style, show_our_log
 from remask.serving.installation import ServerError
 
 
@@ -23,7 +23,8 @@ def plan_launch(model: str | None, options: dict[str, Any]) -> Launch:
         return plan_here(model, options)
     # In a process of its own, since only its end gives all of the GPU's memory back.
     try:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), show_our_log) as pool:
+        context = multiprocessing.get_context("spawn")
+        with ProcessPoolExecutor(1, context, show_our_log, (log_style(),)) as pool:
             return pool.submit(plan_here, model, options).result()
     except BrokenProcessPool:
         raise ServerError("setting up the GPU crashed: try --runtime torch") from None

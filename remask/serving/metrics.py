@@ -1,28 +1,38 @@
-"""Our metrics, on Triton's metrics port. Its own don't see what a decoupled model does."""
+"""An engine's metrics. Triton's own don't see what a decoupled model does."""
 
 import threading
 import time
 from collections.abc import Mapping
-from typing import Any
-
-import triton_python_backend_utils as pb_utils
+from typing import Any, Protocol, get_args
 
 from remask.serving.settings import IN_FLIGHT_METRIC
 from remask_client import Update
 from remask_client.errors import CODES
+from remask_client.reply import FinishReason
 from remask_export.graph import PAGE_SIZE
 
 _SECONDS = [0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160]
 _TOKENS_A_PASS = [1, 1.25, 1.5, 2, 3, 4, 6, 8, 16, 32]
+_TOKEN_SECONDS = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5]
+_LENGTHS = [1, 4, 16, 64, 256, 1024, 2048, 4096, 8192, 16384, 32768, 65536, 131072]
 _FACTS = ("model", "revision", "family", "runtime", "precision")
+
+
+class Registry(Protocol):
+    def add(
+        self, name: str, kind: str, meaning: str, labels: Mapping[str, str], **options: Any
+    ) -> Any:
+        """A series, with `increment`, `set` or `observe`, as its kind allows."""
+
+    def close(self) -> None: ...
 
 
 class Metrics:
     """The engines of several GPUs share each metric, so gauges move by their changes."""
 
-    def __init__(self, facts: Mapping[str, Any]) -> None:
+    def __init__(self, facts: Mapping[str, Any], registry: Registry) -> None:
         self._lock = threading.Lock()  # two threads in one metric corrupt Triton's shared memory
-        self._families: dict[str, Any] = {}
+        self._registry = registry
         self._metrics: dict[str, Any] = {}
         self._shown: dict[str, int] = {}
         add = self._add
@@ -41,6 +51,9 @@ class Metrics:
         add("info", "remask_model_info", "GAUGE", "What is being served", labels)
         for code in ("ok", *CODES):
             add(code, "remask_requests_total", "COUNTER", "Requests, by outcome", {"code": code})
+        for reason in get_args(FinishReason):
+            meaning = "Whole answers, by finish reason"
+            add(reason, "remask_finished_total", "COUNTER", meaning, {"reason": reason})
         for key, meaning in (
             ("prompt_tokens", "Tokens in prompts"),
             ("cached_tokens", "Tokens in prompts that came from the prefix cache"),
@@ -56,6 +69,10 @@ class Metrics:
             ("first_token_seconds", "From arrival to the first token", _SECONDS),
             ("request_seconds", "From arrival to the end of a whole answer", _SECONDS),
             ("tokens_per_pass", "Of each whole answer", _TOKENS_A_PASS),
+            ("queue_seconds", "From arrival in the queue to the first pass", _SECONDS),
+            ("time_per_token_seconds", "An answer's mean, after its first token", _TOKEN_SECONDS),
+            ("request_prompt_tokens", "The length of each answered prompt", _LENGTHS),
+            ("request_completion_tokens", "The length of each whole answer", _LENGTHS),
         ):
             add(key, f"remask_{key}", "HISTOGRAM", meaning, buckets=buckets)
         self._metrics["rows"].increment(facts["max_batch"])
@@ -70,12 +87,19 @@ class Metrics:
         with self._lock:
             self._metrics["first_token_seconds"].observe(seconds)
 
-    def leave(self, code: str, last: Update, seconds: float) -> None:
+    def leave(self, code: str, last: Update, seconds: float, first_token_seconds: float) -> None:
         with self._lock:
             self._metrics[code].increment(1)
             for key in ("prompt_tokens", "cached_tokens", "completion_tokens", "passes"):
                 self._metrics[key].increment(getattr(last, key))
-            if code == "ok":
+            if code == "ok" and last.finish_reason:
+                self._metrics[last.finish_reason].increment(1)
+                self._metrics["queue_seconds"].observe(last.queue_seconds)
+                self._metrics["request_prompt_tokens"].observe(last.prompt_tokens)
+                self._metrics["request_completion_tokens"].observe(last.completion_tokens)
+                if last.completion_tokens > 1:
+                    each = (seconds - first_token_seconds) / (last.completion_tokens - 1)
+                    self._metrics["time_per_token_seconds"].observe(each)
                 self._metrics["request_seconds"].observe(seconds)
                 if last.passes:
                     self._metrics["tokens_per_pass"].observe(last.tokens_per_pass)
@@ -92,7 +116,7 @@ class Metrics:
     def close(self) -> None:
         """In this order, and before the model is unloaded: later the backend crashes."""
         self._metrics.clear()
-        self._families.clear()
+        self._registry.close()
 
     def _add(
         self,
@@ -103,8 +127,4 @@ class Metrics:
         labels: Mapping[str, str] | None = None,
         **options: Any,
     ) -> None:
-        if name not in self._families:
-            self._families[name] = pb_utils.MetricFamily(
-                name=name, description=meaning, kind=getattr(pb_utils.MetricFamily, kind)
-            )
-        self._metrics[key] = self._families[name].Metric(labels=labels or {}, **options)
+        self._metrics[key] = self._registry.add(name, kind, meaning, labels or {}, **options)

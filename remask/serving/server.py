@@ -18,6 +18,7 @@ from typing import IO, Any, Self
 
 import psutil
 
+from remask.logs import LogStyle, as_logged, log_style
 from remask.serving import settings
 from remask.serving.addresses import Addresses
 from remask.serving.installation import ServerError, copy_models, find_triton, model_repository
@@ -63,6 +64,7 @@ class TritonServer:
             **os.environ,
             **self._triton.environment,
             **settings.to_environment(engine_settings),
+            **(log_style() or LogStyle()).to_environment(),
             settings.DRAIN_FILE: str(self._scratch / "drain"),
             settings.INSTANCES_FOLDER: str(self._instances),
         }
@@ -164,7 +166,8 @@ class TritonServer:
             for line in output:
                 self._log.append(line)
                 if self._echoes:
-                    sys.stderr.write(line)
+                    level = "ERROR" if re.match(r"E\d{4} ", line) else "WARNING"
+                    sys.stderr.write(as_logged(line.rstrip("\n"), "triton", level) + "\n")
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -4,26 +4,23 @@ Triton's in-process calls (BLS) would be the usual way. In version 2.51 they can
 cancelled, and fifty at once crashed this process: a backend thread frees arrays without the GIL.
 """
 
-import argparse
 import asyncio
-import os
 import threading
 from typing import Any
-
-import psutil
 
 from remask.serving.addresses import Addresses
 from remask.serving.tensors import read_inputs, send, send_error
 from remask_client import Cancelled, Unavailable, wire
 from remask_client.grpc_transport import AsyncGrpcTransport
-from remask_client.values import REQUEST_ID
+from remask_client.values import REQUEST_ID, read_text
 
 _POLL_SECONDS = 0.05  # between looks at whether a client has gone
 
 
 class Unary:
     def initialize(self, args: dict[str, str]) -> None:
-        self._transport = AsyncGrpcTransport(_own_grpc_address(), secure=False)
+        own = Addresses.of_parent()
+        self._transport = AsyncGrpcTransport(f"{own.local_host}:{own.grpc}", secure=False)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="remask-unary")
         self._thread.start()
@@ -69,18 +66,14 @@ def _forwardable(values: dict[str, Any]) -> dict[str, Any]:
     """Checked, with parameters turned into inputs, and asking for exactly one response."""
     if values.get("probe"):
         return wire.PROBE
+    query = wire.read_query(values) if "query" in values else None
+    if query == "tokenize_bare":
+        return {"query": query, "text_input": read_text("text_input", values.get("text_input"))}
+    if query and query != "tokenize":
+        return wire.detokenize_query(values.get("input_ids", ()), query)
     # Whether `text_input` is a chat's turn is for the other model to say, unless it must be one.
     request, _ = wire.decode_request(values, can_chat=bool(values.keys() & {"tools", "task"}))
     forwarded = wire.encode_request(request, stream=False)
     if "text_input" in forwarded:
         forwarded["raw"] = values.get("raw", False)
-    return forwarded
-
-
-def _own_grpc_address() -> str:
-    """Read from the command line of `tritonserver`, which is this process's parent."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--grpc-address", default=Addresses.host)
-    parser.add_argument("--grpc-port", default=Addresses.grpc)
-    flags, _ = parser.parse_known_args(psutil.Process(os.getppid()).cmdline()[1:])
-    return f"{Addresses(flags.grpc_address).local_host}:{flags.grpc_port}"
+    return forwarded | ({"query": query} if query else {})

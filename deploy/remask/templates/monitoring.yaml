@@ -13,7 +13,8 @@ spec:
       app.kubernetes.io/instance: {{ quote .Release.Name }}
   endpoints:
     - {port: metrics, interval: 15s}
-    - {port: api, interval: 15s}
+    # Each gateway would otherwise repeat the series of every Triton.
+    - {port: api, interval: 15s, params: {only: [gateway]}}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

@@ -1,0 +1,42 @@
+"""Every route that takes a body."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import NamedTuple
+
+from pydantic import BaseModel
+from starlette.responses import Response
+
+from remask.gateway.calls import Call, EventStream, json_response
+from remask.gateway.errors import ApiError
+from remask.gateway.exchange import ROUTES, Exchange, Route
+from remask.gateway.infill import InfillBody, infill
+from remask.gateway.messages import MessagesBody, count_tokens, create_message
+from remask.gateway.responses import ResponsesBody, respond
+from remask.gateway.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
+
+
+class Endpoint(NamedTuple):
+    body: type[BaseModel]
+    answer: Callable[[Call], Awaitable[Response]]
+    summary: str
+
+
+async def _complete(route: Route, call: Call) -> Response:
+    exchange = Exchange(route, call.given, call.catalogue, call.id, call.api_key)
+    if exchange.body.stream:
+        return EventStream(exchange.chunks(), ApiError.body)
+    return json_response(await exchange.reply())
+
+
+ENDPOINTS = {
+    path: Endpoint(route.body, partial(_complete, route), route.summary)
+    for path, route in ROUTES.items()
+} | {
+    "/v1/responses": Endpoint(ResponsesBody, respond, "Answer in OpenAI's Responses API"),
+    "/v1/messages": Endpoint(MessagesBody, create_message, "Answer in Anthropic's Messages API"),
+    "/v1/messages/count_tokens": Endpoint(MessagesBody, count_tokens, "Count a prompt's tokens"),
+    "/tokenize": Endpoint(TokenizeBody, tokenize, "Give the token ids of a prompt or a chat"),
+    "/detokenize": Endpoint(DetokenizeBody, detokenize, "Spell token ids"),
+    "/infill": Endpoint(InfillBody, infill, "Fill in code, in llama-server's API"),
+}
