@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import os
 import signal
 import time
@@ -16,6 +17,8 @@ from remask.serving.installation import ServerError
 
 if TYPE_CHECKING:
     from remask.gateway.server import GatewayServer
+
+log = logging.getLogger(__name__)
 
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 
@@ -102,6 +105,8 @@ def open_gateway(arguments: argparse.Namespace) -> "GatewayServer":
     origins = [origin.rstrip("/") for origin in given]
     sizes = arguments.max_body_mb, arguments.response_store_mb
     settings = Settings(_keys(arguments), origins, *sizes)
+    if len(settings.api_keys) > 1:  # so that a misspelt folder that was taken for a key shows
+        log.info("The API takes %d keys", len(settings.api_keys))
     return GatewayServer(arguments.host, arguments.port, settings)
 
 

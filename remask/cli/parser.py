@@ -8,7 +8,8 @@ from typing import Any
 
 _FLAG = "--api-key"
 _ADDRESS = re.compile(r".+=[^=]+")  # a key in base64 can only end in `=`
-_BASE64 = re.compile(r"[A-Za-z0-9+/=]+")
+# One alphabet of base64 has no `-`, `_` or `.`, and the other has no `/`.
+_KEY = re.compile(r"[A-Za-z0-9/]+|sk[-_].*")
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 
 
@@ -30,8 +31,11 @@ class Parser(argparse.ArgumentParser):
         arguments.model = arguments.model or arguments.model_flag
         if arguments.model:
             return
-        models = list(filter(_is_model, further))
-        if len(models) > 1 or (not models and any(map(_HUB_ID.fullmatch, further))):
+        models = list(filter(_is_local, further))
+        named = [] if models else list(filter(_HUB_ID.fullmatch, further))
+        models += named
+        # Only a name that is not on this machine goes to the hub, so only it must be beyond doubt.
+        if len(models) > 1 or (named and (_KEY.fullmatch(named[0]) or "/" in arguments.api_key[0])):
             self.error(
                 f"a word after {_FLAG} could be a key or the model: "
                 f"name the model with --model, or give each key as {_FLAG}=KEY"
@@ -60,15 +64,14 @@ def _spread_keys(args: Iterable[str], keeps_addresses: bool) -> tuple[list[str],
     return words, further
 
 
-def _is_model(word: str) -> bool:
-    """Judged on this machine alone, since the word may be a secret."""
+def _is_local(word: str) -> bool:
+    """Whether it is meant as a folder, or names a model in the hub's cache."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     cached = Path(HF_HUB_CACHE, f"models--{word.replace('/', '--')}")
-    try:
-        if word and (Path(word).is_dir() or cached.is_dir()):
-            return True
+    path = Path(word)
+    try:  # a folder in one that exists is meant even if it is misspelt
+        is_inside = bool(path.parent.name) and path.parent.is_dir()
+        return word.startswith("./") or is_inside or cached.is_dir() or bool(word and path.is_dir())
     except OSError:  # too long for a file's name
         return False
-    # One alphabet of base64 has no `-`, `_` or `.`, and the other has no `/`.
-    return "/" in word and not _BASE64.fullmatch(word)

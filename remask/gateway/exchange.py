@@ -11,6 +11,7 @@ from remask.gateway.bodies import Body, ChatBody, Object, TextBody
 from remask.gateway.catalogue import Catalogue
 from remask.gateway.formats import ChatFormat, Format, TextFormat
 from remask_client import Overloaded, Request, Update, wire
+from remask_client.reply import FinishReason
 
 _RETRY_SECONDS = 0.25
 
@@ -79,8 +80,8 @@ class Exchange:
 
 def _without_answer(update: Update) -> Update:
     empty: Object = {"text": "", "token_ids": [], "logprobs": [], "top_logprobs": []}
-    reason = "length" if update.finish_reason else None
-    return replace(update, **empty | {"completion_tokens": 0, "finish_reason": reason})
+    reason: FinishReason | None = "length" if update.finish_reason else None
+    return replace(update, **empty, completion_tokens=0, finish_reason=reason)
 
 
 async def _together(

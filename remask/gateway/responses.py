@@ -206,7 +206,7 @@ class _Answer:
 
     def _finish(self, last: Update) -> Object:
         is_cut = last.finish_reason == "length"
-        response = self._response | {
+        response: Object = self._response | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "completed_at": None if is_cut else int(time.time()),

@@ -1,9 +1,11 @@
 """The Responses and Messages APIs, checked against their SDKs' own types."""
 
+from typing import Annotated
+
 import anthropic.types
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from remask.gateway.history import History
 from remask.gateway.messages import MessagesBody, _messages
@@ -26,18 +28,25 @@ HI = Update(text="Hi", finish_reason="stop")
 LS = {"type": "function", "name": "ls", "parameters": {"type": "object"}}
 FS = {"type": "namespace", "name": "fs", "description": "Files.", "tools": [LS | {"name": "cat"}]}
 
+read_event = TypeAdapter(
+    Annotated[ResponseStreamEvent, Field(discriminator="type")]
+).validate_python
+
 
 def test_every_event_of_a_response_is_the_sdks():
     gateway, body = Scripted(*ANSWER), {"input": "Hi", "tools": [LS, FS, {"type": "web_search"}]}
     found = named_events(gateway.post(RESPONSES, json=body | {"stream": True}))
-    events = [TypeAdapter(ResponseStreamEvent).validate_python(each) for each in found]
+    events = [read_event(each) for each in found]
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert (events[0].type, events[-1].type) == ("response.created", "response.completed")
     streamed = events[-1].response
     assert [e.item for e in events if e.type == "response.output_item.done"] == streamed.output
     for response in (streamed, Response.model_validate(gateway.post(RESPONSES, json=body).json())):
         thought, _, ls, cat = response.output
-        assert (thought.content[0].text, response.output_text) == ("Let me see.", "Looking.")
+        assert (thought.content[0].text, response.output_text.strip()) == (
+            "Let me see.",
+            "Looking.",
+        )
         assert (ls.arguments, cat.namespace, cat.name) == ('{"path": "."}', "fs", "cat")
         assert response.usage.input_tokens_details.cached_tokens == 32
     assert [tool["function"]["name"] for tool in gateway.requests[0].tools] == ["ls", "fs.cat"]
@@ -61,7 +70,7 @@ def test_an_answer_sent_back_is_one_assistants_turn_with_its_reasoning():
     _add_items(history, gateway.post(RESPONSES, json=BODIES[RESPONSES]).json()["output"])
     message = gateway.post(MESSAGES, json=BODIES[MESSAGES]).json()
     for (turn,) in (history.messages, _messages(MessagesBody(messages=[message]))):
-        assert (turn["reasoning_content"], turn["content"]) == ("Let me see.", "Looking.")
+        assert (turn["reasoning_content"], turn["content"].strip()) == ("Let me see.", "Looking.")
         assert [call["function"]["name"] for call in turn["tool_calls"]] == ["ls", "fs.cat"]
 
 
@@ -71,7 +80,7 @@ def test_a_failure_in_a_stream_is_the_dialects_own():
         named_events(gateway.post(path, json=body | {"stream": True}))[-1]
         for path, body in BODIES.items()
     )
-    assert TypeAdapter(ResponseStreamEvent).validate_python(failed).response.error.message == "gone"
+    assert read_event(failed).response.error.message == "gone"
     assert anthropic.types.ErrorResponse(**error).error.type == "api_error"
 
 

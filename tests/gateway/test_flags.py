@@ -27,9 +27,10 @@ def test_serve_tells_keys_from_the_model(line, keys, model):
     assert (arguments.api_key, arguments.model) == (keys.split(), model)
 
 
-def test_a_word_that_could_be_either_is_refused_and_not_shown(capsys):
+@pytest.mark.parametrize("keys", ["a Zm9v/YmFy", "a sk-Zm9v/YmFy", "team/k-1 team/Zm9v-2"])
+def test_a_word_that_could_be_either_is_refused_and_not_shown(capsys, keys):
     with pytest.raises(SystemExit):
-        make_parser().parse_args(["serve", "--api-key", "a", "Zm9v/YmFy"])
+        make_parser().parse_args(["serve", "--api-key", *keys.split()])
     error = capsys.readouterr().err
     assert "could be a key or the model" in error
     assert "Zm9v" not in error

@@ -14,7 +14,7 @@ from remask_client import Request
 from tests.gateway.calls import CHAT, ENDLESS, user
 from tests.servers import scrape, serving, wait_until
 
-SCHEMA = {"type": "object", "properties": {}}
+SCHEMA = {"type": "object", "properties": {"far": {"type": "boolean"}}, "required": ["far"]}
 TOOLS = [{"type": "function", "function": {"name": "go", "parameters": SCHEMA}}]
 SLACK = 24  # tokens at a prompt's end that the next turn may write differently
 
@@ -52,12 +52,9 @@ def test_an_overloaded_replica_gives_up_its_conversation():
         holder, other = await pool.live()
         holder.prefixes.add(prefix_keys(Request(prompt="a" * 600)))
         keys = prefix_keys(Request(prompt="a" * 900))
-        for holder.in_flight, holder.places, chosen in (
-            (3, 8, holder),
-            (4, 8, other),
-            (2, 2, other),
-        ):
-            assert (await pool.ranked(keys))[0] is chosen
+        for in_flight, places, stays in ((3, 8, True), (4, 8, False), (2, 2, False)):
+            holder.in_flight, holder.places = in_flight, places
+            assert (await pool.ranked(keys))[0] is (holder if stays else other)
         await pool.close()
 
     asyncio.run(check())
