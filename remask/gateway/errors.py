@@ -27,7 +27,7 @@ _STATUSES = {
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
 _TOO_LONG = "context_length_exceeded"
-_OPTION = re.compile(rf"(?:unsupported )?({'|'.join(OPTIONS)})\b")
+_OPTION = re.compile(rf"(?:unsupported |a token id in |each )?({'|'.join(OPTIONS)})\b")
 
 
 @dataclass

@@ -28,7 +28,7 @@ class InfillBody(Body):
     input_extra: list[Object] | None = Field(None, description="Each has a filename and a text.")
     n_predict: int | None = Field(None, ge=-1)
     n_cmpl: int | None = Field(None, ge=1, le=MOST_CHOICES)
-    n_indent: int | None = Field(None, ge=0, le=1024)
+    n_indent: int | None = Field(None, le=1024, description="0 and less turn it off.")
     t_max_predict_ms: float | None = None
     response_fields: list[str] | None = None
 
@@ -87,7 +87,8 @@ async def _complete(body: InfillBody, backend: Backend, request: Request) -> Obj
 
 def _early_end(body: InfillBody, text: str, milliseconds: float) -> int | None:
     """Before a line that is indented too little; or, once time is up, after the last whole line."""
-    if body.n_indent and (found := re.search(rf"\n[ \t]{{0,{body.n_indent - 1}}}\S", text)):
+    least = body.n_indent or 0
+    if least > 0 and (found := re.search(rf"\n[ \t]{{0,{least - 1}}}\S", text)):
         return found.start()
     if 0 < (body.t_max_predict_ms or 0) < milliseconds and "\n" in text.lstrip():
         return text.rindex("\n")
