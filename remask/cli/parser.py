@@ -1,0 +1,77 @@
+"""Lets `--api-key` take several keys, as in vLLM, although a model may follow it too."""
+
+import argparse
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+_FLAG = "--api-key"
+_ADDRESS = re.compile(r".+=[^=]+")  # a key in base64 can only end in `=`
+# One alphabet of base64 has no `-`, `_` or `.`, and the other has no `/`.
+_KEY = re.compile(r"[A-Za-z0-9/]+|sk[-_].*")
+_HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
+
+
+class Parser(argparse.ArgumentParser):
+    def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
+        if args is None or _FLAG not in self._option_string_actions:
+            return super().parse_known_args(args, namespace)
+        takes_model = "--model" in self._option_string_actions
+        words, further = _spread_keys(args, keeps_addresses=not takes_model)
+        arguments, rest = super().parse_known_args(words, namespace)
+        if takes_model:
+            self._settle_model(arguments, further)
+        return arguments, rest
+
+    def _settle_model(self, arguments: argparse.Namespace, further: list[str]) -> None:
+        """`further` has the words that followed a key, which are keys unless one is the model."""
+        if arguments.model and arguments.model_flag:
+            self.error("give the model once: as MODEL or with --model")
+        arguments.model = arguments.model or arguments.model_flag
+        if arguments.model:
+            return
+        models = list(filter(_is_local, further))
+        named = [] if models else list(filter(_HUB_ID.fullmatch, further))
+        models += named
+        # Only a name that is not on this machine goes to the hub, so only it must be beyond doubt.
+        if len(models) > 1 or (named and (_KEY.fullmatch(named[0]) or "/" in arguments.api_key[0])):
+            self.error(
+                f"a word after {_FLAG} could be a key or the model: "
+                f"name the model with --model, or give each key as {_FLAG}=KEY"
+            )
+        if models:
+            arguments.model = models[0]
+            arguments.api_key.remove(models[0])
+
+
+def _spread_keys(args: Iterable[str], keeps_addresses: bool) -> tuple[list[str], list[str]]:
+    """The words with a flag before each further key, and those keys."""
+    words: list[str] = []
+    further: list[str] = []
+    since_flag = None
+    for word in args:
+        if word.startswith("-"):
+            since_flag = 0 if word.startswith("--ap") and _FLAG.startswith(word) else None
+        elif since_flag is not None:
+            since_flag += 1
+            if since_flag > 1 and keeps_addresses and _ADDRESS.fullmatch(word):
+                since_flag = None
+            elif since_flag > 1:
+                further.append(word)
+                word = f"{_FLAG}={word}"
+        words.append(word)
+    return words, further
+
+
+def _is_local(word: str) -> bool:
+    """Whether it is meant as a folder, or names a model in the hub's cache."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    cached = Path(HF_HUB_CACHE, f"models--{word.replace('/', '--')}")
+    path = Path(word)
+    try:  # a folder in one that exists is meant even if it is misspelt
+        is_inside = bool(path.parent.name) and path.parent.is_dir()
+        return word.startswith("./") or is_inside or cached.is_dir() or bool(word and path.is_dir())
+    except OSError:  # too long for a file's name
+        return False
