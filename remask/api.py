@@ -49,7 +49,7 @@ class Engine(EngineCore):
         return self.tokenizer
 
     @overload
-    def generate(  # type: ignore[overload-overlap]
+    def generate(
         self,
         prompt: Prompt | None = None,
         *,

@@ -51,7 +51,7 @@ class Update:
     prompt_ids: list[int] = field(default_factory=list)
     prompt_logprobs: list[float] = field(default_factory=list)
     prompt_top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
-    queue_seconds: float = 0.0  # the time before the first pass, in the last update
+    queue_seconds: float = field(default=0.0, compare=False)  # until the first pass; sent last
 
     @classmethod
     def join(cls, updates: "Iterable[Update]") -> Self:

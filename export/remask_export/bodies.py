@@ -126,7 +126,7 @@ def _gemma3(config: Config, usual: Fields) -> Fields:
 
 def _diffusion_gemma(config: Config, usual: Fields) -> Fields:
     """A config that transformers has saved again has the full layers' sizes layer by layer."""
-    saved = next(iter((config.get("per_layer_config") or {}).values()), {})
+    saved: Config = next(iter((config.get("per_layer_config") or {}).values()), {})
     sliding, full = (
         read_rope({"rope_parameters": config["rope_parameters"][kind]})
         for kind in ("sliding_attention", "full_attention")

@@ -16,7 +16,7 @@ _DTYPES = {
 # What these ask for is always on, or is found from the checkpoint.
 _NEEDLESS_SWITCHES = (
     *("--enable-prefix-caching", "--enable-chunked-prefill", "--enable-auto-tool-choice"),
-    *("--trust-remote-code", "--disable-log-requests", "--jinja", "--metrics", "--cont-batching"),
+    *("--trust-remote-code", "--disable-log-requests", "--jinja", "--cont-batching"),
 )
 _NEEDLESS_SETTINGS = ("--tool-call-parser", "--reasoning-parser", "--n-gpu-layers", "-ngl")
 _REFUSED = {
@@ -70,5 +70,6 @@ def add_engine_aliases(group: argparse._ActionsContainer) -> None:
         "--no-enable-prefix-caching",
         action="store_const",
         const=0.0,
-        **hidden | {"dest": "prefix_cache_mb"},
+        dest="prefix_cache_mb",
+        help=argparse.SUPPRESS,
     )

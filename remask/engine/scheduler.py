@@ -85,6 +85,8 @@ class Scheduler:
         )
         batch = budget.fill(self.running, self._shares)
         for sequence, _, _ in batch:
+            if not sequence.last_step:
+                sequence.queue_seconds = max(now - sequence.arrived, 0)
             sequence.last_step, sequence.start_by = self.steps, math.inf
         for sequence in overdue + [each for each in self.running if now > each.start_by]:
             waited = f"the request waited over {self._max_wait:g} s"

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -54,6 +55,7 @@ class Sequence:
         self.arrived = time.monotonic()
         self._deadline = self.arrived + (request.timeout or math.inf)
         self.start_by = math.inf  # until its first pass: when it is refused as overloaded
+        self.queue_seconds = 0.0  # until its first pass
         self.last_step = 0  # the scheduler's, in which it last ran
         self.is_prefilled = False  # it has run a decoder's pass since it was last admitted
         self.waits_for: tuple[Sequence, int] | None = None  # another's prefill, up to a length
@@ -104,6 +106,8 @@ class Sequence:
             return
         if update:
             self.has_reported, self.ended = True, update.finish_reason is not None
+            if self.ended:
+                update = replace(update, queue_seconds=self.queue_seconds)
             self.mailbox.post(update)
 
     def fail_in(self, stage: str, error: Exception) -> None:

@@ -37,6 +37,13 @@ def test_users_take_turns_in_the_queue(probed):
     assert order_of_starts(engine, requests) == [0, 4, 6, 1, 5, 2, 3]
 
 
+def test_a_reply_says_how_long_it_queued(probed):
+    engine, runtime = probed(max_batch=1)
+    runtime.before_pass = lambda batch: time.sleep(0.01)
+    first, second = map(Reply.join, start_together(engine, [{"prompt": [1], **SHORT}] * 2))
+    assert second.queue_seconds > first.queue_seconds + 0.005 * first.passes
+
+
 def test_a_lower_priority_goes_first(probed):
     engine, _ = probed(max_batch=1)
     requests = [{"priority": priority, **SHORT} for priority in (1, 0, -5, 0)]

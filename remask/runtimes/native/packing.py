@@ -64,7 +64,8 @@ def pack_codes(matrix: Packed, lanes: int) -> Packing:
         parts = (each.transpose(0, 2, 1).copy() for each in (*own_tables, codes))
         return np.concatenate([each.view(np.uint8).reshape(len(codes), -1) for each in parts], 1)
 
-    arrays = [matrix.codes.view(np.uint8), *(each.astype(np.float32) for each in tables)]
+    arrays: list[np.ndarray] = [matrix.codes.view(np.uint8)]
+    arrays += [each.astype(np.float32) for each in tables]
     kind = layout.FP8_CODES if matrix.zeros is None else layout.NIBBLE_CODES
     return Packing(kind, map(pack, *(_panels(each, lanes) for each in arrays)))
 
