@@ -116,17 +116,17 @@ def test_whatever_the_grammar_allows_parses_to_valid_arguments(name, tiny_bundle
         "f": {"type": "string", "format": "date"},
         "g": {"allOf": [{"type": "integer", "minimum": 3}, {"maximum": 12}]},
     }
-    tools = [tool("f", properties, required=["g"])]
+    tools = [tool("f", properties, required=["g"], additionalProperties=False)]
     model, chance = model_with(FORMATS[name], tiny_bundle), random.Random(0)
     request = Request.of(
         messages=ASK, tools=tools, tool_choice=tools[0], reasoning_effort="instant"
     )
     for _ in range(25):
         prepared = prepare(request, model)
-        while not prepared.constraint.is_complete:
+        for _ in range(3000):
             bits = np.frombuffer(prepared.constraint.bitmask(), np.uint8)
             token = int(chance.choice(np.flatnonzero(np.unpackbits(bits, bitorder="little"))))
-            if token == tiny.END:
+            if token == tiny.END or prepared.constraint.is_complete:
                 break
             prepared.constraint.advance(token)
             prepared.parser.add_answer([token])
