@@ -35,7 +35,8 @@ def test_effort_sets_the_budget_and_thinking_comes_apart(thinker):
             )
             for seed in range(4)
         ]
-        assert max(reply.reasoning_tokens for reply in replies) == budget
+        most = max(reply.reasoning_tokens for reply in replies)
+        assert budget <= most <= budget + 2 * bool(budget)  # newlines after the thought count too
         for reply in replies:
             assert json.loads(reply.text) == "yes"
             assert bool(reply.reasoning) == bool(budget) or reply.reasoning_tokens < 3
