@@ -23,8 +23,29 @@ def encode_conversation(
     variables: Mapping[str, Any] | None = None,
     ending: Ending = "new turn",
 ) -> tuple[list[int], CallForm]:
-    """The prompt, and the form in which it leads the model to write calls."""
-    escaper, end = tokenizer.escaper(), secrets.token_hex(16)
+    """The prompt, and the form in which it leads the model to write calls.
+
+    A template that deletes or joins text could make a control token's spelling out of a request's
+    fragments. It can't if those are strictly escaped, but then it may not find the text that it
+    looks for. So the strict rendering counts only where it has fewer control tokens.
+    """
+    renderings = [
+        (*_render(tokenizer, escaper, messages, tools, variables, ending), escaper)
+        for escaper in (tokenizer.escaper(), tokenizer.escaper(is_strict=True))
+    ]
+    text, form, escaper = min(renderings, key=lambda each: tokenizer.count_control_tokens(each[0]))
+    return tokenizer.encode_rendered(text, escaper), form
+
+
+def _render(
+    tokenizer: Tokenizer,
+    escaper: Escaper,
+    messages: Sequence[Message],
+    tools: Sequence[Tool],
+    variables: Mapping[str, Any] | None,
+    ending: Ending,
+) -> tuple[str, CallForm]:
+    end = secrets.token_hex(16)
     chat = [_hidden(message, escaper, tokenizer) for message in messages]
     if ending == "continued":
         chat[-1]["content"] += f"{end} "
@@ -36,8 +57,7 @@ def encode_conversation(
         except InvalidRequest as error:
             refusals.append(escaper.restore(str(error)))
             continue
-        text = _up_to(end, text) if ending == "continued" else text
-        return tokenizer.encode_rendered(text, escaper), shown.form
+        return _up_to(end, text) if ending == "continued" else text, shown.form
     raise InvalidRequest(refusals[0])
 
 

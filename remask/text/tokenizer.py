@@ -185,8 +185,12 @@ class Tokenizer:
             rendered += marks.closing + "\n\n" * (not marks.label)
         return self.encode_rendered(rendered + escaper.hide(prefill), escaper)
 
-    def escaper(self) -> Escaper:
-        return Escaper(self._control)
+    def escaper(self, is_strict: bool = False) -> Escaper:
+        """A strict one also hides each character with which a control token starts."""
+        return Escaper(self._control_or_start if is_strict else self._control)
+
+    def count_control_tokens(self, rendered: str) -> int:
+        return len(self._control.findall(rendered))
 
     def encode_rendered(self, rendered: str, escaper: Escaper) -> list[int]:
         """Control tokens' spellings are those tokens, but what `escaper` hid is text."""
@@ -234,6 +238,10 @@ class Tokenizer:
     @cached_property
     def _control(self) -> re.Pattern[str]:
         return any_of(self._control_ids)
+
+    @cached_property
+    def _control_or_start(self) -> re.Pattern[str]:
+        return any_of({*self._control_ids, *(spelling[0] for spelling in self._control_ids)})
 
     @cached_property
     def _chat_encoder(self) -> Encoder:
