@@ -37,7 +37,16 @@ def jsonl(rows):
 def test_files_as_people_save_them_read_as_clean_ones(batch, engine):
     asked = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
     expected = [engine.generate(messages=each, max_tokens=6).text for each in asked]
-    objects = [{"prompt": prompt, "choices": ["no option"]} for prompt in PROMPTS]
+    objects = [
+        {
+            "prompt": prompt,
+            "steps": "no option",
+            "suffix": None,
+            "max_tokens": None,
+            "messages": None,
+        }
+        for prompt in PROMPTS
+    ]
     forms = {
         "a.txt": "\n".join(PROMPTS).encode(),
         "b.txt": "\r\n\r\n".join(PROMPTS).encode("utf-16"),
@@ -61,7 +70,7 @@ def test_a_bad_row_gets_an_error_row_and_can_be_mended(batch, capsys):
     ]
     status, rows = batch(b"".join(lines))
     causes = [None, "same custom_id", "JSON", "UTF-8", "url one of", "context", '"prompt"', None]
-    assert status == 0
+    assert status == 1
     assert [row["line"] for row in rows] == list(range(1, 9))
     for row, cause in zip(rows, causes, strict=True):
         assert cause in row["error"]["message"] if cause else row["error"] is None
@@ -71,6 +80,17 @@ def test_a_bad_row_gets_an_error_row_and_can_be_mended(batch, capsys):
     _, again = batch(jsonl([good, {"prompt": "mended"}, {"prompt": "last"}]))
     assert [row["response"] for row in again[::2]] == [rows[0]["response"], rows[7]["response"]]
     assert again[1]["error"] is None
+
+
+def test_a_row_may_have_choices_or_a_schema(batch):
+    rows = [{"prompt": "?", "choices": ["aye"]}, {"prompt": "?", "json_schema": {"const": 7}}]
+    assert texts(batch(jsonl(rows), name="in.ndjson")[1]) == ["aye", "7"]
+
+
+def test_a_table_is_not_read_as_lines_of_text(tmp_path, capsys):
+    (path := tmp_path / "in.CSV").write_text("id,prompt\n1,Hello\n")
+    assert main(["batch", str(path)]) == 1
+    assert "JSON Lines" in capsys.readouterr().err
 
 
 def test_other_results_and_other_files_are_never_overwritten(batch, tmp_path, capsys):

@@ -32,18 +32,18 @@ def read_messages(messages: Any) -> list[Message]:
     return chat
 
 
-def read_content(name: str, content: Any) -> str:
-    """A string, or a list of text parts."""
+def read_content(name: str, content: Any, between: str = "") -> str:
+    """A string, or a list of text parts. A refusal is text too."""
     if not isinstance(content, list | tuple):
         return read_text(name, content)
     for part in content:
-        if not isinstance(part, Mapping) or part.get("type", "text") != "text":
+        if not isinstance(part, Mapping) or part.get("type", "text") not in ("text", "refusal"):
             kind = part.get("type") if isinstance(part, Mapping) else part
             raise InvalidRequest(
                 f"{name} can have only parts of type text, not {brief(kind)}: "
                 "Remask serves text only, so send a description or a transcript"
             )
-    return "".join(read_text(name, part.get("text")) for part in content)
+    return between.join(read_text(name, part.get(part.get("type", "text"))) for part in content)
 
 
 def read_tools(tools: Any) -> tuple[Tool, ...]:
@@ -68,9 +68,10 @@ def _read_message(name: str, given: Any) -> Message:
     role = _ROLES[read_word(f"{name}.role", given.get("role"), _ROLES)]
     content = given.get("content")
     if content is None and role in ("assistant", "tool"):
-        content = ""
-    message: Message = {"role": role, "content": read_content(f"{name}.content", content)}
-    if role == "assistant" and (calls := given.get("tool_calls")):
+        content = given.get("refusal") or ""
+    message: Message = {"role": role, "content": read_content(f"{name}.content", content, "\n")}
+    legacy = given.get("function_call") and [{"function": given["function_call"]}]
+    if role == "assistant" and (calls := given.get("tool_calls") or legacy):
         if not isinstance(calls, list | tuple):
             raise InvalidRequest(f"{name}.tool_calls must be a list, not {brief(calls)}")
         message["tool_calls"] = [_read_call(f"{name}.tool_calls", call) for call in calls]

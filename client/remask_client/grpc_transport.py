@@ -1,5 +1,6 @@
 """gRPC, on tritonclient's stubs: a stream for each request, so each can be cancelled alone."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Generator
 from typing import Any
 
@@ -54,19 +55,26 @@ class AsyncGrpcTransport:
     async def call(self, values: Values, timeout: float | None) -> AsyncGenerator[Values, None]:
         if self._channel is None:
             self._channel = _open_channel(grpc.aio, *self._target)
-        stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel := self._channel)
         call = stub.ModelStreamInfer(iter([_to_message(values)]), timeout=timeout)
         try:
             async for message in call:
                 yield _from_message(message)
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if channel is self._channel or (task and task.cancelling()):
+                raise
+            raise errors.Unavailable("the client was closed") from None
         except grpc.RpcError as error:
             raise _translate(error) from None
         finally:
             call.cancel()
 
     async def close(self) -> None:
-        if self._channel is not None:
-            await self._channel.close()
+        """Calls in flight end with `Unavailable`. A later call connects again."""
+        channel, self._channel = self._channel, None
+        if channel is not None:
+            await channel.close()
 
 
 def _open_channel(api: Any, address: str, secure: bool) -> Any:

@@ -51,6 +51,7 @@ class AsyncHttpTransport:
     def __init__(self, base_url: str) -> None:
         self._url = base_url + _PATH
         self._session: aiohttp.ClientSession | None = None  # made inside the caller's event loop
+        self._responses: set[aiohttp.ClientResponse] = set()
 
     async def call(self, values: Values, timeout: float) -> AsyncGenerator[Values, None]:
         if self._session is None:
@@ -61,9 +62,13 @@ class AsyncHttpTransport:
                 if response.status != 200:
                     raise _refusal(response.status, await response.read())
                 events = _Events()
-                async for chunk in response.content.iter_any():
-                    for event in events.feed(chunk):
-                        yield event
+                self._responses.add(response)
+                try:
+                    async for chunk in response.content.iter_any():
+                        for event in events.feed(chunk):
+                            yield event
+                finally:
+                    self._responses.discard(response)
         except errors.RemaskError:
             raise
         except TimeoutError:
@@ -72,8 +77,12 @@ class AsyncHttpTransport:
             raise errors.Unavailable(f"can't reach {self._url}: {error}") from None
 
     async def close(self) -> None:
-        if self._session is not None:
-            await self._session.close()
+        """Calls in flight end with `Unavailable`. A later call connects again."""
+        for response in list(self._responses):
+            response.close()
+        session, self._session = self._session, None
+        if session is not None:
+            await session.close()
 
 
 class _Events:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from remask_client.chat import TOOL_MODES
-from remask_client.errors import InvalidRequest
+from remask_client.errors import InvalidRequest, Unavailable
 from remask_client.reply import Span, ToolCall, Update
 from remask_client.request import OPTIONS, Request
-from remask_client.values import read_ids, read_word
+from remask_client.values import REQUEST_ID, read_ids, read_word
 
 STREAMING_MODEL = "generator"
 UNARY_MODEL = "generator_unary"
@@ -76,6 +76,7 @@ _DETAILS = (
     *("prompt_ids", "prompt_logprobs", "prompt_top_logprobs", "queue_seconds"),
 )
 _COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens", "passes")
+_ALWAYS_SENT = {"text_output", "finish_reason", "token_top_logprobs", "canvas", *_COUNTS}
 
 
 def to_array(tensor: Tensor, value: Any) -> np.ndarray:
@@ -132,7 +133,7 @@ def read_query(values: Mapping[str, Any]) -> str:
 
 def decode_request(values: Mapping[str, Any], can_chat: bool) -> tuple[Request, bool]:
     """The request, and whether to stream it. `text_input` is a user's turn unless `raw`."""
-    options = dict(values)
+    options = _with_our_names(values)
     stream, raw = options.pop("stream", False), options.pop("raw", False)
     options.pop("probe", None)
     options.pop("query", None)
@@ -155,6 +156,25 @@ def decode_request(values: Mapping[str, Any], can_chat: bool) -> tuple[Request, 
     return Request.of(**options), stream
 
 
+def _with_our_names(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Takes the fields that clients of Triton's TensorRT-LLM and vLLM backends send."""
+    options = dict(values)
+    if "sampling_parameters" in options:
+        sampling = _parse("sampling_parameters", options.pop("sampling_parameters"))
+        if not isinstance(sampling, dict) or sampling.keys() & _AS_JSON:
+            raise InvalidRequest("sampling_parameters must be a JSON object of sampling options")
+        options = sampling | options
+    if REQUEST_ID.fullmatch(id_ := str(options.pop("id", ""))):
+        options.setdefault("request_id", id_)
+    if (words := options.pop("stop_words", None)) and options.setdefault("stop", words) != words:
+        raise InvalidRequest("give stop or stop_words, not both")
+    if options.pop("bad_words", None):
+        raise InvalidRequest("bad_words is not supported: use logit_bias")
+    if not options.pop("exclude_input_in_output", True):
+        raise InvalidRequest("exclude_input_in_output must be true: the prompt is never repeated")
+    return options
+
+
 def encode_update(update: Update) -> dict[str, Any]:
     """Every output is always there, so a client may ask for any: what has no value is empty."""
     details = {name: value for name in _DETAILS if (value := getattr(update, name))}
@@ -173,6 +193,8 @@ def encode_update(update: Update) -> dict[str, Any]:
 
 
 def decode_update(values: Mapping[str, Any]) -> Update:
+    if missing := _ALWAYS_SENT - values.keys():
+        raise Unavailable(f"the model that answered is not Remask's: it sent no {min(missing)}")
     tops, canvas = values["token_top_logprobs"], values["canvas"]
     details = json.loads(values.get("details") or "{}")
     details["tool_calls"] = [ToolCall(*call) for call in details.get("tool_calls", ())]

@@ -12,9 +12,9 @@ from remask.text.prompt_file import Row, as_messages
 from remask_client import InvalidRequest
 
 _CHAT = "/v1/chat/completions"
-# A plain row's other keys are left alone: a data set's `choices` or `steps` are no options.
+# A plain row's other keys are left alone: a data set's `steps` or `user` are no options.
 _PLAIN_OPTIONS = ["max_tokens", "max_completion_tokens", "temperature", "top_p", "seed", "stop"]
-_PLAIN_OPTIONS += ["response_format", "tools", "tool_choice"]
+_PLAIN_OPTIONS += ["response_format", "json_schema", "choices", "tools", "tool_choice"]
 _SCHEDULING = ("user", "priority")  # they change no answer, so a run may resume with others
 
 
@@ -49,6 +49,7 @@ def read_items(rows: Sequence[Row], model: str, defaults: Object) -> list[Item]:
 
 
 def _request(row: Row, fields: Object) -> tuple[str, Object]:
+    fields = _without_nulls(fields)
     if "body" not in fields or fields.keys() & {"prompt", "messages"}:
         options = {name: fields[name] for name in _PLAIN_OPTIONS if name in fields}
         if "suffix" in fields:
@@ -60,4 +61,9 @@ def _request(row: Row, fields: Object) -> tuple[str, Object]:
         raise InvalidRequest(f"the method must be POST, and the url one of {', '.join(ROUTES)}")
     if not isinstance(fields["body"], dict):
         raise InvalidRequest("body must be an object")
-    return url, fields["body"]
+    return url, _without_nulls(fields["body"])
+
+
+def _without_nulls(fields: Object) -> Object:
+    """A table's export has null in each empty cell."""
+    return {name: value for name, value in fields.items() if value is not None}

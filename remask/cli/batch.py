@@ -62,3 +62,5 @@ def run(arguments: argparse.Namespace) -> None:
         f"{len(items) - results.failures} answered ({kept} by an earlier run), "
         f"{results.failures} failed: {path}"
     )
+    if results.failures:
+        raise InvalidRequest("not every row was answered: mend those above, and run it again")

@@ -1,6 +1,7 @@
 """Problems with a known answer: GSM8K's, and the user's own."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
@@ -13,7 +14,10 @@ from remask_client.values import read_text
 
 MATCHES = ("contains", "exact", "number")
 
-_NUMBER = r"(?:(?<![A-Za-z\d)])-\$?)?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)"
+_NUMBER = r"(?:(?<![A-Za-z\d)])-\$?)?(?:\d+/[1-9]\d*|\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)"
+# A letter or digit, but not of a script whose words join: Thai, Lao, Burmese, Khmer or CJK.
+_LETTER = r"[^\W_\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]"
+_PLAIN_NUMBER = r"-?(0|[1-9]\d*)(\.\d*[1-9])?"  # the zeros of 007 or 3.10 may mean something
 _ANNOUNCED = rf"(?:####|\\boxed\{{|answer is:?)[\s*$\\]*({_NUMBER})"
 _ASK = 'Work it out step by step, and end with "The answer is" and the number.'
 
@@ -22,7 +26,12 @@ def final_number(text: str) -> Decimal | None:
     """The last one that is announced as the answer, or else the last of all."""
     text = re.sub(r"\{,\}|,\\!", ",", text).replace("\u2212", "-")
     found = re.findall(_ANNOUNCED, text, re.IGNORECASE) or re.findall(_NUMBER, text)
-    return Decimal(re.sub("[,$]", "", found[-1])) if found else None
+    return _value(found[-1]) if found else None
+
+
+def _value(number: str) -> Decimal:
+    above, _, below = re.sub("[,$]", "", number).partition("/")
+    return Decimal(above) / Decimal(below) if below else Decimal(above)
 
 
 def gsm8k(row: Row) -> Problem:
@@ -37,7 +46,7 @@ def own(row: Row, match: str) -> Problem:
     given: Any = next(
         (fields[k] for k in ("answer", "completion", "expected") if k in fields), None
     )
-    if given is None and len(fields.get("messages", ())) > len(messages):
+    if given is None and len(fields.get("messages") or ()) > len(messages):
         given = read_content("the answer", fields["messages"][-1].get("content"))
     rights = given if isinstance(given, list) else [given]
     if not rights or not all(isinstance(r, str | int | float) and str(r).strip() for r in rights):
@@ -58,6 +67,8 @@ def _judge(right: str | float, match: str) -> Callable[[str], bool]:
         return lambda text: _plain(text) == wanted
     if re.fullmatch("[A-Z]", str(right)):  # a choice's letter, and not the word "a"
         return lambda text: bool(re.search(rf"\b{right}\b", text))
+    if re.fullmatch(_PLAIN_NUMBER, wanted):
+        return lambda text: Decimal(wanted) in _numbers_in(_plain(text))
     return lambda text: _contains(_plain(text), wanted)
 
 
@@ -68,12 +79,18 @@ def _required_number(answer: str) -> Decimal:
 
 
 def _plain(text: str) -> str:
-    return " ".join(text.casefold().split()).removesuffix(".")
+    text = unicodedata.normalize("NFC", text.casefold()).replace("\u2212", "-")
+    return " ".join(text.split()).removesuffix(".")
+
+
+def _numbers_in(text: str) -> list[Decimal]:
+    alone = rf"(?<!{_LETTER})(?<!\d[.,/])(?>{_NUMBER})(?!{_LETTER}|[.,/]\d)"
+    return list(map(_value, re.findall(alone, text)))
 
 
 def _contains(text: str, part: str) -> bool:
     """Not inside a longer word or number. Scripts without spaces have no such edges."""
-    before = r"(?<![a-z\d])(?<!\d[.,])" if re.match(r"[a-z\d]", part) else ""
+    before = rf"(?<!{_LETTER})(?<!\d[.,])" if re.match(_LETTER, part) else ""
     before += r"(?<!\W-)(?<!^-)" if part[:1].isdigit() else ""
-    after = r"(?![a-z\d]|[.,]\d)" if re.search(r"[a-z\d]$", part) else ""
+    after = rf"(?!{_LETTER}|[.,]\d)" if re.search(f"{_LETTER}$", part) else ""
     return bool(re.search(before + re.escape(part) + after, text))

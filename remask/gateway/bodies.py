@@ -5,11 +5,12 @@ Unknown fields are ignored, unless `refusals` lists them, and null means the def
 """
 
 import json
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AliasChoices, ConfigDict, Field, create_model, model_validator
 
 from remask.gateway.errors import ApiError
+from remask.gateway.reading import member, objects
 from remask.gateway.refusals import EVERYWHERE, Harmless, refuse_fields, unsupported
 from remask.gateway.users import queue_user
 from remask_client import Request
@@ -29,14 +30,22 @@ _OTHER_NAMES = {
 # What vLLM's `structured_outputs` can hold, and the field that each stands for.
 _STRUCTURED = {"json": "guided_json", "regex": "regex", "choice": "choices"}
 
+_JSON_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+_RANDOM_SEED = -1  # as in vLLM and llama-server
+_WRAPPER_KEYS = {"name", "description", "strict", "type"}  # those beside a `schema`
+
 Object = dict[str, Any]
+_Item = TypeVar("_Item")
+_FAIL_FAST = Field(fail_fast=True)  # an error for each item of a long list takes seconds
+ListOf = Annotated[list[_Item], _FAIL_FAST]
 
 
 def _passed_through(name: str) -> Any:
     """The type and the field of a request option that a body gives as it is."""
     option = OPTIONS[name]
     alias = AliasChoices(name, _OTHER_NAMES[name]) if name in _OTHER_NAMES else None
-    return option.kind.type | None, Field(None, description=option.help, validation_alias=alias)
+    kind: Any = Annotated[option.kind.type, _FAIL_FAST] if option.kind.is_list else option.kind.type
+    return kind | None, Field(None, description=option.help, validation_alias=alias)
 
 
 Options: Any = create_model(
@@ -55,8 +64,8 @@ class Body(Options):
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     seed: int | None = None
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = Field(
+    stop: str | ListOf[str] | None = None
+    stop_token_ids: ListOf[int] | None = Field(
         None, validation_alias=AliasChoices("stop_token_ids", "stop_ids")
     )
     guided_json: Object | str | None = Field(
@@ -79,7 +88,8 @@ class Body(Options):
         if isinstance(given.get("extra_body"), dict):
             given = given["extra_body"] | given
         refuse_fields(given, {**EVERYWHERE, **cls.refused})
-        return given | _structured_outputs(given.get("structured_outputs"))
+        whole = {name: int(value) for name, value in given.items() if _is_whole_float(value)}
+        return given | whole | _structured_outputs(given.get("structured_outputs"))
 
     def shared_fields(self) -> Object:
         """Those that every route takes."""
@@ -113,7 +123,8 @@ class Body(Options):
         }
         if self.prediction:
             shared["prediction"] = read_content("prediction", self.prediction.get("content"))
-        seeds = [None if self.seed is None else (self.seed + n) % 2**64 for n in range(count)]
+        first = None if self.seed == _RANDOM_SEED else self.seed
+        seeds = [None if first is None else (first + n) % 2**64 for n in range(count)]
         return [Request.of(**shared | own, seed=seed) for own in prompts for seed in seeds]
 
     def _prompts(self, task: str | None) -> list[Object]:
@@ -133,9 +144,9 @@ class Body(Options):
             case "text", _:
                 return None
             case "json_object", _:
-                return {"type": "object"}
+                return form.get("schema") or {"type": "object"}
             case "json_schema", dict(named):
-                return {"type": "object"} if named.get("schema") is None else named["schema"]
+                return _unwrapped(named)
         raise ApiError(
             400,
             "response_format must have the type text, json_object, or json_schema with a "
@@ -150,11 +161,11 @@ class ChatBody(Body):
         "suffix": ("",),
     }
 
-    messages: list[Object] = Field(examples=[[{"role": "user", "content": "Hello!"}]])
+    messages: ListOf[Object] = Field(examples=[[{"role": "user", "content": "Hello!"}]])
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    tools: list[Object] | None = None
+    tools: ListOf[Object] | None = None
     tool_choice: str | Object | None = None
     parallel_tool_calls: bool | None = None
 
@@ -162,25 +173,30 @@ class ChatBody(Body):
         limit = (
             self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         )
-        own = (
-            "messages",
-            "logprobs",
-            "top_logprobs",
-            "tools",
-            "tool_choice",
-            "parallel_tool_calls",
-        )
+        own = ("messages", "logprobs", "top_logprobs", "parallel_tool_calls")
         options: Object = {"task": task, "max_tokens": limit, "open_ended": limit is None}
         if not self.tools and self.tool_choice not in (None, "auto", "none"):
             raise ApiError(400, "tool_choice asks for a call, without tools", None, "tool_choice")
         options["temperature"] = self._temperature(task)
-        return [options | {name: getattr(self, name) for name in own}]
+        return [options | {name: getattr(self, name) for name in own} | self._allowed_tools()]
+
+    def _allowed_tools(self) -> Object:
+        choice = self.tool_choice
+        if not isinstance(choice, dict) or choice.get("type") != "allowed_tools":
+            return {"tools": self.tools, "tool_choice": choice}
+        place = "tool_choice.allowed_tools"
+        allowed = member(choice, place, dict)
+        names = {_name_of(*each) for each in objects(f"{place}.tools", allowed.get("tools"))}
+        tools = [tool for at, tool in objects("tools", self.tools) if _name_of(at, tool) in names]
+        if not names or len(tools) < len(names):
+            raise ApiError(400, f"{place} must name functions in tools", None, "tool_choice")
+        return {"tools": tools, "tool_choice": member(allowed, f"{place}.mode", str, "auto")}
 
 
 class TextBody(Body):
     refused: ClassVar[Harmless] = {"tools": (), "add_special_tokens": (True,), "n_predict": ()}
 
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | ListOf[int] | ListOf[str] | ListOf[ListOf[int]]
     suffix: str | None = None
     logprobs: int | None = None
     echo: bool | None = None
@@ -193,7 +209,7 @@ class TextBody(Body):
         return list(self.prompt) if is_many else [self.prompt]
 
     def _prompts(self, task: str | None) -> list[Object]:
-        task = "fim" if self.suffix else task
+        task = "fim" if self.suffix or (self.suffix == "" and self._is_text) else task
         scores = bool(self.echo) and self.logprobs is not None
         if scores and task:
             raise unsupported("echo", "echo with logprobs is not supported when filling in")
@@ -216,8 +232,33 @@ class TextBody(Body):
         return [options | {"prompt": prompt} for prompt in self.each_prompt]
 
     @property
+    def _is_text(self) -> bool:
+        return all(isinstance(prompt, str) for prompt in self.each_prompt)
+
+    @property
     def only_echoes(self) -> bool:
         return bool(self.echo) and self.max_tokens == 0
+
+
+def _is_whole_float(value: Any) -> bool:
+    """JSON Schema counts 3.0 as an integer."""
+    return isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
+
+
+def _name_of(place: str, tool: Object) -> str:
+    return str(member(member(tool, f"{place}.function", dict), f"{place}.function.name", str))
+
+
+def _unwrapped(named: Object) -> Any:
+    """The schema in a `json_schema` object, with its description. Some clients send it bare."""
+    schema = named.get("schema")
+    if schema is None:
+        is_bare = named.keys() - _WRAPPER_KEYS - {"schema"} or named.get("type") in _JSON_TYPES
+        return named if is_bare else {"type": "object"}
+    if isinstance(schema, dict) and isinstance(about := named.get("description"), str) and about:
+        own = schema.get("description")
+        return schema | {"description": about if own in (None, about) else f"{about} {own}"}
+    return schema
 
 
 def _structured_outputs(given: Any) -> Object:

@@ -65,8 +65,8 @@ class Exchange:
         async with aclosing(_together(self._backend, self._requests, stream)) as updates:
             async for index, update in updates:
                 form = self._format
-                if isinstance(form, TextFormat) and self.body.echo and index not in form.echoes:
-                    form.echoes[index] = await self._prompt_text(index, update)
+                if isinstance(form, TextFormat) and form.lacks_prompt(index):
+                    form.prompts[index] = await self._prompt_text(index, update)
                 yield index, _without_answer(update) if only_echoes else update
 
     async def _prompt_text(self, index: int, first: Update) -> str:

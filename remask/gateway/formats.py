@@ -1,10 +1,11 @@
 """Writes the engine's updates as OpenAI's and Mercury's replies and chunks."""
 
+import codecs
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, zip_longest
+from itertools import zip_longest
 from typing import Any
 
 from remask.gateway.bodies import Body, Object
@@ -69,7 +70,8 @@ class Format(ABC):
         return {"index": index, **said, "logprobs": logprobs, "finish_reason": reason}
 
     def _wrap(self, choices: list[Object]) -> Object:
-        return {**self._head, "object": self._chunk, "choices": choices}
+        usage = {"usage": None} if self._body.wants_usage else {}
+        return {**self._head, "object": self._chunk, "choices": choices, **usage}
 
     def _usage(self) -> Object:
         """A prompt counts once, and a token that one of its choices computed is not cached."""
@@ -99,7 +101,9 @@ class ChatFormat(Format):
 
     def _content(self, index: int, reply: Update) -> Object:
         content = None if reply.tool_calls and not reply.text else reply.text
-        return {"message": {"role": "assistant", **_said(reply), "content": content}}
+        return {
+            "message": {"role": "assistant", **_said(reply), "content": content, "refusal": None}
+        }
 
     def _delta(self, index: int, update: Update, is_first: bool) -> Object:
         # Only the first has the role: some SDKs append every string in a delta.
@@ -124,11 +128,14 @@ class ChatFormat(Format):
 class TextFormat(Format):
     def __init__(self, body: Body, model: str) -> None:
         super().__init__(body, model, "cmpl-", "text_completion", "text_completion")
-        self.echoes: dict[int, str] = {}  # what goes before a choice's text
-        self._offsets: dict[int, int] = {}
+        self.prompts: dict[int, str] = {}  # each choice's, if it is echoed or has logprobs
+        self._offsets: dict[int, _Offsets] = {}
+
+    def lacks_prompt(self, index: int) -> bool:
+        return index not in self.prompts and (self._body.echo or self._body.logprobs is not None)
 
     def _content(self, index: int, reply: Update) -> Object:
-        return {"text": self.echoes.get(index, "") + reply.text}
+        return {"text": (self.prompts[index] if self._body.echo else "") + reply.text}
 
     def _delta(self, index: int, update: Update, is_first: bool) -> Object:
         starts_over = is_first or update.canvas is not None
@@ -138,21 +145,43 @@ class TextFormat(Format):
         return {"text": ""}
 
     def _logprobs(self, index: int, update: Update) -> Object:
-        spelt = {id_: raw.decode(errors="replace") for id_, raw in update.token_bytes.items()}
-        tokens = [spelt[id_] for id_ in (*update.prompt_ids, *update.token_ids)]
-        start = self._offsets.get(index, 0)
-        *offsets, self._offsets[index] = accumulate(map(len, tokens), initial=start)
+        spelt = {id_: _token_name(raw) for id_, raw in update.token_bytes.items()}
+        ids = [*update.prompt_ids, *update.token_ids]
+        start = 0 if update.prompt_ids else len(self.prompts[index])
+        offsets = self._offsets.setdefault(index, _Offsets(start))
+        logprobs = [*update.prompt_logprobs, *update.logprobs]
+        scored = zip(ids[bool(update.prompt_ids) :], logprobs, strict=False)
+        alternatives = (*update.prompt_top_logprobs, *update.top_logprobs)
         tops = [
-            {spelt[id_]: p for id_, p in reversed(top)}
-            for top in (*update.prompt_top_logprobs, *update.top_logprobs)
+            {spelt[id_]: p for id_, p in (*reversed(top), own)}
+            for top, own in zip(alternatives, scored, strict=False)
         ]
         unscored = [None] if update.prompt_ids else []  # nothing predicts a prompt's first token
         return {
-            "tokens": tokens,
-            "token_logprobs": [*unscored, *update.prompt_logprobs, *update.logprobs],
+            "tokens": [spelt[id_] for id_ in ids],
+            "token_logprobs": [*unscored, *logprobs],
             "top_logprobs": [*unscored, *tops] if tops else None,
-            "text_offset": offsets,
+            "text_offset": [offsets.advance(update.token_bytes[id_]) for id_ in ids],
         }
+
+
+class _Offsets:
+    """Counts whole characters, of which one may take several tokens."""
+
+    def __init__(self, start: int) -> None:
+        self._next, self._decoder = start, codecs.getincrementaldecoder("utf-8")("replace")
+
+    def advance(self, token: bytes) -> int:
+        start, self._next = self._next, self._next + len(self._decoder.decode(token))
+        return start
+
+
+def _token_name(raw: bytes) -> str:
+    """As at OpenAI, a token that splits a character is written as its bytes."""
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
 
 def _said(update: Update) -> Object:

@@ -14,6 +14,8 @@ from remask.gateway.errors import ApiError
 from remask.gateway.records import HUNG_UP, record
 from remask_client.values import REQUEST_ID
 
+_SILENCE_SECONDS = 60  # of a client in the middle of its body
+
 
 def _sent_keys(headers: Headers) -> list[bytes]:
     """OpenAI's clients send a bearer token, and Anthropic's that, `x-api-key`, or both."""
@@ -64,7 +66,11 @@ class Guard:
         """None if the client has gone."""
         body, announced = bytearray(), int(headers.get("content-length", 0))
         while max(len(body), announced) <= self._most_bytes:
-            message = await receive()
+            try:
+                message = await asyncio.wait_for(receive(), _SILENCE_SECONDS)
+            except TimeoutError:
+                silent = f"the body stopped arriving for {_SILENCE_SECONDS} s"
+                raise ApiError(408, silent, "request_timeout") from None
             if message["type"] == "http.disconnect":
                 return None
             body += message["body"]

@@ -22,6 +22,7 @@ class Insertion(Stage):
         self._echoes = lines[:1] + [line for line in lines[1:] if len(line) >= _TELLING]
         self._indent = len((self._line_so_far + self._gap).rpartition("\n")[2])
         self._text, self._released = "", 0
+        self._has_crlf = "\r\n" in prefix + suffix
 
     def push(self, text: str) -> str:
         if self.stopped:
@@ -35,7 +36,7 @@ class Insertion(Stage):
     def _release(self, sure: str, is_over: bool) -> str:
         new, self._released = sure[self._released :], max(self._released, len(sure))
         self.stopped, self.held = is_over, "" if is_over else self._text[self._released :]
-        return new
+        return re.sub("\r?\n", "\r\n", new) if self._has_crlf else new
 
     def _sure(self, is_over: bool) -> tuple[str, bool]:
         """The start of the insertion that nothing can change any more, and whether that is all."""

@@ -29,8 +29,10 @@ class Prompt(NamedTuple):
 
 def read_rows(path: Path) -> list[Row]:
     """Lines of text, or JSON values: as lines or in an array. A bad row spoils no other."""
+    if path.suffix.lower() in (".csv", ".tsv"):
+        raise InvalidRequest(f"{path}: CSV and TSV are not read; save the rows as JSON Lines")
     text = _read_text(path)
-    if path.suffix.lower() in (".json", ".jsonl") or _starts_as_json(text):
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _starts_as_json(text):
         rows = list(_json_rows(text))
     else:
         lines = (line.lstrip("\ufeff").strip() for line in text.split("\n"))
@@ -55,7 +57,7 @@ def as_messages(row: Row) -> list[Message]:
     """A chat's closing answer is dropped: the model gives its own."""
     if row.fault:
         raise InvalidRequest(row.fault)
-    if isinstance(row.value, dict) and "messages" in row.value:
+    if isinstance(row.value, dict) and row.value.get("messages") is not None:
         messages = read_messages(row.value["messages"])
         return messages[:-1] if messages[1:] and messages[-1]["role"] == "assistant" else messages
     prompt = row.value.get("prompt") if isinstance(row.value, dict) else row.value

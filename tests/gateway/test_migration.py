@@ -97,7 +97,7 @@ def test_echo_scores_a_prompt_as_lm_eval_reads_it(max_tokens, text):
         assert choice["logprobs"] == {
             "tokens": ["Hi", " you", "!"][:length],
             "token_logprobs": [None, -2.0, -3.0][:length],
-            "top_logprobs": [None, {"!": -0.5}, {"!": -3.0}][:length],
+            "top_logprobs": [None, {"!": -0.5, " you": -2.0}, {"!": -3.0}][:length],
             "text_offset": [0, 2, 6][:length],
         }
     assert all(each.prompt_logprobs and each.max_tokens == 1 for each in gateway.requests)

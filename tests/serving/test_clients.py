@@ -120,6 +120,20 @@ def test_cancelling_a_task_cancels_its_work(server, url):
     assert asyncio.run(abandon()).cancelled()
 
 
+def test_closing_a_client_ends_its_calls_and_it_can_be_used_again(server, url):
+    async def close_midway():
+        async with AsyncClient(url) as client:
+            task = asyncio.create_task(client.generate(**ENDLESS))
+            await asyncio.to_thread(wait_until, server.in_flight)
+            await client.close()
+            with pytest.raises(Unavailable):
+                await task
+            await asyncio.to_thread(wait_until, lambda: not server.in_flight(), 10)
+            return await client.generate("Once", max_tokens=1)
+
+    assert asyncio.run(close_midway()).completion_tokens == 1
+
+
 def test_the_command_line_asks_a_server(url):
     command = [REMASK, "generate", FRANCE[0]["content"], "--url", url, "--json"]
     reply = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)

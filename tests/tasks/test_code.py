@@ -28,6 +28,7 @@ def user(text):
         ("if (a", " > 1) {\n  b();", ") {\n}", " > 1"),
         ("f() {\n  ", "if (a) {\n    b();\n  }\n}\n", "\n}\n", "if (a) {\n    b();\n  }"),
         ("a\r\n", "b = '你好'\r\nlast_line()\r\n", "\r\nlast_line()\r\n", "b = '你好'"),
+        ("[\r\n", "1,\n2,\r\n3,\n]\n", "]\r\n", "1,\r\n2,\r\n3,\r\n"),
         ("a = 1\n", "return total\n", "return total\n", ""),
         ("a\n", "b\nsecond_line()\n", "first_line()\nsecond_line()\n", "b\n"),
     ],

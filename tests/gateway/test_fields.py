@@ -1,0 +1,129 @@
+"""Fields as other servers' clients spell them, and replies in OpenAI's exact shape."""
+
+import asyncio
+
+import pytest
+from pydantic import ValidationError
+
+from remask.gateway import guard
+from remask.gateway.bodies import TextBody
+from remask_client import InvalidRequest, Unavailable, Update, wire
+from tests.gateway.calls import CHAT, FRANCE, events
+from tests.gateway.scripted import Scripted
+
+TEXT = "/v1/completions"
+DONE = Update(text="Hi", finish_reason="stop")
+SCHEMA = {"type": "object", "properties": {"n": {"const": 7}}}
+
+
+def request_for(path=CHAT, **body):
+    gateway = Scripted(DONE)
+    response = gateway.post(path, json=({"messages": FRANCE} if path == CHAT else {}) | body)
+    assert response.status_code == 200, response.text
+    return gateway.requests[0]
+
+
+def function(name):
+    return {"type": "function", "function": {"name": name}}
+
+
+@pytest.mark.parametrize(
+    ("form", "schema"),
+    [
+        ({"type": "json_object", "schema": SCHEMA}, SCHEMA),
+        ({"type": "json_schema", "json_schema": SCHEMA}, SCHEMA),
+        ({"type": "json_schema", "json_schema": {"type": "integer"}}, {"type": "integer"}),
+        ({"type": "json_schema", "json_schema": {"name": "a"}}, {"type": "object"}),
+        (
+            {"type": "json_schema", "json_schema": {"schema": SCHEMA, "description": "A count."}},
+            SCHEMA | {"description": "A count."},
+        ),
+    ],
+)
+def test_no_schema_is_dropped(form, schema):
+    assert request_for(response_format=form).json_schema == schema
+
+
+def test_whole_floats_are_integers_and_minus_one_is_no_seed():
+    request = request_for(max_tokens=3.0, top_k=5.0, seed=-1)
+    assert (request.max_tokens, request.top_k, request.seed) == (3, 5, None)
+
+
+def test_allowed_tools_narrow_the_choice():
+    choice = {
+        "type": "allowed_tools",
+        "allowed_tools": {"mode": "required", "tools": [function("b")]},
+    }
+    request = request_for(tools=[function("a"), function("b")], tool_choice=choice)
+    assert [tool["function"]["name"] for tool in request.tools] == ["b"]
+    assert request.tool_choice == "required"
+    body = {"messages": FRANCE, "tools": [function("a")], "tool_choice": choice}
+    assert Scripted(DONE).post(CHAT, json=body).json()["error"]["param"] == "tool_choice"
+
+
+def test_everything_in_the_history_reaches_the_model():
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": text} for text in ("12", "34")]},
+        {"role": "assistant", "content": None, "refusal": "No."},
+        {"role": "assistant", "content": [{"type": "refusal", "refusal": "Never."}]},
+        {"role": "assistant", "function_call": {"name": "tide", "arguments": "{}"}},
+    ]
+    read = request_for(messages=messages).messages
+    assert [message["content"] for message in read] == ["12\n34", "No.", "Never.", ""]
+    assert read[3]["tool_calls"][0]["function"] == {"name": "tide", "arguments": "{}"}
+
+
+def test_a_long_list_is_refused_at_its_first_wrong_item():
+    with pytest.raises(ValidationError) as refusal:
+        TextBody.model_validate({"prompt": [1.5] * 1000, "choices": [1] * 1000})
+    assert refusal.value.error_count() < 10
+
+
+def test_a_body_that_stops_arriving_is_dropped(monkeypatch):
+    monkeypatch.setattr(guard, "_SILENCE_SECONDS", 0.01)
+    sent = asyncio.Queue()
+    scope = {"type": "http", "path": CHAT, "headers": []}
+    asyncio.run(guard.Guard(None, [], 100)(scope, asyncio.Event().wait, sent.put))
+    assert sent.get_nowait()["status"] == 408
+
+
+def test_an_empty_suffix_is_an_infill():
+    assert request_for(TEXT, prompt="a", suffix="").task == "fim"
+    assert request_for(TEXT, prompt="a").task is None
+
+
+def test_replies_have_openais_null_keys():
+    gateway, body = Scripted(DONE), {"messages": FRANCE}
+    assert gateway.post(CHAT, json=body).json()["choices"][0]["message"]["refusal"] is None
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    assert [each["usage"] is None for each in events(gateway.post(CHAT, json=body))] == [1, 1, 0]
+
+
+def test_logprobs_follow_a_character_of_several_tokens():
+    update = Update(
+        text="é!",
+        token_ids=[1, 2, 3],
+        logprobs=[-1.0, -2.0, -3.0],
+        top_logprobs=[[(3, -0.5)]] * 2 + [[(3, -3.0)]],
+        token_bytes={1: b"\xc3", 2: b"\xa9", 3: b"!"},
+        finish_reason="stop",
+    )
+    reply = Scripted(update).post(TEXT, json={"prompt": "caf", "logprobs": 1}).json()
+    found = reply["choices"][0]["logprobs"]
+    assert found["tokens"] == ["bytes:\\xc3", "bytes:\\xa9", "!"]
+    assert found["text_offset"] == [3, 3, 4]
+    assert found["top_logprobs"][0] == {"!": -0.5, "bytes:\\xc3": -1.0}
+
+
+def test_the_fields_of_tritons_other_backends():
+    values = {"text_input": "Hi", "id": "trip-7", "bad_words": "", "stop_words": "."}
+    values |= {"sampling_parameters": '{"max_tokens": 2}', "exclude_input_in_output": True}
+    request, _ = wire.decode_request(values, can_chat=True)
+    assert (request.request_id, request.stop, request.max_tokens) == ("trip-7", (".",), 2)
+    with pytest.raises(InvalidRequest, match="bad_words"):
+        wire.decode_request(values | {"bad_words": "darn"}, can_chat=True)
+
+
+def test_another_models_response_is_named():
+    with pytest.raises(Unavailable, match="not Remask's"):
+        wire.decode_update({"text_output": "Hi"})
