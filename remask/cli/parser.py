@@ -15,9 +15,11 @@ _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 
 class Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
-        if args is None or _FLAG not in self._option_string_actions:
+        # A client's `--api-key`, such as that of `remask eval`, takes one key.
+        flag = self._option_string_actions.get(_FLAG)
+        if args is None or not isinstance(flag, argparse._AppendAction):
             return super().parse_known_args(args, namespace)
-        takes_model = "--model" in self._option_string_actions
+        takes_model = any(action.dest == "model_flag" for action in self._actions)
         words, further = _spread_keys(args, keeps_addresses=not takes_model)
         arguments, rest = super().parse_known_args(words, namespace)
         if takes_model:

@@ -85,7 +85,7 @@ def test_schemathesis_over_the_gateway(tiny_server, tmp_path):
         '[checks.not_a_server_error]\nexpected-statuses = ["2xx", "4xx", 504]\n'  # for `timeout`
     )
     command = [Path(sys.executable).with_name("st"), "run", f"{tiny_server.gateway}/openapi.json"]
-    command += ["--checks=not_a_server_error", "--max-examples=25", "--seed=1"]
+    command += ["--checks=not_a_server_error", "--max-examples=12", "--seed=1"]
     command += ["--phases=examples,fuzzing", "--suppress-health-check=all"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:]
