@@ -39,8 +39,6 @@ class Format(ABC):
         is_news = update.text or update.reasoning or update.tool_calls or update.logprobs
         if is_first or is_news or update.canvas is not None:
             chunk = self._wrap([self._choice(index, update, self._delta(index, update, is_first))])
-            if (self._body.stream_options or {}).get("continuous_usage_stats"):
-                chunk["usage"] = self._usage()
             yield chunk if update.canvas is None else chunk | {"diffusion_meta": _meta(update)}
         if update.finish_reason:
             closing = self._choice(index, Update(), self._closing(), update.finish_reason)
@@ -70,7 +68,9 @@ class Format(ABC):
         return {"index": index, **said, "logprobs": logprobs, "finish_reason": reason}
 
     def _wrap(self, choices: list[Object]) -> Object:
-        usage = {"usage": None} if self._body.wants_usage else {}
+        usage: Object = {"usage": None} if self._body.wants_usage else {}
+        if (self._body.stream_options or {}).get("continuous_usage_stats"):
+            usage["usage"] = self._usage()
         return {**self._head, "object": self._chunk, "choices": choices, **usage}
 
     def _usage(self) -> Object:

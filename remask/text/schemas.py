@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from remask_client import InvalidRequest
+
 Schema = dict[str, Any]
 
 # Any other format is only a note, in JSON Schema as here.
@@ -16,6 +18,7 @@ _NAMED = ("properties", "patternProperties", "definitions", "$defs")
 _COMBINING = {"allOf", "oneOf", "not", "if"}
 _OF_ROOT = ("$id", "$schema", "x-guidance")
 _OPEN = {"additionalProperties", "patternProperties", "minProperties"}
+_EXACT = 2**53 - 1  # llguidance holds numbers as floats
 
 # One spelling of whitespace, so that keys and punctuation are forced and cost no pass.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -29,6 +32,7 @@ def fit_schema(given: Mapping[str, Any]) -> Schema:
             node.pop("format", None)
         if node.get("uniqueItems") is False:
             del node["uniqueItems"]
+        _fit_integers(node)
     # A model that may invent keys seldom stops. But parts that combine must stay open.
     if not any(map(_combines, nodes)):
         for node in filter(_names_all_its_keys, nodes):
@@ -57,6 +61,25 @@ def _nodes(node: Any) -> Iterator[Schema]:
         for key in _NAMED:
             if isinstance(node.get(key), dict):
                 yield from _nodes(list(node[key].values()))
+
+
+def _fit_integers(node: Schema) -> None:
+    """A bound beyond `_EXACT` is narrowed to it. A fixed value beyond it would be rounded."""
+    for key in ("const", "enum"):
+        if _has_inexact(node.get(key)):
+            raise InvalidRequest(
+                f"a schema's {key} can't have an integer beyond 2^53: use a string"
+            )
+    for keys, sign in ((("maximum", "exclusiveMaximum"), 1), (("minimum", "exclusiveMinimum"), -1)):
+        for key in keys if node.get("type") == "integer" else ():
+            if isinstance(node.get(key), int | float) and sign * node[key] > _EXACT:
+                node[key] = sign * _EXACT
+
+
+def _has_inexact(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_inexact, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > _EXACT + 1
 
 
 def _combines(node: Schema) -> bool:

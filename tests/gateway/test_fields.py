@@ -97,6 +97,8 @@ def test_replies_have_openais_null_keys():
     assert gateway.post(CHAT, json=body).json()["choices"][0]["message"]["refusal"] is None
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     assert [each["usage"] is None for each in events(gateway.post(CHAT, json=body))] == [1, 1, 0]
+    body["stream_options"]["continuous_usage_stats"] = True
+    assert all(each["usage"] for each in events(gateway.post(CHAT, json=body)))
 
 
 def test_logprobs_follow_a_character_of_several_tokens():

@@ -102,11 +102,17 @@ def test_what_cant_be_enforced_is_refused_before_any_pass(probed, options, messa
     assert not runtime.batches
 
 
+def test_integers_beyond_a_floats_digits_are_never_rounded(engine):
+    int64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+    jsonschema.validate(json.loads(engine.generate("Hi", json_schema=int64).text), int64)
+    for key, value in (("const", {"id": 2**53 + 1}), ("enum", [1, -(2**60) - 1])):
+        with pytest.raises(InvalidRequest, match=key):
+            engine.generate("Hi", json_schema={key: value})
+
+
 def test_others_are_answered_while_a_grammar_compiles(engine, monkeypatch):
-    began, may_end, fit = threading.Event(), threading.Event(), grammars.fit_schema
-    monkeypatch.setattr(
-        grammars, "fit_schema", lambda s: (began.set(), may_end.wait(60), fit(s))[2]
-    )
+    began, may_end, fit = threading.Event(), threading.Event(), grammars.json_rule
+    monkeypatch.setattr(grammars, "json_rule", lambda s: (began.set(), may_end.wait(60), fit(s))[2])
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(engine.generate, "Hi", json_schema=SCHEMA)
         assert began.wait(60)
