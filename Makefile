@@ -7,8 +7,9 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 run: .venv/.serving
 	@exec $(BIN)/remask serve --sample $(ARGS)
 
+# One worker more than two cores, since tests often wait for a server.
 test: .venv/.everything
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 lint: .venv/.everything
 	$(BIN)/ruff check .

@@ -86,7 +86,7 @@ def test_layers_with_narrower_keys_share_the_pool(tmp_path, logits_of, runtime):
         ("native", "int4", 0.6),
         ("onnxruntime", "int8", 0.1),
         ("torch", "bf16", 0.1),
-        ("kernels", "fp8", 0.4),
+        ("torch", "fp8", 0.4),
     ],
 )
 def test_other_precisions_stay_close(logits_of, ungated, family, runtime, precision, tolerance):
