@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from remask.gateway.bodies import Object
 from remask.gateway.exchange import ROUTES
-from remask.text.prompt_file import Row, as_messages
+from remask.text.prompt_file import as_messages
+from remask.text.rows import Row
 from remask_client import InvalidRequest
 
 _CHAT = "/v1/chat/completions"
@@ -52,6 +53,8 @@ def _request(row: Row, fields: Object) -> tuple[str, Object]:
     fields = _without_nulls(fields)
     if "body" not in fields or fields.keys() & {"prompt", "messages"}:
         options = {name: fields[name] for name in _PLAIN_OPTIONS if name in fields}
+        if row.is_from_table:
+            options = {name: _from_cell(name, text) for name, text in options.items()}
         if "suffix" in fields:
             return "/v1/fim/completions", options | {k: fields.get(k) for k in ("prompt", "suffix")}
         system = [{"role": "system", "content": fields["system"]}] if fields.get("system") else []
@@ -62,6 +65,17 @@ def _request(row: Row, fields: Object) -> tuple[str, Object]:
     if not isinstance(fields["body"], dict):
         raise InvalidRequest("body must be an object")
     return url, _without_nulls(fields["body"])
+
+
+def _from_cell(name: str, text: str) -> Any:
+    may_be_text = name in ("stop", "tool_choice")
+    try:
+        value = json.loads(text)
+        return text if may_be_text and not isinstance(value, list | dict) else value
+    except (ValueError, RecursionError):
+        if may_be_text:
+            return text
+        raise InvalidRequest(f"{name} must be written as in JSON, not as {text!r:.40}") from None
 
 
 def _without_nulls(fields: Object) -> Object:

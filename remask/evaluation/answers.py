@@ -7,7 +7,8 @@ from decimal import Decimal
 from typing import Any
 
 from remask.evaluation.problems import CHAT, Problem, chat
-from remask.text.prompt_file import Row, as_messages
+from remask.text.prompt_file import as_messages
+from remask.text.rows import Row
 from remask_client import InvalidRequest
 from remask_client.chat import read_content
 from remask_client.values import read_text

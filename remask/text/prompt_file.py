@@ -1,25 +1,23 @@
-"""Reads a file of prompts or other rows, however an editor saved it."""
+"""Reads a file of prompts or other rows: JSON, JSON Lines, a table, or a prompt a line."""
 
 import gzip
+import io
 import json
 import re
 import zlib
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from remask.text.rows import LineError, Row
+from remask.text.tables import table_rows
 from remask_client.chat import Message, read_messages
 from remask_client.errors import InvalidRequest
 
-_GAP = re.compile(r"[\s,\[\]\ufeff]*")
-_ROW_END = re.compile(r"[ \t]*([\n,\]{\ufeff]|\Z)")
-_NOT_UTF8 = re.compile("[\udc80-\udcff]")
-
-
-class Row(NamedTuple):
-    line: int
-    value: Any
-    fault: str | None = None  # why it can't be read; `value` is then its text
+_BETWEEN_ROWS = re.compile(r"[\s,\[\]\ufeff]*")
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*("|\n)')
+_DOCUMENT_START = re.compile(r"\s*(\[|\{.*[,\[{]\n[ \t]*\"|\{\s*\n)")  # its rows span lines
 
 
 class Prompt(NamedTuple):
@@ -28,22 +26,25 @@ class Prompt(NamedTuple):
 
 
 def read_rows(path: Path) -> list[Row]:
-    """Lines of text, or JSON values: as lines or in an array. A bad row spoils no other."""
-    if path.suffix.lower() in (".csv", ".tsv"):
-        raise InvalidRequest(f"{path}: CSV and TSV are not read; save the rows as JSON Lines")
-    text = _read_text(path)
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _starts_as_json(text):
-        rows = list(_json_rows(text))
-    else:
-        lines = (line.lstrip("\ufeff").strip() for line in text.split("\n"))
-        rows = [_checked(Row(number, s), s) for number, s in enumerate(lines, 1) if s]
+    """In JSON Lines and in a table, a bad row spoils no other."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    try:
+        text = _read_text(path)
+        if suffix in (".json", ".jsonl", ".ndjson") or _starts_as_json(text):
+            rows = _json_rows(text)
+        elif suffix in (".csv", ".tsv") and (table := table_rows(text)) is not None:
+            rows = table
+        else:
+            rows = [Row(number, line) for number, line in _lines(text)]
+    except LineError as error:
+        raise InvalidRequest("{}, line {}: {}".format(path, *error.args)) from None
     if not rows:
         raise InvalidRequest(f"{path} holds no prompts")
     return rows
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    """A prompt a line, or JSON objects with `prompt` or `messages`."""
+    """A prompt a line, or rows with `prompt` or `messages`."""
     prompts = []
     for row in read_rows(path):
         try:
@@ -67,46 +68,62 @@ def as_messages(row: Row) -> list[Message]:
 
 
 def _read_text(path: Path) -> str:
+    """Decoded as `json.loads` decodes bytes: UTF-8, UTF-16 or UTF-32."""
     try:
         data = path.read_bytes()
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-        text = data.decode(json.detect_encoding(data), "surrogateescape")
-    except OSError as error:
-        raise InvalidRequest(f"can't read {path}: {error.strerror or error}") from None
-    except (UnicodeDecodeError, EOFError, zlib.error):
-        text = "\0"
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except (OSError, EOFError, zlib.error) as error:
+        raise InvalidRequest(
+            f"can't read {path}: {getattr(error, 'strerror', 0) or error}"
+        ) from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise LineError(line, "not UTF-8; save the file as UTF-8") from None
     if "\0" in text:
         raise InvalidRequest(f"{path} is not a text file in UTF-8")
-    return re.sub("\r\n?", "\n", text.removesuffix("\x1a"))
+    return text.removesuffix("\x1a")
+
+
+def _lines(text: str) -> list[tuple[int, str]]:
+    stripped = (line.lstrip("\ufeff").strip() for line in text.split("\n"))
+    return [(number, line) for number, line in enumerate(stripped, 1) if line]
 
 
 def _starts_as_json(text: str) -> bool:
     """A prompt can start with a brace too, but then more than JSON stands on its line."""
-    return bool(re.match(r'\s*(\[\s*)?\{\s*("|\n)', text)) and not next(_json_rows(text)).fault
+    rows: list[Row] = []
+    try:
+        rows.extend(islice(_json_values(text), 2 if _JSON_START.match(text) else 0))
+    except LineError as error:
+        return bool(rows and error.args[0] > rows[0].line)
+    return bool(rows)
 
 
-def _json_rows(text: str) -> Iterator[Row]:
-    """Brackets and commas only part the values."""
+def _json_rows(text: str) -> list[Row]:
+    try:
+        return list(_json_values(text))
+    except LineError:
+        if _DOCUMENT_START.match(text):
+            raise
+    rows: list[Row] = []
+    for number, line in _lines(text):
+        try:
+            rows += [row._replace(line=number) for row in list(_json_values(line))]
+        except LineError as error:
+            rows.append(Row(number, line, error.args[1]))
+    return rows
+
+
+def _json_values(text: str) -> Iterator[Row]:
+    """An array's items, or values that follow each other."""
     decoder, line, counted, end = json.JSONDecoder(), 1, 0, 0
-    while (gap := _GAP.match(text, end)) and (start := gap.end()) < len(text):
+    while (gap := _BETWEEN_ROWS.match(text, end)) and (start := gap.end()) < len(text):
         line, counted = line + text.count("\n", counted, start), start
         try:
             value, end = decoder.raw_decode(text, start)
-            if not _ROW_END.match(text, end):
-                raise json.JSONDecodeError("more follows a value", text, end)
-            yield _checked(Row(line, value), text[start:end])
-        except (ValueError, RecursionError) as error:
-            end = _end_of_broken(text, start)
-            yield Row(line, text[start:end], f"not valid JSON ({getattr(error, 'msg', 'too big')})")
-
-
-def _end_of_broken(text: str, start: int) -> int:
-    """A row goes on over the lines that are indented further, and those that close it."""
-    column = start - text.rfind("\n", 0, start) - 1
-    following = re.compile(rf"\n[ \t]{{0,{column}}}[^\s}}\]]").search(text, start)
-    return following.start() if following else len(text)
-
-
-def _checked(row: Row, text: str) -> Row:
-    is_foreign = _NOT_UTF8.search(text)
-    return Row(row.line, text, "not UTF-8; save the file as UTF-8") if is_foreign else row
+        except json.JSONDecodeError as error:
+            raise LineError(error.lineno, f"not valid JSON ({error.msg})") from None
+        except (ValueError, RecursionError):
+            raise LineError(line, "not valid JSON (too big)") from None
+        yield Row(line, value)

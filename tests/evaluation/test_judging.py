@@ -10,7 +10,8 @@ from remask.evaluation import answers, programs
 from remask.evaluation.report import wilson
 from remask.evaluation.sandbox import passes
 from remask.evaluation.sweep import settings_of
-from remask.text.prompt_file import Row, read_rows
+from remask.text.prompt_file import read_rows
+from remask.text.rows import Row
 from tests.servers import is_gone, wait_until
 
 DOUBLE = {
