@@ -13,6 +13,7 @@ Message = dict[str, Any]
 Tool = dict[str, Any]
 
 MOST_MESSAGES = 4096
+MOST_CALLS = 8192  # in all of a chat's messages
 MOST_TOOLS = 128
 TOOL_MODES = ("auto", "required", "none")
 
@@ -26,6 +27,9 @@ def read_messages(messages: Any) -> list[Message]:
             f"messages must be a list of at least one {{role, content}} object, "
             f"and at most {MOST_MESSAGES}"
         )
+    calls = (item.get("tool_calls") for item in messages if isinstance(item, Mapping))
+    if sum(len(each) for each in calls if isinstance(each, list | tuple)) > MOST_CALLS:
+        raise InvalidRequest(f"messages can have at most {MOST_CALLS} tool calls together")
     chat = [_read_message(f"messages[{index}]", item) for index, item in enumerate(messages)]
     if not any(message["content"].strip() for message in chat):
         raise InvalidRequest("the prompt is empty")
@@ -81,6 +85,8 @@ def _read_message(name: str, given: Any) -> Message:
     for key in ("tool_call_id", "name") if role == "tool" else ():
         if given.get(key) is not None:
             message[key] = read_text(f"{name}.{key}", given[key])
+    if role != "tool" and type(given.get("name")) in (str, int):
+        message["name"] = read_text(f"{name}.name", str(given["name"]))
     return message
 
 
@@ -98,11 +104,13 @@ def _read_call(name: str, call: Any) -> dict[str, Any]:
 
 def _read_tool(name: str, tool: Any) -> Tool:
     given = _function_of(name, tool)
-    function = {"name": given["name"]}
+    function: dict[str, Any] = {"name": given["name"]}
     if given.get("description") is not None:
         function["description"] = read_text(f"{name}.description", given["description"])
     parameters = given.get("parameters") or {"type": "object", "properties": {}}
     function["parameters"] = read_schema(f"{name}.parameters", parameters)
+    if given.get("strict") is True:
+        function["strict"] = True
     return {"type": "function", "function": function}
 
 

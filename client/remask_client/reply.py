@@ -52,6 +52,8 @@ class Update:
     prompt_logprobs: list[float] = field(default_factory=list)
     prompt_top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
     queue_seconds: float = field(default=0.0, compare=False)  # until the first pass; sent last
+    # With logprobs of an infill: how much of the prompt's end the first tokens spell again.
+    healed_characters: int = 0
 
     @classmethod
     def join(cls, updates: "Iterable[Update]") -> Self:

@@ -5,6 +5,7 @@ flags and the gateway's fields derive from `OPTIONS`. After a change, run
 `python scripts/sync_options.py` to update the `config.pbtxt` files and docs/api.md.
 """
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
@@ -21,7 +22,8 @@ TASKS = ("fim", "edit", "apply")
 
 _STRUCTURED = "[structured output](features.md#structured-output)"
 _TOOLS = "[tools](features.md#tools)"
-_EFFORT = "[thinking and predictions](features.md#reasoning_effort)"
+_EFFORT = "[its effects](features.md#reasoning_effort)"
+_PREDICTIONS = "[predictions](features.md#predictions)"
 _STRATEGIES = "[strategies](#strategies) and [families](models.md)"
 
 
@@ -53,13 +55,13 @@ class Request:
         None,
         FLAG,
         "Whether the answer continues the last message.",
-        unset="if that is the assistant's",
+        unset="true if that is the assistant's",
         gateway=True,
     )
     suffix: str | Sequence[int] | None = option(
         None,
         kinds.TEXT_OR_IDS,
-        "The text after the answer, which then fills the gap. Token ids need full attention.",
+        "The text after the gap that the answer fills. Token ids need a full-attention model.",
     )
     task: str | None = option(
         None, one_of(*TASKS), "The code task to perform.", see="[code editors](editors.md)"
@@ -177,7 +179,10 @@ class Request:
         cli=True,
     )
     prediction: str | None = option(
-        None, TEXT, "Text that the answer is expected to resemble, used as a draft.", see=_EFFORT
+        None,
+        TEXT,
+        "Text that the answer is expected to resemble, used as a draft.",
+        see=_PREDICTIONS,
     )
     strategy: str | None = option(
         None,
@@ -191,8 +196,8 @@ class Request:
     block_size: int | None = option(
         None,
         integer(1, 1024),
-        "The number of positions in a block, at most 64 where blocks run past `max_tokens`. With "
-        "an adapter it is the number of masks, up to those that it was trained for.",
+        "The number of positions in a block, at most 64 for families that always fill whole "
+        "blocks. With an adapter it is the number of masks, up to those it was trained for.",
         unset="the family's",
         cli=True,
         gateway=True,
@@ -264,13 +269,14 @@ class Request:
     width: int | None = option(
         None,
         integer(1, 32),
-        "The maximum number of positions in a pass of `self_speculation`. Nemotron's is its block.",
-        unset="by measured latency",
+        "The maximum number of positions in a pass of `self_speculation`. For Nemotron it is at "
+        "most the block size.",
+        unset="chosen by the scheduler",
         cli=True,
         gateway=True,
     )
     copy_guesses: bool = option(
-        True, FLAG, "Lets an adapted model also copy drafts from earlier text.", gateway=True
+        True, FLAG, "Allows drafts from n-gram lookup in the context.", gateway=True
     )
     diffusing: bool = option(False, FLAG, "Streams the whole canvas at each pass.", gateway=True)
     timeout: float | None = option(
@@ -321,6 +327,13 @@ class Request:
         if not (self.messages or self.prompt or self.suffix or self.task == "fim"):
             raise InvalidRequest("the prompt is empty")
         self._check_together()
+
+    def with_seed(self, seed: int | None) -> "Request":
+        """Unlike `dataclasses.replace`, this doesn't read a long prompt again."""
+        other = copy.copy(self)
+        checked = None if seed is None else OPTIONS["seed"].kind.read("seed", seed)
+        object.__setattr__(other, "seed", checked)
+        return other
 
     @property
     def is_structured(self) -> bool:

@@ -73,7 +73,7 @@ _AS_JSON = [name for name, option in OPTIONS.items() if option.kind.is_json]
 # An update's rarer fields share the tensor `details`, since each tensor slows every response.
 _DETAILS = (
     *("reasoning", "reasoning_tokens", "tool_calls", "token_bytes", "progress", "warning"),
-    *("prompt_ids", "prompt_logprobs", "prompt_top_logprobs", "queue_seconds"),
+    *("prompt_ids", "prompt_logprobs", "prompt_top_logprobs", "queue_seconds", "healed_characters"),
 )
 _COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens", "passes")
 _ALWAYS_SENT = {"text_output", "finish_reason", "token_top_logprobs", "canvas", *_COUNTS}

@@ -6,14 +6,20 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from remask_export.errors import ModelError
+
 # Since release 1, a `Tokenizer` is only a specification, and what it compiles to does the work.
 _COMPILES = hasattr(Tokenizer, "compile")
+_LONG_TEXT = 2048  # characters: about 2 ms
 
 
 class Encoder:
     def __init__(self, tokenizer_json: str) -> None:
         self._json = tokenizer_json
-        loaded: Any = Tokenizer.from_str(tokenizer_json)
+        try:
+            loaded: Any = Tokenizer.from_str(tokenizer_json)
+        except Exception as error:  # the library has no type of its own
+            raise ModelError(f"tokenizer.json is damaged: {error}") from None
         self._tokenizer = loaded.compile() if _COMPILES else loaded
 
     def vocab(self) -> dict[str, int]:
@@ -26,14 +32,14 @@ class Encoder:
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """Special tokens' spellings are those tokens."""
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        return _encode(self._tokenizer, text, add_special_tokens=add_special_tokens)
 
     def encode_literal(self, text: str) -> list[int]:
         """Special tokens' spellings are text."""
         if _COMPILES:
             options = {"add_special_tokens": False, "encode_special_tokens": True}
-            return self._tokenizer.encode(text, **options).ids
-        return self._literal.encode(text, add_special_tokens=False).ids
+            return _encode(self._tokenizer, text, **options)
+        return _encode(self._literal, text, add_special_tokens=False)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens)
@@ -44,3 +50,10 @@ class Encoder:
         tokenizer: Any = Tokenizer.from_str(self._json)
         tokenizer.encode_special_tokens = True
         return tokenizer
+
+
+def _encode(tokenizer: Any, text: str, **options: bool) -> list[int]:
+    """In 0.x only a batch lets go of the GIL. Without that, a long text pauses every stream."""
+    if _COMPILES or len(text) < _LONG_TEXT:
+        return tokenizer.encode(text, **options).ids
+    return tokenizer.encode_batch_fast([text], **options)[0].ids

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from remask.tasks.conversation import Ending, encode_conversation
-from remask.tasks.model import Model, PreparedPrompt, stops_of
+from remask.tasks.model import CHARACTERS_A_TOKEN, Model, PreparedPrompt, stops_of
+from remask.tasks.prefill import past_prefill
 from remask.text.call_forms import HERMES, CallForm
 from remask.text.constraint import Constraint, Thinking
 from remask.text.output_parser import OutputParser
@@ -25,7 +26,8 @@ def prepare_prompt(request: Request, model: Model) -> PreparedPrompt:
     tokenizer = model.tokenizer
     model.refuse_far_too_long(len(request.prompt or ()) + len(request.suffix or ()))
     prompt = _ids(request.prompt, tokenizer.encode) or tokenizer.start_of_text()
-    parser = OutputParser(tokenizer.decode, stops_of(request), before=prompt)
+    decode = tokenizer.decoder_for_stops(request.stop)
+    parser = OutputParser(decode, stops_of(request), before=prompt)
     prepared = model.fit(request, prompt, parser, _ids(request.suffix, tokenizer.encode_suffix))
     return _constrained(prepared, request, model, HERMES, None)
 
@@ -33,7 +35,8 @@ def prepare_prompt(request: Request, model: Model) -> PreparedPrompt:
 def prepare_chat(request: Request, model: Model) -> PreparedPrompt:
     tokenizer, tools = model.tokenizer, request.callable_tools
     prompt, form, ending = encode_chat_request(request, model)
-    decode = tokenizer.decoder(form.literals if tools else "", tokenizer.thought_ids or ())
+    shown = "\0".join([form.literals if tools else "", *request.stop])
+    decode = tokenizer.decoder(shown, tokenizer.thought_ids or ())
     prepared = model.fit(request, prompt, OutputParser(decode))
     thinking = None if ending == "continued" else _thinking(request, model, prepared)
     stages = stops_of(request)
@@ -41,11 +44,14 @@ def prepare_chat(request: Request, model: Model) -> PreparedPrompt:
         stages.insert(0, RequiredCallReader(form, tools, prepared.max_tokens))
     elif tools:
         may_answer = request.is_structured and request.tool_choice == "auto"
-        stages.insert(0, CallReader(form, tools, only_at_start=may_answer))
+        must_call = request.tool_choice != "auto"
+        stages.insert(0, CallReader(form, tools, only_at_start=may_answer, must_call=must_call))
     marks = tokenizer.thought_marks
     label = marks.label if marks and thinking and not thinking.is_open else ""
     prepared.parser = OutputParser(decode, stages, prompt if ending == "continued" else (), label)
-    return _constrained(prepared, request, model, form, thinking)
+    last = (request.messages or ())[-1]
+    prefill = last["content"] if ending == "continued" and last["role"] == "assistant" else ""
+    return _constrained(prepared, request, model, form, thinking, prefill)
 
 
 def encode_chat_request(request: Request, model: Model) -> tuple[list[int], CallForm, Ending]:
@@ -98,18 +104,25 @@ def _constrained(
     model: Model,
     form: CallForm,
     thinking: Thinking | None,
+    prefill: str = "",
 ) -> PreparedPrompt:
-    matcher = None
+    tokenizer, matcher, as_text = model.tokenizer, None, None
     if request.is_structured or request.callable_tools:
-        matcher = model.tokenizer.grammars.for_request(request, form)
+        matcher, warning = tokenizer.grammars.for_request(request, form)
+        as_text = tokenizer.grammars.compiler.as_text
+        if prefill and request.is_structured and request.tool_choice in ("auto", "none"):
+            matcher = past_prefill(matcher, prefill, request, tokenizer)
+        prepared.warning = "; ".join(filter(None, (prepared.warning, warning))) or None
         prepared.stop_ids = model.bundle.stop_ids  # the grammar allows these only at its end
     if matcher or thinking:
-        prepared.constraint = Constraint(model.tokenizer.size, prepared.stop_ids, matcher, thinking)
+        prepared.constraint = Constraint(
+            tokenizer.size, prepared.stop_ids, matcher, thinking, as_text=as_text
+        )
         is_json = request.json_schema is not None or request.tool_choice != "auto"
         if matcher and is_json and request.regex is None:
             prompt = "".join(map(chr, prepared.prompt))
             prepared.constraint.repetition = RepetitionGuard(
-                model.exits, model.tokenizer.bytes_of, prompt
+                model.exits, tokenizer.bytes_of, prompt
             )
     return prepared
 
@@ -121,8 +134,11 @@ def _with_schema(messages: list[Message], request: Request, model: Model) -> lis
         return messages
     schema = json.dumps(request.json_schema, ensure_ascii=False)
     texts = [schema, *(message["content"] for message in messages)]
-    is_shown = request.json_schema.keys() - {"type"} and (
-        sum(len(model.tokenizer.encode_suffix(text)) for text in texts) < model.context * 0.6
+    room = model.context * 0.6
+    is_shown = (
+        request.json_schema.keys() - {"type"}
+        and len(schema) < room * CHARACTERS_A_TOKEN
+        and sum(len(model.tokenizer.encode_suffix(text)) for text in texts) < room
     )
     ask = f"Answer in JSON that fits this schema: {schema}" if is_shown else "Answer in JSON."
     asked = messages[last] | {"content": f"{messages[last]['content']}\n\n{ask}"}
@@ -146,9 +162,9 @@ def _thinking(request: Request, model: Model, prepared: PreparedPrompt) -> Think
 
 
 def _size(message: Message) -> int:
-    calls = message.get("tool_calls", ())
-    texts = len(message["content"]) + len(message.get("reasoning_content", ""))
-    return 1 + texts + sum(len(call["function"]["arguments"]) for call in calls)
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    texts = [message.get(key, "") for key in ("content", "reasoning_content", "name")]
+    return 1 + sum(map(len, texts)) + sum(len(f["name"]) + len(f["arguments"]) for f in functions)
 
 
 def _ids(given: str | Sequence[int] | None, encode: Callable[[str], list[int]]) -> list[int]:

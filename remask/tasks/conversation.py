@@ -29,12 +29,34 @@ def encode_conversation(
     fragments. It can't if those are strictly escaped, but then it may not find the text that it
     looks for. So the strict rendering counts only where it has fewer control tokens.
     """
+    messages = messages if tokenizer.shows_names else _with_names(messages, ending)
+    tools = list(map(_as_shown, tools))
     renderings = [
         (*_render(tokenizer, escaper, messages, tools, variables, ending), escaper)
         for escaper in (tokenizer.escaper(), tokenizer.escaper(is_strict=True))
     ]
     text, form, escaper = min(renderings, key=lambda each: tokenizer.count_control_tokens(each[0]))
     return tokenizer.encode_rendered(text, escaper), form
+
+
+def _as_shown(tool: Tool) -> Tool:
+    return tool | {"function": {k: v for k, v in tool["function"].items() if k != "strict"}}
+
+
+def _with_names(messages: Sequence[Message], ending: Ending) -> list[Message]:
+    """Puts the speaker's name before a message's text.
+
+    A lone assistant's name tells the model nothing, and it would start its answers with it.
+    """
+    has_several = len({m["name"] for m in messages if m["role"] == "assistant" and "name" in m}) > 1
+    roles = ("system", "user", "assistant") if has_several else ("system", "user")
+    whole = len(messages) - (ending == "continued" and messages[-1]["role"] == "assistant")
+    return [
+        m | {"content": f"{m['name']}: {m['content']}"}
+        if n < whole and m["role"] in roles and m.get("name") and m["content"]
+        else m
+        for n, m in enumerate(messages)
+    ]
 
 
 def _render(

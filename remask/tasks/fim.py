@@ -41,16 +41,17 @@ def prepare_fim(request: Request, model: Model) -> PreparedPrompt:
     suffix = first_tokens(tokenizer, whole_suffix, room // 4)
     prefix = last_tokens(tokenizer, whole_prefix, room - len(tokenizer.token_starts(suffix)))
     insertion = [*stops_of(request), Insertion(whole_prefix, suffix)]
+    decode = tokenizer.decoder_for_stops(request.stop)
     if model.has_full_attention:
         prompt = [*tokenizer.start_of_text(), *tokenizer.encode_literal(prefix)]
-        parser = OutputParser(tokenizer.decode, insertion, prompt)
+        parser = OutputParser(decode, insertion, prompt)
         prepared = model.fit(request, prompt, parser, tokenizer.encode_literal(suffix or "\n"))
         prepared.max_tokens = min(prepared.max_tokens, _MOST_MASKS)
     else:
         prompt, lead, constraint = model.heal(_prompt(model, prefix, suffix), len(prefix) + 1)
-        parser = OutputParser(tokenizer.decode, [Skip(len(lead)), *insertion], prompt)
+        parser = OutputParser(decode, [Skip(len(lead)), *insertion], prompt)
         prepared = model.fit(request, prompt, parser)
-        prepared.constraint = constraint
+        prepared.constraint, prepared.healed = constraint, len(lead)
     marks = (*_ENDS, *(marker for markers in _MARKERS for marker in markers))
     prepared.stop_ids = {
         *prepared.stop_ids,

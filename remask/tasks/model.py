@@ -15,6 +15,7 @@ from remask_export import Bundle
 # Under full attention every pass carries every mask, and can need logits at all of them.
 LONGEST_FULL_CANVAS = 1024
 USUAL_FULL_CANVAS = 256
+CHARACTERS_A_TOKEN = 16  # far above the mean of any ordinary text
 
 
 @dataclass
@@ -29,6 +30,7 @@ class PreparedPrompt:
     constraint: Constraint | None = None
     prediction: Sequence[int] = ()
     warning: str | None = None
+    healed: int = 0  # characters at the prompt's end that the answer's tokens spell again
 
 
 @dataclass
@@ -90,7 +92,7 @@ class Model:
         stop_ids = {*(() if request.ignore_eos else self.bundle.stop_ids), *request.stop_ids}
         prepared = PreparedPrompt(prompt, room, stop_ids, parser, suffix, warning=warning)
         if request.prediction:
-            longest = self.context * self.tokenizer.longest_token
+            longest = self.context * CHARACTERS_A_TOKEN
             prepared.prediction = self.tokenizer.encode_literal(request.prediction[:longest])
         return prepared
 

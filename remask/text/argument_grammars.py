@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from remask.text.call_forms import XML_END, XML_KEY, XML_VALUE, CallForm
-from remask.text.lark import ANY, json_rule, pattern, quote, without
+from remask.text.lark import ANY, json_rule, pattern, quote, search, without
 from remask.text.schema_cases import cases_of
 from remask.text.schemas import Schema, fit_schema, moved
 from remask_client import InvalidRequest
@@ -98,7 +98,7 @@ class _Writer(ABC):
         for key, schema in listed.items():
             if after in key or key.startswith("}"):
                 raise InvalidRequest(f"the key {key!r:.80} can't be written in this model's calls")
-            if schema is not False:
+            if cases_of(schema, self._root):
                 rule = f"{quote(before + key + after)} {self._value(schema)}"
                 members[key] = rule, key in required
         if other is False:
@@ -190,26 +190,5 @@ def _string(case: Schema, end: str) -> str:
     if case.get("format") in _FORMATS:
         parts.append(pattern(_FORMATS[case["format"]]))
     if regex := case.get("pattern"):
-        parts.append(pattern(_as_search(regex)))
+        parts.append(search(regex))
     return " & ".join([*parts, without(end)])
-
-
-def _as_search(regex: str) -> str:
-    """A schema's pattern may match anywhere, unless it is anchored. A terminal matches whole."""
-    branches, depth, in_class, start, at = [], 0, False, 0, 0
-    while at < len(regex):
-        char = regex[at]
-        if in_class or char == "[":
-            in_class = char != "]"
-        elif char == "|" and not depth:
-            branches.append(regex[start:at])
-            start = at + 1
-        else:
-            depth += (char == "(") - (char == ")")
-        at += 2 if char == "\\" else 1
-    whole = []
-    for branch in [*branches, regex[start:]]:
-        ends = branch.endswith("$") and not branch.endswith("\\$")
-        head = branch[1:] if branch.startswith("^") else f"(?s:.*){branch}"
-        whole.append(head[:-1] if ends else f"{head}(?s:.*)")
-    return "|".join(whole)

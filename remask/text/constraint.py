@@ -1,7 +1,7 @@
 """What may come next in an answer: thinking within its budget, and then what a grammar allows."""
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from remask.sampling import Bitmask
@@ -31,8 +31,13 @@ class Constraint:
         matcher: "LLMatcher | None" = None,
         thinking: Thinking | None = None,
         prefix_only: bool = False,
+        as_text: Mapping[int, list[int]] | None = None,
     ) -> None:
-        """With `prefix_only`, the answer is free as soon as the grammar is satisfied."""
+        """With `prefix_only`, the answer is free as soon as the grammar is satisfied.
+
+        `as_text` has, for each special token, ordinary ones that spell it.
+        """
+        self._as_text = as_text or {}
         self._vocab, self._stop_ids, self._prefix_only = vocab, stop_ids, prefix_only
         self._matcher, self._consumed = matcher, 0
         self._thinking = thinking  # until it is over
@@ -81,7 +86,15 @@ class Constraint:
         """The tokens that must come next."""
         if thinking := self._thinking:
             return [thinking.closing] * (thinking.is_open and self.thought >= thinking.budget)
-        return self._matcher.compute_ff_tokens() if self._matcher and not self._blanks_left else []
+        if not self._matcher or self._blanks_left:
+            return []
+        tokens = self._matcher.compute_ff_tokens()
+        if self._as_text.keys().isdisjoint(tokens):
+            return tokens
+        # llguidance turns forced text that spells a special token into that token, and refuses it.
+        valid = self._matcher.validate_tokens(tokens)
+        wrong = tokens[valid : valid + 1]
+        return tokens[:valid] + [id_ for each in wrong for id_ in self._as_text.get(each, ())]
 
     def bitmask(self) -> Bitmask:
         if not self._matcher:

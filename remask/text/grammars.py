@@ -1,71 +1,121 @@
-"""Writes llguidance's grammars for structured output and tool calls, and compiles them."""
+"""Writes llguidance's grammars for structured output and tool calls."""
 
+import hashlib
 import json
-import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher
 
 from remask.text.argument_grammars import argument_rules
 from remask.text.call_forms import CALL_ID, ID_PATTERN, CallForm
 from remask.text.escaping import any_of
+from remask.text.grammar_cache import GrammarCache
+from remask.text.grammar_compiler import GrammarCompiler, TooCostly
 from remask.text.lark import ANY, json_rule, pattern, quote, without
-from remask.text.schemas import Schema, fit_schema, moved
+from remask.text.loosening import loosened
+from remask.text.schemas import Schema, fit_schema, moved, without_spent_patterns
 from remask_client import InvalidRequest, Request
 from remask_client.chat import Tool
 
-_LIMITS = LLParserLimits(verbose_errors=False)
 _PYTHON_TAG = "<|python_tag|>"  # Llama 3 may write it before a call, though its template does not
+_SHAPING = ("json_schema", "regex", "choices", "tools", "tool_choice", "parallel_tool_calls")
+
+
+class Grammar(NamedTuple):
+    matcher: LLMatcher
+    warning: str | None = None  # what it doesn't enforce
 
 
 class Grammars:
     def __init__(
         self, tokenizer_json: str, vocab: int, stop_ids: Sequence[int], added: Mapping[str, int]
     ) -> None:
-        try:
-            self._tokenizer = LLTokenizer(tokenizer_json, vocab, list(stop_ids) or None)
-        except ValueError as error:
-            raise InvalidRequest(
-                f"this model's tokenizer can't follow a grammar: {error}"
-            ) from None
-        self._special = {
-            s: id_ for s, id_ in added.items() if self._tokenizer.is_special_token(id_)
-        }
-        self._spellings, self._stop_ids = any_of(self._special), stop_ids
-
-    def bytes_of(self, token: int) -> bytes:
-        return self._tokenizer.decode_bytes([token]).removeprefix(b"\xff")  # marks special tokens
+        self.compiler = GrammarCompiler(tokenizer_json, vocab, stop_ids, added)
+        self._special, self._stop_ids = self.compiler.special, stop_ids
+        self._spellings = any_of(self._special)
+        self._cache = GrammarCache[Grammar]()
 
     def starting_with(self, lead: str) -> LLMatcher:
-        return self._compile("the prompt's end", f"start: TEXT\nTEXT: {quote(lead)} {ANY}")
+        lark = f"start: TEXT\nTEXT: {quote(lead)} {ANY}"
+        return self.compiler.compile_own("the prompt's end", lark)
 
     def matching(self, regex: str) -> LLMatcher:
-        return self._compile("regex", f"start: {pattern(regex)}")
+        """For a regex that Remask itself has written."""
+        return self.compiler.compile_own("regex", f"start: {pattern(regex)}")
 
-    def for_request(self, request: Request, form: CallForm) -> LLMatcher:
+    def for_request(self, request: Request, form: CallForm) -> Grammar:
+        shape = json.dumps([getattr(request, name) for name in _SHAPING])
+        key = hashlib.sha256(shape.encode()).digest(), form
+        with self.compiler.for_one_request():
+            matcher, warning = self._cache.get(key, lambda: self._as_far_as_possible(request, form))
+        return Grammar(matcher.deep_copy(), warning)
+
+    def _as_far_as_possible(self, request: Request, form: CallForm) -> Grammar:
+        if request.json_schema is not None:
+            request = replace(request, json_schema=self._fitted(request.json_schema))
+        tools = [_with(tool, self._fitted(_schema(tool))) for tool in request.callable_tools]
+        try:
+            return Grammar(self._compile(request, tools, form))
+        except TooCostly:
+            raise
+        except InvalidRequest:
+            found = [self._enforceable(tool, form) for tool in tools]
+            if not any(dropped for _, dropped in found):
+                raise
+        notes = (f"{', '.join(sorted(keys))} in {_parameters_of(t)}" for t, keys in found if keys)
+        matcher = self._compile(request, [tool for tool, _ in found], form)
+        return Grammar(matcher, f"not enforced: {'; '.join(notes)}")
+
+    def _fitted(self, schema: Mapping[str, Any]) -> Mapping[str, Any]:
+        return without_spent_patterns(schema, self.compiler.only_matches_among)
+
+    def _compile(self, request: Request, tools: Sequence[Tool], form: CallForm) -> LLMatcher:
         name, answer = _answer_rule(request)
-        if not (tools := request.callable_tools):
-            return self._compile(name, f"start: answer\nanswer: {answer}")
+        if not tools:
+            return self.compiler.compile(name, f"start: answer\nanswer: {answer}")
         has_choice = request.tool_choice == "auto"
         if form.syntax != "json":
-            self._check_schemas(tools)
-        try:
-            if has_choice and request.json_schema is not None and not form.tag:
-                start = json_rule(_answer_or_call(request.json_schema, tools, form))
-                return self._compile(name, f"start: {start}")
-            start = self._start(tools, form, answer) if has_choice else self._only_calls(form)
-            return self._compile(name or "tools", f"{start}\n{self._calls(tools, form, request)}")
-        except InvalidRequest:
-            self._check_schemas(tools)
             for tool in tools:
-                self._compile(_parameters_of(tool), self._arguments("start", tool, form))
+                self._check_schema(tool)
+        if has_choice and request.json_schema is not None and not form.tag:
+            start = json_rule(_answer_or_call(request.json_schema, tools, form))
+            return self.compiler.compile(name, f"start: {start}")
+        start = self._start(tools, form, answer) if has_choice else self._only_calls(form)
+        lark = f"{start}\n{self._calls(tools, form, request)}"
+        return self.compiler.compile(name or "tools", lark)
+
+    def _enforceable(self, tool: Tool, form: CallForm) -> tuple[Tool, set[str]]:
+        """The tool without the keywords that can't be enforced, and those. An error names it."""
+        name = _parameters_of(tool)
+
+        def check(version: Tool) -> Tool:
+            self._check_schema(version)
+            self.compiler.compile(name, self._arguments("start", version, form))
+            return version
+
+        def can_match(regex: str) -> bool:
+            schema = {"type": "string", "pattern": regex}
+            return self.compiler.can_compile(name, f"start: {json_rule(schema)}")
+
+        try:
+            return check(tool), set()
+        except InvalidRequest as error:
+            if tool["function"].get("strict") or isinstance(error, TooCostly):
+                raise
+            for schema, dropped in loosened(_schema(tool), can_match):
+                try:
+                    return check(_with(tool, schema)), dropped
+                except TooCostly:
+                    raise
+                except InvalidRequest:
+                    continue
             raise
 
-    def _check_schemas(self, tools: Sequence[Tool]) -> None:
-        """Names the tool whose schema is invalid, or can't be enforced in any syntax."""
-        for tool in tools:
-            self._compile(_parameters_of(tool), f"start: {json_rule(_schema(tool))}")
+    def _check_schema(self, tool: Tool) -> None:
+        """Refuses one that is invalid, or can't be enforced in any syntax."""
+        self.compiler.compile(_parameters_of(tool), f"start: {json_rule(_schema(tool))}")
 
     def _only_calls(self, form: CallForm) -> str:
         lead = f"{quote(form.lead)}? " if form.lead and form.tag else ""
@@ -120,17 +170,6 @@ class Grammars:
 
         return f" /{ID_PATTERN}/ ".join(map(spell, text.split(CALL_ID)))
 
-    def _compile(self, name: str, lark: str) -> LLMatcher:
-        """llguidance lets go of the GIL meanwhile. Some faults show only in the first mask."""
-        grammar = LLMatcher.grammar_from_lark(lark)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()
-        if matcher.is_error():
-            cause = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error())
-            cause = " ".join(re.split(r"\n *\d+ \|", cause)[0].split())[:300]
-            raise InvalidRequest(f"unsupported {name}: {cause}")
-        return matcher
-
 
 def _answer_rule(request: Request) -> tuple[str, str]:
     if request.json_schema is not None:
@@ -150,6 +189,10 @@ def _schema(tool: Tool) -> Schema:
     takes_none = parameters.get("properties") == {} and not parameters.get("required")
     closed = {"additionalProperties": False} if takes_none else {}
     return {"type": "object", **closed, **parameters}
+
+
+def _with(tool: Tool, parameters: Mapping[str, Any]) -> Tool:
+    return tool | {"function": tool["function"] | {"parameters": parameters}}
 
 
 def _parameters_of(tool: Tool) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from remask.text.schemas import fit_schema
+from remask.text.schemas import check_patterns, fit_schema
 
 ANY = "/(?s:.*)/"
 
@@ -16,7 +16,12 @@ def json_rule(schema: Mapping[str, Any]) -> str:
 
 
 def pattern(regex: str) -> str:
+    check_patterns([regex])
     return f"/{regex_to_lark(regex, 'dw')}/" if regex else '""'
+
+
+def search(regex: str) -> str:
+    return pattern(_as_search(regex))
 
 
 def quote(text: str) -> str:
@@ -25,3 +30,24 @@ def quote(text: str) -> str:
 
 def without(text: str) -> str:
     return f"~({ANY} {quote(text)} {ANY})"
+
+
+def _as_search(regex: str) -> str:
+    """A schema's pattern may match anywhere, unless it is anchored. A terminal matches whole."""
+    branches, depth, in_class, start, at = [], 0, False, 0, 0
+    while at < len(regex):
+        char = regex[at]
+        if in_class or char == "[":
+            in_class = char != "]"
+        elif char == "|" and not depth:
+            branches.append(regex[start:at])
+            start = at + 1
+        else:
+            depth += (char == "(") - (char == ")")
+        at += 2 if char == "\\" else 1
+    whole = []
+    for branch in [*branches, regex[start:]]:
+        ends = branch.endswith("$") and not branch.endswith("\\$")
+        head = branch[1:] if branch.startswith("^") else f"(?s:.*){branch}"
+        whole.append(head[:-1] if ends else f"{head}(?s:.*)")
+    return "|".join(whole)

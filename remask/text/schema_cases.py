@@ -1,9 +1,8 @@
 """Splits a JSON Schema into cases of one type each, for syntaxes that llguidance doesn't know."""
 
 from typing import Any
-from urllib.parse import unquote
 
-from remask.text.schemas import Schema
+from remask.text.schemas import Schema, resolve
 from remask_client import InvalidRequest
 
 _TYPES = {
@@ -38,7 +37,7 @@ def cases_of(schema: Schema | bool, root: Schema) -> list[Schema]:
         if node is None:
             continue
         if "$ref" in node:
-            target = _resolve(node.pop("$ref"), root)
+            target = resolve(node.pop("$ref"), root)
             pending.append(_merged(node, target))
         elif "allOf" in node:
             first, *more = node.pop("allOf") or [True]
@@ -87,20 +86,6 @@ def _merged(node: Schema, other: Schema | bool) -> Schema | None:
         else:
             raise InvalidRequest(f"it combines two values of {key}")
     return merged
-
-
-def _resolve(reference: str, root: Schema) -> Any:
-    node: Any = root
-    try:
-        start, *steps = unquote(reference).split("/")
-        for step in steps:
-            key = step.replace("~1", "/").replace("~0", "~")
-            node = node[int(key) if isinstance(node, list) else key]
-    except (LookupError, TypeError, ValueError):
-        start = ""
-    if start != "#":
-        raise InvalidRequest(f"the $ref {reference:.80} is no JSON pointer into the schema")
-    return node
 
 
 def _listed(types: str | list[str]) -> list[str]:

@@ -2,8 +2,10 @@
 
 import copy
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
+from urllib.parse import unquote
 
 from remask_client import InvalidRequest
 
@@ -18,6 +20,8 @@ _NAMED = ("properties", "patternProperties", "definitions", "$defs")
 _COMBINING = {"allOf", "oneOf", "not", "if"}
 _OF_ROOT = ("$id", "$schema", "x-guidance")
 _OPEN = {"additionalProperties", "patternProperties", "minProperties"}
+# A mask costs the square of their number, outside llguidance's own limits: 4,000 take 0.2 s.
+MOST_OPERATORS = 4000
 _EXACT = 2**53 - 1  # llguidance holds numbers as floats
 
 # One spelling of whitespace, so that keys and punctuation are forced and cost no pass.
@@ -26,13 +30,17 @@ _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator
 
 def fit_schema(given: Mapping[str, Any]) -> Schema:
     schema = copy.deepcopy(dict(given))
-    nodes = list(_nodes(schema))
+    nodes = subschemas(schema)
     for node in nodes:
         if node.get("format") not in _FORMATS:
             node.pop("format", None)
         if node.get("uniqueItems") is False:
             del node["uniqueItems"]
+        if node.get("not") in ({}, True):  # nothing matches: Zod's way to write `undefined`
+            node.clear()
+            node["enum"] = []
         _fit_integers(node)
+    check_patterns(regex for node in nodes for regex in _patterns_of(node))
     # A model that may invent keys seldom stops. But parts that combine must stay open.
     if not any(map(_combines, nodes)):
         for node in filter(_names_all_its_keys, nodes):
@@ -45,28 +53,87 @@ def fit_schema(given: Mapping[str, Any]) -> Schema:
 def moved(given: Mapping[str, Any], pointer: str) -> Schema:
     """A copy whose references still hold when its root is put at `pointer` in another schema."""
     schema = copy.deepcopy({k: v for k, v in given.items() if k not in _OF_ROOT})
-    for node in _nodes(schema):
+    for node in subschemas(schema):
         if re.match("#(/|$)", str(node.get("$ref"))):
             node["$ref"] = f"#{pointer}{node['$ref'][1:]}"
     return schema
 
 
-def _nodes(node: Any) -> Iterator[Schema]:
-    if isinstance(node, list):
-        for each in node:
-            yield from _nodes(each)
-    elif isinstance(node, dict):
-        yield node
-        yield from _nodes([node.get(key) for key in _SINGLE])
-        for key in _NAMED:
-            if isinstance(node.get(key), dict):
-                yield from _nodes(list(node[key].values()))
+def check_patterns(regexes: Iterable[str]) -> None:
+    unescaped = re.sub(r"\\.|\(\?", lambda m: "(" * (m[0] == "(?"), " ".join(set(regexes)))
+    if (count := sum(map(unescaped.count, "?*{("))) > MOST_OPERATORS:
+        raise InvalidRequest(
+            f"a regex, or a schema's patterns together, can have up to {MOST_OPERATORS} "
+            f"of ?, *, {{ and (, not {count}"
+        )
+
+
+def without_spent_patterns(
+    given: Mapping[str, Any], only_matches_among: Callable[[str, Collection[str]], list[str]]
+) -> Mapping[str, Any]:
+    """Moves a `patternProperties` entry that can match only listed keys to those keys.
+
+    llguidance would let the model start another key for it, and then allow no way to go on.
+    """
+
+    def overlapping(schema: Mapping[str, Any]) -> list[Schema]:
+        kinds = ("properties", "patternProperties")
+        nodes = subschemas(schema)
+        return [n for n in nodes if all(n.get(k) and isinstance(n[k], dict) for k in kinds)]
+
+    if not overlapping(given):
+        return given
+    schema = copy.deepcopy(given)
+    for node in overlapping(schema):
+        listed, patterns = node["properties"], node["patternProperties"]
+        for regex in list(patterns):
+            if keys := only_matches_among(regex, listed):
+                wanted = patterns.pop(regex)
+                listed |= {key: {"allOf": [listed[key], wanted]} for key in keys}
+    return schema
+
+
+def subschemas(root: Mapping[str, Any]) -> list[Schema]:
+    """The schema and all inside it, also where only a `$ref` leads, as to OpenAPI's components."""
+    found: dict[int, Schema] = {}
+    pending: list[Any] = [root]
+    while pending:
+        if isinstance(node := pending.pop(), list):
+            pending += node
+        elif isinstance(node, dict) and id(node) not in found:
+            found[id(node)] = node
+            pending += [node[key] for key in _SINGLE if key in node]
+            pending += [list(node[k].values()) for k in _NAMED if isinstance(node.get(k), dict)]
+            if isinstance(node.get("$ref"), str):
+                with suppress(InvalidRequest):
+                    pending.append(resolve(node["$ref"], root))
+    return list(found.values())
+
+
+def resolve(reference: str, root: Mapping[str, Any]) -> Any:
+    node: Any = root
+    try:
+        start, *steps = unquote(reference).split("/")
+        for step in steps:
+            key = step.replace("~1", "/").replace("~0", "~")
+            node = node[int(key) if isinstance(node, list) else key]
+    except (LookupError, TypeError, ValueError):
+        start = ""
+    if start != "#":
+        raise InvalidRequest(f"the $ref {reference:.80} is no JSON pointer into the schema")
+    return node
+
+
+def _patterns_of(node: Schema) -> list[str]:
+    keys = node.get("patternProperties")
+    found = [node.get("pattern"), *(keys if isinstance(keys, dict) else ())]
+    return [regex for regex in found if isinstance(regex, str)]
 
 
 def _fit_integers(node: Schema) -> None:
     """A bound beyond `_EXACT` is narrowed to it. A fixed value beyond it would be rounded."""
     for key in ("const", "enum"):
-        if _has_inexact(node.get(key)):
+        if has_inexact(node.get(key)):
             raise InvalidRequest(
                 f"a schema's {key} can't have an integer beyond 2^53: use a string"
             )
@@ -76,9 +143,9 @@ def _fit_integers(node: Schema) -> None:
                 node[key] = sign * _EXACT
 
 
-def _has_inexact(value: Any) -> bool:
+def has_inexact(value: Any) -> bool:
     if isinstance(value, dict | list):
-        return any(map(_has_inexact, value.values() if isinstance(value, dict) else value))
+        return any(map(has_inexact, value.values() if isinstance(value, dict) else value))
     return isinstance(value, int) and abs(value) > _EXACT + 1
 
 

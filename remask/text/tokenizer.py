@@ -107,6 +107,13 @@ class Tokenizer:
         return find_support(self._render_sample, with_tools=False)
 
     @cached_property
+    def shows_names(self) -> bool:
+        """Whether the template writes the `name` of a user's message."""
+        with suppress(InvalidRequest):
+            return "\ue000" in self.render([{"role": "user", "content": "?", "name": "\ue000"}])
+        return False
+
+    @cached_property
     def grammars(self) -> "Grammars":
         from remask.text.grammars import Grammars  # on use, so that a GPU benchmark runs without
 
@@ -129,7 +136,7 @@ class Tokenizer:
     def bytes_of(self, token: int) -> bytes:
         """Which can be a part of a character."""
         if self.follows_grammars:
-            return self.grammars.bytes_of(token)
+            return self.grammars.compiler.bytes_of(token)
         return self._encoder.decode([token], skip_special_tokens=False).encode()
 
     def spell(self, ids: Sequence[int]) -> str:
@@ -168,6 +175,11 @@ class Tokenizer:
         """As `decode`, but the special tokens spelt in `shown` appear, and `hidden` never do."""
         dropped = {*hidden, *(id_ for s, id_ in self._special_ids.items() if s not in shown)}
         return lambda ids: self._encoder.decode([i for i in ids if i not in dropped], False)
+
+    def decoder_for_stops(self, stops: Sequence[str]) -> Decode:
+        """As `decode`, but special tokens that a stop string spells appear, so that it matches."""
+        shown = "\0".join(stops)
+        return self.decoder(shown) if self._special.search(shown) else self.decode
 
     def encode_chat(
         self, messages: Sequence[Message], prefill: str = "", **variables: Any

@@ -10,12 +10,20 @@ from remask_client import ToolCall
 from remask_client.chat import Tool
 
 MOST_REQUIRED_CALLS = 16
+_TELLING = 4  # characters of a tag; fewer could well be text
 
 
 class CallReader(Stage):
     """Takes calls out of the text. A grammar has held them to the form, so none is checked."""
 
-    def __init__(self, form: CallForm, tools: Sequence[Tool], only_at_start: bool = False) -> None:
+    def __init__(
+        self,
+        form: CallForm,
+        tools: Sequence[Tool],
+        only_at_start: bool = False,
+        must_call: bool = False,
+    ) -> None:
+        self._must_call = must_call
         self._form, self._only_at_start = form, only_at_start or not form.tag
         self._schemas = {t["function"]["name"]: t["function"]["parameters"] for t in tools}
         # Without a tag, only a tool's name tells a call from an answer in JSON.
@@ -36,6 +44,12 @@ class CallReader(Stage):
         self.held = self._rest if self._read == self._read_text else ""
         released, self._released = self._released, ""
         return released
+
+    def flush(self, was_cut: bool) -> str:
+        """An answer that is cut off inside a call's opening doesn't get that as text."""
+        rest = super().flush(was_cut)
+        is_markup = self._must_call or (self._form.tag and len(rest.strip()) >= _TELLING)
+        return "" if was_cut and is_markup else rest
 
     def take(self) -> list[ToolCall]:
         pieces, self._pieces = self._pieces, []
@@ -98,7 +112,7 @@ class RequiredCallReader(CallReader):
     may_stop = True
 
     def __init__(self, form: CallForm, tools: Sequence[Tool], max_tokens: int) -> None:
-        super().__init__(form, tools)
+        super().__init__(form, tools, must_call=True)
         self._room, self._spent = max_tokens, 0  # tokens left, and those since the last call
         self._earlier: list[tuple[str, str]] = []
         self._name, self._text, self._is_held = "", "", False

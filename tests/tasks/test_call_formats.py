@@ -137,7 +137,14 @@ def test_whatever_the_grammar_allows_parses_to_valid_arguments(name, tiny_bundle
 
 @pytest.mark.parametrize("schema", [{"type": "array", "uniqueItems": True}, {"$ref": "far.json"}])
 def test_a_schema_that_cannot_be_enforced_names_its_tool(model, schema):
-    request = Request.of(messages=ASK, tools=[*TOOLS, tool("odd", {"x": schema})])
+    odd = tool("odd", {"x": schema})
+    if "uniqueItems" in schema:
+        assert (
+            "uniqueItems in parameters of odd"
+            in prepare(Request(messages=ASK, tools=[odd]), model).warning
+        )
+        odd["function"]["strict"] = True
+    request = Request.of(messages=ASK, tools=[*TOOLS, odd])
     with pytest.raises(InvalidRequest, match="parameters of odd"):
         prepare(request, model)
     assert prompt_ids(request, model)  # which compiles no grammar

@@ -124,3 +124,24 @@ def test_the_template_for_tools_is_found_and_bundled(layout, tmp_path):
         (folder / name).write_text(json.dumps({"chat_template": named}))
     tokenizer = Tokenizer(prepare_bundle(folder).vocabulary())
     assert [tokenizer.render(ASK, {"tools": each}) for each in (None, TOOLS)] == ["plain", "tools"]
+
+
+def test_a_speakers_name_reaches_the_model_once(tiny_bundle):
+    def prompt(template, *names):
+        roles = ("user", "assistant", "assistant")
+        chat = [{"role": r, "content": "Hi", "name": n} for r, n in zip(roles, names, strict=True)]
+        model = model_with(template, tiny_bundle)
+        return model.tokenizer.spell(prompt_ids(Request(messages=[*chat, *ASK]), model))
+
+    plain = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
+    assert prompt(plain, "ann", "bot", "bot") == "[ann: Hi][Hi][Hi][Hi]"
+    assert prompt(plain, "ann", "bot", "critic") == "[ann: Hi][bot: Hi][critic: Hi][Hi]"
+    naming = plain.replace("[", "[{{ m.name }}|")
+    assert prompt(naming, "ann", "bot", None) == "[ann|Hi][bot|Hi][|Hi][|Hi]"
+
+
+@pytest.mark.parametrize("given", [{"prompt": "Hi"}, {"messages": ASK}])
+@pytest.mark.parametrize(("stop", "count"), [("<|start|>", 1), ("<|start|><|start|>", 2)])
+def test_a_stop_string_matches_special_tokens(engine, given, stop, count):
+    reply = engine.generate(**given, stop=stop, logit_bias={tiny.START: 100})
+    assert (reply.text, reply.finish_reason, reply.completion_tokens) == ("", "stop", count)

@@ -14,6 +14,7 @@ from remask.tasks import Model, prepare
 from remask.text import grammars
 from remask_client import InvalidRequest, Reply, Request
 from remask_export import FAMILIES
+from tests import tiny
 from tests.goldens import GOLDENS, ROOT
 from tests.probe import start_together
 
@@ -108,6 +109,8 @@ def test_integers_beyond_a_floats_digits_are_never_rounded(engine):
     for key, value in (("const", {"id": 2**53 + 1}), ("enum", [1, -(2**60) - 1])):
         with pytest.raises(InvalidRequest, match=key):
             engine.generate("Hi", json_schema={key: value})
+        with pytest.raises(InvalidRequest, match=key):
+            engine.generate("Hi", json_schema={"$ref": "#/parts/a", "parts": {"a": {key: value}}})
 
 
 def test_others_are_answered_while_a_grammar_compiles(engine, monkeypatch):
@@ -142,3 +145,54 @@ def test_a_loop_is_left_unless_it_could_be_meant(engine, start, period, prompt, 
             break
         constraint.advance(token)
     assert following == ruled_out
+
+
+@pytest.mark.parametrize("strategy", ["self_speculation", "autoregressive"])
+def test_a_grammar_spells_special_tokens_as_text(engine, strategy):
+    value = {"end": "<|end|>", "both": "a<|start|><|end|>"}
+    reply = engine.generate("Hi", json_schema={"const": value}, strategy=strategy)
+    assert (json.loads(reply.text), reply.finish_reason) == (value, "stop")
+    assert engine.generate("Hi", regex=r"[ab]<\|end\|>", strategy=strategy).text[1:] == "<|end|>"
+
+
+LIKES_O = {tiny.byte_tokenizer().token_to_id("o"): 50}
+PIER = {"properties": {"pier": {"const": 4}, "open": {"const": True}}, "required": ["pier", "open"]}
+
+
+@pytest.mark.parametrize(
+    ("options", "prefill", "rest"),
+    [
+        ({"json_schema": PIER}, '{"pier": 4,', ' "open": true}'),
+        ({"json_schema": PIER}, '{\n  "pier":4,\n  "op', 'en": true}'),
+        ({"json_schema": PIER}, 'See [1]:\n```json\n{"pier":', ' 4, "open": true}'),
+        ({"json_schema": PIER}, "Here it is:", '{"pier": 4, "open": true}'),
+        ({"json_schema": PIER}, '{"pier": 4, "open": true}', ""),
+        ({"json_schema": PIER}, "Well :-[ so", '{"pier": 4, "open": true}'),
+        ({"json_schema": {"const": ["é", 1]}}, '["\\u00e9",', " 1]"),
+        ({"regex": "ok|Say:"}, "Say:", "ok"),
+        ({"regex": "555-0100"}, "555-", "0100"),
+        ({"choices": ["yes"]}, "My answer:", "yes"),
+    ],
+)
+def test_a_grammar_goes_on_from_a_prefill(engine, options, prefill, rest):
+    chat = [*ASK, {"role": "assistant", "content": prefill}]
+    assert engine.generate(messages=chat, logit_bias=LIKES_O, **options).text == rest
+
+
+def test_a_prefill_that_the_schema_rules_out_is_refused(engine):
+    chat = [*ASK, {"role": "assistant", "content": '{"pier": 5,'}]
+    with pytest.raises(InvalidRequest, match="json_schema can't continue"):
+        engine.generate(messages=chat, json_schema=PIER)
+
+
+@pytest.mark.parametrize("pattern", ["^deck$", "^(deck|hull)$", "^d[e]ck$"])
+def test_a_pattern_that_only_listed_keys_match_is_no_dead_end(engine, pattern):
+    schema = {
+        "properties": {"deck": {"type": "integer"}, "hull": {"type": "integer", "const": 3}},
+        "patternProperties": {pattern: {"minimum": 3, "maximum": 4}},
+        "required": ["deck", "hull"],
+        "additionalProperties": False,
+    }
+    for seed in range(8):
+        reply = engine.generate("Hi", json_schema=schema, seed=seed, temperature=50)
+        jsonschema.validate(json.loads(reply.text), schema)

@@ -101,3 +101,46 @@ def test_calls_read_the_same_however_the_text_is_cut():
         reply = Reply.join(Update(reader.push(each), tool_calls=reader.take()) for each in pieces)
         assert reply.text == "One <tool> moment."
         assert [(call.name, call.arguments) for call in reply.tool_calls] == calls
+
+
+@pytest.mark.parametrize(
+    ("schema", "keyword"),
+    [
+        ({"type": "array", "items": {"const": 1}, "maxItems": 1, "uniqueItems": True}, "unique"),
+        ({"type": "string", "maxLength": 2, "pattern": "^(?!-)[a-z-]+$"}, "pattern"),
+        ({"oneOf": [{"enum": [1, 2]}, {"enum": [2, 3]}]}, "oneOf"),
+        ({"enum": [1, 2], "not": {"const": 1}}, "not"),
+    ],
+)
+def test_only_a_strict_tool_is_refused_for_what_cant_be_enforced(engine, schema, keyword):
+    loose = tool("f", x=schema, code={"type": "string", "pattern": "^[xy]{2}$"})
+    options = {"messages": ASK, "tool_choice": "required", "parallel_tool_calls": False}
+    reply = engine.generate(tools=[loose], **options)
+    assert set(json.loads(reply.tool_calls[0].arguments)["code"]) <= {"x", "y"}
+    assert keyword in reply.warning
+    strict = loose | {"function": loose["function"] | {"strict": True}}
+    with pytest.raises(InvalidRequest, match="parameters of f"):
+        engine.generate(tools=[strict], **options)
+    assert engine.tokenize(messages=ASK, tools=[strict]) == engine.tokenize(
+        messages=ASK, tools=[loose]
+    )
+
+
+def test_a_branch_that_nothing_matches_is_left_out(engine):
+    optional = tool("f", x={"anyOf": [{"not": {}}, {"const": 7}]})
+    reply = engine.generate(messages=ASK, tools=[optional], tool_choice=optional)
+    assert (reply.tool_calls[0].arguments, reply.warning) == ('{"x": 7}', None)
+
+
+@pytest.mark.parametrize("choice", ["required", TOOLS[0]])
+def test_a_call_that_is_cut_off_leaks_no_markup(model, choice):
+    for limit in (1, 3, 9, 20):
+        options = {"tools": TOOLS, "tool_choice": choice, "max_tokens": limit}
+        assert model[0].generate(messages=ASK, **options).text == ""
+
+
+def test_a_long_history_of_calls_is_refused_by_its_size(engine):
+    for count, name, message in [(9000, "f", "at most 8192"), (2000, "f" * 100, "characters")]:
+        calls = [{"function": {"name": name}}] * count
+        with pytest.raises(InvalidRequest, match=message):
+            engine.generate(messages=[*ASK, {"role": "assistant", "tool_calls": calls}])
