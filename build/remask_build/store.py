@@ -15,7 +15,8 @@ from remask_build.compiler import compile_pieces
 from remask_build.errors import BuildError
 from remask_build.profiles import DECODE, PREFILL, Profiles
 from remask_export import Bundle
-from remask_export.files import home, slug
+from remask_export.checksums import checksum, is_intact
+from remask_export.files import home, move_durably, replacing, slug
 
 log = logging.getLogger(__name__)
 
@@ -43,9 +44,12 @@ def ensure_engine(
     folder = home() / "engines"
     path = folder / f"{slug(bundle.recipe.origin.model)}-{bundle.recipe.precision}-{key}.engine"
     partial, verdict = path.with_suffix(".partial"), path.with_suffix(".rejected")
+    summed = path.with_suffix(".checksum")
     with FileLock(folder / "lock"):  # one build at a time: they share the timing cache and the GPU
         if path.exists() and not rebuild:
-            return path
+            if summed.exists() and is_intact(path, summed.read_text("utf-8", "replace")):
+                return path
+            log.warning("%s is damaged, so it is built again", path)
         if verdict.exists() and not rebuild:
             raise BuildError(f"{verdict.read_text('utf-8')} (`remask build --rebuild` tries again)")
         log.info("Building TensorRT engines for %s, which can take minutes", gpu)
@@ -62,7 +66,10 @@ def ensure_engine(
                 path.unlink(missing_ok=True)
                 raise
             verdict.unlink(missing_ok=True)
-            return partial.replace(path)
+            with replacing(summed) as written:
+                written.write_text(checksum(partial), "utf-8")
+            move_durably(partial, path)
+            return path
         finally:
             partial.unlink(missing_ok=True)
 

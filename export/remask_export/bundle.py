@@ -1,6 +1,7 @@
 """A bundle: the folder that a runtime loads. This module owns its format."""
 
 import json
+import logging
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
@@ -15,19 +16,22 @@ from remask_export.adapter import Adapter
 from remask_export.architecture import Architecture
 from remask_export.builder import weights_of
 from remask_export.checkpoint import Checkpoint, Origin
+from remask_export.checksums import checksum, is_intact
 from remask_export.draft_lora import read_draft_lora
 from remask_export.errors import ModelError
 from remask_export.families import Decoding
-from remask_export.files import read_json, read_text
+from remask_export.files import move_durably, read_json, read_text
 from remask_export.graph import GRAPH_FILE, WEIGHTS_FILE, build_graph
 from remask_export.linear import PRECISIONS
 from remask_export.vocabulary import Vocabulary
 from remask_export.weights_writer import WeightsWriter
 
+log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 2
 # Raise this whenever the same recipe gives other bytes, so that cached bundles are exported again.
 # tests/export/test_versions.py fails until you do.
-EXPORTER_VERSION = 6
+EXPORTER_VERSION = 7
 
 MANIFEST_FILE = "manifest.json"
 CONTEXT_GRAPH_FILE = "context.onnx"  # only a draft head has it
@@ -91,7 +95,8 @@ class Bundle:
         return (folder / MANIFEST_FILE).is_file() and not (folder / "config.json").exists()
 
     @classmethod
-    def open(cls, path: str | Path) -> "Bundle":
+    def open(cls, path: str | Path, *, verify: bool = True) -> "Bundle":
+        """Without `verify`, only the files' sizes are checked, and not their checksums."""
         folder = Path(path).expanduser().absolute()
         manifest = read_json(folder / MANIFEST_FILE)
         try:
@@ -100,6 +105,9 @@ class Bundle:
             for name, size in manifest["files"].items():
                 if not (folder / name).is_file() or (folder / name).stat().st_size != size:
                     raise ModelError(f"{folder / name} is missing or cut short: export it again")
+            for name, expected in manifest.get("checksums", {}).items() if verify else ():
+                if not is_intact(folder / name, expected):
+                    raise ModelError(f"{folder / name} is damaged: export it again")
             recipe, decoding = manifest["recipe"], manifest["decoding"]
             return cls(
                 folder,
@@ -116,7 +124,7 @@ class Bundle:
                 manifest.get("target_fingerprint"),
                 manifest.get("fp8_agreement"),
             )
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, AttributeError) as error:
             raise ModelError(f"{folder / MANIFEST_FILE} is no bundle's manifest: {error}") from None
 
     def graph(self) -> ir.Model:
@@ -207,13 +215,15 @@ def write_once(folder: Path, recipe: Recipe, write_files: Callable[[Path], None]
             found = open_intact(folder)
             if found and (found.recipe, found.exporter_version) == (recipe, EXPORTER_VERSION):
                 return found
+            if not found and (folder / WEIGHTS_FILE).exists():
+                log.warning("%s is damaged, so it is exported again", folder)
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir()
             try:
                 write_files(staging)
                 if folder.exists():
                     shutil.rmtree(folder)
-                staging.rename(folder)
+                move_durably(staging, folder)
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
             return Bundle.open(folder)
@@ -221,9 +231,9 @@ def write_once(folder: Path, recipe: Recipe, write_files: Callable[[Path], None]
         raise ModelError(f"can't write the bundle {folder}: {error.strerror or error}") from None
 
 
-def open_intact(folder: Path) -> Bundle | None:
+def open_intact(folder: Path, *, verify: bool = True) -> Bundle | None:
     try:
-        return Bundle.open(folder)
+        return Bundle.open(folder, verify=verify)
     except ModelError:
         return None
 
@@ -260,7 +270,7 @@ def write_manifest(
     folder: Path, recipe: Recipe, checkpoint: Checkpoint, masks: int, extra: Mapping[str, Any]
 ) -> None:
     """Last, since it lists the folder's files."""
-    vocabulary = checkpoint.vocabulary
+    vocabulary, files = checkpoint.vocabulary, sorted(folder.iterdir())
     manifest = {
         "format_version": FORMAT_VERSION,
         "exporter_version": EXPORTER_VERSION,
@@ -272,6 +282,7 @@ def write_manifest(
         "stop_ids": vocabulary.stop_ids,
         "template_variables": vocabulary.template_variables,
         **extra,
-        "files": {path.name: path.stat().st_size for path in sorted(folder.iterdir())},
+        "files": {path.name: path.stat().st_size for path in files},
+        "checksums": {path.name: checksum(path) for path in files},
     }
     (folder / MANIFEST_FILE).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")

@@ -1,9 +1,9 @@
-"""Where Remask keeps its files, and how it reads and writes small ones."""
+"""Where Remask keeps its files, and how it reads and replaces them."""
 
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,4 +45,22 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write to. It takes the place of `path` only once it is whole."""
     partial = path.with_name(path.name + ".partial")
     yield partial
-    partial.replace(path)
+    move_durably(partial, path)
+
+
+def move_durably(source: Path, target: Path) -> None:
+    """Move a file or a flat folder so that, after a power cut, `target` is absent or whole."""
+    for path in (*(source.iterdir() if source.is_dir() else ()), source):
+        _sync(path)
+    source.replace(target)
+    _sync(target.parent)
+
+
+def _sync(path: Path) -> None:
+    # Some systems can't do this for a folder.
+    with suppress(OSError) if path.is_dir() else nullcontext():
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

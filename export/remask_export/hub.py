@@ -118,6 +118,17 @@ def _explaining(model: str, revision: str | None) -> Iterator[None]:
             f"{model} is neither a folder nor a model on the hub (if it is private, set HF_TOKEN)"
         ) from None
     except Exception as error:  # the hub's HTTP library changes between its releases
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (400, 401, 403, 404, 410):
+            at = f" at the revision {revision}" if revision else ""
+            raise ModelError(
+                f"{model} is no folder, and the hub doesn't serve it{at} (status {status}): "
+                "check the spelling. If the model is private or gated, set HF_TOKEN"
+            ) from None
+        if isinstance(error, errors.OfflineModeIsEnabled):
+            raise ModelError(
+                f"{model} is neither a folder nor in the cache, and HF_HUB_OFFLINE is set"
+            ) from None
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise ModelError(
             f"can't download {model}: {cause}. Check the network, or name a local folder"

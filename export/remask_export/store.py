@@ -21,6 +21,7 @@ from remask_export.disk import check_room
 from remask_export.errors import ModelError
 from remask_export.families import CAUSAL
 from remask_export.files import home, read_json, slug
+from remask_export.graph import GRAPH_FILE, WEIGHTS_FILE
 from remask_export.linear import PRECISIONS
 from remask_export.recognition import Recognised
 
@@ -89,7 +90,7 @@ def export(
     try:
         return write(recipe.origin.revision)
     except ModelError as error:
-        older = next((bundle for bundle in known if bundle.recipe == recipe), None)
+        older = next((b for b in known if b.recipe == recipe and open_intact(b.path)), None)
         if older is None:
             raise
         log.warning("Using the bundle of another Remask version, since exporting failed: %s", error)
@@ -107,7 +108,7 @@ def _exported(model: str, revision: str | None) -> list[Bundle]:
     newest_first = sorted(folders, key=lambda path: path.stat().st_mtime, reverse=True)
     return [
         bundle
-        for bundle in map(open_intact, newest_first)
+        for bundle in (open_intact(folder, verify=False) for folder in newest_first)
         if bundle
         and bundle.recipe.origin.model == model
         and revision in (None, bundle.recipe.origin.revision)
@@ -121,6 +122,8 @@ def _check_replaceable(output: Path) -> None:
     if not output.is_dir():
         raise ModelError(f"{output} is a file: name a folder for the bundle")
     present = {path.name for path in output.iterdir()}
-    is_ours = "format_version" in read_json(output / MANIFEST_FILE, required=False)
+    is_ours = present >= {MANIFEST_FILE, GRAPH_FILE, WEIGHTS_FILE} or (
+        "format_version" in read_json(output / MANIFEST_FILE, required=False)
+    )
     if others := present - (Bundle.FILES if is_ours else set()):
         raise ModelError(f"{output} holds other files, such as {min(others)}: name a new folder")

@@ -7,8 +7,10 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import TypeVar
 
-from remask.text.prompt_file import Row, read_rows
+from remask.text.prompt_file import read_rows
+from remask.text.rows import Row
 from remask_client import InvalidRequest
+from remask_export.checksums import checksum, is_intact
 from remask_export.files import home, replacing
 
 log = logging.getLogger(__name__)
@@ -21,16 +23,28 @@ PUBLISHER = "https://raw.githubusercontent.com/openai"
 def download(name: str) -> Path:
     """`name` is the file's place at the publisher. It is kept in `REMASK_HOME`."""
     path, url = home() / "data" / Path(name).name, f"{PUBLISHER}/{name}"
-    if not path.exists():
+    summed = path.with_name(f"{path.name}.checksum")
+    if not _is_usable(path, summed):
         log.info("Downloading %s", url)
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with urllib.request.urlopen(url, timeout=60) as response, replacing(path) as partial:
                 partial.write_bytes(response.read())
                 read_rows(partial)
+                summed.write_text(checksum(partial), "utf-8")
         except (OSError, HTTPException, InvalidRequest) as error:
             raise InvalidRequest(f"can't download {url} ({error}): give --data") from None
     return path
+
+
+def _is_usable(path: Path, summed: Path) -> bool:
+    """Release 0.1 wrote no checksum, and neither does a user who puts the file there."""
+    if summed.exists():
+        return is_intact(path, summed.read_text("utf-8", "replace"))
+    try:
+        return not any(row.fault for row in read_rows(path))
+    except InvalidRequest:
+        return False
 
 
 def read(path: Path, convert: Callable[[Row], T], limit: int | None) -> list[T]:

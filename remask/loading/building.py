@@ -5,6 +5,7 @@ import logging
 import re
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from remask.runtimes.gpus import Gpu
 from remask.runtimes.pytorch import TorchRuntime
 from remask.runtimes.tensorrt import TensorRTRuntime, profiles_for
 from remask_build import ensure_engine
-from remask_export import Bundle
+from remask_export import Bundle, ModelError
 from remask_export.files import read_json
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,8 @@ def open_tensorrt(
     name = "{} (SM {}.{})".format(gpu.name, *gpu.capability)
     with device.active():  # TensorRT builds for the current device
         path = ensure_engine(trt, bundle, profiles_for(sizes), name, accept, rebuild)
-    _advise(read_json(_timings_of(path), required=False))
+    with suppress(ModelError):
+        _advise(read_json(_timings_of(path)))
     device.free_memory()  # hands back what the check used
     return TensorRTRuntime(trt, path, bundle, sizes, device, taps)
 

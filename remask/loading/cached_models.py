@@ -2,9 +2,11 @@
 
 import shutil
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from remask_export import ModelError
 from remask_export.bundle import open_intact
 from remask_export.files import home, read_json, slug
 from remask_export.graph import WEIGHTS_FILE
@@ -37,13 +39,11 @@ def cached_models() -> dict[str, CachedModel]:
     packed: dict[str, list[Path]] = defaultdict(list)
     models: dict[str, CachedModel] = defaultdict(CachedModel)
     for index in home().glob("packed/*.json"):
-        packed[read_json(index).get("source", "")] += [
-            index,
-            *filter(Path.exists, [index.with_suffix("")]),
-        ]
-    for bundle in filter(
-        None, map(open_intact, [*home().glob("bundles/[!.]*"), *home().glob("heads/[!.]*")])
-    ):
+        with suppress(ModelError):  # a damaged one goes when weights are next packed
+            files = filter(Path.exists, [index, index.with_suffix("")])
+            packed[read_json(index).get("source", "")] += files
+    folders = [*home().glob("bundles/[!.]*"), *home().glob("heads/[!.]*")]
+    for bundle in filter(None, (open_intact(folder, verify=False) for folder in folders)):
         name, precision = bundle.recipe.origin.model, bundle.recipe.precision
         model = models[name]
         engines = home().glob(f"engines/{slug(name)}-{precision}-*")

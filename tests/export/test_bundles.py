@@ -1,6 +1,8 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
+import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -152,3 +154,16 @@ def test_an_unsupported_model_is_refused_before_its_weights_download(fake_hub, m
         prepare_bundle("someone/other")
     assert "config.json" in hub
     assert "model.safetensors" not in hub
+
+
+@pytest.mark.parametrize(
+    ("status", "blamed"), [(403, "spelling"), (404, "spelling"), (503, "network")]
+)
+def test_only_a_hub_that_fails_is_blamed_on_the_network(monkeypatch, status, blamed):
+    def refuse(*_, **__):
+        httpx.Response(status, request=httpx.Request("GET", "http://hub.test")).raise_for_status()
+
+    monkeypatch.setattr(huggingface_hub, "model_info", refuse)
+    with pytest.raises(ModelError) as refusal:
+        prepare_bundle("some/typo", revision="v9")
+    assert [word for word in ("spelling", "network") if word in str(refusal.value)] == [blamed]

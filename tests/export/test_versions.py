@@ -29,6 +29,7 @@ OUTPUT_DIGESTS = {
     4: "db1003245d9891c3",
     5: "6d343e6d00847845",
     6: "6389a612187389fc",
+    7: "08f3a9f4fd88b22b",
 }
 
 
@@ -152,6 +153,7 @@ def test_the_exporters_output_changes_only_with_its_version(tmp_path):
         manifest = json.loads((each.path / "manifest.json").read_text())
         # These depend on the checkpoint's path and on the versions of libraries.
         manifest["recipe"], manifest["files"] = list(manifest["recipe"]), list(manifest["files"])
+        manifest["checksums"] = list(manifest["checksums"])
         vocabulary = each.vocabulary()
         tokens = sorted(json.loads(vocabulary.tokenizer_json)["model"]["vocab"].items())
         described = manifest, nodes_of(each.graph()), tokens, vocabulary.chat_template

@@ -98,12 +98,14 @@ def test_attention_without_a_fused_kernel_is_built_unfused(gpus, tiny_bundle, tm
     assert not compile_bundle(fake_tensorrt, tiny_bundle, profiles, tmp_path / "e").fused_attention
 
 
-def test_a_damaged_file_of_engines_is_named(gpus, tiny_model):
+def test_a_damaged_file_of_engines_is_built_again(gpus, tiny_model, caplog):
     chosen(tiny_model, precision="fp32")
     (path,) = home().glob("engines/*.engine")
-    path.write_bytes(path.read_bytes()[:-100])
-    with pytest.raises(ModelError, match=r"is damaged.*--rebuild"):
-        chosen(tiny_model, precision="fp32", runtime="tensorrt")
+    path.write_bytes(damaged := path.read_bytes()[:-100] + bytes(100))
+    path.with_suffix(".json").write_bytes(bytes(9))
+    chosen(tiny_model, precision="fp32", runtime="tensorrt")
+    assert "is damaged, so it is built again" in caplog.text
+    assert path.read_bytes() != damaged
 
 
 def test_an_engine_is_kept_until_what_it_depends_on_changes(

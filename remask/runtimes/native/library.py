@@ -12,7 +12,8 @@ from functools import cache
 from pathlib import Path
 
 from remask_export import ModelError
-from remask_export.files import home
+from remask_export.checksums import checksum, is_intact
+from remask_export.files import home, move_durably
 
 _SOURCES = Path(__file__).parent
 _FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-pthread"]
@@ -33,18 +34,21 @@ def _load(compiler: tuple[str, ...]) -> ctypes.CDLL:
     )
     for source in sorted(_SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
-    path = home() / "kernels" / f"{digest.hexdigest()[:16]}.so"
-    with suppress(OSError):
-        return _declare(ctypes.CDLL(str(path)))
+    folder, key = home() / "kernels", digest.hexdigest()[:16]
+    for path in folder.glob(f"{key}-*.so"):  # a name ends in the file's checksum
+        with suppress(OSError):
+            if is_intact(path, path.stem.partition("-")[2]):
+                return _declare(ctypes.CDLL(str(path)))
+            path.unlink()
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            built = Path(scratch, path.name)
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            built = Path(scratch, f"{key}.so")
             _run(*compiler, "-shared", str(_SOURCES / "pass.c"), "-o", str(built), "-lm")
-            built.replace(path)
+            move_durably(built, path := folder / f"{key}-{checksum(built)}.so")
         return _declare(ctypes.CDLL(str(path)))
     except OSError as error:
-        raise ModelError(f"can't keep the compiled kernels in {path.parent}: {error}") from None
+        raise ModelError(f"can't keep the compiled kernels in {folder}: {error}") from None
 
 
 def _run(*command: str) -> bytes:

@@ -14,8 +14,9 @@ from filelock import FileLock
 
 from remask.runtimes.native import layout, packing
 from remask_export import PRECISIONS, Bundle, ModelError
+from remask_export.checksums import checksum, is_intact
 from remask_export.dflash.weights import FC
-from remask_export.files import home
+from remask_export.files import home, replacing
 from remask_export.graph import WEIGHTS_FILE
 from remask_export.packed import PACKED_KINDS, Packed
 
@@ -34,7 +35,9 @@ class PackedWeights:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.parent / ".lock"):
-                index = _read_index(path) or _write(path, bundle, lanes, in_pairs)
+                index = _read_index(path)
+                if not (index and is_intact(path, index.get("checksum", ""))):
+                    index = _write(path, bundle, lanes, in_pairs)
                 with path.open("rb") as file:
                     self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except OSError as error:
@@ -54,8 +57,8 @@ def _stamp(source: Path) -> list[int]:
 
 
 def _read_index(path: Path) -> dict[str, Any] | None:
-    """None unless the packed file is whole, and its bundle is still there and unchanged."""
-    with suppress(OSError, ValueError, KeyError):
+    """None unless the packed file has its size, and its bundle is still there and unchanged."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
         index = json.loads(path.with_suffix(".json").read_bytes())
         if (index["size"], index["stamp"]) == (path.stat().st_size, _stamp(Path(index["source"]))):
             return index
@@ -64,7 +67,7 @@ def _read_index(path: Path) -> dict[str, Any] | None:
 
 def _write(path: Path, bundle: Bundle, lanes: int, in_pairs: bool) -> dict[str, Any]:
     for other in path.parent.glob("?" * len(path.name)):
-        if not _read_index(other):
+        if other == path or not _read_index(other):
             other.unlink()
             other.with_suffix(".json").unlink(missing_ok=True)
     source = bundle.path / WEIGHTS_FILE
@@ -73,7 +76,9 @@ def _write(path: Path, bundle: Bundle, lanes: int, in_pairs: bool) -> dict[str, 
         index |= {"size": file.tell(), "source": str(source), "stamp": _stamp(source)}
         file.flush()
         os.fsync(file.fileno())  # before the index, which says that the file is whole
-    path.with_suffix(".json").write_text(json.dumps(index), encoding="utf-8")
+    index["checksum"] = checksum(path)
+    with replacing(path.with_suffix(".json")) as partial:
+        partial.write_text(json.dumps(index), encoding="utf-8")
     return index
 
 
