@@ -80,6 +80,28 @@ class Strategies:
             )
         return with_prompt_logprobs(state, self._bundle.architecture.vocab, decoder), grid
 
+    def unused_options(self, strategy: str, can_think: bool) -> dict[str, str]:
+        """The decoding options that have no effect with this strategy, each with the reason."""
+        is_exact = strategy in ("self_speculation", "autoregressive")
+        has_masks, unused = self._decoding.mask_id is not None, {}
+        if strategy != "self_speculation":
+            unused["width"] = "Only for self_speculation"
+        if not strategy.startswith("threshold"):
+            unused["threshold"] = "Only for threshold strategies"
+        if strategy == "autoregressive":
+            unused["block_size"] = "This strategy has no blocks"
+        elif is_exact and (self._drafter or not (has_masks or self._bundle.masks)):
+            unused["block_size"] = "This model drafts without masks"
+        if is_exact:
+            unused |= dict.fromkeys(["steps", "remask_threshold"], "This strategy is exact")
+        elif strategy in ("entropy_bound", "threshold_edit"):
+            unused["remask_threshold"] = "This strategy revises by itself"
+        elif not has_masks:
+            unused |= dict.fromkeys(["steps", "remask_threshold"], "Not for an adapted model")
+        if is_exact and not can_think:
+            unused["reasoning_effort"] = "This model doesn't think"
+        return unused
+
     def _start(self, state: DecodingState) -> tuple[Decoder, BlockGrid | None]:
         request, decoding = state.request, self._decoding
         strategy = decoding.strategies[0] if request.strategy is None else request.strategy

@@ -108,6 +108,10 @@ class EngineCore:
             "precision": recipe.precision,
             "drafter": _name_of(self._drafter.bundle) if self._drafter else None,
             "strategies": list(decoding.strategies),
+            "unused_options": {
+                strategy: self._strategies.unused_options(strategy, bool(self.tokenizer.think_ids))
+                for strategy in decoding.strategies
+            },
             "max_context": self.limits.max_context,
             "max_output": self._model.longest_answer,
             "max_batch": self.limits.max_batch,

@@ -45,6 +45,8 @@ class Catalogue:
             "context_length": facts["max_context"],
             "max_model_len": facts["max_context"],
             "max_output_length": facts["max_output"],
+            "max_batch": facts["max_batch"],
+            "unused_options": facts.get("unused_options", {}),
             "input_modalities": ["text"],
             "output_modalities": ["text"],
             "pricing": {"prompt": "0", "completion": "0"},

@@ -156,7 +156,7 @@ def test_a_broken_schema_or_control_is_not_sent(playground):
     expect(playground.answer.get_by_role("alert")).to_contain_text("not valid JSON")
 
     playground.open("Infill")
-    playground.set(top_p=7)
+    playground.set(temperature=1, top_p=7)
     playground.press("Fill")
     expect(playground.page.get_by_label("Top p")).to_be_focused()
     assert playground.sent == []

@@ -1,8 +1,21 @@
+const OUTAGE = "service_unavailable";
+
 export class ApiError extends Error {
-  constructor(message, status) {
+  constructor(message, status, code) {
     super(message);
     this.status = status;
+    this.code = code;
   }
+
+  /** The server is down or restarting, and the request itself may be fine. */
+  get isOutage() {
+    return this.code === OUTAGE;
+  }
+}
+
+function refusal({ message, code }, status) {
+  if (code !== OUTAGE && status !== 502 && status !== 503) return new ApiError(message, status, code);
+  return new ApiError("The model is not available. It may be starting or restarting.", status, OUTAGE);
 }
 
 export async function listModels(key) {
@@ -24,23 +37,23 @@ export async function* diffuse(path, body, key, signal) {
     const data = line.slice("data:".length).trim();
     if (data === "[DONE]") return;
     const chunk = JSON.parse(data);
-    if (chunk.error) throw new ApiError(chunk.error.message);
+    if (chunk.error) throw refusal(chunk.error);
     yield chunk;
   }
-  throw new ApiError("The connection was lost before the answer ended.");
+  throw new ApiError("The connection was lost before the answer ended.", 0, OUTAGE);
 }
 
 async function call(path, key, options = {}) {
   if (/[^ -\xff]/.test(key)) throw new ApiError("The API key has a character that can't be sent.");
   const headers = { ...options.headers, ...(key && { Authorization: `Bearer ${key}` }) };
   const response = await fetch(path, { ...options, headers }).catch(() => {
-    throw new ApiError("The server can't be reached.");
+    throw new ApiError("The server can't be reached.", 0, OUTAGE);
   });
   if (response.ok) return response;
   if (response.status === 401 && !key) throw new ApiError("This server needs an API key.", 401);
-  const refusal = await response.json().catch(() => null); // a proxy's may be a web page
-  const message = refusal?.error?.message ?? `The server answered with status ${response.status}.`;
-  throw new ApiError(message, response.status);
+  const body = await response.json().catch(() => null); // a proxy's may be a web page
+  const usual = { message: `The server answered with status ${response.status}.` };
+  throw refusal({ ...usual, ...body?.error }, response.status);
 }
 
 /** Ends early if the connection does. */

@@ -1,5 +1,5 @@
 import { Answer } from "./answer.js";
-import { element } from "./dom.js";
+import { button, element } from "./dom.js";
 import { CHAT_EXAMPLES } from "./examples.js";
 import { Runner } from "./runner.js";
 
@@ -8,18 +8,31 @@ export function setUpChat(panel) {
   const { message, clear } = runner.fields;
   const turns = panel.querySelector(".turns");
   let history = [];
+  let example = null; // it is sent in place of what is typed, which stays
 
   async function send() {
-    const question = { role: "user", content: message.value };
+    const question = { role: "user", content: example ?? message.value };
     if (!question.content.trim()) return;
     const answer = new Answer();
     const past = history;
-    message.value = "";
+    if (!example) message.value = "";
     turns.append(element("div", "question", question.content), answer.element);
     await runner.run("v1/chat/completions", { messages: [...past, question] }, answer);
     if (past !== history) return; // a new chat was begun meanwhile
     if (answer.canvas.text) past.push(question, { role: "assistant", content: answer.canvas.text });
     else message.value ||= question.content;
+    if (answer.hasFilledContext && past.length) {
+      answer.note("This chat fills the model's context.");
+      answer.footer.append(button("Start a new chat", startOver));
+    }
+  }
+
+  function startOver() {
+    runner.stop();
+    runner.meter.reset();
+    history = [];
+    turns.replaceChildren();
+    message.focus();
   }
 
   message.addEventListener("keydown", (event) => {
@@ -30,15 +43,10 @@ export function setUpChat(panel) {
     event.stopPropagation();
     runner.form.requestSubmit();
   });
-  clear.addEventListener("click", () => {
-    runner.stop();
-    runner.meter.reset();
-    history = [];
-    turns.replaceChildren();
-    message.focus();
-  });
+  clear.addEventListener("click", startOver);
   runner.offerExamples(Object.fromEntries(CHAT_EXAMPLES.map((text) => [text, text])), (text) => {
-    message.value = text;
+    example = text;
     runner.form.requestSubmit();
+    example = null;
   });
 }

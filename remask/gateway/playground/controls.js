@@ -1,5 +1,8 @@
 import { listModels } from "./api.js";
+import { element } from "./dom.js";
+import { openDrawer } from "./drawer.js";
 
+const RETRY_MS = 2000;
 const STRATEGIES = {
   self_speculation: "Verifies its draft, and remasks from the first wrong token.",
   autoregressive: "One token a pass, for comparison.",
@@ -12,11 +15,11 @@ const STRATEGIES = {
 };
 
 const form = document.getElementById("controls");
-const drawer = document.getElementById("drawer");
 const trouble = document.getElementById("trouble");
-const { model, strategy, key } = form.elements;
+const { model, strategy, temperature, key } = form.elements;
 let models = [];
 let latestLoad = 0;
+let retry = null;
 
 export const apiKey = () => key.value.trim();
 
@@ -28,33 +31,29 @@ export function checkControls() {
 
 /** Those that are set, by their names in the API. */
 export function readControls() {
-  const set = [...form.elements].filter((field) => field.name && field.value !== "");
+  const set = [...form.elements].filter((field) => field.name && !field.disabled && field.value);
   const read = (field) => (field.type === "number" ? field.valueAsNumber : field.value);
   return Object.fromEntries(set.map((field) => [field.name, read(field)]));
 }
 
-export function askForKey() {
+function askForKey() {
   openDrawer();
   key.focus();
-}
-
-/** The server may have been down, or still starting, when the page loaded. */
-export function retryModels() {
-  if (!trouble.hidden) loadModels();
 }
 
 export function setUpControls() {
   model.addEventListener("change", showModel);
   strategy.addEventListener("change", showStrategy);
   key.addEventListener("change", loadModels);
-  drawer.addEventListener("click", flipDrawer);
-  addEventListener("resize", describeDrawer);
-  describeDrawer();
+  temperature.addEventListener("input", showStrategy);
+  addEventListener("tabchange", showStrategy);
   loadModels();
 }
 
-async function loadModels() {
+/** While the server is away, a banner says so, and this tries again by itself. */
+export async function loadModels() {
   const load = ++latestLoad;
+  clearTimeout(retry);
   const found = await listModels(apiKey()).catch((error) => error);
   if (load !== latestLoad) return;
   trouble.hidden = !(found instanceof Error);
@@ -62,10 +61,12 @@ async function loadModels() {
     models = found;
     offer(model, models.map(({ id }) => id), (id) => id.split("/").at(-1));
     showModel();
-  } else {
-    trouble.textContent = found.message;
-    if (found.status === 401) askForKey();
+    return;
   }
+  const text = found.isOutage ? `${found.message} This page reconnects by itself.` : found.message;
+  if (trouble.textContent !== text) trouble.textContent = text; // a screen reader says it once
+  if (found.status === 401) askForKey();
+  else if (found.status !== undefined) retry = setTimeout(loadModels, RETRY_MS);
 }
 
 function showModel() {
@@ -80,6 +81,25 @@ function showModel() {
 
 function showStrategy() {
   document.getElementById("about").textContent = STRATEGIES[strategy.value] ?? "";
+  const unused = unusedControls();
+  for (const label of form.querySelectorAll("label")) {
+    const reason = unused[label.control.name];
+    label.control.disabled = Boolean(reason);
+    label.nextElementSibling?.remove();
+    if (reason) label.after(element("small", "", reason));
+  }
+}
+
+/** Those that would have no effect, each with the reason. */
+function unusedControls() {
+  const chosen = models.find(({ id }) => id === model.value);
+  const unused = { ...chosen?.unused_options?.[strategy.value] };
+  if (!document.getElementById("json").hidden) unused.remask_threshold ??= "Not with a schema";
+  if (temperature.valueAsNumber === 0) {
+    unused.top_p = "Not at temperature 0";
+    if (strategy.value !== "entropy_bound") unused.seed = unused.top_p; // it starts from noise
+  }
+  return unused;
 }
 
 function offer(select, values, shorten = String) {
@@ -87,16 +107,4 @@ function offer(select, values, shorten = String) {
   const areDistinct = new Set(values.map(shorten)).size === values.length;
   select.replaceChildren(...values.map((v) => new Option(areDistinct ? shorten(v) : v, v)));
   if (values.includes(before)) select.value = before;
-}
-
-const isDrawerOpen = () => getComputedStyle(form).display !== "none";
-const describeDrawer = () => drawer.setAttribute("aria-expanded", isDrawerOpen());
-
-function flipDrawer() {
-  document.body.classList.toggle("drawer-flipped");
-  describeDrawer();
-}
-
-function openDrawer() {
-  if (!isDrawerOpen()) flipDrawer();
 }

@@ -6,20 +6,48 @@ export function element(tag, className, ...children) {
   return made;
 }
 
-/** Keeps a growing sheet's end in view, until the reader scrolls up. Returns a way to resume. */
-export function followEnd(scroller) {
+export function button(label, onClick) {
+  const made = element("button", "", label);
+  made.type = "button";
+  made.addEventListener("click", onClick);
+  return made;
+}
+
+/**
+ * Keeps a place in a growing sheet in view, until the reader scrolls away from it.
+ * Returns a way to start, which takes a function for that place's distance from the window's top.
+ */
+export function follower(scroller) {
+  let place = null;
   let isFollowing = false;
+  let wasTouched = false;
   let lastTop = 0;
+  const hiddenPart = () => place() - scroller.getBoundingClientRect().bottom;
+
+  function reveal() {
+    if (!isFollowing) return;
+    scroller.scrollTop += hiddenPart();
+    lastTop = scroller.scrollTop;
+  }
+
   scroller.addEventListener("scroll", () => {
     const { scrollTop, scrollHeight, clientHeight } = scroller;
-    if (scrollHeight - clientHeight - scrollTop < 8) isFollowing = true;
-    else if (scrollTop < lastTop) isFollowing = false;
+    // The browser scrolls too, by a line or two, when a dropped draft makes the sheet shorter.
+    if (!place || Math.abs(scrollTop - lastTop) < (wasTouched ? 1 : 100)) return;
+    const isAtEnd = scrollHeight - clientHeight - scrollTop < 8;
+    isFollowing = Math.abs(hiddenPart()) < 8 || (isAtEnd && hiddenPart() > -8);
     lastTop = scrollTop;
   });
-  new ResizeObserver(() => {
-    if (isFollowing) scroller.scrollTop = scroller.scrollHeight;
-  }).observe(scroller.firstElementChild);
-  return () => {
+  for (const type of ["wheel", "touchmove", "pointerdown", "keydown"]) {
+    scroller.addEventListener(type, () => (wasTouched = true), { passive: true });
+  }
+  const observer = new ResizeObserver(reveal);
+  observer.observe(scroller);
+  observer.observe(scroller.firstElementChild);
+  return (wanted) => {
+    place = wanted;
     isFollowing = true;
+    wasTouched = false;
+    reveal();
   };
 }

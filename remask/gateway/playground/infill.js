@@ -12,11 +12,5 @@ export function setUpInfill(panel) {
     runner.run("v1/fim/completions", { prompt: prefix.value, suffix: suffix.value }, answer);
   }
 
-  function load(example) {
-    prefix.value = example.prefix;
-    suffix.value = example.suffix;
-  }
-
-  runner.offerExamples(INFILL_EXAMPLES, load);
-  load(Object.values(INFILL_EXAMPLES)[0]);
+  runner.fillFromExamples(INFILL_EXAMPLES);
 }

@@ -13,9 +13,10 @@ export function setUpJson(panel) {
     try {
       parsed = JSON.parse(schema.value);
     } catch (error) {
-      answer.fail(`The schema is not valid JSON: ${error.message}`);
+      answer.fail({ message: `The schema is not valid JSON: ${error.message}` });
       answer.end();
       runner.meter.reset();
+      runner.follow(answer);
       return;
     }
     const body = {
@@ -25,11 +26,5 @@ export function setUpJson(panel) {
     runner.run("v1/chat/completions", body, answer);
   }
 
-  function load(example) {
-    prompt.value = example.prompt;
-    schema.value = example.schema;
-  }
-
-  runner.offerExamples(JSON_EXAMPLES, load);
-  load(Object.values(JSON_EXAMPLES)[0]);
+  runner.fillFromExamples(JSON_EXAMPLES);
 }

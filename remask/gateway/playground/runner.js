@@ -1,6 +1,7 @@
 import { diffuse } from "./api.js";
-import { apiKey, askForKey, checkControls, readControls, retryModels } from "./controls.js";
-import { element, followEnd } from "./dom.js";
+import { apiKey, checkControls, loadModels, readControls } from "./controls.js";
+import { button, follower } from "./dom.js";
+import { uncoverPage } from "./drawer.js";
 import { Meter } from "./meter.js";
 
 /** What the tabs share: one request at a time, with its buttons, keys and meter. */
@@ -14,13 +15,17 @@ export class Runner {
     this.fields = this.form.elements;
     this.meter = new Meter(panel);
     this.form.before(this.meter.element);
-    this.#follow = followEnd(panel.querySelector(".scroller"));
+    this.#follow = follower(panel.querySelector(".scroller"));
 
     this.form.addEventListener("submit", (event) => {
       event.preventDefault();
-      if (!this.#work && checkControls()) onSubmit();
+      if (this.#work || !checkControls()) return;
+      uncoverPage();
+      onSubmit();
     });
-    this.fields.stop.addEventListener("click", () => this.stop());
+    // These two take each other's place, so a double click's second half lands on the other.
+    this.fields.run.addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
+    this.fields.stop.addEventListener("click", (event) => event.detail > 1 || this.stop());
     addEventListener("keydown", (event) => {
       if (panel.hidden || event.isComposing) return;
       if (event.key === "Escape") this.stop();
@@ -33,11 +38,37 @@ export class Runner {
 
   offerExamples(examples, onPick) {
     for (const [label, example] of Object.entries(examples)) {
-      const button = element("button", "", label);
-      button.type = "button";
-      button.addEventListener("click", () => onPick(example));
-      this.panel.querySelector(".examples").append(button);
+      this.panel.querySelector(".examples").append(button(label, () => onPick(example)));
     }
+  }
+
+  /** Each example has a text for some fields, by their names. Undo brings back what was typed. */
+  fillFromExamples(examples) {
+    const { undo } = this.fields;
+    const [first] = Object.values(examples);
+    const names = Object.keys(first);
+    const read = () => Object.fromEntries(names.map((name) => [name, this.fields[name].value]));
+    const write = (texts) => names.forEach((name) => (this.fields[name].value = texts[name]));
+    const isShown = (texts) => names.every((name) => this.fields[name].value === texts[name]);
+    let typed = null;
+
+    this.offerExamples(examples, (example) => {
+      if (!Object.values(examples).some(isShown)) typed = read();
+      undo.hidden = !typed;
+      write(example);
+    });
+    undo.addEventListener("click", () => {
+      write(typed);
+      typed = null;
+      undo.hidden = true;
+      this.fields[names[0]].focus();
+    });
+    write(first);
+  }
+
+  /** Keeps the answer's newest text, or its error, in view. */
+  follow(answer) {
+    this.#follow(() => answer.bottom());
   }
 
   stop() {
@@ -49,7 +80,7 @@ export class Runner {
     const work = new AbortController();
     this.#setWork(work);
     this.meter.reset(answer.canvas);
-    this.#follow();
+    this.follow(answer);
     try {
       const whole = { ...readControls(), ...body };
       for await (const chunk of diffuse(path, whole, apiKey(), work.signal)) {
@@ -57,11 +88,10 @@ export class Runner {
         answer.take(chunk);
         this.meter.take(chunk);
       }
-      retryModels();
     } catch (error) {
       if (work.signal.aborted) answer.note("Stopped.");
-      else answer.fail(error.message);
-      if (error.status === 401) askForKey();
+      else answer.fail(error);
+      if (!work.signal.aborted && (error.isOutage || error.status === 401)) loadModels();
       work.abort();
     } finally {
       answer.end();

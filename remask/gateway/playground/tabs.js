@@ -1,3 +1,5 @@
+import { uncoverPage } from "./drawer.js";
+
 /** The address's fragment names the open tab, so that it can be linked to. */
 export function setUpTabs(list) {
   const tabs = [...list.children];
@@ -10,6 +12,8 @@ export function setUpTabs(list) {
       tab.tabIndex = tab === open ? 0 : -1;
       document.getElementById(nameOf(tab)).hidden = tab !== open;
     }
+    uncoverPage();
+    dispatchEvent(new Event("tabchange"));
   }
 
   function choose(tab) {
