@@ -4,7 +4,11 @@ import subprocess
 import pytest
 
 from remask.cli import main
-from tests.servers import REMASK, wait_until
+from remask.gateway.app import Settings
+from remask.gateway.backends import LocalBackend
+from remask.gateway.catalogue import Catalogue
+from remask.gateway.server import GatewayServer
+from tests.servers import REMASK, free_addresses, wait_until
 
 PROMPTS = ["Hello", "你好 🙂", "Hello", 'Say "hi", twice']
 
@@ -53,6 +57,7 @@ def test_files_as_people_save_them_read_as_clean_ones(batch, engine):
         "c.jsonl": jsonl(objects).replace("\n", "\r\n \r\n").encode("utf-8-sig"),
         "d.jsonl": jsonl({"body": {"messages": each}} for each in asked).encode("utf-16-be"),
         "e.json": json.dumps(objects, indent=2),
+        "f.csv": 'Prompt;max_tokens\nHello;6\n你好 🙂;\n;\nHello;6.0\n"Say ""hi"", twice";',
     }
     for name, data in forms.items():
         assert texts(batch(data, name=name)[1]) == expected, name
@@ -62,14 +67,14 @@ def test_a_bad_row_gets_an_error_row_and_can_be_mended(batch, capsys):
     good = {"custom_id": "a", "url": "/v1/completions", "method": "POST", "body": {"prompt": "x"}}
     lines = [
         jsonl([good, good]).encode(),
-        b'{"prompt": "cut off\n{"prompt": "caf\xe9"}\n',
+        b'{"prompt": "cut off\n{"prompt": 7}\n',
         jsonl(
             [good | {"custom_id": "b", "url": "/v1/embeddings"}, {"prompt": "x" * 5000}]
         ).encode(),
         jsonl([{"question": "?"}, {"prompt": "last"}]).encode(),
     ]
     status, rows = batch(b"".join(lines))
-    causes = [None, "same custom_id", "JSON", "UTF-8", "url one of", "context", '"prompt"', None]
+    causes = [None, "same custom_id", "JSON", "string", "url one of", "context", '"prompt"', None]
     assert status == 1
     assert [row["line"] for row in rows] == list(range(1, 9))
     for row, cause in zip(rows, causes, strict=True):
@@ -87,10 +92,10 @@ def test_a_row_may_have_choices_or_a_schema(batch):
     assert texts(batch(jsonl(rows), name="in.ndjson")[1]) == ["aye", "7"]
 
 
-def test_a_table_is_not_read_as_lines_of_text(tmp_path, capsys):
-    (path := tmp_path / "in.CSV").write_text("id,prompt\n1,Hello\n")
+def test_a_table_without_prompts_is_not_read_as_lines_of_text(tmp_path, capsys):
+    (path := tmp_path / "in.CSV").write_text("id,text\n1,Hello\n")
     assert main(["batch", str(path)]) == 1
-    assert "JSON Lines" in capsys.readouterr().err
+    assert "column named prompt" in capsys.readouterr().err
 
 
 def test_other_results_and_other_files_are_never_overwritten(batch, tmp_path, capsys):
@@ -107,10 +112,24 @@ def test_a_run_resumes_with_another_user_and_priority(batch):
     assert batch('{"prompt": "one"}', "--priority=-1", "--user=alice") == (0, rows)
 
 
+def test_a_run_through_a_gateway_with_a_key(batch, engine, tmp_path, capsys):
+    _, direct = batch(jsonl([{"prompt": "one"}, {"prompt": "x" * 5000}]))
+    command = ["batch", str(tmp_path / "in.jsonl"), "--max-tokens=6", "--temperature=0"]
+    with GatewayServer("127.0.0.1", free_addresses().gateway, Settings(["k"])) as gateway:
+        gateway.start(Catalogue({"tiny": LocalBackend(engine)}))
+        command += [f"--url={gateway.url}", f"--output={tmp_path / 'out.jsonl'}"]
+        for flags, cause in [([], "valid key"), (["--api-key=k", "--model=x"], "has no model x")]:
+            assert (main([*command, *flags]), cause in capsys.readouterr().err) == (1, True)
+        assert main([*command, "--api-key=k"]) == 1
+    rows = rows_of(tmp_path / "out.jsonl")
+    assert (rows[0]["id"], texts(rows[:1])) == (direct[0]["id"], texts(direct[:1]))
+    assert rows[1]["error"]["code"] == "context_length_exceeded"
+
+
 def test_a_killed_run_resumes_with_nothing_lost_or_doubled(tmp_path, server):
     path, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     path.write_text(jsonl({"custom_id": n, "prompt": f"Count from {n}."} for n in range(12)))
-    command = [REMASK, "batch", path, "-o", output, "--url", server.url("grpc"), "--max-tokens=8"]
+    command = [REMASK, "batch", path, "-o", output, "--url", server.url("http"), "--max-tokens=8"]
     with subprocess.Popen([*command, "--concurrency=1"]) as process:
         wait_until(lambda: output.exists() and output.read_bytes().count(b"\n") >= 3)
         process.kill()

@@ -39,7 +39,7 @@ class Results:
             "line": item.line,
             "response": {"status_code": status, "request_id": item.id, "body": body},
             "error": error
-            and {"code": error["code"] or error["type"], "message": error["message"]},
+            and {"code": error.get("code") or error.get("type"), "message": error["message"]},
         }
         with self._path.open("ab") as file:
             file.write(_encode(row))

@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable
 
 from remask.batch.items import Item
 from remask.gateway.bodies import Object
-from remask.gateway.catalogue import Catalogue
+from remask.gateway.callers import Caller, message_of
 from remask.gateway.errors import ApiError
-from remask.gateway.exchange import ROUTES, Exchange
-from remask_client import Overloaded, Unavailable
+from remask_client import Unavailable
 
 _PAUSE_SECONDS = 1
 _PATIENCE = 45  # pauses for a server that is away: time enough for a restart
@@ -16,7 +15,7 @@ _PATIENCE = 45  # pauses for a server that is away: time enough for a restart
 
 async def answer_all(
     items: Iterable[Item],
-    catalogue: Catalogue,
+    caller: Caller,
     at_once: int,
     on_answer: Callable[[Item, int, Object], None],
 ) -> None:
@@ -25,7 +24,7 @@ async def answer_all(
 
     async def work() -> None:
         for item in waiting:
-            on_answer(item, *await _answer(item, catalogue))
+            on_answer(item, *await _answer(item, caller))
 
     workers = [asyncio.create_task(work()) for _ in range(at_once)]
     try:
@@ -33,22 +32,25 @@ async def answer_all(
     finally:
         for worker in workers:
             worker.cancel()
-        await catalogue.close()
+        await caller.close()
 
 
-async def _answer(item: Item, catalogue: Catalogue) -> tuple[int, Object]:
-    if item.fault:
-        return 400, ApiError(400, item.fault).body()
+async def _answer(item: Item, caller: Caller) -> tuple[int, Object]:
+    if item.body is None:
+        return 400, ApiError(400, str(item.fault)).body()
     absences = 0
     while True:
         try:
-            return 200, await Exchange(ROUTES[item.url], item.body, catalogue, item.id).reply()
-        except Overloaded:
-            pass
-        except Unavailable:
-            if (absences := absences + 1) > _PATIENCE:
-                raise
-        except Exception as error:
-            refusal = ApiError.of(error)
-            return refusal.status, refusal.body()
+            status, reply = await caller.post(item.url, item.body, item.id)
+        except Unavailable as error:
+            status, reply = 503, str(error)
+        absences += status in (502, 503)
+        if absences > _PATIENCE or status == 401:
+            raise Unavailable(message_of(reply))
+        if status not in (429, 502, 503):
+            break
         await asyncio.sleep(_PAUSE_SECONDS)
+    fields = reply if isinstance(reply, dict) else {}
+    if "choices" in fields or (isinstance(e := fields.get("error"), dict) and "message" in e):
+        return status, fields
+    return status, ApiError(status, f"status {status}: {message_of(reply)}").body()  # a proxy's

@@ -18,6 +18,11 @@ def add_flags(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--url", help="a server's Triton, such as grpc://127.0.0.1:8001")
     where.add_argument("--model", help=options.MODEL_HELP)
+    add_shared_flags(parser, **defaults)
+
+
+def add_shared_flags(parser: argparse.ArgumentParser, **defaults: Any) -> None:
+    """All but `--url` and `--model`."""
     decoding = parser.add_argument_group("decoding")
     for name in _FLAGS:
         _add_option_flag(decoding, name, defaults.get(name))

@@ -2,28 +2,46 @@
 
 import argparse
 import asyncio
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from remask.api import Engine
 from remask.cli import asking, display, options
 from remask.text.prompt_file import read_rows
-from remask_client import InvalidRequest
+from remask_client import InvalidRequest, Unavailable
+
+if TYPE_CHECKING:
+    from remask.gateway.callers import Caller, HttpCaller
+
+_USUAL_CONCURRENCY = 8  # for a server that doesn't state its own
+
+
+class _Server(NamedTuple):
+    caller: "Caller"
+    model: str
+    max_batch: int
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help="JSON Lines, or a prompt a line")
-    parser.add_argument(
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE", help="JSON Lines, CSV, or a prompt a line")
+    add(
         "-o", "--output", type=Path, metavar="FILE", help="default: NAME.results.jsonl, beside FILE"
     )
-    parser.add_argument(
+    add(
         "--concurrency",
         type=options.number(int, 1, 1024),
         metavar="N",
         help="rows in flight (default: as many as the model runs at once)",
     )
-    asking.add_flags(parser)
+    add("--url", help="a gateway, such as http://127.0.0.1:8080/v1, or a Triton")
+    add("--api-key", metavar="KEY", help="the gateway's (default: REMASK_API_KEY)")
+    add("--model", help=f"{options.MODEL_HELP}; with a gateway's --url, its id there")
+    asking.add_shared_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -31,31 +49,26 @@ def run(arguments: argparse.Namespace) -> None:
     from remask.batch.items import Item, read_items
     from remask.batch.results import Results, claimed
     from remask.batch.runner import answer_all
-    from remask.gateway.backends import LocalBackend, TritonBackend
-    from remask.gateway.catalogue import Catalogue
 
     rows, defaults = read_rows(arguments.file), asking.decoding_options(arguments)
     path = (arguments.output or arguments.file.with_suffix(".results.jsonl")).resolve()
     if path == arguments.file.resolve():
         raise InvalidRequest("--output is the input file")
-    with claimed(path), asking.open_source(arguments, is_alone=False) as source:
-        facts = source.describe()
-        items = read_items(rows, facts["model"], defaults)
+    with claimed(path), _open(arguments) as server:
+        items = read_items(rows, server.model, defaults)
         results = Results(path, items)
         waiting = [item for item in items if item.id not in results.rows]
-        backend = (
-            LocalBackend(source) if isinstance(source, Engine) else TritonBackend(arguments.url)
-        )
-        at_once = arguments.concurrency or facts["max_batch"]
+        at_once = arguments.concurrency or server.max_batch
         with display.progress() as show:
 
             def keep(item: Item, status: int, body: dict[str, Any]) -> None:
                 results.add(item, status, body)
                 if "error" in body:
-                    print(f"line {item.line}: {body['error']['message']}", file=sys.stderr)
+                    place = f"{arguments.file}, line {item.line}"
+                    print(f"{place}: {body['error']['message']}", file=sys.stderr)
                 show(len(results.rows), len(items), f"{len(results.rows)} of {len(items)} rows")
 
-            asyncio.run(answer_all(waiting, Catalogue({facts["model"]: backend}), at_once, keep))
+            asyncio.run(answer_all(waiting, server.caller, at_once, keep))
         results.tidy()
     kept = len(items) - len(waiting)
     print(
@@ -63,4 +76,43 @@ def run(arguments: argparse.Namespace) -> None:
         f"{results.failures} failed: {path}"
     )
     if results.failures:
-        raise InvalidRequest("not every row was answered: mend those above, and run it again")
+        raise InvalidRequest("not every row was answered: fix those above, and run it again")
+
+
+@contextmanager
+def _open(arguments: argparse.Namespace) -> Iterator[_Server]:
+    from remask.gateway.backends import LocalBackend, TritonBackend
+    from remask.gateway.callers import DirectCaller, HttpCaller
+    from remask.gateway.catalogue import Catalogue
+
+    url = arguments.url or ""
+    if url.startswith(("http://", "https://")):
+        options.refuse_loading_flags(arguments)
+        key = arguments.api_key or os.environ.get("REMASK_API_KEY")
+        try:
+            gateway = asyncio.run(_describe(HttpCaller(url, key, arguments.model)))
+        except Unavailable:  # Triton's HTTP port lists no models
+            if arguments.api_key or arguments.model or url.rstrip("/").endswith("/v1"):
+                raise
+        else:
+            yield gateway
+            return
+    if arguments.api_key or (url and arguments.model):
+        raise InvalidRequest("--api-key, and --model beside --url, need a gateway's http:// URL")
+    with asking.open_source(arguments, is_alone=False) as source:
+        facts = source.describe()
+        backend = LocalBackend(source) if isinstance(source, Engine) else TritonBackend(url)
+        caller = DirectCaller(Catalogue({facts["model"]: backend}))
+        yield _Server(caller, facts["model"], facts["max_batch"])
+
+
+async def _describe(caller: "HttpCaller") -> _Server:
+    try:
+        entries = {entry["id"]: entry for entry in await caller.models()}
+    finally:
+        await caller.close()
+    caller.model = caller.model or next(iter(entries))
+    if not (entry := entries.get(caller.model)):
+        raise InvalidRequest(f"{caller.url} has no model {caller.model}: use {', '.join(entries)}")
+    name = entry.get("name", caller.model)
+    return _Server(caller, name, entry.get("max_batch", _USUAL_CONCURRENCY))
