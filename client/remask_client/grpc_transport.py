@@ -39,7 +39,7 @@ class GrpcTransport:
         try:
             yield from map(_from_message, call)
         except grpc.RpcError as error:
-            raise _translate(error) from None
+            raise _translate(error) from error
         finally:
             call.cancel()
 
@@ -66,7 +66,7 @@ class AsyncGrpcTransport:
                 raise
             raise errors.Unavailable("the client was closed") from None
         except grpc.RpcError as error:
-            raise _translate(error) from None
+            raise _translate(error) from error
         finally:
             call.cancel()
 

@@ -130,7 +130,16 @@ class Signals:
                 check()
             time.sleep(0.1)
         deadline, seen = time.monotonic() + self._drain_timeout, self._count
-        return lambda: self._count > seen or time.monotonic() > deadline
+        has_given_up = False
+
+        def gives_up() -> bool:
+            nonlocal has_given_up
+            if not has_given_up and (self._count > seen or time.monotonic() > deadline):
+                has_given_up = True
+                say("Stopping now. Requests in flight end with an error.")
+            return has_given_up
+
+        return gives_up
 
     def _note(self, *_: Any) -> None:
         self._count += 1

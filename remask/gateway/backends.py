@@ -4,8 +4,10 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING, Any, Protocol
+from weakref import WeakSet
 
 from remask.gateway.local_metrics import LocalRegistry
 from remask.gateway.prefixes import prefix_keys
@@ -13,6 +15,7 @@ from remask.gateway.replica import Replica
 from remask.gateway.replicas import Replicas
 from remask.serving.metrics import Metrics
 from remask.serving.queries import answer_query
+from remask.serving.settings import STOPPED
 from remask_client import Cancelled, Overloaded, RemaskError, Request, Unavailable, Update, wire
 
 if TYPE_CHECKING:
@@ -38,7 +41,8 @@ class Backend(Protocol):
     async def metrics(self) -> dict[str, str | None]:
         """Each replica's page in Prometheus's format, or None if it doesn't answer."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Calls in flight end with `Unavailable`."""
 
 
 class TritonBackend:
@@ -98,6 +102,8 @@ class LocalBackend:
     def __init__(self, engine: "Engine") -> None:
         self._engine, self._registry = engine, LocalRegistry()
         self._metrics = Metrics(engine.describe(), self._registry)
+        self._threads, self._grammar_threads = ThreadPoolExecutor(4), ThreadPoolExecutor(4)
+        self._mailboxes: WeakSet[Mailbox] = WeakSet()
 
     async def call(self, request: Request, stream: bool) -> AsyncGenerator[Update, None]:
         began, code, last, first_token = time.monotonic(), Cancelled.code, Update(), 0.0
@@ -125,11 +131,12 @@ class LocalBackend:
     async def _run(self, request: Request, stream: bool) -> AsyncGenerator[Update, None]:
         has_mail, on_post = _doorbell()
         # In a thread, since it tokenises and may compile a grammar.
-        submitted = asyncio.ensure_future(
-            asyncio.to_thread(self._engine.submit, request, on_post, stream)
-        )
+        has_grammar = request.is_structured or request.tools
+        threads = self._grammar_threads if has_grammar else self._threads
+        submitted = threads.submit(self._engine.submit, request, on_post, stream)
         try:
-            sequence = await asyncio.shield(submitted)
+            sequence = await asyncio.wrap_future(submitted)
+            self._mailboxes.add(sequence.mailbox)
             async with aclosing(_read(sequence.mailbox, has_mail)) as updates:
                 async for update in updates:
                     yield update
@@ -143,6 +150,8 @@ class LocalBackend:
 
     async def close(self) -> None:
         """The engine is its owner's to close."""
+        for mailbox in self._mailboxes:
+            mailbox.post(Unavailable(STOPPED))
 
 
 def _doorbell() -> tuple[asyncio.Event, Callable[[], None]]:
@@ -167,6 +176,6 @@ async def _read(mailbox: "Mailbox", has_mail: asyncio.Event) -> AsyncGenerator[U
             await has_mail.wait()
 
 
-def _cancel_job(submitted: asyncio.Future[Any]) -> None:
+def _cancel_job(submitted: Future[Any]) -> None:
     if not submitted.cancelled() and not submitted.exception():
         submitted.result().cancel()

@@ -19,6 +19,7 @@ from remask_client.request import OPTIONS
 
 MOST_CHOICES = 32  # `n`, times the prompts
 
+_PREDICTED = 2**21  # characters for all choices together. A prediction is only a draft.
 _CHAT_TEMPERATURE = 0.75
 _COMPLETION_TOKENS, _FIM_TOKENS = 16, 512
 _EFFORTS = {"none": "instant", "minimal": "instant", "xhigh": "high", "max": "high"}
@@ -122,10 +123,12 @@ class Body(Options):
             "reasoning_effort": _EFFORTS.get(self.reasoning_effort or "", self.reasoning_effort),
         }
         if self.prediction:
-            shared["prediction"] = read_content("prediction", self.prediction.get("content"))
+            prediction = read_content("prediction", self.prediction.get("content"))
+            shared["prediction"] = prediction[: _PREDICTED // (len(prompts) * count)]
         first = None if self.seed == _RANDOM_SEED else self.seed
         seeds = [None if first is None else (first + n) % 2**64 for n in range(count)]
-        return [Request.of(**shared | own, seed=seed) for own in prompts for seed in seeds]
+        requests = [Request.of(**shared | own) for own in prompts]
+        return [request.with_seed(seed) for request in requests for seed in seeds]
 
     def _prompts(self, task: str | None) -> list[Object]:
         """For each prompt, the options that depend on the route."""

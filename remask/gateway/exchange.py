@@ -1,6 +1,7 @@
 """One call of a route, from its body to its reply or chunks. It knows nothing of HTTP."""
 
 import asyncio
+import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
@@ -14,6 +15,7 @@ from remask_client import Overloaded, Request, Update, wire
 from remask_client.reply import FinishReason
 
 _RETRY_SECONDS = 0.25
+_LARGE_BODY = 2**16  # characters
 
 
 class Route(NamedTuple):
@@ -38,6 +40,7 @@ class Exchange:
         self.body = body = route.body.model_validate(given)
         model, self._backend = catalogue.find(body.model)
         self._requests = body.requests(route.task, id_, api_key)
+        self._is_large = len(self._requests) > 1 and len(json.dumps(given)) > _LARGE_BODY
         self._format: Format
         if isinstance(body, TextBody):
             self._format = TextFormat(body, model)
@@ -62,7 +65,8 @@ class Exchange:
 
     async def _updates(self, stream: bool) -> AsyncGenerator[tuple[int, Update], None]:
         only_echoes = isinstance(self.body, TextBody) and self.body.only_echoes
-        async with aclosing(_together(self._backend, self._requests, stream)) as updates:
+        n = (self.body.n or 1) if self._is_large else 1
+        async with aclosing(_together(self._backend, self._requests, stream, n)) as updates:
             async for index, update in updates:
                 form = self._format
                 if isinstance(form, TextFormat) and form.lacks_prompt(index):
@@ -85,35 +89,50 @@ def _without_answer(update: Update) -> Update:
 
 
 async def _together(
-    backend: Backend, requests: list[Request], stream: bool
+    backend: Backend, requests: list[Request], stream: bool, group: int
 ) -> AsyncGenerator[tuple[int, Update], None]:
-    """The updates of all, as they come. One's failure ends the others."""
+    """The updates of all, as they come. One's failure ends the others.
+
+    Of each `group` choices, the rest are sent once the first has an update. So a large request
+    that the model refuses is sent and read only once.
+    """
     arrivals: asyncio.Queue[tuple[int, Update | Exception]] = asyncio.Queue(1)
     refused: set[int] = set()
+    tasks: dict[int, asyncio.Task[None]] = {}
+
+    def start(index: int) -> None:
+        tasks[index] = asyncio.create_task(follow(index, requests[index]))
+
+    def is_first(index: int) -> bool:
+        return group > 1 and index % group == 0
 
     async def follow(index: int, request: Request) -> None:
         try:
-            async with aclosing(backend.call(request, stream)) as updates:
+            async with aclosing(backend.call(request, stream or is_first(index))) as updates:
                 async for update in updates:
                     await arrivals.put((index, update))
         except Exception as error:
             # Choices can fill the queue themselves. If one has got in, the others wait their turn.
-            if isinstance(error, Overloaded) and len(refused | {index}) < len(requests):
+            if isinstance(error, Overloaded) and len(refused | {index}) < len(tasks):
                 refused.add(index)
                 await asyncio.sleep(_RETRY_SECONDS)
-                tasks[index] = asyncio.create_task(follow(index, request))
+                start(index)
             else:
                 await arrivals.put((index, error))
 
-    tasks = [asyncio.create_task(follow(*each)) for each in enumerate(requests)]
+    for index in range(0, len(requests), group):
+        start(index)
     try:
-        unfinished = len(tasks)
+        unfinished = len(requests)
         while unfinished:
             index, update = await arrivals.get()
             if isinstance(update, Exception):
                 raise update
+            if is_first(index) and index + 1 not in tasks:
+                for other in range(index + 1, index + group):
+                    start(other)
             unfinished -= update.finish_reason is not None
             yield index, update
     finally:
-        for task in tasks:
+        for task in tasks.values():
             task.cancel()

@@ -147,7 +147,7 @@ class TextFormat(Format):
     def _logprobs(self, index: int, update: Update) -> Object:
         spelt = {id_: _token_name(raw) for id_, raw in update.token_bytes.items()}
         ids = [*update.prompt_ids, *update.token_ids]
-        start = 0 if update.prompt_ids else len(self.prompts[index])
+        start = 0 if update.prompt_ids else len(self.prompts[index]) - update.healed_characters
         offsets = self._offsets.setdefault(index, _Offsets(start))
         logprobs = [*update.prompt_logprobs, *update.logprobs]
         scored = zip(ids[bool(update.prompt_ids) :], logprobs, strict=False)

@@ -15,6 +15,7 @@ from remask.gateway.records import HUNG_UP, record
 from remask_client.values import REQUEST_ID
 
 _SILENCE_SECONDS = 60  # of a client in the middle of its body
+_LEAST_BYTES_A_SECOND = 1024  # of a body that takes longer than that
 
 
 def _sent_keys(headers: Headers) -> list[bytes]:
@@ -65,11 +66,13 @@ class Guard:
     async def _read(self, headers: Headers, receive: Receive) -> bytes | None:
         """None if the client has gone."""
         body, announced = bytearray(), int(headers.get("content-length", 0))
+        began = time.monotonic()
         while max(len(body), announced) <= self._most_bytes:
+            behind = max(time.monotonic() - began - len(body) / _LEAST_BYTES_A_SECOND, 0)
             try:
-                message = await asyncio.wait_for(receive(), _SILENCE_SECONDS)
+                message = await asyncio.wait_for(receive(), _SILENCE_SECONDS - behind)
             except TimeoutError:
-                silent = f"the body stopped arriving for {_SILENCE_SECONDS} s"
+                silent = f"the body stopped arriving for {_SILENCE_SECONDS} s, or came too slowly"
                 raise ApiError(408, silent, "request_timeout") from None
             if message["type"] == "http.disconnect":
                 return None

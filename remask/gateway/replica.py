@@ -1,15 +1,22 @@
 """One Triton server, as the gateway sees it: its load, its prompts, and whether it answers."""
 
 import asyncio
+import logging
 import math
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
+import grpc
+
 from remask.gateway.prefixes import Prefixes
+from remask.serving.settings import STOPPED
 from remask_client import AsyncClient, DeadlineExceeded, RemaskError, Unavailable, Update
 
+log = logging.getLogger(__name__)
+
+_AWAY = "the model's server is not available: it may be starting or restarting. Try again shortly"
 _PROBE_EVERY_SECONDS = 1.0
 _SILENT_SECONDS = 7.0  # after which a replica is dropped
 _MARGIN = 2  # times the slowest step that its engine expects, if that is longer
@@ -24,7 +31,7 @@ class Replica:
         self.places = math.inf  # its `--max-batch`, once a probe has told
         self._client = AsyncClient(url)
         self._failed, self._heard = -math.inf, time.monotonic()
-        self._is_silent = False
+        self._is_silent = self._is_closed = False
         self._reads: set[asyncio.Timeout] = set()
         self._watch = asyncio.create_task(self._keep_watch()) if is_watched else None
 
@@ -39,16 +46,30 @@ class Replica:
                 while update := await self._read(updates):
                     self._heard = time.monotonic()
                     yield update
-        except Unavailable:
-            self._failed = time.monotonic()
-            raise
+        except RemaskError as error:
+            raise self._in_plain_words(error) from None
         finally:
             self.in_flight -= 1
 
     async def close(self) -> None:
+        self._is_closed = True
         if self._watch:
             self._watch.cancel()
         await self._client.close()
+
+    def _in_plain_words(self, error: RemaskError) -> RemaskError:
+        """gRPC's and Triton's own messages name addresses, so they go to the log alone."""
+        is_grpcs = isinstance(error.__cause__, grpc.RpcError)
+        if is_grpcs and isinstance(error, DeadlineExceeded):
+            return DeadlineExceeded("the model's server did not finish the answer in time")
+        if not (is_grpcs or isinstance(error, Unavailable)):
+            return error
+        if self._is_closed or str(error) == STOPPED:
+            return Unavailable(STOPPED)
+        if self._failed < self._heard:  # once for each outage
+            log.warning("%s is not available: %s", self.url, error)
+        self._failed = time.monotonic()
+        return Unavailable(_SILENT if self._is_silent else _AWAY)
 
     async def _read(self, updates: AsyncGenerator[Update, None]) -> Update | None:
         if self._is_silent:

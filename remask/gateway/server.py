@@ -1,5 +1,6 @@
 """Runs the gateway on a thread of its own, so that signals stay with the command."""
 
+import asyncio
 import threading
 import time
 from collections.abc import Callable
@@ -9,10 +10,12 @@ import uvicorn
 
 from remask.gateway.app import Settings, create_app
 from remask.gateway.catalogue import Catalogue
+from remask.gateway.protocol import LimitedProtocol
 from remask.serving.addresses import listen, local_host
 from remask.serving.installation import ServerError
 
 _KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep theirs, so that they close first
+_ABORT_SECONDS = 1
 
 
 class GatewayServer:
@@ -22,11 +25,14 @@ class GatewayServer:
         self.url = f"http://{local_host(host)}:{port}"
         self._server: uvicorn.Server | None = None
         self._thread = threading.Thread()
+        self._aborts = threading.Event()
 
     def start(self, catalogue: Catalogue) -> None:
         config = uvicorn.Config(
             create_app(catalogue, self._settings),
             loop="asyncio",
+            http=LimitedProtocol,
+            ws="none",
             log_config=None,  # its lines go through our handler
             log_level="warning",
             access_log=False,
@@ -35,7 +41,16 @@ class GatewayServer:
         )
         self._server = server = uvicorn.Server(config)
         sockets = [listen(self._host, self._port, "--port")]
-        self._thread = threading.Thread(target=server.run, args=[sockets], daemon=True)
+
+        async def serve() -> None:
+            serving = asyncio.create_task(server.serve(sockets))
+            while not (serving.done() or self._aborts.is_set()):
+                await asyncio.wait([serving], timeout=0.1)
+            if not serving.done():
+                await catalogue.close()
+            await serving
+
+        self._thread = threading.Thread(target=lambda: asyncio.run(serve()), daemon=True)
         self._thread.start()
         while not server.started:
             self.check_alive()
@@ -46,12 +61,14 @@ class GatewayServer:
             raise ServerError("the gateway has ended")
 
     def finish(self, give_up: Callable[[], bool]) -> None:
-        """Stop listening, and wait for the requests in flight."""
+        """Stop listening, and wait for the requests in flight. Those given up on get an error."""
         if self._server:
             self._server.should_exit = True
             while self._thread.is_alive() and not give_up():
                 self._thread.join(0.05)
-            self._server.force_exit = True
+            self._aborts.set()
+            self._thread.join(_ABORT_SECONDS)
+            self._server = None
 
     def __enter__(self) -> Self:
         return self

@@ -23,7 +23,7 @@ from remask.serving.metrics import Metrics
 from remask.serving.queries import answer_query
 from remask.serving.tensors import read_inputs, send, send_error
 from remask.serving.triton_metrics import TritonRegistry
-from remask_client import InternalError, Unavailable, Update, wire
+from remask_client import Cancelled, InternalError, Unavailable, Update, wire
 from remask_client.values import REQUEST_ID
 
 log = logging.getLogger(__name__)
@@ -31,9 +31,10 @@ log = logging.getLogger(__name__)
 # Between checks of whether clients have gone. Each check is a call to Triton's process, so with
 # many requests they are further apart.
 _POLL_SECONDS, _POLL_SECONDS_A_CALL, _LONGEST_POLL_SECONDS = 0.02, 0.005, 0.25
-# These take a grammar or an alignment, which must not hold up the requests behind them.
-_SLOW_INPUTS = {"json_schema", "regex", "choices", "tools", "task"}
-_INTAKE_THREADS, _QUERY_THREADS = 4, 2
+# Requests that can be slow to prepare have threads by their kind, so that they hold up no others.
+_GRAMMAR_INPUTS = {"json_schema", "regex", "choices", "tools"}
+_LONG_INPUT = 2**15  # characters or token ids
+_THREADS = {"grammar": 4, "task": 4, "long": 2, "query": 2}
 
 
 @dataclass(eq=False)
@@ -56,15 +57,15 @@ class Generator:
             raise RuntimeError("Triton's Python backend misreads inputs under NumPy 2: use numpy<2")
         show_our_log(LogStyle.from_environment())
         self._engine = self._load_engine(args)
-        self._drain_file = os.environ.get(settings.DRAIN_FILE)
+        drain_file = os.environ.get(settings.DRAIN_FILE)
+        self._drain_file = Path(drain_file) if drain_file else None
         folder = os.environ.get(settings.INSTANCES_FOLDER)
         self._instance = Instance(Path(folder), args["model_instance_name"]) if folder else None
         self._metrics = Metrics(self._engine.describe(), TritonRegistry())
         self._calls: set[_Call] = set()
         self._has_mail = threading.Event()
         self._is_closing = False
-        self._intake = ThreadPoolExecutor(_INTAKE_THREADS, "remask-intake")
-        self._queries = ThreadPoolExecutor(_QUERY_THREADS, "remask-query")
+        self._pools = {k: ThreadPoolExecutor(n, f"remask-{k}") for k, n in _THREADS.items()}
         self._courier = threading.Thread(target=self._deliver_all, name="remask-courier")
         self._courier.start()
 
@@ -77,23 +78,25 @@ class Generator:
             id_ = str(values.get("request_id") or request.request_id())
             id_ = id_ if REQUEST_ID.fullmatch(id_) else uuid.uuid4().hex
             if "query" in values:
-                self._queries.submit(self._answer, values, request.get_response_sender(), id_)
+                self._pools["query"].submit(
+                    self._answer, values, request.get_response_sender(), id_
+                )
                 continue
             call = _Call(request.get_response_sender(), id_, bool(values.get("probe")))
             if not call.is_probe:
                 self._metrics.arrive()  # before the drain check, or a drain could miss it
             if fault:
                 self._end(call, fault)
-            elif values.keys() & _SLOW_INPUTS:
-                self._intake.submit(self._take_in, values, call)
+            elif kind := _slow_kind(values):
+                self._pools[kind].submit(self._take_in_if_wanted, values, call)
             else:
                 self._take_in(values, call)
         if self._instance:
             self._instance.wait_while_busier(lambda: len(self._calls))
 
     def finalize(self) -> None:
-        self._intake.shutdown()
-        self._queries.shutdown()
+        for pool in self._pools.values():
+            pool.shutdown()
         self._engine.close()
         self._is_closing = True
         self._has_mail.set()
@@ -118,9 +121,15 @@ class Generator:
         except Exception as error:
             send_error(sender, error, id_)
 
+    def _take_in_if_wanted(self, values: dict[str, Any], call: _Call) -> None:
+        if call.sender.is_cancelled():
+            self._end(call, Cancelled("the request was cancelled"))
+        else:
+            self._take_in(values, call)
+
     def _take_in(self, values: dict[str, Any], call: _Call) -> None:
         try:
-            if self._drain_file and Path(self._drain_file).exists():
+            if self._drain_file and self._drain_file.exists():
                 raise Unavailable("the server is shutting down")
             if call.is_probe:
                 call.mailbox = self._engine.probe(self._has_mail.set)
@@ -143,8 +152,11 @@ class Generator:
             interval = min(len(self._calls) * _POLL_SECONDS_A_CALL, _LONGEST_POLL_SECONDS)
             if polls := time.monotonic() - polled >= max(interval, _POLL_SECONDS):
                 polled = time.monotonic()
+            is_aborted = polls and self._is_aborted()
             for call in self._calls.copy():
                 try:
+                    if is_aborted:
+                        raise Unavailable(settings.STOPPED)
                     if polls and call.sender.is_cancelled():
                         call.cancel()
                     if self._deliver(call):
@@ -158,6 +170,10 @@ class Generator:
                 self._instance.show_load(len(self._calls))
                 if self._engine.fault and not self._calls:  # each has had its error
                     self._instance.report_fault(self._engine.fault)
+
+    def _is_aborted(self) -> bool:
+        """The drain file is empty while requests may still finish."""
+        return bool(self._drain_file and self._drain_file.exists() and self._drain_file.read_text())
 
     def _deliver(self, call: _Call) -> bool:
         """Send what is waiting. True once the call has had its last response."""
@@ -187,3 +203,12 @@ class Generator:
                 *(call.id, code, last.prompt_tokens, last.cached_tokens),
                 *(last.completion_tokens, last.passes, seconds),
             )
+
+
+def _slow_kind(values: dict[str, Any]) -> str | None:
+    if values.keys() & _GRAMMAR_INPUTS:
+        return "grammar"
+    if "task" in values:
+        return "task"
+    is_long = any(isinstance(v, str | list) and len(v) > _LONG_INPUT for v in values.values())
+    return "long" if is_long else None

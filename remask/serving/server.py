@@ -26,6 +26,7 @@ from remask.serving.instances import reported_fault
 
 _START_SECONDS = 600
 _EXIT_SECONDS = 3  # Triton would wait 30 for idle connections, and for ever for idle streams
+_ABORT_SECONDS = 1
 _ADMINISTRATION = "model-repository,shared-memory,trace,logging"
 # Sets PR_SET_PDEATHSIG to SIGKILL. A `preexec_fn` could deadlock among gRPC's threads.
 _END_WITH_PARENT = (
@@ -102,6 +103,13 @@ class TritonServer:
     def refuse_new_requests(self) -> None:
         (self._scratch / "drain").touch()
 
+    def abort_requests(self) -> None:
+        """End those in flight with an error that their clients can read."""
+        (self._scratch / "drain").write_text("abort")
+        deadline = time.monotonic() + _ABORT_SECONDS
+        while time.monotonic() < deadline and self.addresses.in_flight():
+            time.sleep(0.05)
+
     def finish(self, give_up: Callable[[], bool]) -> None:
         """Wait for the requests in flight, and only then ask Triton to end.
 
@@ -109,6 +117,7 @@ class TritonServer:
         """
         while self.addresses.in_flight() and not give_up():
             time.sleep(0.1)
+        self.abort_requests()
         self._echoes = False
         if self._process:
             self._process.terminate()

@@ -6,8 +6,10 @@ from typing import Any
 
 from remask_export import ModelError
 
-# While the file of this name exists, new requests are refused.
+# While the file of this name exists, new requests are refused. Once it has text, those in flight
+# end too, with the error `STOPPED`.
 DRAIN_FILE = "REMASK_DRAIN_FILE"
+STOPPED = "the server was stopped before the answer ended"
 INSTANCES_FOLDER = "REMASK_INSTANCES_FOLDER"  # see instances.py
 IN_FLIGHT_METRIC = "remask_requests_in_flight"
 

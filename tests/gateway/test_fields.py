@@ -129,3 +129,24 @@ def test_the_fields_of_tritons_other_backends():
 def test_another_models_response_is_named():
     with pytest.raises(Unavailable, match="not Remask's"):
         wire.decode_update({"text_output": "Hi"})
+
+
+def test_an_infills_tokens_stand_at_their_offsets(api):
+    prompt = "def add(a, b):\n    ret"
+    body = {"prompt": prompt, "logprobs": 0, "max_tokens": 4}
+    (choice,) = api.post("/v1/fim/completions", json=body).json()["choices"]
+    found, whole = choice["logprobs"], prompt + choice["text"]
+    assert found["text_offset"][0] < len(prompt)
+    assert all(map(whole.startswith, found["tokens"], found["text_offset"]))
+
+
+def test_a_large_request_that_is_refused_is_sent_once_whatever_n():
+    refusing = Scripted(InvalidRequest("too long"))
+    assert refusing.post(TEXT, json={"prompt": [1] * 50_000, "n": 32}).status_code == 400
+    assert len(refusing.requests) == 1
+
+    gateway, prediction = Scripted(DONE), {"content": "x" * 2**21}
+    body = {"prompt": ["a", "b"], "n": 4, "seed": 5, "prediction": prediction}
+    assert len(gateway.post(TEXT, json=body).json()["choices"]) == 8
+    sent = sorted((each.prompt, each.seed, len(each.prediction)) for each in gateway.requests)
+    assert sent == [(prompt, seed, 2**18) for prompt in "ab" for seed in range(5, 9)]

@@ -16,6 +16,7 @@ import urllib3
 
 from remask.serving.installation import find_triton
 from remask_client import Client, Reply, Unavailable
+from tests.files import edit_json
 from tests.servers import REMASK, free_addresses, is_gone, port_flags, serving, wait_until
 
 SLOW = {"max_tokens": 120, "strategy": "autoregressive"}
@@ -61,6 +62,26 @@ def test_ctrl_c_finishes_what_is_in_flight_and_leaves_nothing(tmp_path):
     assert not scratch.exists()
 
 
+def test_a_second_ctrl_c_ends_streams_with_an_error_and_one_line(tmp_path):
+    endless = {"max_tokens": 4000, "ignore_eos": True}
+    with serving(tmp_path, "--log-level=warning") as server, Client(server.url("http")) as http:
+        body = {"prompt": "1, 2, 3,", "stream": True, **endless}
+        route = f"{server.gateway}/v1/completions"
+        events = urllib3.request("POST", route, json=body, preload_content=False, timeout=60)
+        next(direct := http.stream("1, 2, 3,", **endless))
+        server.process.send_signal(signal.SIGINT)
+        wait_until(lambda: "Finishing" in server.output())
+        server.process.send_signal(signal.SIGINT)
+
+        with pytest.raises(Unavailable, match="was stopped"):
+            list(direct)
+        *_, error, done = events.read().decode().strip().split("\n\n")
+        assert ("was stopped" in error, done) == (True, "data: [DONE]")
+        assert server.process.wait(30) == 0
+    after = server.output().partition("Ctrl-C again stops at once.\n")[2]
+    assert after == "Stopping now. Requests in flight end with an error.\n"
+
+
 def test_triton_does_not_outlive_a_killed_launcher(tmp_path, tiny_bundle):
     with serving(tmp_path, tiny_bundle.path, env=os.environ | {"TMPDIR": str(tmp_path)}) as server:
         children = server.children()
@@ -93,6 +114,7 @@ def test_a_model_that_fails_inside_triton_is_named(tmp_path, tiny_bundle):
     bundle = shutil.copytree(tiny_bundle.path, tmp_path / "bundle")
     graph = bundle / "denoiser.onnx"
     graph.write_bytes(b"\xff" * graph.stat().st_size)
+    edit_json(bundle / "manifest.json", checksums={})  # as in format 1
     assert f"can't load {bundle}" in fail_to_serve(bundle, *port_flags(free_addresses()))
 
 
