@@ -3,6 +3,7 @@
 import argparse
 import logging
 import time
+from dataclasses import replace
 from typing import Any
 
 import gevent
@@ -19,6 +20,8 @@ from remask_client import RemaskError, Reply
 __all__ = ["GatewayUser", "GrpcUser", "TritonHttpUser"]
 
 log = logging.getLogger(__name__)
+
+_MOST_ROUNDS = 4  # of --step-seconds, for a step that has too few answers
 
 grpc.experimental.gevent.init_gevent()  # after Locust's patches, and before any channel
 # gRPC waits for each stream in one of these threads. With the usual ten, users would queue here.
@@ -51,6 +54,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def prepare(environment: Environment) -> None:
     """Every way in must answer before it is loaded."""
     options: Any = environment.parsed_options
+    if options.ramp and not objective.is_given(options):
+        log.error("--ramp needs an objective, such as --first-token-ms 2000")
+        gevent.spawn(_quit, environment, 2)
+        return
+    RemaskUser.pending.clear()
     if not isinstance(environment.runner, MasterRunner):
         kinds = [kind for kind in environment.user_classes if issubclass(kind, RemaskUser)]
         try:
@@ -67,10 +75,16 @@ def prepare(environment: Environment) -> None:
         gevent.spawn_later(0.5, _ramp, environment, options)
 
 
+@events.test_stop.add_listener
+def count_unfinished(environment: Environment) -> None:
+    RemaskUser.note_unfinished(environment)
+    RemaskUser.pending.clear()
+
+
 @events.quitting.add_listener
 def judge(environment: Environment) -> None:
     if environment.process_exit_code is None and not isinstance(environment.runner, WorkerRunner):
-        environment.process_exit_code = int(bool(_report(environment, "Result")))
+        environment.process_exit_code = int(not _report(environment, "Result"))
 
 
 def _ask(kind: type[RemaskUser], options: Any, request: dict[str, Any]) -> str:
@@ -87,20 +101,29 @@ def _ramp(environment: Environment, options: Any) -> None:
     for users in options.ramp:
         environment.runner.start(users, spawn_rate=users)
         environment.stats.reset_all()
-        time.sleep(options.step_seconds)
-        if _report(environment, f"{users} users"):
+        for _ in range(_MOST_ROUNDS):
+            time.sleep(options.step_seconds)
+            outcome = replace(_outcome(environment), unfinished=len(RemaskUser.pending))
+            if outcome.is_enough:
+                break
+        RemaskUser.note_unfinished(environment)
+        if not _report(environment, f"{users} users"):
             break
         most = users
     print(f"The most users that meet the objective: {most}", flush=True)
     _quit(environment, int(not most))
 
 
-def _report(environment: Environment, title: str) -> list[str]:
+def _outcome(environment: Environment) -> Outcome:
+    return Outcome.of(environment.stats, time.time() - environment.stats.start_time)
+
+
+def _report(environment: Environment, title: str) -> bool:
     options: Any = environment.parsed_options
-    outcome = Outcome.of(environment.stats, time.time() - environment.stats.start_time)
-    misses = outcome.misses(options)
-    print(f"{title}: {outcome}. {'MISSED: ' + ', '.join(misses) if misses else 'Met'}", flush=True)
-    return misses
+    outcome = _outcome(environment)
+    passes, verdict = outcome.verdict(options)
+    print(f"{title}: {outcome}. {verdict}", flush=True)
+    return passes
 
 
 def _quit(environment: Environment, status: int) -> None:

@@ -1,13 +1,16 @@
 """A Locust user for each way into the server."""
 
 import json
+import math
 import random
 import time
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import gevent
 from locust import User, task
+from locust.env import Environment
 
 from load_tests import mixes, objective
 from load_tests.gateway_client import GatewayClient
@@ -17,10 +20,29 @@ _TIMEOUT = 300
 _RETRY_SECONDS = 1
 
 
+@dataclass(eq=False)
+class _Pending:
+    began: float
+    first_token: float | None = None  # seconds
+
+
 class RemaskUser(User):
     abstract = True
     via: ClassVar[str]
     references: ClassVar[dict[str, str]] = {}  # the idle server's answers to the canaries
+    pending: ClassVar[set[_Pending]] = set()  # all users' requests in flight
+
+    @classmethod
+    def note_unfinished(cls, environment: Environment) -> None:
+        """A wait that is already over the objective counts, though the first token never came."""
+        stats, options = environment.stats, environment.parsed_options
+        slowest = getattr(options, "first_token_ms", None) or math.inf
+        for each in cls.pending:
+            waited = 1000 * (time.perf_counter() - each.began)
+            stats.get(*objective.UNFINISHED).log(round(waited), 0)
+            if each.first_token is not None or waited > slowest:
+                first = waited if each.first_token is None else 1000 * each.first_token
+                stats.get(*objective.FIRST_TOKEN).log(round(first), 0)
 
     @classmethod
     def connect(cls, options: Any) -> Client | GatewayClient:
@@ -40,19 +62,22 @@ class RemaskUser(User):
         if self.references and chance.random() < 0.2:
             asks = [mixes.canary(chance.choice(mixes.CANARIES))]
         for ask in asks:
-            self._send(ask)
+            self.pending.add(request := _Pending(time.perf_counter()))
+            self._send(ask, request)
+            self.pending.discard(request)  # one that the run's end interrupts stays
         time.sleep(chance.uniform(0, 2 * options.think))
 
-    def _send(self, ask: mixes.Ask) -> None:
-        began, failure, reply, first = time.perf_counter(), None, None, 0.0
+    def _send(self, ask: mixes.Ask, request: _Pending) -> None:
+        began, failure, reply, first = request.began, None, None, 0.0
         try:
             stream = self._client.stream(timeout=_TIMEOUT, **ask.options)
             with gevent.Timeout(ask.abandon_after, False), closing(stream):
                 updates = [next(stream)]
-                first = time.perf_counter() - began
+                first = request.first_token = time.perf_counter() - began
                 reply = self._checked(ask, Reply.join([*updates, *stream]))
         except Overloaded:
             self._note(objective.REFUSED, 1000 * (time.perf_counter() - began))
+            self.pending.discard(request)
             time.sleep(_RETRY_SECONDS)
             return
         except (RemaskError, ValueError, StopIteration) as error:

@@ -1,9 +1,11 @@
 """What an operator sees: metrics, logs, closed doors, new replicas, and load tests."""
 
 import asyncio
+import re
 import socket
 import subprocess
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
+from load_tests.objective import Outcome
 from remask.gateway import replicas
 from remask.loading.models import DEFAULT_MODEL, DEFAULT_REVISION
 from remask_client import Client, Overloaded, Unavailable
@@ -110,19 +113,41 @@ def locust(addresses, *flags):
 
 def test_locust_loads_every_way_in_and_judges_by_the_objective(tmp_path, tiny_bundle):
     with serving(tmp_path, tiny_bundle.path, "--threads=1") as server:
-        status, report = locust(server.addresses, "-u6", "-r6", "-t6s", "--think=0", "--exact")
-        assert status == 0, report
+        flags = ["-t6s", "--think=0", "--max-tokens=16", "--exact"]
+        status, report = locust(server.addresses, "-u6", "-r6", *flags)
+        assert (status, "No objective was given" in report) == (0, True), report
+        assert re.search(r"[1-6] unfinished", report)
         rows = {tuple(line.split()[:2]) for line in report.splitlines()}
         assert rows >= {(via, "chat") for via in ("gateway", "grpc", "http")}
         assert all(word in report for word in ("first token", "tokens/s", "json", "fim", "canary"))
 
-        ramp = ["GrpcUser", "--ramp=1,2", "--step-seconds=1.5", "--think=0", "--max-tokens=9"]
-        status, report = locust(server.addresses, *ramp, "--mix=chat")
+        ramp = ["GrpcUser", "--ramp=1,2", "--step-seconds=1", "--think=0", "--max-tokens=9"]
+        status, report = locust(server.addresses, *ramp, "--mix=chat", "--refused-share=0")
         assert (status, "meet the objective: 2" in report) == (0, True)
-        status, report = locust(server.addresses, "-t2s", "--tokens-per-second=1e9")
-        assert (status, "MISSED" in report) == (1, True)
+        status, report = locust(server.addresses, "-t2s", "--first-token-ms=1e9", "--think=9")
+        assert (status, "Met" in report) == (1, False)
     status, report = locust(free_addresses(), "-t60s")
     assert (status, "doesn't answer" in report) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("answers", "unfinished", "slowest", "verdict"),
+    [
+        (40, 6, 200, "Met"),
+        (40, 6, 50, "MISSED: first token"),
+        (40, 6, None, "No objective"),
+        (2, 0, 200, "NOT JUDGED"),
+        (40, 64, 200, "NOT JUDGED"),
+        (0, 6, None, "MISSED: no answers"),
+    ],
+)
+def test_a_load_is_met_only_with_an_objective_and_enough_answers(
+    answers, unfinished, slowest, verdict
+):
+    outcome = Outcome(answers, 0, 0, unfinished, 100, 9, 9)
+    options = Namespace(first_token_ms=slowest, tokens_per_second=None, refused_share=None)
+    passes, words = outcome.verdict(options)
+    assert (words[: len(verdict)], passes) == (verdict, verdict in ("Met", "No objective"))
 
 
 def test_n_answers_share_one_prefill_and_the_metrics_show_it(server, api):
