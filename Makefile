@@ -2,7 +2,7 @@
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test lint check-wheel install load image deploy-tools peers pin accept-gpu
+.PHONY: run test lint check-wheel install load image check-images deploy-tools peers pin accept-gpu
 
 run: .venv/.serving
 	@exec $(BIN)/remask serve --sample $(ARGS)
@@ -43,6 +43,12 @@ image:
 	$(if $(REGISTRY),,$(error Name a registry: make image REGISTRY=HOST/TEAM))
 	$(foreach target,$(TARGETS),docker build --file build/Dockerfile --target $(target) --push \
 		--platform $(PLATFORM) --tag $(REGISTRY)/remask:$(TAG)$(if $(filter-out cpu,$(target)),-$(target)) . &&) true
+
+# Builds the CPU and load images, and runs Compose's and the chart's commands and probes in them.
+BUILDER ?= $(shell docker info >/dev/null 2>&1 && echo docker || echo buildah)
+check-images: .venv/.everything deploy-tools
+	sh scripts/build-images.sh $(BUILDER)
+	REMASK_TEST_BUILDER=$(BUILDER) $(BIN)/pytest tests/deploy/test_images.py $(ARGS)
 
 # The programs that tests/deploy runs, from conda-forge. Without them those tests are skipped.
 deploy-tools: .tools/deploy/bin/helm

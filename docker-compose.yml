@@ -5,7 +5,7 @@ x-confined: &confined
   restart: unless-stopped
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  logging: {driver: local}
+  logging: {driver: json-file, options: {max-size: 100m}}  # Docker and Podman both take it
 
 x-remask: &remask
   <<: *confined

@@ -1,6 +1,7 @@
 # From the repository's root: docker build -f build/Dockerfile --target cpu|gpu|load .
 
-FROM python:3.11.14-slim-bookworm AS python
+ARG PYTHON_IMAGE=python:3.11.14-slim-bookworm
+FROM $PYTHON_IMAGE AS python
 FROM nvcr.io/nvidia/tritonserver:26.10-py3 AS nvidia
 
 FROM python AS load

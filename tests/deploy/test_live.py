@@ -1,9 +1,7 @@
 """The containers' own commands, probes and queries, run outside a container."""
 
 import json
-import os
 import re
-import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -12,54 +10,17 @@ import httpx
 import pytest
 import yaml
 
-from tests.deploy.tools import CHART, CPU, EVERYTHING, ROOT, compose, objects, tool
+from tests.deploy.stack import deployed, from_chart, from_compose
+from tests.deploy.tools import CHART, EVERYTHING, ROOT, objects, tool
 from tests.gateway.calls import CHAT, FRANCE
-from tests.servers import free_addresses, running, serving, wait_until
-
-# Or a folder that build/install.sh has filled.
-BIN = Path(os.environ.get("REMASK_TEST_INSTALL") or sys.prefix) / "bin"
-
-
-def from_compose():
-    services = compose()
-    probes = {name: each["healthcheck"]["test"][1:] for name, each in services.items()}
-    return services["triton"]["command"], services["gateway"]["command"], list(probes.values())
-
-
-def from_chart():
-    found = objects(*CPU)
-    triton, gateway = (
-        found["Deployment", f"demo-{name}"]["spec"]["template"]["spec"]["containers"][0]
-        for name in ("triton", "gateway")
-    )
-    kinds = ("startupProbe", "readinessProbe", "livenessProbe")
-    probes = [triton[kind]["exec"]["command"] for kind in kinds]
-    for path in {gateway[kind]["httpGet"]["path"] for kind in kinds}:
-        get = f"urllib3.request('GET', 'http://127.0.0.1:8080{path}')"
-        probes.append(["python", "-c", f"import urllib3; exit({get}.status != 200)"])
-    return triton["args"], gateway["args"], probes
+from tests.servers import free_addresses, running, wait_until
 
 
 @pytest.mark.parametrize("read", [from_compose, from_chart])
 def test_the_commands_serve_and_the_probes_tell(read, tmp_path):
-    """Only the addresses are changed, to free ones on loopback."""
-    serve, gateway, probes = read()
-    local = {"command": [BIN / "remask"], "cwd": tmp_path}
-
-    def statuses():
-        ports = {":8001": f":{triton.addresses.grpc}", ":8080": f":{front.addresses.gateway}"}
-        moved = [[re.sub(":8001|:8080", lambda m: ports[m[0]], w) for w in p] for p in probes]
-        runs = [subprocess.run([BIN / p[0], *p[1:]], capture_output=True) for p in moved]
-        return {run.returncode for run in runs}
-
-    with serving(tmp_path, *serve[1:], "--host=127.0.0.1", verb=serve[0], **local) as triton:
-        words = [re.sub(r"[\w-]+:8001", triton.url("grpc"), word) for word in gateway[1:]]
-        with serving(tmp_path, *words, "--host=127.0.0.1", verb=gateway[0], **local) as front:
-            assert statuses() == {0}
-            body = {"model": serve[1], "messages": FRANCE, "max_tokens": 9, "temperature": 0}
-            reply = httpx.post(front.gateway + CHAT, json=body, timeout=60, trust_env=False)
-            assert "Paris" in reply.text
-    assert statuses() == {1}
+    bin_ = Path(sys.prefix) / "bin"
+    with deployed(read(), tmp_path, [bin_ / "remask"], lambda program: [bin_ / program]):
+        pass
 
 
 def test_prometheus_finds_every_metric_that_we_name(server, api, tmp_path):
