@@ -41,5 +41,6 @@ def test_the_commands_have_the_flags_that_are_shown():
 @pytest.mark.parametrize("code", blocks("python"), ids=lambda code: code.split()[1])
 def test_the_python_examples_print_an_answer(server, code, capsys):
     code = code.replace("http://127.0.0.1:8080", server.gateway)
-    exec(code.replace("127.0.0.1:8001", server.url("grpc").removeprefix("grpc://")), {})
+    code = code.replace(":8000", f":{server.addresses.http}")
+    exec(code.replace(":8001", f":{server.addresses.grpc}"), {})
     assert re.search("Paris|Hello|Hi", capsys.readouterr().out)
