@@ -3,11 +3,14 @@ import subprocess
 
 import pytest
 
+from remask.batch.items import read_items
 from remask.cli import main
 from remask.gateway.app import Settings
 from remask.gateway.backends import LocalBackend
 from remask.gateway.catalogue import Catalogue
 from remask.gateway.server import GatewayServer
+from remask.text.prompt_file import read_rows
+from remask.text.rows import Row
 from tests.servers import REMASK, free_addresses, wait_until
 
 PROMPTS = ["Hello", "你好 🙂", "Hello", 'Say "hi", twice']
@@ -61,6 +64,15 @@ def test_files_as_people_save_them_read_as_clean_ones(batch, engine):
     }
     for name, data in forms.items():
         assert texts(batch(data, name=name)[1]) == expected, name
+
+
+def test_options_are_read_as_people_type_them(tmp_path):
+    (table := tmp_path / "a.csv").write_text("Prompt;Max Tokens;Top-p\nHi;6;0,5\n;6;1")
+    good, empty = read_items(read_rows(table), "m", {})
+    assert (good.body["max_tokens"], good.body["top_p"]) == (6, 0.5)
+    assert "nothing in a column named prompt" in empty.fault
+    (item,) = read_items([Row(1, {"method": "post", "body": {"messages": []}})], "m", {})
+    assert item.fault is None
 
 
 def test_a_bad_row_gets_an_error_row_and_can_be_mended(batch, capsys):

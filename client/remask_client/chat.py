@@ -69,7 +69,9 @@ def read_tool_choice(choice: Any) -> str | Tool:
 def _read_message(name: str, given: Any) -> Message:
     if not isinstance(given, Mapping):
         raise InvalidRequest(f"{name} must be a {{role, content}} object, not {brief(given)}")
-    role = _ROLES[read_word(f"{name}.role", given.get("role"), _ROLES)]
+    if isinstance(role := given.get("role"), str):
+        role = role.strip().lower()
+    role = _ROLES[read_word(f"{name}.role", role, _ROLES)]
     content = given.get("content")
     if content is None and role in ("assistant", "tool"):
         content = given.get("refusal") or ""

@@ -59,8 +59,8 @@ def _request(row: Row, fields: Object) -> tuple[str, Object]:
             return "/v1/fim/completions", options | {k: fields.get(k) for k in ("prompt", "suffix")}
         system = [{"role": "system", "content": fields["system"]}] if fields.get("system") else []
         return _CHAT, {"messages": [*system, *as_messages(row)], **options}
-    url = fields.get("url", _CHAT)
-    if not isinstance(url, str) or url not in ROUTES or fields.get("method", "POST") != "POST":
+    url, method = fields.get("url", _CHAT), str(fields.get("method", "POST")).strip().upper()
+    if not isinstance(url, str) or url not in ROUTES or method != "POST":
         raise InvalidRequest(f"the method must be POST, and the url one of {', '.join(ROUTES)}")
     if not isinstance(fields["body"], dict):
         raise InvalidRequest("body must be an object")
@@ -69,8 +69,9 @@ def _request(row: Row, fields: Object) -> tuple[str, Object]:
 
 def _from_cell(name: str, text: str) -> Any:
     may_be_text = name in ("stop", "tool_choice")
+    may_have_decimal_comma = name in ("temperature", "top_p")  # too small to have thousands
     try:
-        value = json.loads(text)
+        value = json.loads(text.replace(",", ".") if may_have_decimal_comma else text)
         return text if may_be_text and not isinstance(value, list | dict) else value
     except (ValueError, RecursionError):
         if may_be_text:

@@ -1,5 +1,6 @@
 """Problems with a known answer: GSM8K's, and the user's own."""
 
+import logging
 import re
 import unicodedata
 from collections.abc import Callable
@@ -13,12 +14,19 @@ from remask_client import InvalidRequest
 from remask_client.chat import read_content
 from remask_client.values import read_text
 
+log = logging.getLogger(__name__)
+
 MATCHES = ("contains", "exact", "number")
 
 _NUMBER = r"(?:(?<![A-Za-z\d)])-\$?)?(?:\d+/[1-9]\d*|\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)"
 # A letter or digit, but not of a script whose words join: Thai, Lao, Burmese, Khmer or CJK.
 _LETTER = r"[^\W_\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]"
-_PLAIN_NUMBER = r"-?(0|[1-9]\d*)(\.\d*[1-9])?"  # the zeros of 007 or 3.10 may mean something
+# As a table's export writes it: 1,200, 7.0 or 1e-05. The zeros of 007 or 3.10 may mean something.
+_PLAIN_NUMBER = r"-?(?!0[\d,])(\d+|\d{1,3}(,\d{3})+)(\.0+|\.\d+(?<!0)|(\.\d+)?e[-+]\d{1,3})?"
+# Numbers in some locales, or in accounts: 2,5, 12 000 and 1.200.000; and 12.000, (7) and 7-.
+_SPLIT_NUMBER = r"-?(\d[\d.]*,\d+|\d{1,3}([ '\u2019]\d{3})+([.,]\d+)?|\d{1,3}(\.\d{3}){2,})"
+_UNCLEAR_NUMBER = r"-?[1-9]\d{0,2}\.000|\(\d[\d.,]*\)|\d[\d.,]*-"
+_HOW_TO_WRITE = "If it is a number, write it like -1234.5"
 _ANNOUNCED = rf"(?:####|\\boxed\{{|answer is:?)[\s*$\\]*({_NUMBER})"
 _ASK = 'Work it out step by step, and end with "The answer is" and the number.'
 
@@ -37,6 +45,8 @@ def _value(number: str) -> Decimal:
 
 def gsm8k(row: Row) -> Problem:
     question, answer = (read_text(key, row.value.get(key)) for key in ("question", "answer"))
+    if not question.strip():
+        raise InvalidRequest("the question is empty")
     right = _required_number(answer)
     return chat(f"{question}\n\n{_ASK}", lambda text: final_number(text) == right, max_tokens=320)
 
@@ -53,6 +63,9 @@ def own(row: Row, match: str) -> Problem:
     if not rights or not all(isinstance(r, str | int | float) and str(r).strip() for r in rights):
         raise InvalidRequest('expected an "answer": a text, a number, or a list of them')
     judges = [_judge(right, match) for right in rights]
+    for plain in map(_plain, map(str, rights)):
+        if _is_split(plain) or re.fullmatch(_UNCLEAR_NUMBER, plain):
+            log.warning("Line %d: the answer %s is ambiguous. %s", row.line, plain, _HOW_TO_WRITE)
     body = {"messages": messages, "max_tokens": 256}
     return Problem(CHAT, body, lambda text: any(judge(text) for judge in judges))
 
@@ -69,14 +82,25 @@ def _judge(right: str | float, match: str) -> Callable[[str], bool]:
     if re.fullmatch("[A-Z]", str(right)):  # a choice's letter, and not the word "a"
         return lambda text: bool(re.search(rf"\b{right}\b", text))
     if re.fullmatch(_PLAIN_NUMBER, wanted):
-        return lambda text: Decimal(wanted) in _numbers_in(_plain(text))
+        value, has_exponent = _value(wanted), "e" in wanted  # `_numbers_in` reads no exponent
+        return lambda text: (
+            value in _numbers_in(_plain(text)) or (has_exponent and _contains(_plain(text), wanted))
+        )
     return lambda text: _contains(_plain(text), wanted)
 
 
 def _required_number(answer: str) -> Decimal:
+    if re.fullmatch(_PLAIN_NUMBER, plain := _plain(answer)):
+        return _value(plain)
+    if _is_split(plain):
+        raise InvalidRequest(f"the answer {plain} is ambiguous. {_HOW_TO_WRITE}")
     if (number := final_number(answer)) is None:
         raise InvalidRequest("the answer has no number")
     return number
+
+
+def _is_split(plain: str) -> bool:
+    return bool(re.fullmatch(_SPLIT_NUMBER, plain) and not re.fullmatch(_PLAIN_NUMBER, plain))
 
 
 def _plain(text: str) -> str:

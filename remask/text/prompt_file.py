@@ -17,7 +17,8 @@ from remask_client.errors import InvalidRequest
 
 _BETWEEN_ROWS = re.compile(r"[\s,\[\]\ufeff]*")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*("|\n)')
-_DOCUMENT_START = re.compile(r"\s*(\[|\{.*[,\[{]\n[ \t]*\"|\{\s*\n)")  # its rows span lines
+# JSON whose rows span lines, perhaps after comments or a Markdown fence.
+_DOCUMENT_START = re.compile(r"\s*([#/`].*\n\s*)*+(\[|\{.*[,\[{]\n[ \t]*\"|\{\s*\n)")
 
 
 class Prompt(NamedTuple):
@@ -62,6 +63,8 @@ def as_messages(row: Row) -> list[Message]:
         messages = read_messages(row.value["messages"])
         return messages[:-1] if messages[1:] and messages[-1]["role"] == "assistant" else messages
     prompt = row.value.get("prompt") if isinstance(row.value, dict) else row.value
+    if row.is_from_table and not prompt:
+        raise InvalidRequest("the row has nothing in a column named prompt")
     if not isinstance(prompt, str):
         raise InvalidRequest('expected a "prompt" string or a "messages" list')
     return read_messages([{"role": "user", "content": prompt}])

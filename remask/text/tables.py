@@ -40,13 +40,18 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]] | None:
     above: list[str] = []
     for number, line in enumerate(lines, 1):
         for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
-            names = [cell.strip().lower() for cell in _cells(line, separator)]
+            names = _names(_cells(line, separator))
             if _PROMPT_COLUMNS & set(names):
                 widths = (sum(map(bool, _cells(each, separator))) for each in above)
                 widest = max(widths, default=0)
                 return (number, separator, names) if widest < min(len(names), 2) else None
         above += [line] if line.strip() and not line.startswith("#") else []
     return None
+
+
+def _names(cells: list[str]) -> list[str]:
+    """`Max Tokens` and `max-tokens` both name `max_tokens`."""
+    return ["_".join(cell.lower().replace("-", " ").split()) for cell in cells]
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -63,7 +68,7 @@ def _rows(lines: list[str], header: int, names: list[str], **dialect: Any) -> It
             if "".join(cells[len(names) :]).strip():
                 fault = "more cells than columns: put quotes around a text that has the separator"
                 yield Row(number, dialect["delimiter"].join(cells), fault)
-            elif "".join(cells).strip() and [cell.strip().lower() for cell in cells] != names:
+            elif "".join(cells).strip() and _names(cells) != names:
                 fields = {name: cell for name, cell in zip(names, cells, strict=False) if cell}
                 yield Row(number, fields, is_from_table=True)
             number = header + reader.line_num + 1

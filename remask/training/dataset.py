@@ -36,6 +36,8 @@ def read_dataset(path: Path, tokenizer: Tokenizer, longest: int, raw: bool) -> l
 
 def _examples(row: Row, tokenizer: Tokenizer, raw: bool) -> Iterator[Example]:
     fields: dict[str, Any] = row.value if isinstance(row.value, dict) else {}
+    if row.is_from_table and (empty := {"prompt", "completion"} - fields.keys()):
+        raise InvalidRequest(f"the row has nothing in a column named {max(empty)}")
     if row.fault or not ("messages" in fields or fields.keys() >= {"prompt", "completion"}):
         raise InvalidRequest(row.fault or 'expected "messages", or "prompt" and "completion"')
     given, first = fields.get("messages"), 1

@@ -12,6 +12,7 @@ from remask.evaluation.sandbox import passes
 from remask.evaluation.sweep import settings_of
 from remask.text.prompt_file import read_rows
 from remask.text.rows import Row
+from remask_client import InvalidRequest
 from tests.servers import is_gone, wait_until
 
 DOUBLE = {
@@ -50,6 +51,11 @@ def test_the_final_number(text, number):
         ("contains", 2.5, "About 2.50 kg", "2.55"),
         ("contains", -4, "It is \u22124", "4"),
         ("contains", 5, "It is 5", "\u22125, 1/5 or 5/8"),
+        ("contains", "-7.0", "It is -7", "It is 7"),
+        ("contains", "1,234.5", "It is 1234.5", "1, 234.5"),
+        ("contains", "2.5E+00", "It is 2.5", "It is 0"),
+        ("contains", "1e-05", "Use 1e-05.", "Use 1e-050."),
+        ("number", "2.5E+03", "The answer is 2,500", "The answer is 3"),
         ("contains", "3.10", "Python 3.10", "Python 3.1"),
         ("contains", "caf\u00e9", "A cafe\u0301", "A cafe"),
         ("contains", "ber", "ber", "\u00fcber"),
@@ -63,6 +69,21 @@ def test_the_final_number(text, number):
 def test_a_users_answers(match, answer, right, wrong):
     judge = answers.own(Row(1, {"prompt": "?", "answer": answer}), match).judge
     assert (judge(right), judge(wrong), judge("")) == (True, False, False)
+
+
+@pytest.mark.parametrize("answer", ["2,5", "0,125", "1.234,5", "12\u00a0000", "1.200.000"])
+def test_a_number_of_another_locale_is_not_misread_in_silence(answer, caplog):
+    row = Row(4, {"prompt": "?", "answer": answer})
+    with pytest.raises(InvalidRequest, match="ambiguous"):
+        answers.own(row, "number")
+    assert answers.own(row, "contains").judge(f"Es ist {answer}.")
+    assert caplog.messages[0].startswith("Line 4: the answer")
+
+
+def test_only_unclear_answers_get_a_warning(caplog):
+    for line, answer in enumerate(["(7)", "7-", "12.000", "1,200", "3.142", "1, 2", "Paris"]):
+        answers.own(Row(line, {"prompt": "?", "answer": answer}), "contains")
+    assert [message[:6] for message in caplog.messages] == ["Line 0", "Line 1", "Line 2"]
 
 
 def test_programs_are_judged_by_their_tests():

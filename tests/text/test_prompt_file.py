@@ -23,6 +23,7 @@ FORMS = {
     "rows.jsonl": lines(ROWS),
     "rows.txt": lines(ROWS),
     "chats.jsonl": lines(CHATS),
+    "roles.jsonl": lines(CHATS).replace('"user"', '"User"').replace("assistant", "ASSISTANT "),
     "array.json": json.dumps(ROWS, indent=2),
     "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "commas.jsonl": lines(ROWS).replace("}", "},"),
@@ -93,6 +94,7 @@ def test_text_stays_as_it_was_written(tmp_path, name, text, values):
     ("name", "text", "message"),
     [
         ("a.csv", "text,label\nHi,greeting\nWhy?,question\nBye,end", "line 1: a CSV file needs"),
+        ("a.json", '// mine\n[\n"Hi",\n"Bye"\n]', "line 1: not valid JSON"),
         ("a.csv", "text\nHi\nBye", "line 1: a CSV file needs"),
         (
             "a.jsonl",
