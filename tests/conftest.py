@@ -1,6 +1,9 @@
+import gc
 import os
 import shutil
+import tempfile
 from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
@@ -12,17 +15,26 @@ from remask import Engine
 from remask.loading import calibration
 from remask.loading.models import prepare_bundle
 from remask.runtimes.gpus import find_gpus
-from remask.runtimes.kernels import triton_kernels
 from remask_export.bundle import Fp8Plan
 from tests import tiny
+from tests.interpreter import import_interpreted_kernels
 from tests.probe import probed_engine
 from tests.servers import serving
 
-# Triton chooses between its compiler and its interpreter once, when kernels are imported.
 if CAN_INTERPRET := bool(find_spec("triton") and not find_gpus()):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TRITON_INTERPRET", "1")
-        triton_kernels()
+    import_interpreted_kernels()
+
+
+def pytest_configure(config):
+    """Workers inherit the variable, so they export each model and compile the kernels once."""
+    if not hasattr(config, "workerinput"):
+        home = os.environ["REMASK_HOME"] = tempfile.mkdtemp(prefix="remask-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(home))
+
+
+def pytest_collection_finish():
+    """Otherwise every full garbage collection walks all that the tests have imported."""
+    gc.freeze()
 
 
 @pytest.fixture
@@ -39,17 +51,15 @@ def ungated(monkeypatch):
     monkeypatch.setattr(calibration, "plan_fp8", lambda bundle, gpu: Fp8Plan())
 
 
-@pytest.fixture(scope="session", autouse=True)
-def remask_home(tmp_path_factory):
-    home = tmp_path_factory.mktemp("home")
-    os.environ["REMASK_HOME"] = str(home)
-    yield home
-    shutil.rmtree(home)
+@pytest.fixture(scope="session")
+def remask_home():
+    return Path(os.environ["REMASK_HOME"])
 
 
 @pytest.fixture(scope="session", autouse=True)
 def one_thread():
-    """For tiny models, PyTorch's threads only wait on each other."""
+    """For tiny models, threads only wait on each other. The variable is for child processes."""
+    os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
 
@@ -121,7 +131,7 @@ def engine(probed):
 
 @pytest.fixture(scope="session")
 def default_engine():
-    with Engine.load() as engine:
+    with Engine.load(threads=1) as engine:
         yield engine
 
 

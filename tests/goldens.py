@@ -17,6 +17,12 @@ def request_of(case, **changes):
     return request | {"strategy": case["strategy"], **case["params"], **changes}
 
 
+def shortest_cases(family):
+    """One for each strategy, for runtimes that are slow on a CPU. `make accept-gpu` runs all."""
+    cases = sorted(GOLDENS[family]["cases"], key=lambda c: -len(c["prompt_ids"]) - c["max_tokens"])
+    return list({case["strategy"]: case for case in cases}.values())
+
+
 def expected_of(case):
     return case["output_ids"], case["output_text"], case["finish"]
 

@@ -83,10 +83,12 @@ class Server:
 @contextmanager
 def serving(folder, *arguments, command=(REMASK,), seconds=240, verb="serve", **popen):
     addresses, output = free_addresses(), folder / f"{verb}.log"
-    ports = port_flags(addresses)[: None if verb == "serve" else 1]
+    flags = port_flags(addresses)[:1]
+    if verb == "serve":  # with more threads, servers that share the cores only spin
+        flags = [*port_flags(addresses), "--threads=1"]
     with output.open("w") as log:
         process = subprocess.Popen(
-            [*command, verb, *map(str, arguments), *ports],
+            [*command, verb, *map(str, arguments), *flags],
             stdout=log,
             stderr=subprocess.STDOUT,
             **popen,

@@ -59,14 +59,14 @@ def test_no_network_is_named(tmp_path):
     assert "Traceback" not in result.stderr
 
 
-def test_exporting_and_generating_need_neither_torch_nor_transformers(tiny_model, tmp_path):
+def test_exporting_and_generating_need_neither_torch_nor_transformers(tmp_path):
+    new = tiny.write_checkpoint(tmp_path, spread=0.123)  # so that no bundle of it is cached
     program = (
         "import sys; sys.modules.update(torch=None, transformers=None); "
         "import remask.cli; sys.exit(remask.cli.main())"
     )
-    command = [sys.executable, "-c", program, "generate", "hi", "--model", tiny_model]
-    result = subprocess.run(command, env=os.environ | {"REMASK_HOME": str(tmp_path)})
-    assert result.returncode == 0
+    command = [sys.executable, "-c", program, "generate", "hi", "--model", new]
+    assert subprocess.run(command).returncode == 0
 
 
 def test_chat_remembers_until_cleared(server, capsys, monkeypatch):

@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
 import transformers
 
 from remask import Engine
@@ -20,20 +19,7 @@ QUESTIONS = [
     "Summarise this. " + "The committee met on Monday and put off its decision once again. " * 22,
 ]
 CHATS = [[{"role": "user", "content": question}] for question in QUESTIONS]
-TOKENS = 40
-
-
-@pytest.fixture(scope="module")
-def reference():
-    """For each chat, the prompt's ids and the greedy answer's ids and text."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL, revision=DEFAULT_REVISION)
-    oracle = tiny.load_oracle(DEFAULT_MODEL, revision=DEFAULT_REVISION)
-    prompts = [tokenizer.apply_chat_template(c, add_generation_prompt=True) for c in CHATS]
-    answers = [tiny.oracle_greedy(oracle, prompt["input_ids"], TOKENS) for prompt in prompts]
-    return [
-        (len(prompt["input_ids"]), answer, tokenizer.decode(answer))
-        for prompt, answer in zip(prompts, answers, strict=True)
-    ]
+TOKENS = 24
 
 
 def ask_all(engine, at_once, **options):
@@ -42,20 +28,25 @@ def ask_all(engine, at_once, **options):
         return list(pool.map(ask, CHATS))
 
 
-@pytest.mark.parametrize("at_once", [1, 8])
-def test_greedy_text_is_that_of_transformers(default_engine, reference, at_once):
-    replies = ask_all(default_engine, at_once)
-    assert [(r.prompt_tokens, r.token_ids, r.text) for r in replies] == reference
+def test_greedy_text_is_that_of_transformers(default_engine):
+    """Text is greedy if one pass over it finds each token to be the best after those before."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL, revision=DEFAULT_REVISION)
+    oracle = tiny.load_oracle(DEFAULT_MODEL, revision=DEFAULT_REVISION)
+    for chat, reply in zip(CHATS, ask_all(default_engine, 8), strict=True):
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        logits = tiny.oracle_logits(oracle, prompt + reply.token_ids)
+        *best, following = logits[len(prompt) - 1 :].argmax(-1).tolist()
+        assert (reply.prompt_tokens, reply.token_ids) == (len(prompt), best)
+        assert reply.text == tokenizer.decode(best)
+        assert len(best) == TOKENS or following == tokenizer.eos_token_id
 
 
 def test_sampled_text_is_autoregressives_whatever_else_runs(default_engine):
     options = {"temperature": 0.75, "top_p": 0.95, "seed": 5}
-    expected = [
-        r.token_ids for r in ask_all(default_engine, 1, strategy="autoregressive", **options)
-    ]
-    for at_once, width in [(1, None), (8, None), (8, 6)]:
+    plain = ask_all(default_engine, 8, strategy="autoregressive", **options)
+    for at_once, width in [(1, None), (8, 6)]:
         replies = ask_all(default_engine, at_once, width=width, **options)
-        assert [reply.token_ids for reply in replies] == expected
+        assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in plain]
 
 
 def test_the_adapter_alone_drafts_several_tokens_a_pass(default_engine):
@@ -71,12 +62,12 @@ def test_a_second_turn_prefills_only_what_is_new(default_engine):
     second = default_engine.generate(messages=chat, max_tokens=TOKENS)
 
     assert second.cached_tokens >= first.prompt_tokens + first.completion_tokens - 1
-    with Engine.load(prefix_cache_mb=0, max_batch=1) as fresh:
+    with Engine.load(prefix_cache_mb=0, max_batch=1, threads=1) as fresh:
         cold = fresh.generate(messages=chat, max_tokens=TOKENS)
     assert (cold.cached_tokens, cold.token_ids) == (0, second.token_ids)
 
 
 def test_int8_answers():
-    with Engine.load(precision="int8", max_batch=1) as engine:
+    with Engine.load(precision="int8", max_batch=1, threads=1) as engine:
         chat = [{"role": "user", "content": "What is the capital of France?"}]
         assert "Paris" in engine.generate(messages=chat, max_tokens=16).text

@@ -206,7 +206,7 @@ def test_a_known_pair_needs_no_flag(tiny_model, near_model, monkeypatch, caplog)
 
 def test_through_triton(tmp_path, tiny_model, near_model):
     with (
-        serving(tmp_path, tiny_model, f"--drafter={near_model}", "--threads=1") as server,
+        serving(tmp_path, tiny_model, f"--drafter={near_model}") as server,
         Client(server.url("grpc")) as client,
     ):
         assert client.describe()["drafter"] == "model"

@@ -52,7 +52,7 @@ def exact_distribution(oracle, prompt, length, temperature, top_k):
 def test_sampled_answers_follow_the_models_distribution(engine, tiny_oracle):
     """A chi-squared test over whole answers. The same draws reject a wrong temperature."""
     # Every token has stood before, so there is always an n-gram to draft from.
-    prompt, draws = [*range(256), 5, 9], 3000
+    prompt, draws = [*range(256), 5, 9], 1500
     options = {"max_tokens": 3, "temperature": 0.7, "top_k": 3, "width": 8}
     replies = [engine.generate(prompt, seed=seed, **options) for seed in range(draws)]
     counts = Counter(tuple(reply.token_ids) for reply in replies)

@@ -18,7 +18,7 @@ from tests.dflash.golden import (
     request_of,
 )
 from tests.goldens import expected_of, result_of
-from tests.probe import FIXED_LATENCY
+from tests.probe import FIXED_LATENCY, start_together
 from tests.servers import serving
 
 CASES = cases_of(16)
@@ -40,7 +40,7 @@ def load(request):
 
 
 def at_once(engine, cases):
-    return [Reply.join(each) for each in [engine.stream(**request_of(case)) for case in cases]]
+    return [Reply.join(each) for each in start_together(engine, map(request_of, cases))]
 
 
 @pytest.mark.parametrize("runtime", ["native", "onnxruntime", *ON_GPU])
@@ -133,7 +133,7 @@ def test_a_head_that_fails_costs_no_answer(load, monkeypatch, caplog):
 
 def test_through_triton(tmp_path):
     case = CASES[1]
-    with serving(tmp_path, TARGET, "--drafter", HEAD, "--threads", 1) as server:
+    with serving(tmp_path, TARGET, "--drafter", HEAD) as server:
         reply = Client(server.url("grpc")).generate(**request_of(case))
     assert result_of(reply) == expected_of(case)
     assert reply.passes <= case["passes"]

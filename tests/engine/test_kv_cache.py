@@ -69,7 +69,7 @@ def test_a_seeds_text_is_the_same_alone_in_a_crowd_shared_and_preempted(
     options = SAMPLED | {"regex": "[a-z]{90}"}  # so that no answer ends early
     requests = [{"prompt": prompt, **options} for prompt in prompts] * 2
     single, _ = probed(bundle, prefix_cache_mb=0)
-    alone = [single.generate(**request).token_ids for request in requests]
+    alone = [single.generate(**request).token_ids for request in requests[:4]] * 2
 
     roomy, _ = probed(bundle)
     crowd = [Reply.join(stream) for stream in start_together(roomy, requests)]

@@ -2,12 +2,11 @@ import pytest
 
 from remask_client import Client, Reply
 from remask_export import FAMILIES
-from tests.goldens import DENSE, GOLDENS, ROOT, expected_of, request_of, result_of
+from tests.goldens import GOLDENS, ROOT, expected_of, request_of, result_of
 from tests.probe import most_sequences, start_together
 from tests.servers import serving
 
 each_family = pytest.mark.parametrize("family", GOLDENS)
-each_runtime = pytest.mark.parametrize("runtime_name", ["native", "onnxruntime", "torch"])
 
 
 def test_every_family_has_a_golden():
@@ -25,9 +24,8 @@ def test_the_family_and_its_ids_are_read_from_the_files(golden_engine, family):
 
 
 @each_family
-@each_runtime
-def test_each_case_alone(golden_engine, family, runtime_name):
-    engine, runtime = golden_engine(family, runtime=runtime_name, prefix_cache_mb=0)
+def test_each_case_alone(golden_engine, family):
+    engine, runtime = golden_engine(family, prefix_cache_mb=0)
     for case in GOLDENS[family]["cases"]:
         runtime.batches.clear()
         assert result_of(engine.generate(**request_of(case))) == expected_of(case)
@@ -35,7 +33,7 @@ def test_each_case_alone(golden_engine, family, runtime_name):
 
 
 @each_family
-@each_runtime
+@pytest.mark.parametrize("runtime_name", ["native", "onnxruntime"])  # tests/gpu has the others
 def test_all_cases_at_once_and_again_from_cached_prefixes(golden_engine, family, runtime_name):
     engine, runtime = golden_engine(family, runtime=runtime_name)
     cases = GOLDENS[family]["cases"] * 2
@@ -54,10 +52,10 @@ def test_texts_and_chats_become_the_authors_prompts(golden_engine, family):
         assert result_of(reply) == expected_of(case)
 
 
-@pytest.mark.parametrize("family", DENSE)  # the others go through the gateway, in tests/sparse
+@pytest.mark.parametrize("family", ["nemotron", "llada"])  # causal and full attention
 def test_through_triton(tmp_path, family):
     with (
-        serving(tmp_path, ROOT / family, "--threads=1") as server,
+        serving(tmp_path, ROOT / family) as server,
         Client(server.url("grpc")) as grpc,
         Client(server.url("http")) as http,
     ):

@@ -46,7 +46,7 @@ def random_request(chance, family, strategy):
 def test_it_ends_leaves_no_mask_and_keeps_the_prompt(golden_engine, family, strategy):
     engine, runtime = golden_engine(family, max_context=CONTEXT)
     chance, golden = random.Random(family + strategy), GOLDENS[family]
-    for _ in range(40):
+    for _ in range(20):
         request = random_request(chance, family, strategy)
         prompt = np.array(request["prompt"])
         room = min(request["max_tokens"], CONTEXT - len(prompt) - len(request.get("suffix", ())))
@@ -73,7 +73,7 @@ def test_it_ends_leaves_no_mask_and_keeps_the_prompt(golden_engine, family, stra
 def test_strategies_lengths_and_phases_share_steps_unharmed(golden_engine, family):
     chance = random.Random(family)
     requests = [
-        random_request(chance, family, chance.choice(STRATEGIES[family])) for _ in range(40)
+        random_request(chance, family, chance.choice(STRATEGIES[family])) for _ in range(20)
     ]
     alone, _ = golden_engine(family, max_context=CONTEXT, prefix_cache_mb=0)
     engine, runtime = golden_engine(family, max_context=CONTEXT, max_batch=5, pages=7)

@@ -7,7 +7,8 @@ from unittest import mock
 
 import pytest
 
-from remask.loading import calibration, devices
+from remask.loading import building, calibration, devices
+from remask.loading.exercise import TASKS, exercise
 from remask.runtimes import device
 from remask.runtimes.gpus import Gpu
 from remask.runtimes.kernels import Kernels
@@ -68,12 +69,17 @@ class PretendDevice(device.Device):
 
 @pytest.fixture
 def gpus(monkeypatch, tmp_path):
-    """The machine's GPUs, which a test may change. Engines go to a home of the test's own."""
+    """The machine's GPUs, which a test may change. Engines go to a home of the test's own.
+
+    A new engine is checked on a few tokens, since the GPU runtimes are slow on a CPU.
+    """
     present = [H100]
     for module in (devices, calibration):
         monkeypatch.setattr(module, "find_gpus", lambda: present)
     monkeypatch.setattr(device, "CudaDevice", PretendDevice)
     monkeypatch.setitem(sys.modules, "tensorrt", fake_tensorrt)
+    monkeypatch.setattr(building, "exercise", partial(exercise, tasks=TASKS[:2], max_tokens=6))
+    monkeypatch.setattr(building, "_TIMED_STEPS", 1)
     monkeypatch.setattr(fake_tensorrt, "_faults", {})
     monkeypatch.setattr(fake_tensorrt, "_built", [])
     monkeypatch.setenv("REMASK_HOME", str(tmp_path / "home"))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.accept import __main__ as accept
-from benchmarks.random_checkpoint import write_random_bundle
+from benchmarks.random_checkpoint import SHAPES, write_random_bundle
 
 ROOT = Path(__file__).parents[2]
 ABSENT = "onnxruntime transformers huggingface_hub tritonclient grpc aiohttp rich scipy psutil"
@@ -43,7 +43,8 @@ def python(*arguments, **environment):
     )
 
 
-def test_the_offline_parts_need_neither_the_network_nor_the_server(tmp_path):
+def test_the_offline_parts_need_neither_the_network_nor_the_server(tmp_path, monkeypatch):
+    monkeypatch.setitem(SHAPES["nemotron-toy"], "max_position_embeddings", 2048)
     bundle = write_random_bundle(tmp_path, "nemotron-toy", "fp8")
     parts = [words for _, words in accept.offline_parts(bundle.path, "nemotron-8b", ["torch"])]
     lines = [" ".join([*words, SHORTER[words[1].split(".")[-1]]]) for words in parts]

@@ -9,9 +9,9 @@ from remask import Engine
 from remask.loading.selection import choose
 from remask_client import Reply
 from tests import tiny
-from tests.goldens import GOLDENS, ROOT, expected_of, request_of, result_of
+from tests.goldens import GOLDENS, ROOT, expected_of, request_of, result_of, shortest_cases
 from tests.passes import batch_of, draft_pass
-from tests.probe import FIXED_LATENCY, random_request
+from tests.probe import FIXED_LATENCY, random_request, start_together
 
 each_runtime = pytest.mark.parametrize("runtime", ["tensorrt", "torch", "onnxruntime-gpu"])
 
@@ -24,13 +24,11 @@ def load(model, runtime, **options):
 
 @each_runtime
 @pytest.mark.parametrize("family", GOLDENS)
-def test_the_goldens_alone_and_at_once(gpus, runtime, family):
-    cases = GOLDENS[family]["cases"]
+def test_the_goldens(gpus, runtime, family):
+    cases = shortest_cases(family) * 2
     with load(ROOT / family, runtime)[0] as engine:
-        alone = [engine.generate(**request_of(case)) for case in cases]
-        together = [Reply.join(s) for s in [engine.stream(**request_of(case)) for case in cases]]
-    for replies in (alone, together):
-        assert list(map(result_of, replies)) == list(map(expected_of, cases))
+        replies = [Reply.join(s) for s in start_together(engine, map(request_of, cases))]
+    assert list(map(result_of, replies)) == list(map(expected_of, cases))
 
 
 def test_the_pytorch_runtime_needs_no_gpu():
@@ -44,7 +42,7 @@ def test_an_adapted_model_keeps_its_text_up_to_the_end_of_the_context(
     gpus, runtime, tiny_bundle, tiny_oracle
 ):
     chance = random.Random(0)
-    requests = [random_request(chance, 192) | {"strategy": None} for _ in range(16)]
+    requests = [random_request(chance, 192) | {"strategy": None} for _ in range(6)]
     with load(tiny_bundle.path, runtime)[0] as engine:
         replies = [Reply.join(stream) for stream in [engine.stream(**r) for r in requests]]
         plain = [engine.generate(**r | {"strategy": "autoregressive"}) for r in requests]

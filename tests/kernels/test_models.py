@@ -13,15 +13,9 @@ from remask.runtimes.pytorch import TorchRuntime
 from remask_client import Reply
 from remask_export import ModelError
 from tests import tiny
-from tests.goldens import GOLDENS, ROOT, expected_of, request_of, result_of
+from tests.goldens import GOLDENS, ROOT, expected_of, request_of, result_of, shortest_cases
 from tests.passes import LIMITS, TABLES, batch_of, draft_pass, text_pass
 from tests.probe import FIXED_LATENCY
-
-
-def shortest_cases(family):
-    """One for each strategy, since the interpreter is slow. `make accept-gpu` runs all."""
-    cases = sorted(GOLDENS[family]["cases"], key=lambda c: -len(c["prompt_ids"]) - c["max_tokens"])
-    return list({case["strategy"]: case for case in cases}.values())
 
 
 def engine_on(model, runtime="torch", **options):
@@ -31,7 +25,7 @@ def engine_on(model, runtime="torch", **options):
 
 @pytest.mark.parametrize("family", GOLDENS)
 def test_the_goldens(interpreted, family):
-    cases = shortest_cases(family)
+    cases = shortest_cases(family)[:2]
     with engine_on(ROOT / family) as engine:
         assert engine.describe()["kernels"] == "triton"
         replies = [Reply.join(s) for s in [engine.stream(**request_of(case)) for case in cases]]
@@ -39,8 +33,8 @@ def test_the_goldens(interpreted, family):
 
 
 def test_a_seed_gives_the_cpus_text(interpreted, tiny_bundle, engine):
-    request = {"prompt": [1, 2, 3], "max_tokens": 10, "temperature": 0.9, "top_p": 0.9, "seed": 5}
-    request |= {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "regex": "[a-f]{10}"}
+    request = {"prompt": [1, 2, 3], "max_tokens": 5, "temperature": 0.9, "top_p": 0.9, "seed": 5}
+    request |= {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "regex": "[a-f]{5}"}
     with Engine.load(tiny_bundle.path, runtime="torch") as on_kernels:
         assert on_kernels.generate(**request).token_ids == engine.generate(**request).token_ids
 

@@ -17,7 +17,7 @@ LONG = {"max_tokens": 300, "regex": "[a-z]{999}", "temperature": 0, "strategy": 
 
 
 def start_faulty(folder, bundle):
-    return serving(folder, bundle.path, "--hang-timeout=4", "--threads=1", command=faulty.COMMAND)
+    return serving(folder, bundle.path, "--hang-timeout=4", command=faulty.COMMAND)
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +121,7 @@ def test_two_replicas_share_the_load_and_losing_one_fails_only_what_it_had_begun
 def test_each_request_goes_to_the_instance_with_the_fewest(tmp_path, tiny_bundle):
     """Two CPU instances stand for two GPUs. Long and short requests arrive in turn."""
     environment = os.environ | {faulty.INSTANCES: "2"}
-    arguments = tiny_bundle.path, "--threads=1", "--max-batch=3", "--max-wait=0.5"
+    arguments = tiny_bundle.path, "--max-batch=3", "--max-wait=0.5"
     with (
         serving(tmp_path, *arguments, command=faulty.COMMAND, env=environment) as server,
         Client(server.url("grpc")) as client,

@@ -61,7 +61,7 @@ def tensors(draw):
 
 @pytest.fixture(scope="module")
 def tiny_server(tmp_path_factory, tiny_bundle):
-    flags = [tiny_bundle.path, "--max-context=256", "--threads=1"]
+    flags = [tiny_bundle.path, "--max-context=256"]
     with serving(tmp_path_factory.mktemp("fuzzed"), *flags) as server:
         yield server
         assert httpx.get(f"{server.gateway}/health", trust_env=False).status_code == 200

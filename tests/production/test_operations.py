@@ -112,7 +112,7 @@ def locust(addresses, *flags):
 
 
 def test_locust_loads_every_way_in_and_judges_by_the_objective(tmp_path, tiny_bundle):
-    with serving(tmp_path, tiny_bundle.path, "--threads=1") as server:
+    with serving(tmp_path, tiny_bundle.path) as server:
         flags = ["-t6s", "--think=0", "--max-tokens=16", "--exact"]
         status, report = locust(server.addresses, "-u6", "-r6", *flags)
         assert (status, "No objective was given" in report) == (0, True), report

@@ -21,7 +21,7 @@ SLACK = 24  # tokens at a prompt's end that the next turn may write differently
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory, server):
     folder = tmp_path_factory.mktemp("pair")
-    flags = ["--served-model-name", "first", "second", "--log-format=json", "--threads=1"]
+    flags = ["--served-model-name", "first", "second", "--log-format=json"]
     with serving(folder, *flags) as other:
         models = [f"two={server.url('grpc')},{other.url('grpc')}", f"one={other.url('grpc')}"]
         with (

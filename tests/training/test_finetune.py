@@ -13,11 +13,9 @@ from remask.text.tokenizer import Tokenizer
 from remask.training.corpus import Example
 from remask.training.dataset import read_dataset
 from remask.training.finetune import Schedule, finetune
-from remask_client import Client
 from remask_export import FAMILIES, Adapter, Checkpoint
 from tests import tiny
 from tests.goldens import DENSE, ROOT
-from tests.servers import serving
 
 CIPHER = str.maketrans("abcdefgh", "QWERTYUI")
 PAIRS = [{"prompt": "one", "completion": "red sky at night"}, {"prompt": "two", "completion": "42"}]
@@ -56,9 +54,9 @@ def test_a_random_model_learns_a_cipher_and_serves_several_tokens_a_pass(tmp_pat
     )
     flags = ["--raw", "--epochs=1", "--batch-size=24", "--rank=64", "--learning-rate=0.005"]
     tuned = tune(model, rows, tmp_path, f"--family={family}", *flags)
-    with serving(tmp_path, tuned, "--threads=1") as server, Client(server.url("grpc")) as client:
+    with Engine.load(tuned, threads=1) as engine:
         replies = [
-            client.generate(
+            engine.generate(
                 word,
                 strategy="threshold",
                 max_tokens=12,
