@@ -5,6 +5,7 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import httpx
 import huggingface_hub
@@ -17,6 +18,7 @@ from remask.loading.models import prepare_bundle
 from remask.runtimes.gpus import find_gpus
 from remask_export.bundle import Fp8Plan
 from tests import tiny
+from tests.cases import skip_extra_cases
 from tests.interpreter import import_interpreted_kernels
 from tests.probe import probed_engine
 from tests.servers import serving
@@ -25,11 +27,23 @@ if CAN_INTERPRET := bool(find_spec("triton") and not find_gpus()):
     import_interpreted_kernels()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-cases", action="store_true", help="also run slow tests' other cases")
+
+
 def pytest_configure(config):
-    """Workers inherit the variable, so they export each model and compile the kernels once."""
+    """Workers inherit the variables. With one home, they export each model only once."""
+    gc.set_threshold(50_000)
+    os.environ["OMP_NUM_THREADS"] = "1"  # see `one_thread`
     if not hasattr(config, "workerinput"):
         home = os.environ["REMASK_HOME"] = tempfile.mkdtemp(prefix="remask-tests-")
         config.add_cleanup(lambda: shutil.rmtree(home))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("all_cases"):
+        skip_extra_cases(items)
 
 
 def pytest_collection_finish():
@@ -58,9 +72,10 @@ def remask_home():
 
 @pytest.fixture(scope="session", autouse=True)
 def one_thread():
-    """For tiny models, threads only wait on each other. The variable is for child processes."""
-    os.environ["OMP_NUM_THREADS"] = "1"
+    """Where tests share the cores, a model's threads only wait on each other."""
     torch.set_num_threads(1)
+    with mock.patch("remask.engine.limits.usable_cores", return_value=1):
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -131,7 +146,7 @@ def engine(probed):
 
 @pytest.fixture(scope="session")
 def default_engine():
-    with Engine.load(threads=1) as engine:
+    with Engine.load() as engine:
         yield engine
 
 

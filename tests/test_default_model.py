@@ -62,12 +62,12 @@ def test_a_second_turn_prefills_only_what_is_new(default_engine):
     second = default_engine.generate(messages=chat, max_tokens=TOKENS)
 
     assert second.cached_tokens >= first.prompt_tokens + first.completion_tokens - 1
-    with Engine.load(prefix_cache_mb=0, max_batch=1, threads=1) as fresh:
+    with Engine.load(prefix_cache_mb=0, max_batch=1) as fresh:
         cold = fresh.generate(messages=chat, max_tokens=TOKENS)
     assert (cold.cached_tokens, cold.token_ids) == (0, second.token_ids)
 
 
 def test_int8_answers():
-    with Engine.load(precision="int8", max_batch=1, threads=1) as engine:
+    with Engine.load(precision="int8", max_batch=1) as engine:
         chat = [{"role": "user", "content": "What is the capital of France?"}]
         assert "Paris" in engine.generate(messages=chat, max_tokens=16).text

@@ -100,6 +100,7 @@ def test_a_deep_branch_of_a_tree_is_verified_under_its_own_history(engine, monke
 
 
 @pytest.mark.parametrize("pages", [None, 9])
+@pytest.mark.default_cases("9")
 def test_drafts_are_batched_across_requests_and_leak_no_page(probed, near, pages):
     chance = random.Random(pages)
     requests = [random_request(chance, 160) | {"strategy": None} for _ in range(30)]

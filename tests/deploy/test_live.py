@@ -17,6 +17,7 @@ from tests.servers import free_addresses, running, wait_until
 
 
 @pytest.mark.parametrize("read", [from_compose, from_chart])
+@pytest.mark.default_cases("from_chart")
 def test_the_commands_serve_and_the_probes_tell(read, tmp_path):
     bin_ = Path(sys.prefix) / "bin"
     with deployed(read(), tmp_path, [bin_ / "remask"], lambda program: [bin_ / program]):

@@ -44,6 +44,7 @@ def at_once(engine, cases):
 
 
 @pytest.mark.parametrize("runtime", ["native", "onnxruntime", *ON_GPU])
+@pytest.mark.default_cases("native", "onnxruntime", "tensorrt")
 def test_the_goldens_alone_and_at_once(load, drafts, runtime):
     with load(runtime, prefix_cache_mb=0) as engine:
         alone = [engine.generate(**request_of(case)) for case in CASES]

@@ -11,6 +11,7 @@ from tests.probe import most_sequences, random_request, start_together
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.default_cases("0", "1")
 def test_mixed_requests_in_shared_passes_get_what_they_get_alone(probed, seed):
     chance = random.Random(seed)
     requests = [random_request(chance, context=160) for _ in range(40)]

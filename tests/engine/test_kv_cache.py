@@ -61,6 +61,7 @@ def test_32_streams_share_one_system_prompt_that_is_prefilled_once(probed, tmp_p
 
 
 @pytest.mark.parametrize("family", ["causal", "nemotron", "sdar", "fast-dllm-v2", "dream"])
+@pytest.mark.default_cases("causal", "sdar")
 def test_a_seeds_text_is_the_same_alone_in_a_crowd_shared_and_preempted(
     probed, tiny_bundle, family
 ):

@@ -176,6 +176,7 @@ def machine_for(engine, seen):
 
 
 @pytest.mark.parametrize("family", ["causal", "sdar", "a2d-bd3lm", "fast-dllm-v2", "llada"])
+@pytest.mark.default_cases("causal", "sdar")
 def test_no_page_leaks_and_no_sequence_reads_anothers(probed, tiny_bundle, family):
     bundle = tiny_bundle if family == "causal" else prepare_bundle(ROOT / family)
     engine, _ = probed(bundle, max_context=CONTEXT, prefix_cache_mb=0)

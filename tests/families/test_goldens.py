@@ -2,7 +2,7 @@ import pytest
 
 from remask_client import Client, Reply
 from remask_export import FAMILIES
-from tests.goldens import GOLDENS, ROOT, expected_of, request_of, result_of
+from tests.goldens import DENSE, GOLDENS, ROOT, expected_of, request_of, result_of
 from tests.probe import most_sequences, start_together
 from tests.servers import serving
 
@@ -52,7 +52,8 @@ def test_texts_and_chats_become_the_authors_prompts(golden_engine, family):
         assert result_of(reply) == expected_of(case)
 
 
-@pytest.mark.parametrize("family", ["nemotron", "llada"])  # causal and full attention
+@pytest.mark.parametrize("family", DENSE)  # the others go through the gateway, in tests/sparse
+@pytest.mark.default_cases("nemotron")
 def test_through_triton(tmp_path, family):
     with (
         serving(tmp_path, ROOT / family) as server,

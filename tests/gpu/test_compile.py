@@ -47,6 +47,9 @@ def checkpoint_of(family, folder):
         ("diffusion-gemma", "fp8"),
     ],
 )
+@pytest.mark.default_cases(
+    "dream-bf16", "nemotron-fp8", "causal-fp16", "llada2-bf16", "diffusion-gemma-bf16"
+)
 def test_the_pieces_of_every_family_compile(tmp_path, ungated, family, precision):
     model, adapter = checkpoint_of(family, tmp_path)
     bundle = prepare_calibrated(model, precision, adapter=adapter)
@@ -65,6 +68,7 @@ def test_the_pieces_of_every_family_compile(tmp_path, ungated, family, precision
 @pytest.mark.parametrize(
     ("family", "precision"), [("causal", "bf16"), ("nemotron", "fp8"), ("llada", "fp16")]
 )
+@pytest.mark.default_cases("causal-bf16")
 def test_the_whole_graph_compiles_with_fused_attention(tmp_path, ungated, family, precision):
     model, adapter = checkpoint_of(family, tmp_path)
     bundle = prepare_calibrated(model, precision, adapter=adapter)

@@ -68,6 +68,7 @@ def test_a_failed_gate_falls_back_unless_fp8_was_named(gpus, fragile, monkeypatc
 
 
 @pytest.mark.parametrize("family", ["dream", "nemotron", "sdar", "diffusion-gemma"])
+@pytest.mark.default_cases("nemotron", "sdar")
 def test_masks_are_gated_and_ranked_too(family, monkeypatch):
     monkeypatch.setattr(calibration, "_BF16_SHARES", (0.3,))
     monkeypatch.setattr(calibration, "_AIM", 2)

@@ -38,6 +38,7 @@ def test_the_pytorch_runtime_needs_no_gpu():
 
 
 @each_runtime
+@pytest.mark.default_cases("tensorrt")
 def test_an_adapted_model_keeps_its_text_up_to_the_end_of_the_context(
     gpus, runtime, tiny_bundle, tiny_oracle
 ):

@@ -34,6 +34,7 @@ def load(model, runtime, drafter=False):
 
 @pytest.mark.parametrize("drafter", ["masks", "denoiser", "dflash"])
 @pytest.mark.parametrize("runtime", ["tensorrt", "torch"])
+@pytest.mark.default_cases("tensorrt-masks", "torch-denoiser", "torch-dflash")
 def test_a_mixed_load_captures_nothing_and_waits_once_a_pass(
     gpus, monkeypatch, tiny_bundle, runtime, drafter
 ):

@@ -24,8 +24,9 @@ def engine_on(model, runtime="torch", **options):
 
 
 @pytest.mark.parametrize("family", GOLDENS)
+@pytest.mark.default_cases("a2d-bd3lm", "qwen3-moe")
 def test_the_goldens(interpreted, family):
-    cases = shortest_cases(family)[:2]
+    cases = shortest_cases(family)
     with engine_on(ROOT / family) as engine:
         assert engine.describe()["kernels"] == "triton"
         replies = [Reply.join(s) for s in [engine.stream(**request_of(case)) for case in cases]]

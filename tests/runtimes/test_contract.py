@@ -98,6 +98,7 @@ def test_prefill_and_decoding_in_one_batch_equal_each_alone(runtime, tiny_oracle
     assert_close(together, *alone)
 
 
+@pytest.mark.default_cases("native", "onnxruntime", "torch", "tensorrt", "onnxruntime-gpu")
 def test_random_chunks_fill_scattered_pages(runtime, tiny_oracle):
     chance, texts, done = np.random.default_rng(0), (A, B, C), [0, 0, 0]
     expected = [tiny.oracle_logits(tiny_oracle, ids) for ids in texts]

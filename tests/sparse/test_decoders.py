@@ -99,7 +99,8 @@ def test_a_causal_model_with_experts_takes_a_drafter(golden_engine):
     assert sum(r.completion_tokens for r in replies) > 2 * sum(r.passes for r in replies)
 
 
-@pytest.mark.parametrize("family", ["llada2", "diffusion-gemma"])
+@pytest.mark.parametrize("family", ["llada2", "diffusion-gemma", "qwen3-moe"])
+@pytest.mark.default_cases("diffusion-gemma")
 def test_the_goldens_through_the_gateway(tmp_path, family):
     with (
         serving(tmp_path, ROOT / family) as server,

@@ -37,6 +37,7 @@ def user(text):
 
 
 @pytest.mark.parametrize("family", ["a2d-mdlm", "sdar"])
+@pytest.mark.default_cases("a2d-mdlm")
 def test_a_random_model_learns_a_cipher_and_serves_several_tokens_a_pass(tmp_path, family):
     chance = random.Random(0)
     words = list(dict.fromkeys("".join(chance.choices("abcdefgh", k=7)) for _ in range(8000)))
@@ -54,7 +55,7 @@ def test_a_random_model_learns_a_cipher_and_serves_several_tokens_a_pass(tmp_pat
     )
     flags = ["--raw", "--epochs=1", "--batch-size=24", "--rank=64", "--learning-rate=0.005"]
     tuned = tune(model, rows, tmp_path, f"--family={family}", *flags)
-    with Engine.load(tuned, threads=1) as engine:
+    with Engine.load(tuned) as engine:
         replies = [
             engine.generate(
                 word,
@@ -72,6 +73,7 @@ def test_a_random_model_learns_a_cipher_and_serves_several_tokens_a_pass(tmp_pat
 
 
 @pytest.mark.parametrize("family", [f for f in FAMILIES if f.name in DENSE], ids=lambda f: f.name)
+@pytest.mark.default_cases("nemotron", "sdar", "dream")
 def test_each_familys_objective_teaches_all_its_strategies(tmp_path, probed, family):
     validation = write_rows(tmp_path / "validation.jsonl", PAIRS)
     flags = [f"--validation={validation}", "--epochs=4", "--batch-size=4", "--learning-rate=0.01"]
