@@ -31,6 +31,13 @@ def from_chart():
     return triton["args"], gateway["args"], probes
 
 
+def stop(server):
+    """The signal goes to `remask` itself, since `buildah run` would kill it instead."""
+    inside = (process for process in server.children() if process.name() == "remask")
+    next(inside, server.process).terminate()
+    return server.process.wait(90)
+
+
 @contextmanager
 def deployed(commands, folder, entrypoint, command_for):
     """Checks the probes and a chat. Only the addresses are changed, to free ones on loopback."""
@@ -51,5 +58,5 @@ def deployed(commands, folder, entrypoint, command_for):
             reply = httpx.post(front.gateway + CHAT, json=body, timeout=60, trust_env=False)
             assert "Paris" in reply.text
             yield triton, front
-    assert (triton.process.returncode, front.process.returncode) == (0, 0)
+            assert (stop(front), stop(triton)) == (0, 0)
     assert statuses() == {1}
