@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 _MOST_ROUNDS = 4  # of --step-seconds, for a step that has too few answers
 
+_verdicts: list[str] = []
+
 grpc.experimental.gevent.init_gevent()  # after Locust's patches, and before any channel
 # gRPC waits for each stream in one of these threads. With the usual ten, users would queue here.
 gevent.get_hub().threadpool.maxsize = 4096
@@ -84,7 +86,13 @@ def count_unfinished(environment: Environment) -> None:
 @events.quitting.add_listener
 def judge(environment: Environment) -> None:
     if environment.process_exit_code is None and not isinstance(environment.runner, WorkerRunner):
-        environment.process_exit_code = int(not _report(environment, "Result"))
+        environment.process_exit_code = int(not _judge(environment, "Result"))
+
+
+@events.quit.add_listener
+def print_verdicts(exit_code: int) -> None:
+    """Last of all, since Locust's tables fill a screen."""
+    print(*_verdicts, sep="\n", flush=True)
 
 
 def _ask(kind: type[RemaskUser], options: Any, request: dict[str, Any]) -> str:
@@ -107,10 +115,12 @@ def _ramp(environment: Environment, options: Any) -> None:
             if outcome.is_enough:
                 break
         RemaskUser.note_unfinished(environment)
-        if not _report(environment, f"{users} users"):
+        passes = _judge(environment, f"{users} users")
+        log.info(_verdicts[-1])
+        if not passes:
             break
         most = users
-    print(f"The most users that meet the objective: {most}", flush=True)
+    _verdicts.append(f"The most users that meet the objective: {most}")
     _quit(environment, int(not most))
 
 
@@ -118,11 +128,11 @@ def _outcome(environment: Environment) -> Outcome:
     return Outcome.of(environment.stats, time.time() - environment.stats.start_time)
 
 
-def _report(environment: Environment, title: str) -> bool:
+def _judge(environment: Environment, title: str) -> bool:
     options: Any = environment.parsed_options
     outcome = _outcome(environment)
     passes, verdict = outcome.verdict(options)
-    print(f"{title}: {outcome}. {verdict}", flush=True)
+    _verdicts.append(f"{title}: {outcome}. {verdict}")
     return passes
 
 

@@ -71,8 +71,8 @@ def test_options_are_read_as_people_type_them(tmp_path):
     good, empty = read_items(read_rows(table), "m", {})
     assert (good.body["max_tokens"], good.body["top_p"]) == (6, 0.5)
     assert "nothing in a column named prompt" in empty.fault
-    (item,) = read_items([Row(1, {"method": "post", "body": {"messages": []}})], "m", {})
-    assert item.fault is None
+    (item,) = read_items([Row(1, {"method": "post", "body": {"seed": "7"}})], "m", {})
+    assert item.body["seed"] == 7
 
 
 def test_a_bad_row_gets_an_error_row_and_can_be_mended(batch, capsys):

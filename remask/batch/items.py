@@ -13,9 +13,11 @@ from remask.text.rows import Row
 from remask_client import InvalidRequest
 
 _CHAT = "/v1/chat/completions"
+# JSON that was converted from a table has these as strings.
+_NUMBERS = ("max_tokens", "max_completion_tokens", "temperature", "top_p", "seed")
 # A plain row's other keys are left alone: a data set's `steps` or `user` are no options.
-_PLAIN_OPTIONS = ["max_tokens", "max_completion_tokens", "temperature", "top_p", "seed", "stop"]
-_PLAIN_OPTIONS += ["response_format", "json_schema", "choices", "tools", "tool_choice"]
+_PLAIN_OPTIONS = [*_NUMBERS, "stop", "response_format", "json_schema", "choices"]
+_PLAIN_OPTIONS += ["tools", "tool_choice"]
 _SCHEDULING = ("user", "priority")  # they change no answer, so a run may resume with others
 
 
@@ -39,6 +41,8 @@ def read_items(rows: Sequence[Row], model: str, defaults: Object) -> list[Item]:
         item = Item(f"batch_req_{digest}", fields.get("custom_id", fields.get("id")), row.line)
         try:
             url, body = _request(row, fields)
+            quoted = [name for name in _NUMBERS if isinstance(body.get(name), str)]
+            body |= {name: _from_text(name, body[name]) for name in quoted}
             if (name := fields.get("custom_id")) is not None:
                 if first := first_lines.get(repr(name)):
                     raise InvalidRequest(f"line {first} has the same custom_id")
@@ -54,7 +58,7 @@ def _request(row: Row, fields: Object) -> tuple[str, Object]:
     if "body" not in fields or fields.keys() & {"prompt", "messages"}:
         options = {name: fields[name] for name in _PLAIN_OPTIONS if name in fields}
         if row.is_from_table:
-            options = {name: _from_cell(name, text) for name, text in options.items()}
+            options = {name: _from_text(name, text) for name, text in options.items()}
         if "suffix" in fields:
             return "/v1/fim/completions", options | {k: fields.get(k) for k in ("prompt", "suffix")}
         system = [{"role": "system", "content": fields["system"]}] if fields.get("system") else []
@@ -67,7 +71,7 @@ def _request(row: Row, fields: Object) -> tuple[str, Object]:
     return url, _without_nulls(fields["body"])
 
 
-def _from_cell(name: str, text: str) -> Any:
+def _from_text(name: str, text: str) -> Any:
     may_be_text = name in ("stop", "tool_choice")
     may_have_decimal_comma = name in ("temperature", "top_p")  # too small to have thousands
     try:

@@ -74,7 +74,8 @@ def run(arguments: argparse.Namespace) -> None:
         finetune(checkpoint, training, validation, folder, schedule, report)
 
     if start := find_adapter(checkpoint.origin):
-        print("Fitting the adapter to the new weights", flush=True)
+        if arguments.denoiser_minutes:
+            print("Fitting the adapter to the new weights", flush=True)
         seconds, prompts = (
             60 * arguments.denoiser_minutes,
             [e.prompt for e in training + validation],

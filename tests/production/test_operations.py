@@ -106,9 +106,10 @@ def locust(addresses, *flags):
     urls = [f"--{via}-url={addresses.url(via)}" for via in ("grpc", "http")]
     urls.append(f"--host=http://127.0.0.1:{addresses.gateway}")
     command = [sys.executable, "-m", "locust", "-f", LOCUSTFILE, "--headless", "--only-summary"]
-    result = subprocess.run([*command, *urls, *flags], capture_output=True, text=True, timeout=120)
-    assert "Traceback" not in result.stderr
-    return result.returncode, result.stdout + result.stderr
+    merged = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    result = subprocess.run([*command, *urls, *flags], **merged, text=True, timeout=120)
+    assert "Traceback" not in result.stdout
+    return result.returncode, result.stdout
 
 
 def test_locust_loads_every_way_in_and_judges_by_the_objective(tmp_path, tiny_bundle):
@@ -123,7 +124,7 @@ def test_locust_loads_every_way_in_and_judges_by_the_objective(tmp_path, tiny_bu
 
         ramp = ["GrpcUser", "--ramp=1,2", "--step-seconds=1", "--think=0", "--max-tokens=9"]
         status, report = locust(server.addresses, *ramp, "--mix=chat", "--refused-share=0")
-        assert (status, "meet the objective: 2" in report) == (0, True)
+        assert (status, "meet the objective: 2" in report.rpartition("Aggregated")[2]) == (0, True)
         status, report = locust(server.addresses, "-t2s", "--first-token-ms=1e9", "--think=9")
         assert (status, "Met" in report) == (1, False)
     status, report = locust(free_addresses(), "-t60s")
