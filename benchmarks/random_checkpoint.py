@@ -185,7 +185,7 @@ def write_random_checkpoint(parent: Path, shape: str, layers: int = 0, **changes
         tensors = {name: _filled(shapes[name], block) for name in names}
         save_file(tensors, folder / f"model-{number}.safetensors")
         shard_of |= dict.fromkeys(names, f"model-{number}.safetensors")
-    index = json.dumps({"weight_map": shard_of})
+    index = json.dumps({"metadata": {}, "weight_map": shard_of})  # transformers needs both
     (folder / "model.safetensors.index.json").write_text(index, encoding="utf-8")
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({char: id_ for id_, char in enumerate(alphabet)}, []))

@@ -26,6 +26,10 @@ _PLAIN_NUMBER = r"-?(?!0[\d,])(\d+|\d{1,3}(,\d{3})+)(\.0+|\.\d+(?<!0)|(\.\d+)?e[
 # Numbers in some locales, or in accounts: 2,5, 12 000 and 1.200.000; and 12.000, (7) and 7-.
 _SPLIT_NUMBER = r"-?(\d[\d.]*,\d+|\d{1,3}([ '\u2019]\d{3})+([.,]\d+)?|\d{1,3}(\.\d{3}){2,})"
 _UNCLEAR_NUMBER = r"-?[1-9]\d{0,2}\.000|\(\d[\d.,]*\)|\d[\d.,]*-"
+# Minus signs, and the full-width point and digits of Chinese and Japanese text.
+_TO_ASCII = dict(
+    zip([0x2212, 0xFF0D, 0xFF0E, *range(0xFF10, 0xFF1A)], "--.0123456789", strict=True)
+)
 _HOW_TO_WRITE = "If it is a number, write it like -1234.5"
 _ANNOUNCED = rf"(?:####|\\boxed\{{|answer is:?)[\s*$\\]*({_NUMBER})"
 _ASK = 'Work it out step by step, and end with "The answer is" and the number.'
@@ -104,7 +108,7 @@ def _is_split(plain: str) -> bool:
 
 
 def _plain(text: str) -> str:
-    text = unicodedata.normalize("NFC", text.casefold()).replace("\u2212", "-")
+    text = unicodedata.normalize("NFC", text.casefold()).translate(_TO_ASCII)
     return " ".join(text.split()).removesuffix(".")
 
 

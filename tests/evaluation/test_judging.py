@@ -51,6 +51,7 @@ def test_the_final_number(text, number):
         ("contains", 2.5, "About 2.50 kg", "2.55"),
         ("contains", -4, "It is \u22124", "4"),
         ("contains", 5, "It is 5", "\u22125, 1/5 or 5/8"),
+        ("contains", "\uff12\uff0e\uff15", "It is 2.5", "It is 25"),
         ("contains", "-7.0", "It is -7", "It is 7"),
         ("contains", "1,234.5", "It is 1234.5", "1, 234.5"),
         ("contains", "2.5E+00", "It is 2.5", "It is 0"),

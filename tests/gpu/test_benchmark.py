@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from transformers.utils.hub import get_checkpoint_shard_files
 
 from benchmarks.accept import __main__ as accept
-from benchmarks.random_checkpoint import SHAPES, write_random_bundle
+from benchmarks.random_checkpoint import SHAPES, write_random_bundle, write_random_checkpoint
 
 ROOT = Path(__file__).parents[2]
 ABSENT = "onnxruntime transformers huggingface_hub tritonclient grpc aiohttp rich scipy psutil"
@@ -55,6 +56,13 @@ def test_the_offline_parts_need_neither_the_network_nor_the_server(tmp_path, mon
     assert rows == [["| 1", "1"], ["| 1", "32"], ["| 256", "1"]]
     assert "Projected, not measured" in output
     assert output.count("1 of 1 seeds give the same text") == 2
+
+
+def test_transformers_opens_a_random_checkpoint(tmp_path):
+    """As `benchmarks.blocks` does, for its baseline."""
+    folder = write_random_checkpoint(tmp_path, "diffusion-gemma-toy")
+    shards, _ = get_checkpoint_shard_files(folder, folder / "model.safetensors.index.json")
+    assert set(map(Path, shards)) == set(folder.glob("*.safetensors"))
 
 
 def test_a_part_that_fails_is_named_and_the_rest_still_run(capfd):
