@@ -52,6 +52,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     objective.add_flags(parser)
 
 
+@events.init.add_listener
+def start_the_clock(**_: Any) -> None:
+    """gevent last read the time before the imports, which would then count toward `--run-time`."""
+    gevent.get_hub().loop.update_now()
+
+
 @events.test_start.add_listener
 def prepare(environment: Environment) -> None:
     """Every way in must answer before it is loaded."""

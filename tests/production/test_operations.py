@@ -114,7 +114,7 @@ def locust(addresses, *flags):
 
 def test_locust_loads_every_way_in_and_judges_by_the_objective(tmp_path, tiny_bundle):
     with serving(tmp_path, tiny_bundle.path) as server:
-        flags = ["-t6s", "--think=0", "--max-tokens=16", "--exact"]
+        flags = ["-t8s", "--think=0", "--max-tokens=16", "--exact"]
         status, report = locust(server.addresses, "-u6", "-r6", *flags)
         assert (status, "No objective was given" in report) == (0, True), report
         assert re.search(r"[1-6] unfinished", report)
@@ -122,7 +122,7 @@ def test_locust_loads_every_way_in_and_judges_by_the_objective(tmp_path, tiny_bu
         assert rows >= {(via, "chat") for via in ("gateway", "grpc", "http")}
         assert all(word in report for word in ("first token", "tokens/s", "json", "fim", "canary"))
 
-        ramp = ["GrpcUser", "--ramp=1,2", "--step-seconds=1", "--think=0", "--max-tokens=9"]
+        ramp = ["GrpcUser", "--ramp=1,2", "--step-seconds=2", "--think=0", "--max-tokens=9"]
         status, report = locust(server.addresses, *ramp, "--mix=chat", "--refused-share=0")
         assert (status, "meet the objective: 2" in report.rpartition("Aggregated")[2]) == (0, True)
         status, report = locust(server.addresses, "-t2s", "--first-token-ms=1e9", "--think=9")

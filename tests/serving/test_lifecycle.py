@@ -17,7 +17,7 @@ import urllib3
 from remask.serving.installation import find_triton
 from remask_client import Client, Reply, Unavailable
 from tests.files import edit_json
-from tests.servers import REMASK, free_addresses, is_gone, port_flags, serving, wait_until
+from tests.servers import REMASK, free_addresses, is_gone, port_flags, scrape, serving, wait_until
 
 SLOW = {"max_tokens": 120, "strategy": "autoregressive"}
 
@@ -47,7 +47,7 @@ def test_ctrl_c_finishes_what_is_in_flight_and_leaves_nothing(tmp_path):
         route = f"{server.url('http')}/v2/models/generator_unary/generate"
         body = {"text_input": "1, 2, 3,", "raw": True, **SLOW}
         unary = pool.submit(urllib3.request, "POST", route, json=body, timeout=90)
-        wait_until(lambda: server.in_flight() == 3)
+        wait_until(lambda: scrape(server.url("metrics"))["remask_requests_running"] == 3)
 
         os.killpg(server.process.pid, signal.SIGINT)
         wait_until(lambda: "Finishing" in server.output())
