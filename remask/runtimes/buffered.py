@@ -38,6 +38,7 @@ class BufferedRuntime(ABC):
         device: Device,
         taps: Sequence[int] = (),
         logits_dtype: torch.dtype = torch.float32,
+        weights: DeviceWeights | None = None,
     ) -> None:
         a = self._architecture = bundle.architecture
         self.limits, self.device, self._taps = limits, device, taps
@@ -63,7 +64,7 @@ class BufferedRuntime(ABC):
             self._logits = self._allocate((rows, a.vocab), logits_dtype)
             soft = a.hidden * a.self_conditioning
             self._table = self._allocate((rows, packed.COLUMNS + soft), torch.float32)
-            self.weights = DeviceWeights(bundle, device)
+            self.weights = DeviceWeights(bundle, device) if weights is None else weights
             self._conditioning = self._table[:0]
             if soft:
                 self._conditioning = self._allocate((most, soft), torch.float32)
@@ -121,6 +122,17 @@ class BufferedRuntime(ABC):
             table = self._wait()
         return packed.split_table(table, requests)
 
+    def resize(self, limits: RuntimeLimits) -> None:
+        """Take an empty pool of `limits.pages`. No other limit may grow.
+
+        The graphs hold the old pool's address, so `capture_graphs` must run before the next step.
+        """
+        layers, _, *page = self._pages.shape
+        with self._on_device():
+            self._pages = self._allocate((layers, limits.pages, *page), self._pages.dtype)
+            self._pool.set_(self._pages.flatten(1, 2))  # in place, since the layers hold it too
+        self.limits = limits
+
     def copy_page(self, source: int, target: int) -> None:
         with self._on_device():
             self._pages[:, target] = self._pages[:, source]
@@ -137,7 +149,8 @@ class BufferedRuntime(ABC):
         table = self._table[: len(logits)]
         if self._architecture.self_conditioning:
             logits *= inputs.by_row.logit_scales[:, None]
-            table[:, packed.COLUMNS :] = logits.softmax(-1) @ self.weights["embedding.weight"]
+            probabilities = logits.softmax(-1).to(self._dtype)
+            table[:, packed.COLUMNS :] = probabilities @ self.weights["embedding.weight"]
         self._kernels.sampling(logits, inputs.by_row, inputs.heap, table)
 
     def _upload(self, batch: ForwardBatch, plan: AttentionPlan, shape: StepShape) -> None:

@@ -13,11 +13,13 @@ from remask_export import Architecture
 
 
 class ExpertLayers:
-    def __init__(self, a: Architecture, weights: DeviceWeights, kernels: Kernels) -> None:
+    def __init__(
+        self, a: Architecture, weights: DeviceWeights, kernels: Kernels, layers: Sequence[int]
+    ) -> None:
         self._kernels, self._gelu = kernels, a.gelu
         self._routers: dict[int, Router] = {}
         self._matrices: dict[int, tuple[ExpertMatrices, ...]] = {}
-        for layer in filter(a.is_sparse, range(a.layers)):
+        for layer in filter(a.is_sparse, layers):
             assert a.experts
             name, experts = f"layers.{layer}", range(a.experts.count)
             extras = (

@@ -11,6 +11,7 @@ from remask.runtimes.kernels.quantise_reference import to_fp8
 from remask_export.linear import FP8_MAX, SMALLEST_FP8_SCALE
 
 _FP8_MULTIPLE = 16  # of both sizes of a matrix, for cuBLAS
+_ROUNDED_PARTS = 8  # of a matrix: rounding all of it at once takes 8 more bytes a weight
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,11 @@ class Matrix:
         """As the exporter would write it in FP8."""
         peaks = self.weight.abs().amax(-1).float()
         scales = (peaks / FP8_MAX).clamp(min=SMALLEST_FP8_SCALE).bfloat16()
-        return self.with_codes(
-            to_fp8(self.weight / scales.float()[:, None]), scales, has_fp8_products
-        )
+        codes = torch.empty_like(self.weight, dtype=FP8)
+        parts = (each.chunk(_ROUNDED_PARTS) for each in (codes, self.weight, scales.float()))
+        for out, rows, own in zip(*parts, strict=True):
+            out.copy_(to_fp8(rows / own[:, None]))
+        return self.with_codes(codes, scales, has_fp8_products)
 
 
 class Products:

@@ -17,9 +17,9 @@ class PagedAttention:
         kernels: Kernels,
     ) -> None:
         a, self._a, self._kernels = architecture, architecture, kernels
-        self._ropes, self._caches = list[RopeWeights](), list[Tensor]()
+        self._ropes, self._pool = list[RopeWeights](), pool
         for layer in range(a.layers):
-            kv_heads, size, rope = a.heads_of(layer)
+            rope = a.heads_of(layer).rope_tables
             of_queries = f"{rope}q" if weights.has(f"{rope}q0") else rope
             self._ropes.append(
                 RopeWeights(
@@ -31,15 +31,19 @@ class PagedAttention:
                     a.value_norm,
                 )
             )
-            own = pool[2 * layer : 2 * layer + 2, :, : kv_heads * size]
-            self._caches.append(own.unflatten(2, (kv_heads, size)))
 
     def __call__(self, layer: int, qkv: Tensor, inputs: StepInputs, out: Tensor) -> None:
         self.store(layer, qkv, inputs)
-        keys, values = self._caches[layer]
+        keys, values = self._cache(layer)
         scale = self._a.attention_scale or keys.shape[2] ** -0.5
         self._kernels.attention(qkv, keys, values, inputs, self._a.window_of(layer), scale, out)
 
     def store(self, layer: int, qkv: Tensor, inputs: StepInputs) -> None:
         """Write the new keys and values to the cache, and rotate the queries if there are any."""
-        self._kernels.rope(qkv, self._ropes[layer], *self._caches[layer], inputs.by_position)
+        self._kernels.rope(qkv, self._ropes[layer], *self._cache(layer), inputs.by_position)
+
+    def _cache(self, layer: int) -> Tensor:
+        """Its keys and values. The view is not kept, since the pool moves when it is resized."""
+        kv_heads, size, _ = self._a.heads_of(layer)
+        own = self._pool[2 * layer : 2 * layer + 2, :, : kv_heads * size]
+        return own.unflatten(2, (kv_heads, size))

@@ -1,6 +1,6 @@
 """The forward pass as GPU kernels and cuBLAS products. On a CPU, the kernels' references run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.buffered import BufferedRuntime
 from remask.runtimes.device import Device
+from remask.runtimes.device_weights import DeviceWeights
 from remask.runtimes.expert_layers import ExpertLayers
 from remask.runtimes.kernels.arguments import Activations, Form, StepInputs
 from remask.runtimes.matrices import Products
@@ -26,17 +27,19 @@ class TorchRuntime(BufferedRuntime):
     name = "torch"
 
     def __init__(
-        self, bundle: Bundle, limits: RuntimeLimits, device: Device, taps: Sequence[int] = ()
+        self,
+        bundle: Bundle,
+        limits: RuntimeLimits,
+        device: Device,
+        taps: Sequence[int] = (),
+        weights: DeviceWeights | None = None,
     ) -> None:
         a, dtype = bundle.architecture, dtype_of(bundle)
-        super().__init__(bundle, limits, device, taps, logits_dtype=dtype)
+        super().__init__(bundle, limits, device, taps, logits_dtype=dtype, weights=weights)
         self._products = Products(self._kernels, dtype, limits.batch_invariant)
-        names = [f"layers.{n}.{module}" for n in range(a.layers) for module in a.matrices(n)]
-        names += ["conditioning.gate_up", "conditioning.down"] * a.self_conditioning
         with device.active():
             weights = self.weights
-            self.matrices = {name: weights.matrix(name) for name in names}
-            self.experts = ExpertLayers(a, weights, self._kernels)
+            self._load_layers(range(a.layers))
             self._attention = PagedAttention(a, weights, self._pool, self._kernels)
             self._routers = {
                 layer: weights.optional(f"layers.{layer}.router.weight", torch.float32)
@@ -44,15 +47,29 @@ class TorchRuntime(BufferedRuntime):
             }
             self._embedding = weights["embedding.weight"]
             self.head = self._embedding if a.tied else weights.matrix("head").weight
-        self._has_adapter = any(matrix.adapter for matrix in self.matrices.values())
+        self._has_adapter = any(weights.has(f"adapter.{name}.a") for name in a.layer_matrices)
+
+    def _load_layers(self, layers: Sequence[int]) -> None:
+        """The FP8 gate loads one at a time."""
+        a = self._architecture
+        names = [f"layers.{n}.{module}" for n in layers for module in a.matrices(n)]
+        names += ["conditioning.gate_up", "conditioning.down"] * a.self_conditioning
+        self.matrices = {name: self.weights.matrix(name) for name in names}
+        self.experts = ExpertLayers(a, self.weights, self._kernels, layers)
 
     def _forward(self, inputs: StepInputs, logits: Tensor) -> None:
+        for _ in self._forward_by_layer(inputs, logits):
+            pass
+
+    def _forward_by_layer(self, inputs: StepInputs, logits: Tensor) -> Iterator[None]:
+        """Pauses after each layer, so that the FP8 gate can load the next."""
         a, at = self._architecture, inputs.by_position
         has_gate = self._has_adapter or a.self_conditioning
         gate = at.gate[:, None].to(self._dtype) if has_gate else None
         residual, addend = self._embed(inputs, gate), None
         for layer in range(a.layers):
             addend = self._layer(layer, residual, addend, inputs, gate)
+            yield
         x = self._normed(residual, "norm", addend)
         self._tap(a.layers - 1, residual)
         self._products.plain(x.index_select(0, inputs.by_row.logit_indices), self.head, logits)

@@ -61,7 +61,7 @@ class TensorRTRuntime(BufferedRuntime):
         a, most = bundle.architecture, max_positions(limits)
         with device.active():
             self._attention = PagedAttention(a, self.weights, self._pool, self._kernels)
-            self._experts = ExpertLayers(a, self.weights, self._kernels)
+            self._experts = ExpertLayers(a, self.weights, self._kernels, range(a.layers))
             # The engines take other types than the kernels, so these are copies.
             self._engine_inputs = {
                 "input_ids": self._allocate((most,), torch.int64),
