@@ -98,9 +98,9 @@ def add_engine_flags(parser: argparse.ArgumentParser, runtime: bool = True) -> N
     )
     group.add_argument(
         "--batch-invariant",
-        action="store_true",
-        default=None,
-        help="on a GPU, slower kernels whose sums don't depend on the load",
+        action=argparse.BooleanOptionalAction,
+        help="on a GPU, a seed gives one text at any load (the default); "
+        "without it, cuBLAS or TensorRT serves where it is faster",
     )
     group.add_argument(
         *("--max-batch", "--max-num-seqs", "--parallel", "-np"),

@@ -40,7 +40,7 @@ class Limits:
     threads: int
     kv_cache_mb: float | None = None  # None: `max_batch` whole contexts, and the prefix cache
     kv_cache_dtype: str = "auto"  # that of the activations, or "fp8"
-    batch_invariant: bool = False  # a GPU's logits don't depend on the batch, at a cost in speed
+    batch_invariant: bool = False  # logits don't depend on the batch; a GPU's default is True
 
     @classmethod
     def plan(

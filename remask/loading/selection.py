@@ -181,6 +181,8 @@ def _with_modes(choices: list[Choice], limits: dict[str, Any]) -> list[Choice]:
         choices = [each for each in choices if each.runtime == "torch" or not each.gpu]
         if not choices:
             raise ModelError("on a GPU, only the torch runtime can be batch-invariant: use that")
+    elif limits["batch_invariant"] is None:  # the default, unless another runtime was named
+        choices = [each for each in choices if each.runtime == "torch" or not each.gpu] or choices
     return choices
 
 
@@ -210,6 +212,8 @@ def _set_up(
         load_library()
     free = _free_memory(gpu, precision, limits["kv_cache_dtype"]) if gpu else None
     limits = limits.copy()
+    if gpu and limits["batch_invariant"] is None:
+        limits["batch_invariant"] = runtime == "torch"
     if (share := limits.pop("gpu_memory_utilization")) and gpu and free:
         free = min(free, int(share * gpu.memory))
     if runtime not in _CPU_RUNTIMES:

@@ -24,7 +24,7 @@ from tests.gpu.conftest import H100, PretendDevice
 
 pytestmark = pytest.mark.usefixtures("ungated")
 
-SMALL = {"max_context": 64, "max_batch": 2}
+SMALL = {"max_context": 64, "max_batch": 2, "batch_invariant": False}  # so TensorRT is tried
 
 
 def chosen(model, **options):
@@ -70,6 +70,20 @@ def test_the_start_says_when_the_other_runtime_is_faster(gpus, tiny_model, monke
         caplog.clear()
         assert chosen(tiny_model, precision="fp32")[0] == "tensorrt"
         assert "8.00 ms on TensorRT and 5.00 ms on torch, so `--runtime torch` is" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, ("torch", True)),
+        ({"runtime": "torch", "batch_invariant": False}, ("torch", False)),
+        ({"runtime": "tensorrt"}, ("tensorrt", False)),
+        ({"device": "cpu"}, ("native", False)),  # it needs no special mode, and keeps draft trees
+    ],
+)
+def test_a_gpu_is_batch_invariant_by_default(gpus, tiny_model, options, expected):
+    setup = choose(tiny_model, precision="fp32", max_context=64, max_batch=2, **options)
+    assert (setup.choice.runtime, setup.limits.batch_invariant) == expected
 
 
 def test_batch_invariance_takes_the_torch_runtime(gpus, tiny_model):
