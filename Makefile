@@ -64,7 +64,7 @@ peers: .venv/.everything
 # For the owner of a GPU. It installs nothing, and runs in any Python that has what docs/gpu.md lists.
 PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)
 accept-gpu:
-	PYTHONPATH=.:export:build:client $(PYTHON) -m benchmarks.accept $(if $(MODEL),--model $(MODEL)) $(ARGS)
+	$(PYTHON) -m benchmarks.accept $(if $(MODEL),--model $(MODEL)) $(ARGS)
 
 # Records the versions that are installed now.
 pin:

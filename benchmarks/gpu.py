@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from benchmarks.accept.bandwidth import measure_bandwidth
 from remask import Engine
 from remask.engine.draft_model import DraftSetup
 from remask.engine.latency import LatencyModel
@@ -126,7 +127,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--runtime")
     parser.add_argument("--precision")
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--bandwidth", type=float, default=3350, help="GB/s (default: H100 SXM)")
+    parser.add_argument("--bandwidth", type=float, help="GB/s (default: measured)")
 
 
 def set_up(arguments: argparse.Namespace, **limits: Any) -> Setup:
@@ -141,13 +142,14 @@ def main() -> None:
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8, 32, 256])
     parser.add_argument("--max-tokens", type=int, default=256)
     arguments = parser.parse_args()
+    bandwidth = arguments.bandwidth or measure_bandwidth(arguments.device)
     setup = set_up(arguments, max_batch=max(arguments.streams))
     print(f"{setup.bundle.family}, {setup.choice}\n")
     print("| Streams | ms a step | Between steps | Times the limit | Tokens a pass | Tokens/s |")
     print("|---" * 6 + "|")
     timings = time_streams(setup, arguments.streams, arguments.max_tokens)
     for streams, each in zip(arguments.streams, timings, strict=True):
-        floor = floor_seconds(setup, each.cached_tokens, arguments.bandwidth, each.positions)
+        floor = floor_seconds(setup, each.cached_tokens, bandwidth, each.positions)
         numbers = 1e3 * each.step, 1e3 * each.between_steps, each.step / floor, each.tokens_a_pass
         cells = " | ".join(f"{number:.2f}" for number in numbers)
         print(f"| {streams} | {cells} | {each.tokens_a_second:.0f} |")

@@ -1,27 +1,37 @@
 """Checkpoints of published shapes with random weights, for measuring what weights don't change."""
 
+import argparse
 import json
-import shutil
+import tempfile
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from unittest import mock
 
-import torch
-from safetensors.torch import save_file
+import numpy as np
+import onnx_ir as ir
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from remask_export import Bundle, export
 from remask_export.bundle import Fp8Plan
+from remask_export.linear import FP8_MAX
 from remask_export.recognition import recognise
+from remask_export.stored_tensors import SINGLE_FILE
 from remask_export.weights import expected_weights
+from remask_export.weights_writer import WeightsWriter
+
+if TYPE_CHECKING:
+    import torch
 
 MASK_ID = 151669
+PRECISIONS = ("fp8", "bf16", "fp16", "fp32")  # of a random bundle
 
 _BLOCK = 1_000_003  # a prime, so that no two rows of a matrix are the same
 _SHARD_VALUES = 1 << 28
+_WEIGHT_STD, _CODE_STD = 0.02, FP8_MAX / 4
 
 _QWEN3 = {
     "num_hidden_layers": 28,
@@ -158,16 +168,80 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
-def write_random_bundle(parent: Path, shape: str, precision: str, layers: int = 0) -> Bundle:
-    """In FP8 every matrix is quantised, since a gate on random weights would say nothing."""
-    folder = write_random_checkpoint(parent, shape, layers)
-    bundle = export(folder, precision=precision, output=parent / "bundle", calibrate=Fp8Plan)
-    shutil.rmtree(folder)
-    return bundle
+class _RandomWriter(WeightsWriter):
+    """Repeats a random block that has the stored type already, so it runs at the disk's speed."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._chance = np.random.default_rng(0)
+        self._normal = self._chance.standard_normal(_BLOCK, np.float32)
+        self._blocks: dict[ir.DataType, np.ndarray] = {}
+
+    def __getitem__(self, name: str) -> ir.TensorProtocol:
+        (matrix, _, kind), shapes = name.rpartition("."), self._weights.shapes
+        if kind == "codes":
+            fp8 = ir.DataType.FLOAT8E4M3FN
+            return self._write(name, shapes[matrix], self._repeated(shapes[matrix], fp8), fp8)
+        if kind == "scales":
+            scales = self._chance.uniform(0.5, 1.5, shapes[matrix][0]) * _WEIGHT_STD / _CODE_STD
+            return self._write(name, scales.shape, [scales], ir.DataType.BFLOAT16)
+        if name not in shapes:
+            return super().__getitem__(name)
+        shape, dtype = shapes[name], self._stored_dtype(name)
+        if len(shape) == 1:
+            return self._write(name, shape, [self._chance.normal(1, _WEIGHT_STD, shape)], dtype)
+        return self._write(name, shape, self._repeated(shape, dtype), dtype)
+
+    def _repeated(self, shape: tuple[int, ...], dtype: ir.DataType) -> Iterator[np.ndarray]:
+        if dtype not in self._blocks:
+            values = self._normal * (_CODE_STD if dtype.bitwidth == 8 else _WEIGHT_STD)
+            self._blocks[dtype] = np.tile(values.clip(-FP8_MAX, FP8_MAX).astype(dtype.numpy()), 2)
+        block = self._blocks[dtype][self._chance.integers(_BLOCK) :][:_BLOCK]
+        for left in range(prod(shape), 0, -_BLOCK):
+            yield block[:left]
+
+
+def write_random_bundle(
+    parent: Path, shape: str, precision: str, layers: int = 0, output: Path | None = None
+) -> Bundle:
+    """In FP8 every matrix is quantised, since a gate on random weights would say nothing.
+
+    The exporter reads only shapes from its checkpoint, which is a sparse file of zeros.
+    """
+    if precision not in PRECISIONS:
+        raise ValueError(f"a random bundle can't be in {precision}: use {', '.join(PRECISIONS)}")
+    with tempfile.TemporaryDirectory(dir=parent) as scratch:
+        folder = _write_settings(Path(scratch), shape, layers)
+        _write_zeros(folder / SINGLE_FILE, _tensor_shapes(folder))
+        with mock.patch("remask_export.bundle.WeightsWriter", _RandomWriter):
+            output = output or parent / "bundle"
+            return export(folder, precision=precision, output=output, calibrate=Fp8Plan)
 
 
 def write_random_checkpoint(parent: Path, shape: str, layers: int = 0, **changes: Any) -> Path:
     """It has no stop id, so every answer runs to `max_tokens`. `layers` cuts it short."""
+    import torch  # on use, since it takes seconds and a bundle is written without it
+    from safetensors.torch import save_file
+
+    folder = _write_settings(parent, shape, layers, **changes)
+    torch.manual_seed(0)
+    shapes, shard_of = _tensor_shapes(folder), dict[str, str]()
+    # Shards keep the memory small. A random block is repeated, since drawing 8B values is slow.
+    block = torch.randn(_BLOCK).mul_(_WEIGHT_STD).bfloat16()
+    for number, names in enumerate(_shards(shapes)):
+        tensors = {
+            name: _filled(shapes[name], block.roll(int(torch.randint(_BLOCK, ()))))
+            for name in names
+        }
+        save_file(tensors, folder / f"model-{number}.safetensors")
+        shard_of |= dict.fromkeys(names, f"model-{number}.safetensors")
+    index = json.dumps({"metadata": {}, "weight_map": shard_of})  # transformers needs both
+    (folder / "model.safetensors.index.json").write_text(index, encoding="utf-8")
+    return folder
+
+
+def _write_settings(parent: Path, shape: str, layers: int, **changes: Any) -> Path:
+    """A checkpoint's folder, with its config and tokenizer."""
     folder = parent / shape
     folder.mkdir()
     config = deepcopy(SHAPES[shape]) | changes
@@ -177,22 +251,24 @@ def write_random_checkpoint(parent: Path, shape: str, layers: int = 0, **changes
         if "layer_types" in text:  # the last ones, so that both kinds are there
             text["layer_types"] = text["layer_types"][-layers:]
     (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
-    torch.manual_seed(0)
-    shapes, shard_of = _tensor_shapes(folder), dict[str, str]()
-    # Shards keep the memory small. A random block is repeated, since drawing 8B values is slow.
-    block = torch.randn(_BLOCK).mul_(0.02).bfloat16()
-    for number, names in enumerate(_shards(shapes)):
-        tensors = {name: _filled(shapes[name], block) for name in names}
-        save_file(tensors, folder / f"model-{number}.safetensors")
-        shard_of |= dict.fromkeys(names, f"model-{number}.safetensors")
-    index = json.dumps({"metadata": {}, "weight_map": shard_of})  # transformers needs both
-    (folder / "model.safetensors.index.json").write_text(index, encoding="utf-8")
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({char: id_ for id_, char in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
+
+
+def _write_zeros(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
+    """A safetensors file of which only the header takes disk space."""
+    entries, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * prod(shape)
+        entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    header = json.dumps(entries).encode()
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + end)
 
 
 def _shards(shapes: dict[str, tuple[int, ...]]) -> Iterable[list[str]]:
@@ -202,9 +278,8 @@ def _shards(shapes: dict[str, tuple[int, ...]]) -> Iterable[list[str]]:
     return shards.values()
 
 
-def _filled(shape: tuple[int, ...], block: torch.Tensor) -> torch.Tensor:
-    turned = block.roll(int(torch.randint(_BLOCK, ())))[: prod(shape)]
-    values = turned.repeat(-(-prod(shape) // _BLOCK))[: prod(shape)].view(shape)
+def _filled(shape: tuple[int, ...], block: "torch.Tensor") -> "torch.Tensor":
+    values = block[: prod(shape)].repeat(-(-prod(shape) // _BLOCK))[: prod(shape)].view(shape)
     return values + 1 if len(shape) == 1 else values
 
 
@@ -220,3 +295,19 @@ def _tensor_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
                 sizes = [heads * size for heads in (a.heads, kv_heads, kv_heads)]
             shapes |= {part: (size, *others) for part, size in zip(parts, sizes, strict=True)}
     return shapes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Write a bundle of random weights.")
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--shape", choices=SHAPES, default="nemotron-8b")
+    parser.add_argument("--precision", choices=PRECISIONS, default="fp8")
+    parser.add_argument("--layers", type=int, default=0, help="default: all")
+    arguments = parser.parse_args()
+    bundle = write_random_bundle(Path(tempfile.gettempdir()), **vars(arguments))
+    size = sum(path.stat().st_size for path in bundle.path.iterdir())
+    print(f"{arguments.shape} in {arguments.precision}: {size / 1e9:.1f} GB in {bundle.path}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""Whether a seed gives one text alone and under load. With `--batch-invariant` it must."""
+"""Whether a seed gives one text alone and under load. In the batch-invariant mode it must."""
 
 import argparse
 import sys
@@ -13,13 +13,14 @@ from remask_client import Reply
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_flags(parser)
-    parser.add_argument("--batch-invariant", action="store_true")
+    parser.add_argument("--batch-invariant", action=argparse.BooleanOptionalAction)
     parser.add_argument("--seeds", type=int, default=8)
     parser.add_argument("--crowds", type=int, nargs="+", default=[8, 24, 100], help="streams")
     parser.add_argument("--max-tokens", type=int, default=128)
     arguments = parser.parse_args()
     names = "model", "runtime", "precision", "device", "batch_invariant"
-    with Engine.load(max_wait=3600, **{name: getattr(arguments, name) for name in names}) as engine:
+    options = {name: getattr(arguments, name) for name in names}
+    with Engine.load(max_wait=3600, max_context=arguments.max_tokens + 512, **options) as engine:
 
         def request(seed: int) -> dict[str, Any]:
             sampling = {"seed": seed, "temperature": 0.75, "max_tokens": arguments.max_tokens}
@@ -36,7 +37,7 @@ def main() -> None:
             same = sum(one.token_ids == other.token_ids for one, other in pairs)
             print(f"Among {len(streams)} streams, {same} of {len(alone)} seeds give the same text")
             changed += len(alone) - same
-    sys.exit(bool(changed and arguments.batch_invariant))
+    sys.exit(bool(changed and engine.limits.batch_invariant))
 
 
 if __name__ == "__main__":
