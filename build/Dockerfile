@@ -12,6 +12,8 @@ USER 10001:10001
 ENTRYPOINT ["locust", "-f", "/app/load_tests/locustfile.py"]
 
 FROM nvidia AS gpu
+# NVIDIA's image puts DALI's packages there, with a NumPy that would hide ours.
+ENV PYTHONPATH=
 # The compiler of the GPU kernels builds a small C module at the first start.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/*

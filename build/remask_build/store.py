@@ -16,11 +16,14 @@ from remask_build.errors import BuildError
 from remask_build.profiles import DECODE, PREFILL, Profiles
 from remask_export import Bundle
 from remask_export.checksums import checksum, is_intact
+from remask_export.disk import check_room
 from remask_export.files import home, move_durably, replacing, slug
 
 log = logging.getLogger(__name__)
 
 _PROGRESS_EVERY_SECONDS = 5
+# Raise this when the check or the `torch` runtime changes enough to outdate verdicts and timings.
+_CHECK_VERSION = 2
 
 
 def ensure_engine(
@@ -34,13 +37,14 @@ def ensure_engine(
     """The file of the pieces' engines, which are built if need be.
 
     `accept` rejects new engines by raising `BuildError`. A rejection is remembered, so that
-    each start doesn't spend minutes on the same result.
+    each start doesn't spend minutes on the same result. Other errors, such as a lack of memory,
+    may not recur, and are not remembered.
     """
     machine = (trt.__version__, gpu, platform.machine())
     graph = hashlib.sha256(ir.to_proto(bundle.graph()).SerializeToString()).hexdigest()
     bounds = [profiles.piece_bounds(index) for index in (DECODE, PREFILL)]
     # The graph holds no weights, so the recipe and the exporter's version stand for them.
-    key = _digest(machine, graph, bundle.recipe, bundle.exporter_version, bounds)
+    key = _digest(machine, graph, bundle.recipe, bundle.exporter_version, bounds, _CHECK_VERSION)
     folder = home() / "engines"
     path = folder / f"{slug(bundle.recipe.origin.model)}-{bundle.recipe.precision}-{key}.engine"
     partial, verdict = path.with_suffix(".partial"), path.with_suffix(".rejected")
@@ -52,6 +56,9 @@ def ensure_engine(
             log.warning("%s is damaged, so it is built again", path)
         if verdict.exists() and not rebuild:
             raise BuildError(f"{verdict.read_text('utf-8')} (`remask build --rebuild` tries again)")
+        partial.unlink(missing_ok=True)  # of a build that was killed
+        size = sum(array.nbytes for name, array in bundle.tensors() if ".experts." not in name)
+        check_room(f"building engines for {bundle.recipe.origin.model}", {folder: size})
         log.info("Building TensorRT engines for %s, which can take minutes", gpu)
         try:
             timings = folder / f"timings-{_digest(machine)}"

@@ -25,6 +25,8 @@ triton:
   maxSurge: 0
   # The time for a first start: download, export and build.
   startMinutes: 60
+  # Set it to nvidia where NVIDIA's container runtime is not the nodes' default, as on k3s.
+  runtimeClassName: ""
   nodeSelector: {}
   tolerations: []
   # A Service for Triton's own gRPC and HTTP clients. It asks for no key.
@@ -45,6 +47,7 @@ drainSeconds: 60
 
 # Checkpoints, bundles and engines. The first pod fills it, and the others wait for that.
 cache:
+  # Allow 5 GB for each billion parameters: 100Gi is enough up to 20B.
   size: 100Gi
   storageClass: ""
   # With ReadWriteOnce, all Triton pods are kept on one node.

@@ -1,8 +1,12 @@
 """Downloads from the Hugging Face hub: settings first, and weights only if we can run them."""
 
+import logging
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from remask_export.draft_lora import CONFIG_FILE, TENSOR_FILE
 from remask_export.errors import ModelError
@@ -11,9 +15,16 @@ from remask_export.quantised_checkpoints import MODELOPT_FILE
 from remask_export.recognition import LOOPED_MODEL_FILE, Recognised
 from remask_export.stored_tensors import INDEX_FILE, shard_names
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
 OWN_ADAPTER_FILE = "denoiser/adapter.safetensors"  # which a fine-tuned checkpoint can have
 
 _TIMEOUT_SECONDS = 20
+_BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
+_RETRY_SECONDS = (1, 2, 4, 8, 16, 32)
+_LONGEST_RETRY_SECONDS = 300  # that a Retry-After header can ask for
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -47,34 +58,36 @@ def download(
     import huggingface_hub as hub
 
     with _explaining(model, revision):
+        # Asked first since it fails at once offline, where a download retries for half a minute.
+        ask = partial(
+            hub.model_info, model, revision=revision, timeout=_TIMEOUT_SECONDS, files_metadata=True
+        )
+        cached = _cached_snapshot(model, revision)
         try:
-            # Asked first since it fails at once, where a download retries for half a minute.
-            info = hub.model_info(
-                model, revision=revision, timeout=_TIMEOUT_SECONDS, files_metadata=True
-            )
-            sizes = {
-                each.rfilename: each.size or 0 for each in getattr(info, "siblings", None) or ()
-            }
-            revision = info.sha
+            info = ask() if cached else _retrying(ask)
         except Exception:
-            if not (cached := _cached_snapshot(model, revision)):
+            if not cached:
                 raise
             recognised = inspect(cached)
             vet_download(recognised, {})
             return cached, recognised
+        sizes = {each.rfilename: each.size or 0 for each in getattr(info, "siblings", None) or ()}
 
         def fetch(files: list[str]) -> Path:
-            return Path(hub.snapshot_download(model, revision=revision, allow_patterns=files))
+            get = partial(hub.snapshot_download, model, revision=info.sha, allow_patterns=files)
+            return Path(_retrying(get))
 
         folder = fetch(_SMALL_FILES)
         check_files(model, sizes, folder)
         recognised = inspect(folder)
         lora = recognised.family.draft_lora
         extras = [f"{lora}/{name}" for name in (CONFIG_FILE, TENSOR_FILE)] if lora else []
-        wanted = [*shard_names(folder), *extras, OWN_ADAPTER_FILE]
+        extras.append(OWN_ADAPTER_FILE)
+        wanted = [*extras, *shard_names(folder)]
         missing = sum(sizes.get(name, 0) for name in wanted if not (folder / name).exists())
         vet_download(recognised, {Path(hub.constants.HF_HUB_CACHE): missing})
-        return fetch(wanted), recognised
+        fetch(extras)  # first, so that a snapshot with all of its shards is complete
+        return fetch(shard_names(folder)), recognised
 
 
 def snapshots_of(model: str) -> Path:
@@ -84,17 +97,38 @@ def snapshots_of(model: str) -> Path:
 
 
 def _cached_snapshot(model: str, revision: str | None) -> Path | None:
-    """A download by its commit leaves no record of a branch, so `main` may be the newest one."""
+    """One that has all of its weights.
+
+    A download by its commit leaves no record of a branch, so `main` may be the newest one.
+    """
     import huggingface_hub as hub
 
+    configs = list(snapshots_of(model).glob("*/config.json")) if revision is None else []
+    configs.sort(key=lambda path: path.parent.stat().st_mtime, reverse=True)
     if isinstance(
-        config := hub.try_to_load_from_cache(model, "config.json", revision=revision), str
+        recorded := hub.try_to_load_from_cache(model, "config.json", revision=revision), str
     ):
-        return Path(config).parent
-    configs = snapshots_of(model).glob("*/config.json") if revision is None else ()
-    return max(
-        (path.parent for path in configs), key=lambda path: path.stat().st_mtime, default=None
-    )
+        configs.insert(0, Path(recorded))
+    for folder in (config.parent for config in configs):
+        if all((folder / name).exists() for name in shard_names(folder)):
+            return folder
+    return None
+
+
+def _retrying(request: Callable[[], T]) -> T:
+    """The library retries the download of a file, but not its calls to the hub's API."""
+    for seconds in _RETRY_SECONDS:
+        try:
+            return request()
+        except Exception as error:
+            response = getattr(error, "response", None)
+            if response is None or response.status_code not in _BUSY_STATUSES:
+                raise
+            if (asked := response.headers.get("Retry-After", "")).isdecimal():
+                seconds = min(int(asked), _LONGEST_RETRY_SECONDS)
+            log.warning("The hub answered %d: trying again in %d s", response.status_code, seconds)
+            time.sleep(seconds)
+    return request()
 
 
 @contextmanager

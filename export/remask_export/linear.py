@@ -33,7 +33,7 @@ PRECISIONS = {
     "int4": Precision(ir.DataType.FLOAT, 0.6, bits=4),
     "bf16": Precision(ir.DataType.BFLOAT16, 2),
     "fp16": Precision(ir.DataType.FLOAT16, 2),
-    "fp8": Precision(ir.DataType.BFLOAT16, 1.15),  # the embedding and the head stay in bf16
+    "fp8": Precision(ir.DataType.BFLOAT16, 1),
 }
 
 

@@ -32,9 +32,11 @@ class Recognised(NamedTuple):
         a, kind = self.architecture, PRECISIONS[precision]
         stored = self.config.get("dtype") or self.config.get("torch_dtype")
         size = min(kind.bytes_a_weight, 2 if stored in ("bfloat16", "float16") else 4)
+        ends = a.vocab * a.hidden * (1 if a.tied else 2)
+        if precision == "fp8":  # the embedding and the head stay in bf16
+            return (a.parameters - ends) * size + ends * 2
         if not (self.quantisation and keeps_packed(precision)):
             return a.parameters * size
-        ends = a.vocab * a.hidden * (1 if a.tied else 2)
         return (a.parameters - ends) * self.quantisation.bytes_a_weight + ends * size
 
 

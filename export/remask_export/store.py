@@ -17,7 +17,7 @@ from remask_export.bundle import (
     write_bundle,
 )
 from remask_export.checkpoint import Checkpoint, Origin
-from remask_export.disk import check_room
+from remask_export.disk import check_room, first_start_needs
 from remask_export.errors import ModelError
 from remask_export.families import CAUSAL
 from remask_export.files import home, read_json, slug
@@ -39,13 +39,14 @@ def export(
     adapter_for: Callable[[Origin], Adapter | None] = lambda origin: None,
     output: Path | None = None,
     calibrate: Calibrate | None = None,
+    with_engines: bool = False,
 ) -> Bundle:
     """Return the bundle of a hub id or a folder, from the cache or in `output`.
 
     A hub model that was exported before is found without the network. A `revision` that is a
     branch or a tag is always looked up, which is the way to update. A bundle from an older
     exporter is exported again, and is used as it is only if that fails. `vet` can refuse a model
-    before its weights are downloaded.
+    before its weights are downloaded. `with_engines` has the disk check count TensorRT's engines.
     """
     if precision not in PRECISIONS:
         raise ModelError(f"unknown precision {precision}: use {' or '.join(PRECISIONS)}")
@@ -61,9 +62,8 @@ def export(
     def write(revision: str | None, folder: Path | None = None) -> Bundle:
         def check_disk(recognised: Recognised, download: Mapping[Path, int]) -> None:
             if any(download.values()):  # otherwise the bundle may be there already
-                check_room(
-                    str(model), {**download, folder or home(): recognised.bytes_in(precision)}
-                )
+                needs = first_start_needs(recognised, precision, download, with_engines, folder)
+                check_room(str(model), needs)
 
         checkpoint = Checkpoint.open(model, revision, family, vet, check_disk)
         recipe = recipe_for(checkpoint.origin)
@@ -97,14 +97,18 @@ def export(
         return older
 
 
+def bundles_home() -> Path:
+    return home() / "bundles"
+
+
 def _cached(recipe: Recipe) -> Path:
     key = hashlib.sha256(repr((EXPORTER_VERSION, astuple(recipe))).encode()).hexdigest()[:12]
-    return home() / "bundles" / f"{slug(recipe.origin.model)}-{recipe.precision}-{key}"
+    return bundles_home() / f"{slug(recipe.origin.model)}-{recipe.precision}-{key}"
 
 
 def _exported(model: str, revision: str | None) -> list[Bundle]:
     """The model's cached bundles from any version of the exporter, the newest first."""
-    folders = (home() / "bundles").glob("[!.]*")
+    folders = bundles_home().glob("[!.]*")
     newest_first = sorted(folders, key=lambda path: path.stat().st_mtime, reverse=True)
     return [
         bundle

@@ -4,51 +4,38 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.metadata import version
 
-from remask.cli import (
-    adapt,
-    batch,
-    build,
-    chat,
-    doctor,
-    evaluate,
-    export,
-    finetune,
-    gateway,
-    generate,
-    models,
-    serve,
-)
-from remask.cli.parser import Parser
-from remask.logs import as_logged, show_our_log
-from remask.serving.installation import ServerError
-from remask_client import RemaskError
-from remask_export import ModelError
+from remask.cli.search_path import prefer_own_numpy
 
+# Their modules. Nothing that needs NumPy is imported before `prefer_own_numpy` has run.
 _COMMANDS = {
-    "serve": serve,
-    "gateway": gateway,
-    "generate": generate,
-    "chat": chat,
-    "batch": batch,
-    "models": models,
-    "export": export,
-    "build": build,
-    "adapt": adapt,
-    "finetune": finetune,
-    "eval": evaluate,
-    "doctor": doctor,
+    "serve": "serve",
+    "gateway": "gateway",
+    "generate": "generate",
+    "chat": "chat",
+    "batch": "batch",
+    "models": "models",
+    "export": "export",
+    "build": "build",
+    "adapt": "adapt",
+    "finetune": "finetune",
+    "eval": "evaluate",
+    "doctor": "doctor",
 }
 
 
 def make_parser() -> argparse.ArgumentParser:
+    from remask.cli.parser import Parser
+
     parser = argparse.ArgumentParser(
         prog="remask", description="A server for diffusion language models."
     )
     parser.add_argument("--version", action="version", version=f"remask {version('remask')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=Parser)
-    for name, module in _COMMANDS.items():
+    for name, file in _COMMANDS.items():
+        module = import_module(f"{__name__}.{file}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
@@ -56,6 +43,12 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    prefer_own_numpy()
+    from remask.logs import as_logged, show_our_log
+    from remask.serving.installation import ServerError
+    from remask_client import RemaskError
+    from remask_export import ModelError
+
     arguments = make_parser().parse_args(argv)
     show_our_log()
     try:

@@ -58,8 +58,12 @@ class Limits:
         batch_invariant: bool | None = None,
         runtime: str | None = None,
         drafter: Bundle | None = None,
+        taken: int | None = None,
     ) -> "Limits":
-        """Fill in what isn't given from the model and the machine, and check that it all fits."""
+        """Fill in what isn't given from the model and the machine, and check that it all fits.
+
+        `taken` is the memory for all but the KV cache. Without it, that is estimated.
+        """
         a, is_cpu = bundle.architecture, gpu_memory is None
         if (dtype := kv_cache_dtype or "auto") not in KV_CACHE_DTYPES:
             raise ModelError(f"kv_cache_dtype must be auto or fp8, not {dtype!r}")
@@ -73,8 +77,11 @@ class Limits:
         prefix_mb = _given("prefix_cache_mb", prefix_cache_mb, 0.0, least=0)
         memory = usable_memory() if gpu_memory is None else gpu_memory
         runtime = runtime or ("native" if is_cpu else "tensorrt")
-        weights = sum(weight_bytes(each, runtime, not is_cpu) for each in (bundle, drafter) if each)
-        spare: float = memory - weights - (0 if is_cpu else gpu_reserve(a))
+        if taken is None:
+            models = (each for each in (bundle, drafter) if each)
+            taken = sum(weight_bytes(each, runtime, not is_cpu) for each in models)
+            taken += 0 if is_cpu else gpu_reserve(a)
+        spare: float = memory - taken
         if drafter:  # it has a page for each of the target's
             spare *= page / (
                 page + page_bytes(drafter.architecture, drafter.recipe.precision, dtype)
@@ -90,7 +97,7 @@ class Limits:
         pool_mb = _given("kv_cache_mb", kv_cache_mb, float(usual_mb), least=0)
         if pool_mb * MB > spare:
             raise ModelError(
-                f"not enough memory: the weights take {weights / 1e9:.1f} GB and the KV cache "
+                f"not enough memory: the model takes {taken / 1e9:.1f} GB and the KV cache "
                 f"{pool_mb * MB / 1e9:.1f} GB, of {memory / 1e9:.1f} GB. "
                 "Lower kv_cache_mb or max_context, or use a smaller precision"
             )

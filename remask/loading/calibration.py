@@ -1,17 +1,24 @@
-"""Chooses which matrices go to FP8, by running the model beside its bf16 self."""
+"""Chooses which matrices go to FP8, by comparing the model in FP8 with its bf16 self."""
 
 import logging
-from collections.abc import Iterator, Sequence
+import shutil
+from collections.abc import Sequence
+from math import prod
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from remask.engine.limits import GPU, Limits
+from remask.engine.kv_cache import pages_for
+from remask.engine.limits import GPU, MB, Limits, page_bytes
 from remask.loading.devices import open_device
 from remask.loading.exercise import TASKS, exercise
 from remask.loading.models import prepare_bundle
 from remask.runtimes.gpus import Gpu, find_gpus
 from remask_export import Bundle
 from remask_export.bundle import Fp8Plan
+from remask_export.store import bundles_home
+
+if TYPE_CHECKING:
+    from remask.runtimes.device import Device
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +26,8 @@ LEAST_FP8_AGREEMENT = 0.95  # of bf16's top tokens
 _AIM = 0.96  # higher, since the figure comes from a sample
 _BF16_SHARES = (0.05, 0.15, 0.3)  # of the layers' weights. Beyond that FP8 gains too little
 _CONTEXT, _ANSWER_TOKENS = 2048, 96
+_POOL_TOKENS = 6144  # for all tasks at once. A context for each would take 11 GB for a 70B model
+_WEIGHTS_SHARE = 0.9  # of free memory: no matrices return to bf16 that would take more
 
 # The gate's tasks. The matrices are ranked on other ones.
 HELD_OUT = (
@@ -48,16 +57,27 @@ def prepare_calibrated(
     gpu: Gpu | None = None,
     output: Path | None = None,
     memory: int | None = None,
+    with_engines: bool = False,
     **options: Any,
 ) -> Bundle:
     """`prepare_bundle`, for FP8 as well. That exports the bf16 bundle first, and runs it."""
 
     def calibrate() -> Fp8Plan:
+        cached = set(bundles_home().glob("*"))
         plain = prepare_bundle(model, precision="bf16", **options)
-        return plan_fp8(plain, gpu or next(iter(find_gpus()), None))
+        plan = plan_fp8(plain, gpu or next(iter(find_gpus()), None))
+        if plain.path not in cached and (plan.agreement or 0) >= LEAST_FP8_AGREEMENT:
+            shutil.rmtree(plain.path)  # only the gate needed it
+        return plan
 
     return prepare_bundle(
-        model, precision=precision, output=output, memory=memory, calibrate=calibrate, **options
+        model,
+        precision=precision,
+        output=output,
+        memory=memory,
+        calibrate=calibrate,
+        with_engines=with_engines,
+        **options,
     )
 
 
@@ -72,7 +92,9 @@ def fp8_shortfall(bundle: Bundle) -> str | None:
 
 
 def gate_limits(bundle: Bundle) -> Limits:
-    return Limits(min(_CONTEXT, bundle.architecture.max_positions), len(HELD_OUT), 0, 0, 1, None)
+    a = bundle.architecture
+    pool_mb = pages_for(_POOL_TOKENS) * page_bytes(a, bundle.recipe.precision) / MB
+    return Limits(min(_CONTEXT, a.max_positions), len(HELD_OUT), 0, 0, 1, pool_mb)
 
 
 def answer_for_comparison(bundle: Bundle, runtime: Any, tasks: Sequence[str]) -> None:
@@ -85,45 +107,65 @@ def answer_for_comparison(bundle: Bundle, runtime: Any, tasks: Sequence[str]) ->
 
 
 def plan_fp8(bundle: Bundle, gpu: Gpu | None) -> Fp8Plan:
-    """The most sensitive matrices return to bf16, until the top tokens agree well enough."""
+    """The most sensitive matrices return to bf16, until the top tokens agree well enough.
+
+    The model may fit only in FP8. So FP8 writes the answers, and bf16 then repeats those passes a
+    layer at a time. Each runtime is gone before the next is loaded.
+    """
     device = open_device(gpu)
+    from remask.loading.gate_runtimes import LayerwiseRuntime, RoundedWeights
     from remask.loading.parity import Recorder
-    from remask.loading.sensitivity import measure_sensitivity
     from remask.runtimes.pytorch import TorchRuntime
 
     log.info("Comparing FP8 with bf16 on the model's own answers")
-    limits = gate_limits(bundle)
-    runtime = TorchRuntime(bundle, limits.for_runtime(bundle, GPU.token_budget), device)
-    plain = {name: each for name, each in runtime.matrices.items() if name.startswith("layers.")}
+    a, limits, free = bundle.architecture, gate_limits(bundle), device.free_memory()
+    sizes = limits.for_runtime(bundle, GPU.token_budget)
+
+    def in_fp8(but: Sequence[str]) -> TorchRuntime:
+        device.free_memory()
+        return TorchRuntime(bundle, sizes, device, weights=RoundedWeights(bundle, device, but))
+
+    def judged(kept: Sequence[str], agreement: float) -> Fp8Plan:
+        message = "With %d of %d matrices in bf16, FP8 keeps %.1f%% of the top tokens"
+        log.info(message, len(kept), len(a.layer_matrices), 100 * agreement)
+        return Fp8Plan(frozenset(kept), agreement)
+
+    runtime = in_fp8([])
     recorder = Recorder(runtime, bundle)
     answer_for_comparison(bundle, recorder, HELD_OUT)
-    with device.active():
-        quantised = {name: each.quantised(device.has_fp8_products) for name, each in plain.items()}
-        runtime.experts.convert(lambda matrix: matrix.quantised(device.has_fp8_products))
-
-    def choices() -> Iterator[list[str]]:
-        yield []
-        if bundle.architecture.experts:  # all other matrices together are a few percent
-            yield list(plain)
-            return
-        if not bundle.architecture.has_llamas_arithmetic:  # which the gradients would need
-            yield [name for name in plain if name.endswith((".qkv", ".out"))]
-            return
-        runtime.matrices |= plain
-        harm = measure_sensitivity(
-            bundle, runtime, quantised, exercise(bundle, limits, runtime, TASKS)
-        )
-        sizes = {name: each.weight.numel() for name, each in plain.items()}
-        yield from (_most_sensitive(harm, sizes, share) for share in _BF16_SHARES)
-
-    for kept in choices():
-        runtime.matrices |= quantised | {name: plain[name] for name in kept}
-        agreement = recorder.compare(runtime).same_tokens
-        message = "With %d of %d matrices in bf16, FP8 keeps %.1f%% of the top tokens"
-        log.info(message, len(kept), len(plain), 100 * agreement)
-        if agreement >= _AIM:
+    can_rank = a.has_llamas_arithmetic and not a.experts  # which the gradients need
+    texts = exercise(bundle, limits, runtime, TASKS) if can_rank else []
+    del runtime
+    recorder.release()
+    device.free_memory()
+    exact = LayerwiseRuntime(bundle, sizes, device).replay(recorder.batches)
+    plan = judged([], recorder.replace_reference(exact, device).same_tokens)
+    if (plan.agreement or 0) >= _AIM:
+        return plan
+    for kept in _fallbacks(bundle, device, texts):
+        rounded = sum(prod(shape) for name, shape in a.layer_matrices.items() if name not in kept)
+        if 2 * a.parameters - rounded > _WEIGHTS_SHARE * free:
+            log.info("There is no memory for %d matrices in bf16", len(kept))
             break
-    return Fp8Plan(frozenset(kept), agreement)
+        plan = judged(kept, recorder.compare(in_fp8(kept)).same_tokens)
+        if (plan.agreement or 0) >= _AIM:
+            break
+    return plan
+
+
+def _fallbacks(bundle: Bundle, device: "Device", texts: list[list[int]]) -> list[list[str]]:
+    """Ever larger sets of matrices to keep in bf16, ranked on `texts` if there are any."""
+    from remask.loading.sensitivity import measure_sensitivity
+
+    matrices = bundle.architecture.layer_matrices
+    if bundle.architecture.experts:  # all other matrices together are a few percent
+        return [[name for name in matrices if ".experts." not in name]]
+    if not texts:
+        return [[name for name in matrices if name.endswith((".qkv", ".out"))]]
+    device.free_memory()
+    harm = measure_sensitivity(bundle, device, texts)
+    sizes = {name: prod(shape) for name, shape in matrices.items()}
+    return [_most_sensitive(harm, sizes, share) for share in _BF16_SHARES]
 
 
 def _most_sensitive(harm: dict[str, float], sizes: dict[str, int], share: float) -> list[str]:

@@ -68,6 +68,7 @@ def prepare_bundle(
     memory: int | None = None,
     calibrate: Calibrate | None = None,
     may_quantise: bool = False,
+    with_engines: bool = False,
 ) -> Bundle:
     """`adapter` is a path, True for the model's own if it has one, or False for none.
 
@@ -96,6 +97,7 @@ def prepare_bundle(
             calibrate=calibrate,
             adapter_for=find_adapter if adapter is True else lambda origin: named,
             output=output,
+            with_engines=with_engines,
         )
         chosen = precision or "fp32"
 

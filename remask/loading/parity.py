@@ -1,11 +1,14 @@
 """Records a runtime's passes on its own text, and compares another's top tokens on those passes."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from remask.forward import ForwardBatch
 from remask.runtimes.buffered import BufferedRuntime
+from remask.runtimes.device import Device
 from remask_build import BuildError
 from remask_export import Bundle
 
@@ -41,32 +44,58 @@ class Recorder:
     """A runtime that keeps each batch, with its best tokens. Its engine must share no prefixes."""
 
     def __init__(self, reference: BufferedRuntime, bundle: Bundle) -> None:
-        self._reference, self._mask_id = reference, bundle.decoding.mask_id
+        self.reference: Any = reference
+        self._mask_id = bundle.decoding.mask_id
         self._passes: list[_Pass] = []
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._reference, name)
+        return getattr(self.reference, name)
+
+    @property
+    def batches(self) -> list[ForwardBatch]:
+        return [each.batch for each in self._passes]
 
     def run(self, batch: ForwardBatch) -> Any:
-        logits, device = self._reference.run(batch), self._reference.device
-        with device.active():
-            best = logits.float().log_softmax(-1).topk(min(_KEPT, logits.shape[1]))
-            logprobs, ids = (device.start_download(each)().copy() for each in best)
-        self._passes.append(_Pass(batch, ids, logprobs))
+        logits = self.reference.run(batch)
+        self._passes.append(_record(batch, logits, self.reference.device))
         return logits
+
+    def release(self) -> None:
+        """Let go of the runtime, so that the next one has its memory. The record stays."""
+        self.reference = None
 
     def compare(self, candidate: BufferedRuntime) -> Agreement:
         """It needs as many pages as the reference."""
-        gaps, is_decisive = [], []
-        for batch, ids, logprobs in self._passes:
+        tops = []
+        for batch in self.batches:
             logits = candidate.run(batch)
             with candidate.device.active():
                 top = logits.argmax(-1).where(logits.isfinite().all(-1), -1)
-                is_top = ids == candidate.device.start_download(top)()[:, None]
+                tops.append(candidate.device.start_download(top)().copy())
+        return self._agreement(tops)
+
+    def replace_reference(self, logits: Iterable[Tensor], device: Device) -> Agreement:
+        """Record these logits for the batches instead, and compare the earlier top tokens."""
+        tops = [each.ids[:, 0] for each in self._passes]
+        pairs = zip(self.batches, logits, strict=True)
+        self._passes = [_record(batch, own, device) for batch, own in pairs]
+        return self._agreement(tops)
+
+    def _agreement(self, tops: list[np.ndarray]) -> Agreement:
+        gaps, is_decisive = [], []
+        for (batch, ids, logprobs), top in zip(self._passes, tops, strict=True):
+            is_top = ids == top[:, None]
             gaps.append(logprobs[:, 0] - logprobs.max(1, where=is_top, initial=-np.inf))
             is_mask = (batch.is_mask | (batch.input_ids == self._mask_id))[batch.logit_indices]
             is_decisive.append(~is_mask | (logprobs[:, 0] >= np.log(0.5)))
         return Agreement(np.concatenate(gaps), np.concatenate(is_decisive))
+
+
+def _record(batch: ForwardBatch, logits: Tensor, device: Device) -> _Pass:
+    with device.active():
+        best = logits.float().log_softmax(-1).topk(min(_KEPT, logits.shape[1]))
+        logprobs, ids = (device.start_download(each)().copy() for each in best)
+    return _Pass(batch, ids, logprobs)
 
 
 def judge(agreement: Agreement, precision: str) -> str:

@@ -2,12 +2,13 @@
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-from remask.engine.limits import CPU, GPU, Limits
+from remask.engine.limits import CPU, GPU, MB, Limits
 from remask.loading.calibration import fp8_shortfall, prepare_calibrated
 from remask.loading.devices import gpus_for, open_device, require
 from remask.loading.drafters import prepare_drafter
@@ -18,6 +19,7 @@ from remask.runtimes.base import Runtime, RuntimeLimits
 from remask.runtimes.dflash.paired import HeadRuntime, PairedRuntime, TappedRuntime
 from remask.runtimes.gpus import FP8_CAPABILITY, Gpu
 from remask.runtimes.machine import usable_memory
+from remask.runtimes.memory import weight_bytes
 from remask.runtimes.native.library import load_library
 from remask_client import RemaskError
 from remask_export import Bundle, ModelError
@@ -32,10 +34,15 @@ RUNTIMES = ("auto", "tensorrt", "torch", "onnxruntime-gpu", "native", "onnxrunti
 _CPU_RUNTIMES = ("native", "onnxruntime")
 _GPU_PRECISIONS = ("fp8", "bf16", "fp16")
 _CPU_PRECISIONS = ("int8", "int4")
+_SERVER_BYTES = 1024 * MB  # for Triton's own process, which starts after the pool is sized
 
 
 class _BadModel(ModelError):
     """No other choice would do better."""
+
+
+class _Slower(Exception):
+    """The next choice has measured faster."""
 
 
 class Choice(NamedTuple):
@@ -54,39 +61,67 @@ class Setup:
     limits: Limits
     rebuild: bool = False
     drafter: Bundle | None = None
+    # The final limits, given the memory that is free once all but the KV cache is loaded.
+    replan: Callable[[int], Limits] | None = None
 
     @cached_property
     def runtime(self) -> Runtime:
         """With a draft head, each of its passes also writes the head's context."""
-        name, _, gpu = self.choice
-        taps = self.drafter.taps if self.drafter else ()
-        target: TappedRuntime
-        if name == "tensorrt" and gpu:
-            from remask.loading.building import open_tensorrt
+        return self._runtimes[0]
 
-            trt, device = require(name, "gpu"), self._device
-            target = open_tensorrt(trt, self.bundle, self.limits, gpu, device, self.rebuild, taps)
-        else:
-            target = runtime_class(name)(self.bundle, self._sizes, self._place, taps)
-        paired = PairedRuntime(target, cast("HeadRuntime", self.draft_runtime)) if taps else target
-        self._capture_graphs(target)
-        return paired
+    @property
+    def draft_runtime(self) -> Runtime:
+        """Its pool has as many pages as the target's."""
+        return self._runtimes[1]
 
     @cached_property
-    def draft_runtime(self) -> Runtime:
-        """Its pool has as many pages as the target's. It is too small to be worth an engine."""
-        assert self.drafter
-        name = "torch" if self.choice.runtime == "tensorrt" else self.choice.runtime
-        kind = head_class(name) if self.drafter.taps else runtime_class(name)
-        runtime = kind(self.drafter, self._sizes, self._place)
-        self._capture_graphs(runtime)
-        return runtime
+    def engines(self) -> Path:
+        from remask.loading.building import checked_engines
 
-    def _capture_graphs(self, runtime: Any) -> None:
+        assert self.choice.gpu
+        trt = require("tensorrt", "gpu")
+        return checked_engines(trt, self.bundle, self.limits, self.choice.gpu, self.rebuild)
+
+    @cached_property
+    def _runtimes(self) -> list[Runtime]:
+        """The target's and any drafter's. Both exist before either's graphs are captured."""
+        sizes = self._sizes._replace(pages=1) if self.replan else self._sizes
+        opened: list[Any] = [self._open_target(sizes)]
+        if self.drafter:
+            opened.append(self._open_drafter(self.drafter, sizes))
+        runtimes = self._connect(opened)
+        if self.replan:  # capturing has shown what the graphs and TensorRT's contexts take
+            self.limits = self.replan(self._device.free_memory())
+            for runtime in opened:
+                runtime.resize(self._sizes)
+            runtimes = self._connect(opened)
+        return runtimes
+
+    def _open_target(self, sizes: RuntimeLimits) -> TappedRuntime:
+        name, taps = self.choice.runtime, self.drafter.taps if self.drafter else ()
+        if name == "tensorrt":
+            from remask.runtimes.tensorrt import TensorRTRuntime
+
+            trt = require(name, "gpu")
+            return TensorRTRuntime(trt, self.engines, self.bundle, sizes, self._device, taps)
+        return runtime_class(name)(self.bundle, sizes, self._place, taps)
+
+    def _open_drafter(self, drafter: Bundle, sizes: RuntimeLimits) -> Runtime:
+        """It is too small to be worth an engine."""
+        name = "torch" if self.choice.runtime == "tensorrt" else self.choice.runtime
+        kind = head_class(name) if drafter.taps else runtime_class(name)
+        return kind(drafter, sizes, self._place)
+
+    def _connect(self, opened: list[Any]) -> list[Runtime]:
+        """Pair the target with its draft head, if it has one, and then capture the graphs."""
+        runtimes = list(opened)
+        if self.drafter and self.drafter.taps:
+            runtimes[0] = PairedRuntime(opened[0], cast("HeadRuntime", opened[1]))
         if self.choice.gpu:
             began = time.perf_counter()
-            if count := runtime.capture_graphs():
+            if count := sum(runtime.capture_graphs() for runtime in opened):
                 log.info("Captured %d CUDA graphs in %.1f s", count, time.perf_counter() - began)
+        return runtimes
 
     @property
     def _sizes(self) -> RuntimeLimits:
@@ -120,18 +155,22 @@ def choose(
     limits["gpu_memory_utilization"] = options.pop("gpu_memory_utilization", None)
     choices = _with_modes(choices_for(runtime or "auto", device, precision), limits)
     options["may_quantise"] = precision is None
+    level, has_torch = logging.INFO, any(each.runtime == "torch" for each in choices)
     for choice in choices:
         try:
-            setup = _set_up(model, choice, options, limits, rebuild, drafter, precision)
+            setup = _set_up(model, choice, options, limits, rebuild, drafter, precision, has_torch)
             break
+        except _Slower:
+            continue
         except (ModelError, RemaskError, RuntimeError) as error:  # CUDA's are RuntimeErrors
             if isinstance(error, _BadModel) or (choice is choices[-1] and not choice.gpu):
                 raise ModelError(error) from None
             if choice is choices[-1]:
                 raise ModelError(f"can't use {choice}: {_with_remedy(error)}") from None
             log.warning("Can't use %s: %s", choice, _with_remedy(error))
+            level = logging.WARNING
     if choices[0].gpu:
-        log.log(logging.INFO if choice is choices[0] else logging.WARNING, "Using %s", choice)
+        log.log(level, "Using %s", choice)
     if not setup.drafter and drafter is not False:
         mention_adapt(setup.bundle)
     return setup
@@ -148,8 +187,8 @@ def choices_for(runtime: str, device: str | None, precision: str | None) -> list
         plain = precision or gpu.best_plain_precision
         choices += [
             Choice("tensorrt", precision or gpu.best_precision, gpu),
-            Choice("tensorrt", plain, gpu),
             Choice("torch", precision or gpu.best_precision, gpu),
+            Choice("tensorrt", plain, gpu),
             Choice("torch", plain, gpu),
             Choice("onnxruntime-gpu", precision or "fp16", gpu),
         ]
@@ -203,6 +242,7 @@ def _set_up(
     rebuild: bool,
     drafter: str | Path | bool | None,
     named_precision: str | None,
+    may_use_torch: bool,
 ) -> Setup:
     """What is missing shows before anything is downloaded or exported."""
     runtime, precision, gpu = choice
@@ -211,16 +251,17 @@ def _set_up(
     elif runtime == "native":
         load_library()
     free = _free_memory(gpu, precision, limits["kv_cache_dtype"]) if gpu else None
-    limits = limits.copy()
+    limits, budget = limits.copy(), free
     if gpu and limits["batch_invariant"] is None:
         limits["batch_invariant"] = runtime == "torch"
     if (share := limits.pop("gpu_memory_utilization")) and gpu and free:
-        free = min(free, int(share * gpu.memory))
+        budget = min(free, int(share * gpu.memory))
     if runtime not in _CPU_RUNTIMES:
         options = options | {"may_quantise": False}
     try:
+        memory, with_engines = budget or usable_memory(), runtime == "tensorrt"
         bundle = prepare_calibrated(
-            model, precision, gpu, memory=free or usable_memory(), **options
+            model, precision, gpu, memory=memory, with_engines=with_engines, **options
         )
         draft_bundle = prepare_drafter(drafter, bundle, runtime in _CPU_RUNTIMES)
     except ModelError as error:
@@ -231,10 +272,20 @@ def _set_up(
         if not named_precision:
             raise ModelError(shortfall)
         log.warning("%s. Without --precision it would run in bf16", shortfall)
-    plan = Limits.plan(bundle, free, runtime=runtime, drafter=draft_bundle, **limits)
-    setup = Setup(
-        choice._replace(precision=bundle.recipe.precision), bundle, plan, rebuild, draft_bundle
-    )
+    choice = choice._replace(precision=bundle.recipe.precision)
+    plan = partial(Limits.plan, bundle, budget, runtime=runtime, drafter=draft_bundle, **limits)
+    if free is None or runtime == "onnxruntime-gpu":  # which takes its memory as it runs
+        setup = Setup(choice, bundle, plan(), rebuild, draft_bundle)
+    else:
+        weights = sum(weight_bytes(each, runtime) for each in (bundle, draft_bundle) if each)
+        setup = Setup(choice, bundle, plan(taken=weights), rebuild, draft_bundle)
+        if limits["kv_cache_mb"] is None:
+            setup.replan = lambda left: plan(taken=max(free - left, weights) + _SERVER_BYTES)
+    if runtime == "tensorrt":
+        from remask.loading.building import torch_is_faster
+
+        if torch_is_faster(setup.engines) and may_use_torch:
+            raise _Slower
     if gpu:
         warm_up(setup.runtime)
     return setup

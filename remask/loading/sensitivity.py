@@ -4,7 +4,7 @@ For tokens drawn from the model itself, the square of a small change in their lo
 divergence that the change causes. A matrix's change is its rounding error times the gradient.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
+from remask.runtimes.device import Device
+from remask.runtimes.device_weights import DeviceWeights
 from remask.runtimes.kernels import reference_kernels
 from remask.runtimes.matrices import Matrix, Products
 from remask.runtimes.network import Network
-from remask.runtimes.pytorch import TorchRuntime
 from remask_export import Bundle
 
 _LONGEST_TEXT = 128  # tokens, from its end
@@ -23,17 +24,23 @@ _MASK_EVERY = 3  # where attention is not causal, only a mask's prediction says 
 
 
 def measure_sensitivity(
-    bundle: Bundle,
-    runtime: TorchRuntime,
-    quantised: Mapping[str, Matrix],
-    texts: Sequence[list[int]],
+    bundle: Bundle, device: Device, texts: Sequence[list[int]]
 ) -> dict[str, float]:
-    """`runtime` holds the model in bf16."""
-    kernels, device, harm = reference_kernels(), runtime.device, dict[str, Tensor]()
+    """`bundle` is in bf16. One layer is loaded at a time, and runs again for its gradients."""
+    a, kernels, harm = bundle.architecture, reference_kernels(), dict[str, Tensor]()
     products = Products(kernels, torch.bfloat16, batch_invariant=False)
+    weights, matrices = DeviceWeights(bundle, device), dict[str, Matrix]()
+    network = Network(a, (), device.torch, torch.bfloat16)
+
+    def run(layer: int, x: Tensor) -> Tensor:
+        matrices.clear()
+        for name in (f"layers.{layer}.{module}" for module in a.matrices(layer)):
+            matrices[name] = weights.matrix(name)
+        network.weights = shared | {f"{name}.weight": m.weight for name, m in matrices.items()}
+        return network.run(x, positions, visible, lambda _, k, v: (k, v), layers=[layer])
 
     def observe(name: str, x: Tensor, y: Tensor) -> None:
-        matrix = replace(quantised[name], adapter=None)
+        matrix = replace(matrices[name].quantised(device.has_fp8_products), adapter=None)
         with torch.no_grad():
             rounded = products.project(matrix, kernels.quantise(x.flatten(0, 1), matrix.form), None)
             error = rounded.view_as(y) - y
@@ -44,20 +51,34 @@ def measure_sensitivity(
         y.register_hook(weigh)
 
     with device.active(), torch.enable_grad():
-        network = Network(bundle.architecture, (), device.torch, torch.bfloat16)
-        matrices = {f"{name}.weight": each.weight for name, each in runtime.matrices.items()}
-        network.weights = runtime.weights | matrices | {"head.weight": runtime.head}
-        network.observe = observe
+        shared = network.weights = _shared_weights(bundle, weights)
         ids, visible, is_scored = (each.to(device.torch) for each in _examples(bundle, texts))
         positions = torch.arange(ids.shape[1], device=device.torch).expand_as(ids)
-        x = network.embed(ids).requires_grad_()
-        logits = network.logits(
-            network.run(x, positions, visible, lambda _, k, v: (k, v))[is_scored]
-        )
+        streams = [network.embed(ids)]  # the residual stream before each layer, and after the last
+        for layer in range(a.layers):
+            streams.append(run(layer, streams[-1]))
+        x = streams.pop().requires_grad_()
+        logits = network.logits(x[is_scored])
         chance = torch.Generator(device.torch).manual_seed(0)
         drawn = logits.detach().softmax(-1).multinomial(1, generator=chance)[:, 0]
         functional.cross_entropy(logits, drawn, reduction="sum").backward()
+        network.observe = observe
+        for layer in reversed(range(a.layers)):
+            gradient, x = x.grad, streams.pop().requires_grad_()
+            run(layer, x).backward(gradient)
         return {name: float(value) for name, value in harm.items()}
+
+
+def _shared_weights(bundle: Bundle, weights: DeviceWeights) -> dict[str, Tensor]:
+    """All that the network reads, but for the layers' matrices."""
+    shared = {
+        name: weights[name]
+        for name, _ in bundle.tensors()
+        if name.startswith(("rope.", "embedding.")) or name.endswith(("norm.weight", ".bias"))
+    }
+    if not bundle.architecture.tied:
+        shared["head.weight"] = weights.matrix("head").weight
+    return shared
 
 
 def _examples(bundle: Bundle, texts: Sequence[list[int]]) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,8 +9,7 @@ from remask.loading.selection import Choice, choices_for
 from remask.runtimes.machine import usable_memory
 from remask.runtimes.native.library import load_library
 from remask_export import Bundle, Checkpoint, ModelError
-from remask_export.disk import check_room
-from remask_export.files import home
+from remask_export.disk import check_room, first_start_needs
 from remask_export.recognition import Recognised
 
 
@@ -37,7 +36,8 @@ def verdict_on(model: str, revision: str | None, family: str | None) -> dict[str
     precision = fitting_precision(model, recognised, choice.precision, memory, not choice.gpu)
     size, a = recognised.bytes_in(precision), recognised.architecture
     if missing := sum(download.values()):
-        check_room(model, {**download, home(): size})
+        with_engines = choice.runtime == "tensorrt"
+        check_room(model, first_start_needs(recognised, precision, download, with_engines))
     facts = {"Family": recognised.family.name, "Parameters": f"{a.parameters / 1e9:.2f} billion"}
     if a.experts:
         facts["Parameters"] += f", of which a position uses {a.active_parameters / 1e9:.2f}"

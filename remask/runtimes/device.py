@@ -1,7 +1,6 @@
 """All that differs between a CUDA device and a CPU, for the runtimes that keep torch buffers."""
 
 import gc
-import logging
 import os
 import shutil
 import sysconfig
@@ -19,8 +18,6 @@ from remask.runtimes.host_memory import lazy_zeros
 from remask.runtimes.kernels import Kernels, reference_kernels, triton_kernels
 from remask.runtimes.machine import usable_memory
 from remask_export import ModelError
-
-log = logging.getLogger(__name__)
 
 ALIGNMENT = 256  # TensorRT's, for every address
 
@@ -136,9 +133,9 @@ class CudaDevice(Device):
                 launch()
             finally:
                 graph.capture_end()
-        except RuntimeError as error:
-            log.warning("A step can't be a CUDA graph, and will be slower: %s", error)
-            return launch
+        except RuntimeError as error:  # going on would be slow, and the allocator may be corrupt
+            cause = error.__context__ or error  # `capture_end` fails too if a launch has failed
+            raise RuntimeError(f"a step can't be captured as a CUDA graph: {cause}") from error
         return graph.replay
 
 

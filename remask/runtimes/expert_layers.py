@@ -1,6 +1,6 @@
 """A model's expert layers on the GPU kernels, between a router's logits and the experts' sum."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -37,13 +37,6 @@ class ExpertLayers:
     ) -> None:
         routes = self._kernels.route(logits, self._routers[layer], inputs.by_position.slots)
         self._kernels.experts(x, routes, self._matrices[layer], self._gelu, out)
-
-    def convert(self, change: Callable[[Matrix], Matrix]) -> None:
-        """A layer at a time and in place, since two copies of all experts may not fit."""
-        for layer, both in self._matrices.items():
-            self._matrices[layer] = tuple(
-                _stacked([change(Matrix(weight)) for weight in each.weights]) for each in both
-            )
 
 
 def _stacked(matrices: Sequence[Matrix]) -> ExpertMatrices:

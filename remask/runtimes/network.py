@@ -75,11 +75,12 @@ class Network:
         adapter: AdapterWeights | None = None,
         gate: Tensor | None = None,  # [batch, new, 1]: where the adapter acts, if not everywhere
         after_layer: AfterLayer | None = None,
+        layers: Iterable[int] | None = None,  # None for all
     ) -> Tensor:
         """Padded sequences under a dense mask. Sliding windows are not applied."""
         heads, hidden = RotaryHeads(self.architecture, self.weights, positions), ~visible
         project = partial(self._project, adapter=adapter or {}, gate=gate)
-        for index in range(self.architecture.layers):
+        for index in range(self.architecture.layers) if layers is None else layers:
             layer = f"layers.{index}."
             qkv = project(self._norm(x, layer + "attention_norm"), layer + "qkv")
             q, k, v = heads(index, qkv)

@@ -3,6 +3,8 @@
 TensorRT never sees the KV cache. Its calls fail without raising, so each result is checked.
 """
 
+import json
+import re
 from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
@@ -18,10 +20,10 @@ from remask.runtimes.device import Device
 from remask.runtimes.expert_layers import ExpertLayers
 from remask.runtimes.kernels.arguments import StepInputs
 from remask.runtimes.paged_attention import PagedAttention
-from remask_build import BuildError, Profiles
+from remask_build import Profiles
 from remask_build.messages import logger_for
 from remask_build.pieces import read_pieces
-from remask_export import Bundle
+from remask_export import Bundle, ModelError
 
 
 def profiles_for(limits: RuntimeLimits) -> Profiles:
@@ -49,7 +51,7 @@ class TensorRTRuntime(BufferedRuntime):
             self._engines = list(map(self._runtime.deserialize_cuda_engine, read_pieces(path)))
             if any(engine is None for engine in self._engines):
                 cause = "; ".join(self._logger.errors)
-                raise BuildError(
+                raise ModelError(
                     f"TensorRT can't load {path} ({cause}): run `remask build --rebuild`"
                 )
             # Engines never run at the same time, so all contexts share this.
@@ -76,15 +78,18 @@ class TensorRTRuntime(BufferedRuntime):
             f"Scratch memory: {len(self._scratch) >> 20} MiB, for {len(self._contexts)} contexts"
         )
 
-    def layers(self, in_detail: bool = False) -> str:
+    def layers(self) -> str:
         """The kernels that TensorRT chose for the second piece, which the middle ones repeat."""
-        formats, inspector = (
-            self._trt.LayerInformationFormat,
-            self._engines[1].create_engine_inspector(),
+        return _inspect(self._engines[1], self._trt.LayerInformationFormat.ONELINE).strip()
+
+    def fp8_products(self) -> int:
+        """How many matrix products of a pass have FP8 operands, in the profile for decoding."""
+        as_json = self._trt.LayerInformationFormat.JSON
+        return sum(
+            _is_fp8_product(layer) and "[profile" not in layer.get("Name", "")
+            for engine in self._engines
+            for layer in json.loads(_inspect(engine, as_json))["Layers"]
         )
-        return str(
-            inspector.get_engine_information(formats.JSON if in_detail else formats.ONELINE)
-        ).strip()
 
     def _forward(self, inputs: StepInputs, logits: Tensor) -> None:
         layers, positions = self._architecture.layers, len(inputs.by_position.slots)
@@ -153,3 +158,17 @@ class TensorRTRuntime(BufferedRuntime):
     def _check(self, succeeded: bool, what: str) -> None:
         if not succeeded:
             raise RuntimeError(f"TensorRT failed to {what}: {'; '.join(self._logger.errors)}")
+
+
+def _inspect(engine: Any, form: Any) -> str:
+    return str(engine.create_engine_inspector().get_engine_information(form))
+
+
+def _is_fp8_product(layer: dict[str, Any]) -> bool:
+    """A layer that only widens FP8 weights reads FP8 as well, but is no product."""
+    tactic = layer.get("TacticName", "")
+    if not re.search("gemm|matrixmultiply", f"{layer.get('LayerType')} {tactic}", re.IGNORECASE):
+        return False
+    operands = layer.get("Inputs", [])[:2]  # weights that are constants may not be listed
+    types = [each.get("Format/Datatype") or each.get("Datatype", "") for each in operands]
+    return "e4m3" in tactic or (bool(types) and all("FP8" in each.upper() for each in types))

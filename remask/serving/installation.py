@@ -60,7 +60,10 @@ def find_triton(scratch: Path) -> Installation:
             "Python 3.11 or 3.12), or can be a tritonserver on PATH"
         )
     if not np.__version__.startswith("1."):
-        raise ServerError("Triton misreads its inputs under NumPy 2: pip install 'numpy<2'")
+        raise ServerError(
+            f"Triton misreads its inputs under NumPy 2, which is in {Path(np.__file__).parent}: "
+            "pip install 'numpy<2'"
+        )
     # The backend takes its packages from the first `python3` on PATH.
     return Installation(
         found.command, found.environment | _prepend("PATH", str(Path(sys.executable).parent))

@@ -1,6 +1,7 @@
 """Does the slow and fallible part of loading before Triton starts, where the user can watch it."""
 
 import multiprocessing
+import time
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import asdict
@@ -16,6 +17,7 @@ class Launch(NamedTuple):
     description: str
     settings: dict[str, Any]  # which lead `Engine.load` straight to the same result
     gpus: list[int]
+    seconds: float  # that planning took, which on a GPU includes loading the model
 
 
 def plan_launch(model: str | None, options: dict[str, Any]) -> Launch:
@@ -31,6 +33,7 @@ def plan_launch(model: str | None, options: dict[str, Any]) -> Launch:
 
 
 def plan_here(model: str | None, options: dict[str, Any]) -> Launch:
+    began = time.monotonic()
     setup = choose(model, **options)
     bundle, choice = setup.bundle, setup.choice
     gpus = gpus_for(options["device"]) if choice.gpu else []
@@ -38,6 +41,5 @@ def plan_here(model: str | None, options: dict[str, Any]) -> Launch:
     settings["drafter"] = setup.drafter.path if setup.drafter else False
     settings["device"] = "cuda" if gpus else "cpu"
     drafted = f", drafted by {setup.drafter.recipe.origin.model}" if setup.drafter else ""
-    return Launch(
-        f"{bundle.recipe.origin.model}: {choice}{drafted}", settings, [gpu.number for gpu in gpus]
-    )
+    description = f"{bundle.recipe.origin.model}: {choice}{drafted}"
+    return Launch(description, settings, [gpu.number for gpu in gpus], time.monotonic() - began)

@@ -57,8 +57,12 @@ class TritonServer:
         engine_settings: Mapping[str, Any],
         gpus: Sequence[int] = (),
         give_up: Callable[[], bool] = lambda: False,
+        load_seconds: float = 0,
     ) -> None:
-        """Returns once both models are ready. Each of `gpus` gets an engine of its own."""
+        """Returns once both models are ready. Each of `gpus` gets an engine of its own.
+
+        `load_seconds` is the time that one engine is known to take, which is allowed twice over.
+        """
         copy_models(self._repository, self._scratch / "models", gpus)
         self._instances = Path(tempfile.mkdtemp(dir=self._scratch))
         environment = {
@@ -81,7 +85,7 @@ class TritonServer:
             start_new_session=True,  # Ctrl-C must reach us alone, so that we can drain first
         )
         threading.Thread(target=self._read_log, args=[self._process.stdout], daemon=True).start()
-        deadline = time.monotonic() + _START_SECONDS
+        deadline = time.monotonic() + _START_SECONDS + 2 * load_seconds * max(len(gpus), 1)
         while not self.addresses.is_ready():
             if fault := self.fault():
                 raise ServerError(f"{fault}{self._cause()}")

@@ -26,7 +26,8 @@ class Supervisor:
         self._watch: _Watch | None = None
 
     def start(self, give_up: Callable[[], bool] = lambda: False) -> None:
-        self._triton.start(self._launch.settings, self._launch.gpus, give_up)
+        launch = self._launch
+        self._triton.start(launch.settings, launch.gpus, give_up, launch.seconds)
         self._watch = _Watch(self._triton.addresses.url("grpc"), self._hang_timeout)
 
     def check(self, give_up: Callable[[], bool]) -> None:

@@ -78,6 +78,11 @@ def test_an_update_needs_no_second_gpu():
     assert container["image"] == "images.test/team/remask:0.1.0-gpu"
 
 
+def test_gpu_pods_can_name_their_runtime_class():
+    assert "runtimeClassName" not in render()
+    assert 'runtimeClassName: "nvidia"' in render("--set=triton.runtimeClassName=nvidia")
+
+
 def test_the_cpu_images_triton_is_never_opened_to_clients():
     refusal = helm("template", CHART, *CPU, "--set=triton.direct.enabled=true")
     assert "needs NVIDIA's image" in refusal.stderr

@@ -163,6 +163,7 @@ def test_only_a_hub_that_fails_is_blamed_on_the_network(monkeypatch, status, bla
     def refuse(*_, **__):
         httpx.Response(status, request=httpx.Request("GET", "http://hub.test")).raise_for_status()
 
+    monkeypatch.setattr("remask_export.hub._RETRY_SECONDS", (0,))
     monkeypatch.setattr(huggingface_hub, "model_info", refuse)
     with pytest.raises(ModelError) as refusal:
         prepare_bundle("some/typo", revision="v9")

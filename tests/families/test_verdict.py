@@ -9,6 +9,7 @@ import pytest
 from benchmarks.random_checkpoint import SHAPES
 from remask.cli import main
 from remask.loading import verdict
+from remask.loading.calibration import prepare_calibrated
 from remask.loading.models import prepare_bundle
 from remask_export import ModelError
 
@@ -76,6 +77,21 @@ def test_a_full_disk_stops_an_export_before_its_download(on_hub):
     on_hub(*published("llada2-mini"), disk=20 * GB)
     with pytest.raises(ModelError, match=r"not enough disk.*move HF_HOME or REMASK_HOME"):
         prepare_bundle("someone/sparse")
+
+
+@pytest.mark.parametrize(
+    ("shape", "precision", "needed"),
+    [
+        ("nemotron-8b", "fp8", 33 + 2 * 9.6),  # the bundle and its engines
+        ("nemotron-8b", "bf16", 33 + 2 * 17.0),
+        ("qwen3-30b-a3b", "fp8", 33 + 61.1),  # the gate's bf16 bundle is larger than those
+    ],
+)
+def test_the_disk_check_counts_the_gate_and_the_engines(on_hub, shape, precision, needed):
+    on_hub(*published(shape), disk=45 * GB)
+    with pytest.raises(ModelError, match="not enough disk") as refusal:
+        prepare_calibrated("someone/large", precision, with_engines=True)
+    assert float(str(refusal.value).split("needs ")[1].split()[0]) == pytest.approx(needed, abs=0.2)
 
 
 @pytest.mark.parametrize("where", ["hub", "folder"])

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 
+from remask.engine.latency import time_pass
 from remask.loading import building, calibration, devices
 from remask.loading.exercise import TASKS, exercise
 from remask.runtimes import device
@@ -67,6 +68,16 @@ class PretendDevice(device.Device):
         return replay
 
 
+def timed_as(**milliseconds):
+    """In place of `time_pass`, since the stand-ins' own times say nothing."""
+
+    def scripted(runtime, width):
+        time_pass(runtime, width)
+        return milliseconds[runtime.name] / 1000
+
+    return scripted
+
+
 @pytest.fixture
 def gpus(monkeypatch, tmp_path):
     """The machine's GPUs, which a test may change. Engines go to a home of the test's own.
@@ -80,6 +91,7 @@ def gpus(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "tensorrt", fake_tensorrt)
     monkeypatch.setattr(building, "exercise", partial(exercise, tasks=TASKS[:2], max_tokens=6))
     monkeypatch.setattr(building, "_TIMED_STEPS", 1)
+    monkeypatch.setattr(building, "time_pass", timed_as(tensorrt=3, torch=4))
     monkeypatch.setattr(fake_tensorrt, "_faults", {})
     monkeypatch.setattr(fake_tensorrt, "_built", [])
     monkeypatch.setenv("REMASK_HOME", str(tmp_path / "home"))

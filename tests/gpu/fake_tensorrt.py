@@ -178,22 +178,31 @@ class Runtime:
         model = onnx.load_from_string(bytes.fromhex(graph))
         onnx.load_external_data_for_model(model, folder)
         assert not any(node.op_type == "ScatterND" for node in model.graph.node), "it copies a pool"
-        return ICudaEngine(model, profiles)
+        return None if _fault(model) == "load" else ICudaEngine(model, profiles)
 
 
 class EngineInspector:
-    __slots__ = ()
+    __slots__ = ("_layers",)
+
+    def __init__(self, layers):
+        self._layers = layers
 
     def get_engine_information(self, format):
-        return "one fused layer\n"
+        is_json = format == LayerInformationFormat.JSON
+        return json.dumps({"Layers": self._layers}) if is_json else "one fused layer\n"
 
 
 class ICudaEngine:
-    __slots__ = ("_fault", "_inputs", "_profiles", "_run", "_values", "num_io_tensors")
+    __slots__ = (
+        *("_fault", "_inputs", "_layers", "_profiles", "_run", "_values", "_weight_bytes"),
+        *("__weakref__", "num_io_tensors"),
+    )
     device_memory_size_v2 = _SCRATCH
 
     def __init__(self, model, profiles):
         self._profiles, self._fault = profiles, _fault(model)
+        self._layers = _layers(model, widens=self._fault == "widened")
+        self._weight_bytes = sum(len(tensor.raw_data) for tensor in model.graph.initializer)
         self._inputs = [value.name for value in model.graph.input]
         self._values = {value.name: value for value in (*model.graph.input, *model.graph.output)}
         self.num_io_tensors = len(self._values)
@@ -215,7 +224,7 @@ class ICudaEngine:
         return IExecutionContext(self)
 
     def create_engine_inspector(self):
-        return EngineInspector()
+        return EngineInspector(self._layers)
 
 
 class IExecutionContext:
@@ -272,6 +281,18 @@ class IExecutionContext:
         shape = [self._axes.get(axis, axis) for axis in _shape(value)]
         memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address
         return np.frombuffer(memory(self._addresses[name]), dtype).reshape(shape)
+
+
+def _layers(model, widens):
+    """Its FP8 products as the inspector lists them, or their 16-bit form."""
+
+    def layer(kind, *types):
+        return {"LayerType": kind, "Inputs": [{"Format/Datatype": each} for each in types]}
+
+    fused = [layer("gemm", "FP8", "FP8")]
+    widened = [layer("kgen", "FP8"), layer("gemm", "BFloat16", "BFloat16")]
+    count = sum(node.op_type == "QuantizeLinear" for node in model.graph.node)
+    return (widened if widens else fused) * count
 
 
 def _shape(value):

@@ -6,13 +6,17 @@ from safetensors.torch import load_file, save_file
 
 from remask.engine.limits import GPU
 from remask.loading import calibration
+from remask.loading.exercise import exercise
+from remask.loading.gate_runtimes import LayerwiseRuntime
 from remask.loading.models import prepare_bundle
+from remask.loading.parity import Recorder
 from remask.loading.selection import choose
 from remask.runtimes.matrices import Matrix
 from remask.runtimes.memory import weight_bytes
 from remask.runtimes.network import to_tensor
 from remask.runtimes.pytorch import TorchRuntime
 from remask_export import ModelError
+from remask_export.store import bundles_home
 from tests import tiny
 from tests.goldens import ROOT
 from tests.gpu.conftest import H100, PretendDevice
@@ -56,6 +60,27 @@ def test_the_sensitive_matrix_returns_to_bf16(gpus, fragile, monkeypatch):
     assert setup.choice.precision == "fp8"
     assert in_bf16(setup.bundle) == {"layers.1.out.weight"}
     assert setup.bundle.fp8_agreement >= 0.95
+    assert list(bundles_home().glob("[!.]*")) == [setup.bundle.path]  # the bf16 one is gone
+
+
+def test_the_gate_keeps_a_bf16_bundle_that_was_there(gpus, tiny_model, monkeypatch):
+    monkeypatch.setattr(calibration, "plan_fp8", lambda *_: calibration.Fp8Plan(agreement=1))
+    bundles = [calibration.prepare_calibrated(tiny_model, name) for name in ("bf16", "fp8")]
+    assert all(bundle.path.exists() for bundle in bundles)
+
+
+@pytest.mark.parametrize("family", ["nemotron", "llada2", "diffusion-gemma"])
+def test_one_layer_at_a_time_gives_the_whole_models_logits(family):
+    bundle, device = prepare_bundle(ROOT / family, precision="bf16"), PretendDevice(0)
+    limits = calibration.gate_limits(bundle)
+    sizes = limits.for_runtime(bundle, GPU.token_budget)
+    recorder = Recorder(TorchRuntime(bundle, sizes, device), bundle)
+    exercise(bundle, limits, recorder, ["Hi", "Why?"], max_tokens=6)
+    replayed = LayerwiseRuntime(bundle, sizes, device).replay(recorder.batches)
+    whole = TorchRuntime(bundle, sizes, device)
+    assert len(recorder.batches) > 2
+    for batch, logits in zip(recorder.batches, replayed, strict=True):
+        assert torch.equal(logits, whole.run(batch))
 
 
 def test_a_failed_gate_falls_back_unless_fp8_was_named(gpus, fragile, monkeypatch, caplog):

@@ -6,10 +6,20 @@ import numpy as np
 import pytest
 
 from remask import Engine
+from remask.engine.limits import Limits
+from remask.loading.exercise import exercise
+from remask.loading.models import prepare_bundle
+from remask.loading.parity import MARGINS, Recorder
 from remask.loading.selection import choose
+from remask.runtimes.onnx_gpu import OnnxGpuRuntime
+from remask.runtimes.pytorch import TorchRuntime
+from remask.runtimes.tensorrt import TensorRTRuntime, profiles_for
+from remask_build import compile_pieces
 from remask_client import Reply
 from tests import tiny
 from tests.goldens import GOLDENS, ROOT, expected_of, request_of, result_of, shortest_cases
+from tests.gpu import fake_tensorrt
+from tests.gpu.conftest import PretendDevice
 from tests.passes import batch_of, draft_pass
 from tests.probe import FIXED_LATENCY, random_request, start_together
 
@@ -29,6 +39,25 @@ def test_the_goldens(gpus, runtime, family):
     with load(ROOT / family, runtime)[0] as engine:
         replies = [Reply.join(s) for s in start_together(engine, map(request_of, cases))]
     assert list(map(result_of, replies)) == list(map(expected_of, cases))
+
+
+@pytest.mark.parametrize("family", GOLDENS)
+def test_every_family_in_16_bits(family, tmp_path):
+    """The goldens are in fp32, where no two types differ. ONNX Runtime has no bf16 on a CPU."""
+    exact, bf16, fp16 = (
+        prepare_bundle(ROOT / family, precision=each) for each in ("fp32", "bf16", "fp16")
+    )
+    limits, device = Limits(128, 2, 0, 0, 1), PretendDevice(0)
+    sizes = limits.for_runtime(exact, 256)
+    recorder = Recorder(TorchRuntime(exact, sizes, device), exact)
+    exercise(exact, limits, recorder, ["Hi"], max_tokens=4)
+    compile_pieces(fake_tensorrt, bf16, profiles_for(sizes), tmp_path / "engines")
+    for runtime in (
+        TensorRTRuntime(fake_tensorrt, tmp_path / "engines", bf16, sizes, device),
+        TorchRuntime(bf16, sizes, device),
+        OnnxGpuRuntime(fp16, sizes, device),
+    ):
+        assert recorder.compare(runtime).within(MARGINS["bf16"]) >= 0.9, runtime.name
 
 
 def test_the_pytorch_runtime_needs_no_gpu():

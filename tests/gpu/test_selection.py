@@ -1,5 +1,6 @@
 """Choosing, building, keeping and rejecting engines."""
 
+import shutil
 import sys
 from unittest.mock import Mock
 
@@ -13,6 +14,7 @@ from remask.engine.limits import MB, Limits, gpu_reserve
 from remask.loading import building
 from remask.loading.models import prepare_bundle
 from remask.loading.selection import choose
+from remask.runtimes.device import CudaDevice
 from remask.runtimes.memory import weight_bytes
 from remask.serving.installation import copy_models, model_repository
 from remask.serving.launch import plan_here
@@ -20,7 +22,7 @@ from remask_build import Profiles, compile_bundle
 from remask_export import ModelError
 from remask_export.files import home
 from tests.gpu import fake_tensorrt
-from tests.gpu.conftest import H100, PretendDevice
+from tests.gpu.conftest import H100, PretendDevice, timed_as
 
 pytestmark = pytest.mark.usefixtures("ungated")
 
@@ -42,9 +44,9 @@ def test_each_gpu_gets_its_best_precision(gpus, tiny_model, capability, precisio
 @pytest.mark.parametrize(
     ("faults", "expected", "reason"),
     [
-        ({"fp8": "parse"}, ("tensorrt", "bf16"), "an injected parse error"),
-        ({"fp8": "wrong"}, ("tensorrt", "bf16"), "the fp8 engine was rejected"),
-        ({"fp8": "build", "bf16": "wrong"}, ("torch", "fp8"), "an injected build error"),
+        ({"fp8": "parse"}, ("torch", "fp8"), "an injected parse error"),
+        ({"fp8": "wrong"}, ("torch", "fp8"), "the fp8 engine was rejected"),
+        ({"fp8": "build"}, ("torch", "fp8"), "an injected build error"),
     ],
 )
 def test_auto_falls_back_and_says_why(gpus, tiny_model, caplog, faults, expected, reason):
@@ -64,12 +66,45 @@ def test_auto_without_tensorrt_or_without_pytorch(gpus, tiny_model, monkeypatch,
         chosen(tiny_model, device="cuda")
 
 
-def test_the_start_says_when_the_other_runtime_is_faster(gpus, tiny_model, monkeypatch, caplog):
-    monkeypatch.setattr(building, "time_pass", lambda runtime, _: len(runtime.name) / 1000)
-    for _ in ("built", "found"):
+def test_auto_serves_the_faster_runtime(gpus, tiny_model, monkeypatch, caplog):
+    caplog.set_level("INFO", "remask")
+    monkeypatch.setattr(building, "time_pass", timed_as(tensorrt=8, torch=5))
+    for runtime, expected in [("auto", "torch"), ("auto", "torch"), ("tensorrt", "tensorrt")]:
         caplog.clear()
-        assert chosen(tiny_model, precision="fp32")[0] == "tensorrt"
-        assert "8.00 ms on TensorRT and 5.00 ms on torch, so `--runtime torch` is" in caplog.text
+        assert chosen(tiny_model, precision="fp32", runtime=runtime)[0] == expected
+        assert "8.00 ms on TensorRT and 5.00 ms on torch" in caplog.text
+        assert "Can't use" not in caplog.text
+    assert fake_tensorrt._built == ["fp32"]
+
+
+def test_engines_that_failed_to_load_are_tried_again(gpus, tiny_model):
+    fake_tensorrt._faults["fp32"] = "load"
+    assert chosen(tiny_model, precision="fp32")[0] == "torch"
+    fake_tensorrt._faults.clear()
+    assert chosen(tiny_model, precision="fp32")[0] == "tensorrt"
+
+
+def test_engines_that_the_disk_has_no_room_for_are_not_built(gpus, tiny_model, monkeypatch, caplog):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: Mock(free=1000))
+    assert chosen(tiny_model, precision="fp32")[0] == "torch"
+    assert "not enough disk: building engines" in caplog.text
+    assert not fake_tensorrt._built
+
+
+@pytest.mark.parametrize("fault", [None, "widened"])
+def test_a_build_says_if_fp8_weights_are_widened(gpus, tiny_model, caplog, fault):
+    fake_tensorrt._faults["fp8"] = fault
+    assert choose(tiny_model, runtime="tensorrt", **SMALL).choice.precision == "fp8"
+    assert ("multiplies only 0 of 8 FP8 matrices" in caplog.text) == bool(fault)
+    assert ("multiplies only" in caplog.text) == bool(fault)
+
+
+def test_a_failed_capture_is_an_error_that_names_its_cause(monkeypatch):
+    graph = Mock(**{"capture_end.side_effect": RuntimeError("the capture was invalidated")})
+    monkeypatch.setattr("torch.cuda.CUDAGraph", lambda: graph)
+    launch = Mock(side_effect=[None, RuntimeError("a launch that waits")])
+    with pytest.raises(RuntimeError, match="as a CUDA graph: a launch that waits"):
+        CudaDevice.capture(Mock(), launch)
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,12 @@ def test_a_model_that_fails_inside_triton_is_named(tmp_path, tiny_bundle):
     assert f"can't load {bundle}" in fail_to_serve(bundle, *port_flags(free_addresses()))
 
 
-def test_a_tritonserver_on_the_path_serves_without_the_wheel(tmp_path, tiny_bundle):
+@pytest.mark.parametrize("triton", ["on the path", "from the wheel"])
+def test_a_foreign_numpy_on_the_python_path_is_passed_over(tmp_path, tiny_bundle, triton):
+    """NVIDIA's image has one, and has its tritonserver on the path."""
+    foreign = tmp_path / "dali"
+    (foreign / "numpy").mkdir(parents=True)
+    (foreign / "numpy" / "__init__.py").write_text("__version__ = '2.3.0'")
     command, environment = find_triton(tmp_path)
     libraries = shlex.quote(environment.get("LD_LIBRARY_PATH", ""))
     script = tmp_path / "tritonserver"
@@ -126,10 +131,12 @@ def test_a_tritonserver_on_the_path_serves_without_the_wheel(tmp_path, tiny_bund
     script.chmod(0o755)
     hide_wheel = "import sys, remask.cli; sys.modules['pytriton'] = None; remask.cli.main()"
     launch = {
-        "command": [sys.executable, "-c", hide_wheel],
-        "env": os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"},
+        "command": [sys.executable, "-c", hide_wheel] if triton == "on the path" else [REMASK],
+        "env": os.environ
+        | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PYTHONPATH": str(foreign)},
     }
-    with serving(tmp_path, tiny_bundle.path, **launch) as server, Client(server.url("grpc")) as c:
+    flags = [tiny_bundle.path, "--runtime=onnxruntime", "--no-gateway"]
+    with serving(tmp_path, *flags, **launch) as server, Client(server.url("grpc")) as c:
         assert c.generate([1, 2], max_tokens=5).completion_tokens == 5
 
 

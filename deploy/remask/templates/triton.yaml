@@ -20,6 +20,9 @@ spec:
       labels: {{- include "remask.labels" $this | nindent 8 }}
     spec:
       {{- include "remask.pod" . | nindent 6 }}
+      {{- with $triton.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
       nodeSelector: {{ toJson $triton.nodeSelector }}
       tolerations:
         {{- if $triton.gpus }}
