@@ -58,7 +58,6 @@ def test_every_family_in_16_bits(family, tmp_path):
         OnnxGpuRuntime(fp16, sizes, device),
     ):
         share = recorder.compare(runtime).within(MARGINS["bf16"])
-        print(family, runtime.name, share)
         assert share >= 0.8, runtime.name  # random weights magnify rounding, and flip routers
 
 
