@@ -6,7 +6,7 @@ A sequence's KV cache is numbered in slots from 0, and a pass writes the slots t
 
 from abc import abstractmethod
 from array import array
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -18,6 +18,8 @@ from remask_export.graph import PAGE_SIZE
 
 MAX_DRAFT_WIDTH = 32  # positions in a pass that verifies a draft
 VISIBLE_BITS = 64
+ON_DEVICE = -1  # an input id that a GPU reads from its own copy of the text: see `Carry`
+MOST_CARRIED_ROWS = 64  # and only a pass's last 128 ids can be `ON_DEVICE`
 
 # The rows of a layout, which has a column for each new position. The first three count from the
 # pass's context, so that one cached layout serves every pass of that shape. `ForwardBatch`
@@ -65,6 +67,16 @@ class ForwardPass:
     context_pass: "ForwardPass | None" = None
     # For self-conditioning: the last pass's `soft_embeddings`, for this one's last positions.
     conditioning: np.ndarray | None = None
+    # While this pass runs, `follow(this)` makes the next one, or gives None if it can't this time.
+    # The scheduler sets `follower` once it has queued that pass. The decoder then yields it next,
+    # or yields another pass and so discards it.
+    follow: "Callable[[ForwardPass], ForwardPass | None] | None" = None
+    follower: "ForwardPass | None" = None
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether it is another pass's follower."""
+        return bool((carry := self.sampling.carry) and carry.is_ahead)
 
     @property
     def end(self) -> int:

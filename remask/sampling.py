@@ -2,6 +2,8 @@
 
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -47,6 +49,7 @@ class Sampler:
         offsets: Iterable[int],
         candidate_rows: int = 0,
         bitmasks: Sequence[Bitmask] = (),
+        carry: "Carry | None" = None,
     ) -> "SamplingRequest":
         """Sample the tokens that lie `offsets` places after `tokens`, with `draft` in between."""
         first = len(tokens) - self.prompt_length
@@ -57,7 +60,7 @@ class Sampler:
             keys = [first + offset for offset in offsets]
         if self._not_stops:
             bitmasks = self._without_stops(bitmasks, keys)
-        return SamplingRequest(self, history, keys, candidate_rows, False, bitmasks)
+        return SamplingRequest(self, history, keys, candidate_rows, False, bitmasks, carry=carry)
 
     def with_fresh_noise(
         self,
@@ -94,6 +97,38 @@ class Sampler:
         return combined
 
 
+@dataclass(eq=False)
+class DeviceText:
+    """A sequence's tokens, of which a GPU keeps its own copy and appends to it."""
+
+    tokens: list[int]
+    prediction: Sequence[int] = ()  # n-gram lookup searches this
+    copies: bool = False  # and, with this, the tokens too
+
+
+class Action(IntEnum):
+    VERIFY = 1  # accept the drafts that equal the sampled tokens, and look up the next draft
+    DRAFT = 2  # keep the sampled tokens as drafts
+    REVEAL = 3  # keep those of the most confident masks
+
+
+class Carry(NamedTuple):
+    """What a GPU does with a pass's tokens, so that a later pass can read them on the device."""
+
+    action: Action
+    text: DeviceText
+    is_ahead: bool = False  # the pass is queued before the result of the one before it is read
+    # The pass is laid out as if the sequence's last token were at position `last`. It may be up to
+    # `slack` positions earlier, and the device then moves the whole pass back.
+    last: int = 0
+    slack: int = 0
+    offset: int = 0  # a row's token belongs this far after the row's own position
+    # For REVEAL: the `quota` best rows, and all whose logprob is above `threshold`.
+    quota: int = 0
+    threshold: float = 0
+    by_entropy: bool = False
+
+
 class SamplingRequest(NamedTuple):
     """How to sample one sequence's rows of logits."""
 
@@ -106,6 +141,7 @@ class SamplingRequest(NamedTuple):
     branch_histories: Mapping[int, list[int]] = {}  # by row, where a tree leaves `history`
     # A factor on the logits that probabilities follow too. With it, a result has `likeliest`.
     logit_scale: float | None = None
+    carry: Carry | None = None
 
     def history_of(self, row: int) -> list[int]:
         if row in self.branch_histories:
@@ -150,3 +186,16 @@ class SamplingResult(Protocol):
 
     def soft_embeddings(self) -> np.ndarray:
         """Each row's mean embedding under its distribution, for a model with self-conditioning."""
+
+
+class CarriedResult(SamplingResult, Protocol):
+    """The result of a pass with a `Carry`, which also says what the device did."""
+
+    def inputs(self) -> list[int]:
+        """For VERIFY: the id that was fed at each row."""
+
+    def matched(self) -> int:
+        """For VERIFY: the length of the n-gram that the next draft was found by."""
+
+    def revealed(self) -> set[int]:
+        """For REVEAL: the rows whose tokens were kept."""

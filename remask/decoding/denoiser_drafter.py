@@ -26,6 +26,12 @@ _SHARED_OPTIONS = (
 )
 
 
+def drafting_request(sampler: Sampler) -> Request:
+    """The target's options that a model with another size of vocabulary can follow."""
+    options = {name: getattr(sampler.request, name) for name in _SHARED_OPTIONS}
+    return Request(prompt=[0], seed=sampler.seed, **options)
+
+
 class DenoiserDrafter:
     """It samples with the target's noise, so the two agree far more often than by chance."""
 
@@ -42,8 +48,7 @@ class DenoiserDrafter:
         self._start, self._from_text, self._vocab = start, from_text, vocab
         self._alternatives = _ALTERNATIVES if trees else 0
         self._acceptance, self._is_greedy = acceptance, sampler.is_greedy
-        options = {name: getattr(sampler.request, name) for name in _SHARED_OPTIONS}
-        self._request = Request(prompt=[0], seed=sampler.seed, **options)
+        self._request = drafting_request(sampler)
         self._draft, self._copied = Draft(), 0
         self._rate = _USUAL_RATE  # of this sequence's recent drafts
 

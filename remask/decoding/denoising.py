@@ -3,15 +3,29 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from itertools import chain, pairwise, repeat
+from typing import NamedTuple, cast
 
 from remask.decoding.rules import Rule, certainty, confidence
 from remask.decoding.state import Decoder, DecodingState, Token
-from remask.forward import ForwardPass
-from remask.sampling import Sampler, SamplingRequest, SamplingResult
+from remask.forward import MOST_CARRIED_ROWS, ON_DEVICE, ForwardPass
+from remask.sampling import (
+    Action,
+    CarriedResult,
+    Carry,
+    DeviceText,
+    Sampler,
+    SamplingRequest,
+    SamplingResult,
+)
 
 # Makes the pass that samples the masks at the given positions.
 PassMaker = Callable[[Sequence[int], SamplingRequest], ForwardPass]
+
+# A threshold can fill a block in any pass, and a follower would then be wasted. So there is one
+# only while this many times the usual reveals of a pass are still masked.
+_FOLLOWER_MARGIN = 2.5
 
 
 @dataclass(frozen=True)
@@ -25,6 +39,8 @@ class Plan:
     steps_per_block: int
     remask_threshold: float
     seeded: bool  # each block takes one more pass, for its first token
+    shifted: bool = False  # a mask is predicted by the position before it
+    runs_ahead: bool = False  # the runtime does
 
 
 class _Revealed(NamedTuple):
@@ -38,6 +54,7 @@ class Denoiser:
     def __init__(self, state: DecodingState, sampler: Sampler, plan: Plan) -> None:
         self._state, self._sampler, self._plan = state, sampler, plan
         self._revealed: dict[int, _Revealed] = {}
+        self._text, self._usual_reveals = DeviceText(state.tokens), 2.0
 
     def ids(self, positions: range) -> list[int]:
         """The model's input at these positions."""
@@ -76,7 +93,8 @@ class Denoiser:
         shown: range,
     ) -> Decoder:
         state, rule = self._state, self._plan.rule
-        quotas = rule.schedule(len(self._masks(window)), positions, steps)
+        schedule = rule.schedule(len(self._masks(window)), positions, steps)
+        quotas, queued = pairwise(chain(schedule, repeat(1))), None
         while not state.finish_reason and (masks := self._masks(window)):
             self._show(shown)
             others = [each.token.id for each in self._revealed.values()]
@@ -85,13 +103,65 @@ class Denoiser:
             sampling = self._sampler.with_fresh_noise(
                 state.tokens, others, len(masks), rule.rank is certainty, bitmasks, masks
             )
-            result = yield pass_for(masks, sampling)
+            step, (quota, next_quota) = queued or pass_for(masks, sampling), next(quotas)
+            if queued or self._can_run_ahead(step):
+                step.sampling = step.sampling if queued else self._carried(sampling, quota, False)
+                step.follow = partial(self._follow, pass_for, masks, sampling, quota, next_quota)
+            result = yield step
             ranks = [rule.rank(result, row) for row in range(len(masks))]
             sure = max(self._as_predicted(masks, result), any(bitmasks))
-            for row in {*rule.reveal(ranks, next(quotas, 1)), *range(sure)}:
+            rows = {*rule.reveal(ranks, quota), *range(sure)}
+            for row in rows:
                 doubt = 0 if row < sure else max(doubt_below - confidence(result, row), 0)
                 self._revealed[masks[row]] = _Revealed(state.token_at(result, row), doubt)
-            self._accept()
+            self._usual_reveals += (len(rows) - self._usual_reveals) / 8
+            has_forced, queued = self._accept(), step.follower
+            if queued:
+                on_device = cast("CarriedResult", result).revealed() & set(range(len(masks)))
+                queued = None if has_forced or on_device != rows else queued
+
+    def _can_run_ahead(self, step: ForwardPass) -> bool:
+        """Penalties and a prediction depend on which masks the last pass revealed."""
+        state = self._state
+        if not self._plan.runs_ahead or self._sampler.has_penalties or state.prediction:
+            return False
+        return state.can_run_ahead and len(step.ids) - step.logit_indices[0] <= MOST_CARRIED_ROWS
+
+    def _carried(self, sampling: SamplingRequest, quota: int, is_ahead: bool) -> SamplingRequest:
+        rule = self._plan.rule
+        carry = Carry(
+            Action.REVEAL,
+            self._text,
+            is_ahead,
+            offset=self._plan.shifted,
+            quota=quota,
+            threshold=math.log(rule.threshold) if rule.threshold > 0 else -math.inf,
+            by_entropy=rule.rank is certainty,
+        )
+        return sampling._replace(carry=carry)
+
+    def _follow(
+        self,
+        pass_for: PassMaker,
+        masks: list[int],
+        sampling: SamplingRequest,
+        quota: int,
+        next_quota: int,
+        running: ForwardPass,
+    ) -> ForwardPass | None:
+        """The next pass over the same masks. The device gives its rows to those that are left."""
+        has_threshold = self._plan.rule.threshold < math.inf
+        if len(masks) <= max(quota, has_threshold * _FOLLOWER_MARGIN * self._usual_reveals):
+            return None
+        if len(set(sampling.bitmasks)) > 1:  # `min_tokens` ends among the masks
+            return None
+        first_key, rows = sampling.noise_keys[-1] + 1, len(masks) - quota
+        sampling = sampling._replace(noise_keys=range(first_key, first_key + rows))
+        step = pass_for(masks, self._carried(sampling, next_quota, True))
+        for index in step.logit_indices:
+            step.ids[index + self._plan.shifted] = ON_DEVICE
+        step.logit_indices = step.logit_indices[:rows]
+        return step
 
     def _as_predicted(self, masks: list[int], result: SamplingResult) -> int:
         """For how many leading masks the model samples what the request's `prediction` has."""
@@ -113,26 +183,28 @@ class Denoiser:
         self._accept()
         return len(remasked)
 
-    def _accept(self) -> None:
+    def _accept(self) -> bool:
         """A token is final, and a stop token ends the answer, once all to its left is final.
 
         Where the constraint overrules a token, all that was revealed with it in view is remasked.
+        Returns whether it forced a token.
         """
-        state, revealed = self._state, self._revealed
+        state, revealed, forced_tokens = self._state, self._revealed, 0
         while not state.finish_reason:
             start = len(state.tokens)
-            state.accept_forced()
+            forced_tokens += state.accept_forced()
             for at, forced in enumerate(state.tokens[start:], start):
                 if at in revealed and revealed.pop(at).token.id != forced:
                     revealed.clear()
             following = revealed.get(len(state.tokens))
             if following is None or following.doubt or state.finish_reason:
-                return
+                break
             if not state.allows(following.token.id):
                 revealed.clear()
-                return
+                break
             del revealed[len(state.tokens)]
             state.accept(following.token)
+        return forced_tokens > 0
 
     def _masks(self, window: range) -> list[int]:
         unaccepted = range(max(window.start, len(self._state.tokens)), window.stop)

@@ -68,10 +68,10 @@ class AcceptanceStats:
         accepted, tried = self._tallies.get(kind, (0.0, 0.0))
         return (accepted + prior * _PRIOR_WEIGHT) / (tried + _PRIOR_WEIGHT)
 
-    def record(self, kind: Hashable, was_accepted: bool) -> None:
-        accepted, tried = self._tallies.get(kind, (0.0, 0.0))
-        keep = 1 - 1 / _MEMORY
-        self._tallies[kind] = accepted * keep + was_accepted, tried * keep + 1
+    def record(self, kind: Hashable, accepted: float, tried: float = 1) -> None:
+        all_accepted, all_tried = self._tallies.get(kind, (0.0, 0.0))
+        keep = 1 - tried / _MEMORY
+        self._tallies[kind] = all_accepted * keep + accepted, all_tried * keep + tried
 
     def record_draft(self, draft: Draft, accepted: Sequence[int]) -> list[bool]:
         """Score each node whose parent was accepted. Returns the outcomes along the chain."""

@@ -46,12 +46,18 @@ class DecodingState:
         # Sees each token as it is accepted, and returns whether it completes a stop string.
         self.on_token: Callable[[Token], bool] | None = None
         self.stop_ids, self._end = frozenset(stop_ids), len(prompt) + max_tokens
+        self.prediction = prediction
         self._prediction = PredictionDrafter(prediction, len(prompt)) if prediction else None
 
     @property
     def room(self) -> int:
         """How many more tokens may be accepted."""
         return self._end - len(self.tokens)
+
+    @property
+    def can_run_ahead(self) -> bool:
+        """A grammar's next bitmask and the canvas of `diffusing` both need the last result."""
+        return not (self.request.diffusing or (self.constraint and self.constraint.has_grammar))
 
     def token_at(self, result: SamplingResult, row: int) -> Token:
         """A sampled token, with its logprobs if the request wants them."""

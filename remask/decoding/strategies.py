@@ -2,10 +2,11 @@
 
 import math
 
-from remask.decoding import causal, masked
+from remask.decoding import causal, device_decoders, masked
 from remask.decoding.bigrams import BigramTable
-from remask.decoding.denoiser_drafter import DenoiserDrafter
+from remask.decoding.denoiser_drafter import DenoiserDrafter, drafting_request
 from remask.decoding.denoising import Plan
+from remask.decoding.device_decoders import DeviceDrafter
 from remask.decoding.dflash_drafter import DFlashDrafter
 from remask.decoding.drafter import AcceptanceStats, Drafter
 from remask.decoding.editing import Editing, threshold_edit
@@ -15,7 +16,7 @@ from remask.decoding.scoring import with_prompt_logprobs
 from remask.decoding.speculative import self_speculation
 from remask.decoding.state import Decoder, DecodingState
 from remask.decoding.text_drafter import TextDrafter
-from remask.forward import CAUSAL_GRID, BlockGrid
+from remask.forward import CAUSAL_GRID, MAX_DRAFT_WIDTH, BlockGrid
 from remask.sampling import Sampler
 from remask_client import InvalidRequest, Request
 from remask_export import FAMILIES, Bundle
@@ -52,6 +53,19 @@ def _edit_preset(request: Request) -> tuple[float, float]:
     return _EDIT_PRESETS[request.reasoning_effort or "medium"]
 
 
+def _hand_over(state: DecodingState, on_host: Decoder, on_device: Decoder) -> Decoder:
+    """A grammar can end early, as that of token healing does after the answer's first token."""
+    result = None
+    while not state.can_run_ahead:
+        try:
+            step = on_host.send(result) if result else next(on_host)
+        except StopIteration:
+            return
+        if not state.can_run_ahead:
+            result = yield step
+    yield from on_device
+
+
 class Strategies:
     """A model's decoders, and the statistics that their drafters share."""
 
@@ -61,9 +75,10 @@ class Strategies:
         drafter: Bundle | None = None,
         trees: bool = True,
         max_context: int | None = None,
+        runs_ahead: bool = False,
     ) -> None:
         """`trees` can be off, since a GPU sums a tree's attention in another order."""
-        self._drafter, self._trees = drafter, trees
+        self._drafter, self._trees, self._runs_ahead = drafter, trees, runs_ahead
         self._slots = (max_context or bundle.architecture.max_positions) + SPARE_POSITIONS
         self._of_drafter = Strategies(drafter) if drafter and drafter.family != DFLASH else None
         self._bundle, self._decoding = bundle, bundle.decoding
@@ -113,7 +128,9 @@ class Strategies:
         if request.min_tokens:
             sampler.hold_back(state.stop_ids, self._bundle.architecture.vocab)
         if strategy == "autoregressive":
-            return causal.autoregressive(state, sampler), CAUSAL_GRID
+            on_host = causal.autoregressive(state, sampler)
+            on_device = device_decoders.autoregressive(state, sampler)
+            return self._on_device_once_able(state, on_host, on_device), CAUSAL_GRID
         if strategy == "self_speculation" and (decoding.mask_id is None or self._drafter):
             return self._speculative(state, sampler), CAUSAL_GRID
         if strategy == "entropy_bound":
@@ -129,7 +146,11 @@ class Strategies:
             )
         if strategy == "self_speculation":
             size = min(plan.block_size, request.width or plan.block_size)
-            return causal.draft_then_verify(state, sampler, size, plan.mask_id), CAUSAL_GRID
+            on_host = causal.draft_then_verify(state, sampler, size, plan.mask_id)
+            if size > MAX_DRAFT_WIDTH:
+                return on_host, CAUSAL_GRID
+            on_device = device_decoders.draft_then_verify(state, sampler, size, plan.mask_id)
+            return self._on_device_once_able(state, on_host, on_device), CAUSAL_GRID
         state.max_passes = request.steps or math.inf
         if is_full:
             dual_cache = strategy == "threshold_dual_cache"
@@ -155,7 +176,31 @@ class Strategies:
         elif self._drafter and (mask_id := self._drafter.decoding.mask_id) is not None:
             size = self._drafter.decoding.block_size
             drafter = DFlashDrafter(size, mask_id, from_text, sampler, acceptance)
-        return self_speculation(state, sampler, drafter, from_text.mask_rates)
+        on_host = self_speculation(state, sampler, drafter, from_text.mask_rates)
+        on_gpu = self._device_drafter(state, sampler) if self._runs_ahead else None
+        # The host corrects an adapter's masks by its bigram counts, which gains more than the wait.
+        if masks or (self._drafter and not on_gpu):
+            return on_host
+        on_device = device_decoders.self_speculation(state, sampler, on_gpu, acceptance)
+        return self._on_device_once_able(state, on_host, on_device)
+
+    def _device_drafter(self, state: DecodingState, sampler: Sampler) -> DeviceDrafter | None:
+        """None for a drafter that makes trees, or that needs the host between its passes."""
+        if not (drafter := self._drafter):
+            return None
+        decoding = drafter.decoding
+        masks = [] if decoding.mask_id is None else [decoding.mask_id] * (decoding.block_size - 1)
+        if drafter.family == DFLASH:
+            return DeviceDrafter(sampler, masks)
+        if self._trees or drafter.masks or decoding.strategies[0] != "self_speculation":
+            return None
+        own = Sampler(drafting_request(sampler), state.prompt_length, decoding.mask_id)
+        return DeviceDrafter(own, masks, gate=True)
+
+    def _on_device_once_able(
+        self, state: DecodingState, on_host: Decoder, on_device: Decoder
+    ) -> Decoder:
+        return _hand_over(state, on_host, on_device) if self._runs_ahead else on_host
 
     def _renoising(self, state: DecodingState, sampler: Sampler) -> Decoder:
         request, settings = state.request, dict(self._decoding.renoising)
@@ -211,6 +256,8 @@ class Strategies:
             request.steps_per_block or steps or usual,
             0 if has_grammar else request.remask_threshold,
             decoding.seeded,
+            decoding.shifted,
+            self._runs_ahead,
         )
 
     def _threshold(self, request: Request) -> float:

@@ -17,7 +17,7 @@ from remask.sampling import Candidates, Sampler
 
 # Prior acceptance rates, which measurement replaces as drafts are verified. The first two go by
 # the length of the match.
-_NGRAM_RATES = {0: 0.0, 1: 0.15, 2: 0.35, 3: 0.5, 4: 0.6, 6: 0.7, 10: 0.8, 20: 0.92}
+NGRAM_RATES = {0: 0.0, 1: 0.15, 2: 0.35, 3: 0.5, 4: 0.6, 6: 0.7, 10: 0.8, 20: 0.92}
 _PREDICTION_RATES = {1: 0.3, 2: 0.5, 3: 0.65, 4: 0.8, 8: 0.92, 16: 0.97, 32: 0.985}
 _MASK_RATE = 0.5
 
@@ -106,7 +106,7 @@ class TextDrafter:
             length = matched * (token == copied)
             level = confidence_level(confidence)
             kind = (self._sampler.is_greedy, length, level, mask is None, place > 0)
-            prior = 1 - (1 - confidence) * (1 - _NGRAM_RATES[length])
+            prior = 1 - (1 - confidence) * (1 - NGRAM_RATES[length])
             options.append(DraftToken(self._acceptance.rate(kind, prior), token, kind))
         return options
 
@@ -131,7 +131,7 @@ class TextDrafter:
 def find_ngram(text: str) -> tuple[int, int | None]:
     """The length of the longest ending of `text` that occurs earlier, and what last followed it."""
     found: tuple[int, int | None] = (0, None)
-    for length in list(_NGRAM_RATES)[1:]:
+    for length in list(NGRAM_RATES)[1:]:
         at = text.rfind(text[-length:], 0, len(text) - 1)
         if at < 0:
             break

@@ -4,7 +4,6 @@ import atexit
 import json
 import logging
 import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
@@ -13,16 +12,14 @@ from remask.decoding.strategies import Strategies, draft_grid
 from remask.engine.draft_model import DraftModel, DraftSetup
 from remask.engine.draft_pages import DraftPages, OwnPages, TargetPages
 from remask.engine.kv_cache import KVCache
-from remask.engine.latency import LatencyModel, Workload, workload_of
+from remask.engine.latency import LatencyModel, Workload
 from remask.engine.limits import Limits
 from remask.engine.mailbox import Mailbox
-from remask.engine.reporter import Reporter
 from remask.engine.scheduler import Scheduler
 from remask.engine.sequence import Sequence
-from remask.engine.token_budget import ScheduledPass
-from remask.forward import MAX_DRAFT_WIDTH, ForwardBatch
+from remask.engine.step_runner import StepRunner
+from remask.forward import MAX_DRAFT_WIDTH
 from remask.runtimes.base import DeviceFault, Runtime
-from remask.sampling import SamplingResult
 from remask.tasks import Model, prepare
 from remask.text.tokenizer import Tokenizer
 from remask_client import InternalError, Request, Unavailable, Update
@@ -52,6 +49,7 @@ class EngineCore:
             drafter.bundle if drafter else None,
             trees=not limits.batch_invariant,
             max_context=limits.max_context,
+            runs_ahead=runtime.runs_ahead,
         )
         advice = limits.context_advice(bundle)
         self._model = Model(bundle, self.tokenizer, limits.max_context, advice)
@@ -61,7 +59,7 @@ class EngineCore:
         self._scheduler = Scheduler(
             self._cache, costs, runtime.limits, limits.max_wait, self._draft_model
         )
-        self._reporter = Reporter()
+        self._runner = StepRunner(runtime, self._scheduler, costs, self._draft_model)
         self._arrivals = threading.Condition()
         self._probes: list[Mailbox] = []
         self._is_closed = False
@@ -154,7 +152,7 @@ class EngineCore:
         try:
             while self._wait_for_work():
                 try:
-                    self._step()
+                    self._runner.step()
                 except DeviceFault as error:
                     log.exception("The GPU failed, and only a new process can use it again")
                     self.fault = f"the GPU failed ({error}), so the model has to restart"
@@ -173,37 +171,6 @@ class EngineCore:
             for mailbox in self._probes:
                 mailbox.post(Unavailable(self.fault or "the engine is closed"))
 
-    def _step(self) -> None:
-        if batch := self._scheduler.schedule(began := time.monotonic()):
-            work = workload_of(each.forward_pass for each in batch)
-            self._reporter.before_pass(batch, began, self._latency.predict(work))
-            results = self._run(batch, work)
-            self._scheduler.update(batch, results, time.monotonic())
-            self._reporter.after_pass(batch)
-        else:
-            self._reporter.flush()
-
-    def _run(self, batch: list[ScheduledPass], work: Workload) -> list[SamplingResult | Exception]:
-        """If a batch fails, each of its passes runs alone, so that the fault stays with its own."""
-        runtime, passes = self._runtime, [each.forward_pass for each in batch]
-        try:
-            if not runtime.is_asynchronous:
-                self._reporter.flush_if_due()
-            began = time.perf_counter()
-            logits = runtime.run(ForwardBatch.of(passes, [s.table.pages for s, _, _ in batch]))
-            if runtime.is_asynchronous:  # the device is busy, and the host is free
-                self._reporter.flush_if_due()
-                self._scheduler.prepare(time.monotonic())
-            results = runtime.sample(logits, [each.sampling for each in passes])
-        except DeviceFault:
-            raise
-        except Exception as error:
-            if len(batch) == 1:
-                return [error]
-            return [self._run([each], workload_of([each.forward_pass]))[0] for each in batch]
-        self._latency.observe(work, time.perf_counter() - began)
-        return [*results]
-
     def _wait_for_work(self) -> bool:
         """Answer the probes meanwhile. False once the engine is closed."""
         while not self._is_closed:
@@ -213,7 +180,7 @@ class EngineCore:
                     self._probes.pop(0).post(description)
             if self._scheduler.has_work:
                 return True
-            self._reporter.flush()
+            self._runner.reporter.flush()
             with self._arrivals:
                 self._arrivals.wait_for(
                     lambda: self._is_closed or self._probes or self._scheduler.has_work

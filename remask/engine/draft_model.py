@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Generator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from remask.engine.draft_pages import DraftPages
 from remask.engine.latency import LatencyModel, Workload, workload_of
@@ -12,6 +12,7 @@ from remask.engine.sequence import Sequence
 from remask.engine.speculation import share_positions
 from remask.forward import (
     MAX_DRAFT_WIDTH,
+    ON_DEVICE,
     BlockGrid,
     DraftPass,
     ForwardBatch,
@@ -30,6 +31,8 @@ _TOKENS_A_STEP, _EXPECTED_TOKENS = 4, 128  # to spread that prefill's cost over 
 _MARGIN = 1.1  # a pass must promise this much more than it costs
 _FEW_POSITIONS = 64
 _LOG_EVERY_SECONDS = 60
+# What a drafter gets for a pass with a `Carry`, whose tokens stay on the device.
+_QUEUED = cast("SamplingResult", True)
 
 
 class DraftSetup(NamedTuple):
@@ -68,7 +71,12 @@ class DraftModel:
         self._speedups: dict[
             int, float
         ] = {}  # the recent gain from drafts, by the step's positions
-        self._logged = -float("inf")
+        self._logged, self._queued_seconds = -float("inf"), 0.0
+
+    def take_queued_seconds(self) -> float:
+        """The predicted time of the passes since the last call that nobody waited for."""
+        seconds, self._queued_seconds = self._queued_seconds, 0
+        return seconds
 
     def serve(self, waiting: list[Drafting], base: Workload, tokens: float) -> None:
         """Answer the drafters until all have returned.
@@ -137,10 +145,11 @@ class DraftModel:
         wanted, done = each.wanted, 0
         while not self._is_ready(each) and done < most:
             start = wanted.forward_pass.context - each.uncached
-            end = self._grid.floor(start + min(each.uncached, self._runtime.limits.token_budget))
+            count = min(each.uncached, self._runtime.limits.token_budget)
+            end = self._grid.floor(min(start + count, len(wanted.tokens)))
             sampler = wanted.forward_pass.sampling.sampler
             chunk = prefill_pass(start, wanted.tokens[start:end], self._grid, sampler)
-            if not self._run({each.sequence: chunk}):
+            if not chunk.ids or not self._run({each.sequence: chunk}):
                 break
             each.uncached, done = each.uncached - (end - start), done + end - start
         return done
@@ -168,6 +177,8 @@ class DraftModel:
     def _with_uncached(self, each: Drafting) -> ForwardPass:
         step = each.wanted.forward_pass
         lead = each.wanted.tokens[step.context - each.uncached : step.context]
+        if step.sampling.carry:
+            lead = [ON_DEVICE] * each.uncached
         return step.after(lead, self._grid) if lead else step
 
     def _run(self, passes: dict[Sequence, ForwardPass]) -> dict[Sequence, SamplingResult]:
@@ -177,12 +188,18 @@ class DraftModel:
             return {}
         steps, began = [passes[sequence] for sequence in tables], time.perf_counter()
         logits = self._runtime.run(ForwardBatch.of(steps, list(tables.values())))
+        if all(step.sampling.carry for step in steps):
+            self._queued_seconds += self._latency.predict(workload_of(steps))
+            for sequence in tables:
+                self.pages.commit(sequence, passes[sequence], True)
+            return dict.fromkeys(tables, _QUEUED)
         # Drafters rate each token by its candidates.
         samplings = [
             step.sampling._replace(candidate_rows=len(step.logit_indices)) for step in steps
         ]
         results = dict(zip(tables, self._runtime.sample(logits, samplings), strict=True))
-        self._latency.observe(workload_of(steps), time.perf_counter() - began)
+        if not self.take_queued_seconds():  # or the wait was for earlier passes too
+            self._latency.observe(workload_of(steps), time.perf_counter() - began)
         for sequence, result in results.items():
             self.pages.commit(sequence, passes[sequence], result.is_finite)
         return {sequence: result for sequence, result in results.items() if result.is_finite}

@@ -30,6 +30,10 @@ class _Held:
     table: BlockTable
     tokens: list[int]  # those in its computed slots, drafts included
     accepted: int  # how many of them are known to be the sequence's own
+    # A pass with a `Carry` first computes the device's text, up to the sequence's last token.
+    # This is the number of the target's pass that it last did so for.
+    caught_up_for: int | None = None
+    is_caught_up: bool = False  # in the current draft
 
 
 class OwnPages:
@@ -48,6 +52,9 @@ class OwnPages:
                 match = cache.match(self._grid, tokens, 0)
             cache.open(table, match, match.length)
             held = self._held[sequence] = _Held(table, tokens[: table.computed], table.computed)
+        if held.caught_up_for == sequence.state.passes:
+            held.tokens += tokens[len(held.tokens) :]
+        held.caught_up_for, held.is_caught_up = None, False
         self._keep_accepted(held, tokens, limit)
         cache.share(held.table, tokens, partial=False)
 
@@ -55,6 +62,11 @@ class OwnPages:
         held, step = self._held.get(sequence), wanted.forward_pass
         if not held or step.end > self._max_context:
             return None
+        if carry := step.sampling.carry:
+            if held.is_caught_up:
+                return 0
+            # The device moves these tokens back with the pass, which must not go past the start.
+            return step.context - held.table.computed if held.accepted >= carry.slack else None
         # What the drafter has accepted of its last pass stays.
         start = held.accepted
         same = common_length(held.tokens[start:], wanted.tokens[start : step.context])
@@ -68,7 +80,9 @@ class OwnPages:
 
     def commit(self, sequence: Sequence, ran: ForwardPass, is_finite: bool) -> None:
         held = self._held[sequence]
-        if is_finite:
+        if is_finite and ran.sampling.carry:
+            held.caught_up_for, held.is_caught_up = sequence.state.passes + ran.is_ahead, True
+        elif is_finite:
             held.tokens[ran.context :] = ran.ids[: ran.committable]
             held.table.computed = len(held.tokens)
         else:
@@ -98,7 +112,8 @@ class TargetPages:
         pass
 
     def uncached(self, sequence: Sequence, wanted: DraftPass) -> int | None:
-        return 0 if sequence.table.computed == wanted.forward_pass.context else None
+        step = wanted.forward_pass
+        return 0 if step.is_ahead or sequence.table.computed == step.context else None
 
     def reserve(self, sequence: Sequence, slots: int) -> Pages[int] | None:
         return sequence.table.pages if self._cache.reserve(sequence.table, slots) else None

@@ -119,6 +119,11 @@ class LatencyModel:
         widest = len(self._curve) - 1
         return self._curve[min(positions, widest)] * max(positions / widest, 1)
 
+    def seconds_of(self, positions: np.ndarray) -> np.ndarray:
+        """`seconds` for each of many widths."""
+        widest = len(self._curve) - 1
+        return self._curve_array[np.minimum(positions, widest)] * np.maximum(positions / widest, 1)
+
     def predict(self, work: Workload) -> float:
         attention = work.context * self.per_slot + work.pairs * self.per_pair
         return self.seconds(work.positions) + attention + work.has_masks * self.adapter
@@ -161,7 +166,8 @@ class LatencyModel:
         )
         # Noise only ever adds time, so a wider pass bounds the narrower ones.
         times = np.minimum.accumulate(curve[::-1])[::-1]
-        self._curve = np.interp(np.arange(self._widths[-1] + 1), self._widths, times).tolist()
+        self._curve_array = np.interp(np.arange(self._widths[-1] + 1), self._widths, times)
+        self._curve = self._curve_array.tolist()  # a list is faster to index
 
 
 def _last_slope(curve: Mapping[int, float]) -> float:

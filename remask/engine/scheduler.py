@@ -23,6 +23,7 @@ from remask_export.graph import PAGE_SIZE
 MOST_WAITING = 4096  # for one user, and twice that for all
 _START_GRACE_SECONDS = 1.0  # for its first chunk, once a sequence is admitted
 _WORTH_SHARING = 8  # tokens: for fewer, a sequence doesn't wait on another's prefill
+_HOST_SECONDS_A_STEP, _HOST_SECONDS_A_PASS = 2e-4, 6e-5  # between a result and the next launch
 
 
 class Scheduler:
@@ -41,7 +42,7 @@ class Scheduler:
         self._lock = threading.Lock()  # for the queue, and for who is running
         self._waiting, self._wait_estimate = WaitingQueue(), WaitEstimate()
         self._shares = Counter[User]()  # running sequences
-        self._admitted_early = 0  # the expected tokens of those that `prepare` admitted
+        self._admitted = 0  # the expected tokens of those admitted since the last step
         self.running: list[Sequence] = []
         self.steps = self.preemptions = self.prefix_queries = self.prefix_hits = 0
 
@@ -68,22 +69,35 @@ class Scheduler:
             sequence.start_by = sequence.arrived + self._max_wait
             self._waiting.add(sequence)
 
-    def schedule(self, now: float) -> list[ScheduledPass]:
-        """The passes of the next batch, each with pages for all of its positions."""
-        self.steps += 1
+    def schedule(
+        self, now: float, running: list[ScheduledPass] | None = None
+    ) -> list[ScheduledPass]:
+        """The passes of the next batch, each with pages for all of its positions.
+
+        `running` is the batch that a GPU is still working on. Nothing is preempted meanwhile, so
+        the result is empty if that is needed, or if the batch's results are.
+        """
+        followers = self._followers(running) if running else {}
+        if followers is None:
+            return []
         for sequence in self.sequences():  # not under the lock, since it calls the reader back
             sequence.end_if_unwanted(now)
         with self._lock:
             self._remove_ended(now)
-            self._grow_running(now)
-            admitted = self._admitted_early + (self._admit(now) if self._waiting else 0)
-            self._admitted_early = 0
+            if not self._grow_running(now, followers, may_preempt=not running):
+                return []
+            self._admitted += self._admit(now, may_preempt=not running) if self._waiting else 0
+            if running and self._waiting and self._is_preemption_due():
+                return []
             overdue = [each for each in self._waiting if now > each.start_by]
-            self._wait_estimate.observe(now, admitted, bool(self._waiting))
+            self._wait_estimate.observe(now, self._admitted, bool(self._waiting))
+            self._admitted = 0
+        wanted = {s: p for s in self.running if (p := followers.get(s, s.next_pass))}
+        self.steps += 1
         budget = TokenBudget(
             self._limits.token_budget, self._cache, self._latency, self.steps, self._draft_model
         )
-        batch = budget.fill(self.running, self._shares)
+        batch = budget.fill(wanted, self._shares)
         for sequence, _, _ in batch:
             if not sequence.last_step:
                 sequence.queue_seconds = max(now - sequence.arrived, 0)
@@ -93,29 +107,52 @@ class Scheduler:
             sequence.fail(Overloaded(f"the queue is full, and {waited}: try later"))
         return batch
 
+    def note_queued(self, batch: list[ScheduledPass]) -> None:
+        """The batch has been queued behind the one that is running."""
+        for sequence, forward_pass, _ in batch:
+            if forward_pass.is_ahead:
+                sequence.next_pass.follower = forward_pass
+
     def prepare(self, now: float) -> None:
         """While a batch runs, admit arrivals and give them pages. Nothing is preempted for them."""
         if self._waiting:
             with self._lock:
-                self._admitted_early += self._admit(now, may_preempt=False)
+                self._admitted += self._admit(now, may_preempt=False)
 
     def update(
         self, batch: list[ScheduledPass], results: Iterable[SamplingResult | Exception], now: float
     ) -> None:
         """Decoders accept or remask, and sequences that have ended give back their pages."""
         for (sequence, forward_pass, is_prefill), result in zip(batch, results, strict=True):
+            if not _is_awaited(sequence, forward_pass):
+                continue
             if isinstance(result, Exception) or not result.is_finite:
                 self._retire(sequence, now, is_suspect=True)
                 nan = InternalError("the model gave NaN or infinite logits")
                 sequence.fail_in("the pass", result if isinstance(result, Exception) else nan)
                 continue
+            ran = forward_pass if is_prefill else sequence.next_pass
             if not is_prefill:
                 sequence.advance(result)
-            self._commit(sequence, forward_pass)
+            self._commit(sequence, ran)
             sequence.is_prefilled = not is_prefill
             if sequence.ended or sequence.state.finish_reason:
                 self._retire(sequence, now)
                 sequence.report()
+
+    def _followers(self, running: list[ScheduledPass]) -> dict[Sequence, ForwardPass | None] | None:
+        """Each running pass's follower, or None where its sequence sits the next step out.
+
+        Returns None if it is better that all wait for the results.
+        """
+        awaited = [each for each in running if _is_awaited(each.sequence, each.forward_pass)]
+        if any(is_prefill or not sequence.next_pass.follow for sequence, _, is_prefill in awaited):
+            return None
+        followers = {sequence: sequence.make_follower() for sequence, _, _ in awaited}
+        # Those that sit out need a share of one more step. Waiting costs the host's time for all.
+        lost = sum(each is None for each in followers.values()) / len(self.running or [0])
+        waiting = _HOST_SECONDS_A_STEP + _HOST_SECONDS_A_PASS * len(awaited)
+        return followers if lost < 1 and lost * self._latency.seconds(1) < waiting else None
 
     def _commit(self, sequence: Sequence, ran: ForwardPass) -> None:
         """Keep the new keys and values that belong to accepted tokens. The rest is overwritten."""
@@ -155,12 +192,23 @@ class Scheduler:
                     self._waiting.remove(sequence)
                 sequence.close()
 
-    def _grow_running(self, now: float) -> None:
-        """Give each running sequence the pages for its next pass, preempting others if need be."""
+    def _grow_running(
+        self, now: float, followers: dict[Sequence, ForwardPass | None], may_preempt: bool
+    ) -> bool:
+        """Give each running sequence the pages for its next pass. False if too few are left."""
         for sequence in self.running.copy():
-            table, end = sequence.table, sequence.next_pass.end
+            table, end = sequence.table, (followers.get(sequence) or sequence.next_pass).end
             while table.pages and not self._cache.reserve(table, end):
+                if not may_preempt:
+                    return False
                 self._preempt(max(self.running, key=self._expendability), now)
+        return True
+
+    def _is_preemption_due(self) -> bool:
+        """Whether the first in the queue could take a running sequence's place."""
+        in_order = self._waiting.in_order(self._shares.copy())
+        first = next((each for each in in_order if not each.waits_for), None)
+        return bool(first and self._victim_for(first))
 
     def _admit(self, now: float, may_preempt: bool = True) -> int:
         """Admit in the queue's order, up to the first that can't fit. Returns their tokens."""
@@ -262,6 +310,15 @@ class Scheduler:
         with self._lock:
             self._stop_running(sequence, now, is_suspect)
         sequence.close()
+
+
+def _is_awaited(sequence: Sequence, forward_pass: ForwardPass) -> bool:
+    """False if its sequence has ended since it was queued, or its decoder has discarded it.
+
+    Such a pass writes only slots past the sequence's committed ones, before any later pass runs.
+    """
+    is_discarded = forward_pass.is_ahead and forward_pass is not sequence.next_pass
+    return bool(sequence.table.pages) and not is_discarded
 
 
 def _shared_length(one: Sequence, other: Sequence, grid: BlockGrid) -> int:

@@ -95,6 +95,14 @@ class Sequence:
         except Exception as error:
             self.fail_in("decoding", error)
 
+    def make_follower(self) -> ForwardPass | None:
+        """The pass after `next_pass`, which is running, if its decoder can make one now."""
+        try:
+            return self.next_pass.follow(self.next_pass) if self.next_pass.follow else None
+        except Exception as error:
+            self.fail_in("decoding", error)
+            return None
+
     def report(self) -> None:
         """Post what is new. Once the answer is finished, that ends the sequence."""
         if self.ended:

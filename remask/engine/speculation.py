@@ -1,9 +1,9 @@
 """Shares a step's spare positions between drafts and masks, where they add most tokens a second."""
 
-import heapq
-from collections import Counter
 from collections.abc import Sequence
-from itertools import islice
+from itertools import accumulate, chain
+
+import numpy as np
 
 from remask.engine.latency import LatencyModel, Workload
 from remask.forward import SpeculativePass
@@ -23,21 +23,27 @@ def share_positions(
     compute-bound, and then no draft is worth its position. `price` scales the added time.
     """
     base_seconds = latency.predict(base)
-    fixed = base_seconds - latency.seconds(base.positions)
-    costs = [latency.per_draft + latency.per_pair * each.context for each in passes]
-    best_rate, best = tokens / base_seconds, list[tuple[float, int]]()
+    costs = latency.per_draft + latency.per_pair * np.array([each.context for each in passes])
+    best_rate, best = tokens / base_seconds, np.zeros(0, int)
     # Any mask brings the adapter's weights into the pass, so a plan with none is weighed too.
-    for has_masks in (False, True):
-        gains = (each.gains if has_masks else each.gains[: each.leading_drafts] for each in passes)
-        losses = ([(-gain, index) for gain in each] for index, each in enumerate(gains))
-        ranked = list(islice(heapq.merge(*losses), spare))
-        won, other = tokens, fixed + (has_masks and not base.has_masks) * latency.adapter
-        count = 0
-        for extra, (loss, index) in enumerate(ranked, 1):
-            won, other = won - loss, other + costs[index]
-            added = latency.seconds(base.positions + extra) + other - base_seconds
-            if (rate := won / (base_seconds + price * added)) > best_rate:
-                best_rate, count = rate, extra
-        best = ranked[:count] or best
-    granted = Counter(index for _, index in best)
-    return [granted[index] for index in range(len(passes))]
+    plans = {0.0: [each.gains[: each.leading_drafts] for each in passes]}
+    if any(each.leading_drafts < len(each.gains) for each in passes):
+        plans[(not base.has_masks) * latency.adapter] = [each.gains for each in passes]
+    for adapter_seconds, plan in plans.items():
+        owners, gains = (each[: max(spare, 0)] for each in _ranked(plan))
+        if len(gains):
+            widths = latency.seconds_of(base.positions + np.arange(len(gains) + 1))
+            added = widths[1:] - widths[0] + adapter_seconds + costs[owners].cumsum()
+            rates = (tokens + gains.cumsum()) / (base_seconds + price * added)
+            if rates.max() > best_rate:
+                best_rate, best = rates.max(), owners[: rates.argmax() + 1]
+    return np.bincount(best, minlength=len(passes)).tolist()
+
+
+def _ranked(plan: Sequence[Sequence[float]]) -> tuple[np.ndarray, np.ndarray]:
+    """Each position's pass and gain, the best first. One pass's positions keep their order."""
+    owners = np.arange(len(plan)).repeat([len(each) for each in plan])
+    gains = np.fromiter(chain.from_iterable(plan), float, len(owners))
+    ranks = np.fromiter(chain.from_iterable(accumulate(each, min) for each in plan), float)
+    order = np.argsort(-ranks, kind="stable")
+    return owners[order], gains[order]

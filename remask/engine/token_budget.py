@@ -42,13 +42,18 @@ class TokenBudget:
         self._size = self._left = size
         self._cache, self._latency, self._step = cache, latency, step
         self._batch: list[ScheduledPass] = []
+        self._wanted: dict[Sequence, ForwardPass] = {}
         self._prefill_tokens = 0
 
-    def fill(self, running: list[Sequence], shares: Counter[User]) -> list[ScheduledPass]:
-        """`shares` counts each user's running sequences."""
+    def fill(
+        self, wanted: dict[Sequence, ForwardPass], shares: Counter[User]
+    ) -> list[ScheduledPass]:
+        """`wanted` has the decoders' passes. `shares` counts each user's running sequences."""
+        self._wanted = wanted
         prefilling, decoding = list[Sequence](), list[Sequence]()
-        for sequence in running:
-            (prefilling if _needs_prefill(sequence) else decoding).append(sequence)
+        for sequence, own in wanted.items():
+            is_next = own is sequence.next_pass
+            (prefilling if is_next and _needs_prefill(sequence) else decoding).append(sequence)
         decoding.sort(key=lambda each: each.last_step)
         if prefilling:
             chunk = self._chunk_size(decoding)
@@ -88,10 +93,10 @@ class TokenBudget:
             self._prefill_tokens += end - start
 
     def _add_decoding(self, sequence: Sequence) -> bool:
-        wanted = sequence.next_pass
-        if wanted.context_pass and _uncached(sequence) > 0:  # it was preempted
+        wanted = self._wanted[sequence]
+        if wanted.context_pass and not wanted.is_ahead and _uncached(sequence) > 0:  # preempted
             return self._add(sequence, wanted.context_pass, is_prefill=True)
-        return self._add(sequence, _with_uncached_tokens(sequence), is_prefill=False)
+        return self._add(sequence, _with_uncached_tokens(sequence, wanted), is_prefill=False)
 
     def _add(self, sequence: Sequence, forward_pass: ForwardPass, is_prefill: bool) -> bool:
         if self._batch and len(forward_pass.ids) > self._left:
@@ -105,7 +110,7 @@ class TokenBudget:
         speculative = {
             index: wanted
             for index, (sequence, _, is_prefill) in enumerate(self._batch)
-            if isinstance(wanted := sequence.next_pass, SpeculativePass) and not is_prefill
+            if isinstance(wanted := self._wanted[sequence], SpeculativePass) and not is_prefill
         }
         if not speculative or self._left <= 0:
             return
@@ -125,7 +130,8 @@ class TokenBudget:
         for index, wanted in speculative.items():
             drafting = Drafting(self._batch[index].sequence, wanted.propose())
             # A first token doesn't wait for the draft model.
-            if drafting.send(None) and (drafting.sequence.state.passes or drafting.send(None)):
+            is_first = not (drafting.sequence.state.passes or wanted.is_ahead)
+            if drafting.send(None) and (not is_first or drafting.send(None)):
                 waiting.append(drafting)
         if waiting and self._draft_model:
             self._draft_model.serve(waiting, self._workload(), tokens)
@@ -137,7 +143,9 @@ class TokenBudget:
                 wanted.widen(extra)
             except Exception as error:  # its grammar's
                 sequence.fail_in("decoding", error)
-            self._batch[index] = ScheduledPass(sequence, _with_uncached_tokens(sequence), False)
+            self._batch[index] = ScheduledPass(
+                sequence, _with_uncached_tokens(sequence, wanted), False
+            )
             self._left -= extra
 
     def _workload(self) -> Workload:
@@ -155,8 +163,9 @@ def _needs_prefill(sequence: Sequence) -> bool:
     return _uncached(sequence) > (grid.size + _LONGEST_UNCHUNKED) * sequence.is_prefilled
 
 
-def _with_uncached_tokens(sequence: Sequence) -> ForwardPass:
-    wanted, table = sequence.next_pass, sequence.table
-    if table.grid is None or table.computed >= wanted.context:
+def _with_uncached_tokens(sequence: Sequence, wanted: ForwardPass) -> ForwardPass:
+    """A follower's context is written by the pass before it."""
+    table = sequence.table
+    if table.grid is None or table.computed >= wanted.context or wanted.is_ahead:
         return wanted
     return wanted.after(sequence.tokens[table.computed : wanted.context], table.grid)

@@ -1,6 +1,6 @@
 """What the engine needs of a runtime."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from remask.forward import ForwardBatch
@@ -37,9 +37,19 @@ class Runtime(PageStore, Protocol):
     kernels: str  # whose code runs its attention
     limits: RuntimeLimits
     is_asynchronous: bool  # `run` only queues the pass, so the host is free until `sample`
+    runs_ahead: bool  # it is an `AheadRuntime`
 
     def run(self, batch: ForwardBatch) -> Any:
         """Write the new keys and values to their slots, and return logits [rows, vocab]."""
 
     def sample(self, logits: Any, requests: Sequence[SamplingRequest]) -> list[SamplingResult]:
         """Sample the last batch's logits. `requests` are that batch's `samplings`."""
+
+
+class AheadRuntime(Runtime, Protocol):
+    """It takes passes with a `Carry`, and can queue a batch before the last one's are sampled."""
+
+    def sample_later(
+        self, requests: Sequence[SamplingRequest]
+    ) -> Callable[[], list[SamplingResult]]:
+        """A function that waits for the last batch's results, whatever is run in between."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from math import prod
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from remask.runtimes import buckets, packed, step_inputs
 from remask.runtimes.attention_plan import AttentionPlan, AttentionPlanner
 from remask.runtimes.base import DeviceFault, RuntimeLimits
 from remask.runtimes.device import Device, Launch
+from remask.runtimes.device_texts import Seats
 from remask.runtimes.device_weights import DeviceWeights
 from remask.runtimes.kernels.arguments import FP8, StepInputs
 from remask.runtimes.network import DTYPES
@@ -24,12 +26,15 @@ from remask_client import Request
 from remask_export import Bundle
 from remask_export.attention import PAGE_SIZE
 
+# A target and its drafter share one copy of the texts, through which the drafts pass.
+_TEXTS: WeakKeyDictionary[Device, dict[tuple[int, int], tuple[Seats, Tensor]]] = WeakKeyDictionary()
+
 
 class BufferedRuntime(ABC):
     """A step is padded to a bucket once `capture_graphs` has run. Before, it has its own shape."""
 
     name: str
-    is_asynchronous = True
+    is_asynchronous = runs_ahead = True
 
     def __init__(
         self,
@@ -63,7 +68,8 @@ class BufferedRuntime(ABC):
             )
             self._logits = self._allocate((rows, a.vocab), logits_dtype)
             soft = a.hidden * a.self_conditioning
-            self._table = self._allocate((rows, packed.COLUMNS + soft), torch.float32)
+            self._table = self._allocate((rows, packed.SOFT_EMBEDDING + soft), torch.float32)
+            self._seats, self._texts = self._shared_texts()
             self.weights = DeviceWeights(bundle, device) if weights is None else weights
             self._conditioning = self._table[:0]
             if soft:
@@ -117,10 +123,20 @@ class BufferedRuntime(ABC):
         return self._logits[:rows]
 
     def sample(self, logits: Tensor, requests: Sequence[SamplingRequest]) -> list[SamplingResult]:
-        """The step has sampled already. This is its one wait for the device."""
-        with self._on_device():
-            table = self._wait()
-        return packed.split_table(table, requests)
+        return self.sample_later(requests)()
+
+    def sample_later(
+        self, requests: Sequence[SamplingRequest]
+    ) -> Callable[[], list[SamplingResult]]:
+        """The step has sampled already. The function is its one wait for the device."""
+        wait = self._wait
+
+        def results() -> list[SamplingResult]:
+            with self._on_device():
+                table = wait()
+            return packed.split_table(table, requests)
+
+        return results
 
     def resize(self, limits: RuntimeLimits) -> None:
         """Take an empty pool of `limits.pages`. No other limit may grow.
@@ -144,17 +160,29 @@ class BufferedRuntime(ABC):
 
     def _step(self, inputs: StepInputs) -> None:
         logits = self._logits[: len(inputs.by_row.is_live)]
+        self._kernels.resolve(inputs, self._texts, self._architecture.vocab)
         self._forward(inputs, logits)
         self.after_pass(inputs, self._features[: len(inputs.by_position.slots)])
         table = self._table[: len(logits)]
         if self._architecture.self_conditioning:
             logits *= inputs.by_row.logit_scales[:, None]
             probabilities = logits.softmax(-1).to(self._dtype)
-            table[:, packed.COLUMNS :] = probabilities @ self.weights["embedding.weight"]
+            table[:, packed.SOFT_EMBEDDING :] = probabilities @ self.weights["embedding.weight"]
         self._kernels.sampling(logits, inputs.by_row, inputs.heap, table)
+        self._kernels.accept(inputs, self._texts, table)
+
+    def _shared_texts(self) -> tuple[Seats, Tensor]:
+        by_size, size = (
+            _TEXTS.setdefault(self.device, {}),
+            (self.limits.sequences, self.limits.slots),
+        )
+        if size not in by_size:
+            seats = Seats(self.limits)
+            by_size[size] = seats, self._allocate([seats.words], torch.int32)
+        return by_size[size]
 
     def _upload(self, batch: ForwardBatch, plan: AttentionPlan, shape: StepShape) -> None:
-        words = step_inputs.pack(batch, plan, shape, self._architecture.vocab)
+        words = step_inputs.pack(batch, plan, shape, self._architecture.vocab, self._seats)
         self._inputs[: len(words)].copy_(self.device.pin(words), non_blocking=True)
         if self._architecture.self_conditioning:
             earlier = batch.conditioning_or_zeros(self._architecture.hidden)

@@ -3,7 +3,7 @@
 It has no state, so a GPU's kernel computes the same noise for any token in any order.
 """
 
-from functools import cache
+from functools import cache, lru_cache
 from hashlib import blake2b
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 MIXERS = (0x21F0AAAD, 0x735A2D97)
 
 
+@lru_cache(maxsize=1 << 14)  # a rejected draft's keys are drawn again
 def key_words(seed: int, key: int) -> tuple[int, int]:
     """An odd multiplier and an increment, as signed 32-bit integers."""
     digest = blake2b(b"%d %d" % (seed, key), digest_size=8).digest()

@@ -22,7 +22,7 @@ CPU_PROVIDER: tuple[str, dict[str, str]] = "CPUExecutionProvider", {}
 
 class OnnxCpuRuntime:
     name = kernels = "onnxruntime"
-    is_asynchronous = False
+    is_asynchronous = runs_ahead = False
 
     def __init__(
         self, bundle: Bundle, limits: RuntimeLimits, threads: int, taps: Sequence[int] = ()

@@ -32,6 +32,7 @@ _ONNX_TYPES = {
 
 class OnnxGpuRuntime(BufferedRuntime):
     name = "onnxruntime-gpu"
+    runs_ahead = False  # the graph's inputs are made on the host
 
     def __init__(
         self, bundle: Bundle, limits: RuntimeLimits, device: Device, taps: Sequence[int] = ()

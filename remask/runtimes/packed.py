@@ -10,8 +10,9 @@ from remask.sampling import CANDIDATE_RANGE, CANDIDATES, Candidates, SamplingReq
 TOPS = 20  # the most `top_logprobs`
 # A row has its token, that token's logprob, the entropy, and a number that is finite only if all
 # logits are. Then come the top tokens and their logprobs, and the candidates and their scores.
-# A model with self-conditioning has its soft embedding after these.
 COLUMNS = 4 + 2 * TOPS + 2 * CANDIDATES
+# After those that sampling fills: a `Carry`'s two, and then any soft embedding.
+INPUT, OUTCOME, SOFT_EMBEDDING = range(COLUMNS, COLUMNS + 3)
 
 
 class PackedSamplingResult:
@@ -47,7 +48,16 @@ class PackedSamplingResult:
         return int(self._table[row, 4]), float(self._table[row, 4 + TOPS])
 
     def soft_embeddings(self) -> np.ndarray:
-        return self._table[:, COLUMNS:]
+        return self._table[:, SOFT_EMBEDDING:]
+
+    def inputs(self) -> list[int]:
+        return self._table[:, INPUT].astype(np.int64).tolist()
+
+    def matched(self) -> int:
+        return int(self._table[0, OUTCOME])
+
+    def revealed(self) -> set[int]:
+        return set(self._table[:, OUTCOME].nonzero()[0].tolist())
 
 
 def split_table(table: np.ndarray, samplings: Sequence[SamplingRequest]) -> list[SamplingResult]:

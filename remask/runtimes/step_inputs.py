@@ -4,6 +4,7 @@ Three tables come first, each with a row for each field of its tuple in `kernels
 a bucket's size fixes their addresses. The heap follows, and only its used part is uploaded.
 """
 
+import struct
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,12 +13,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from remask.forward import ForwardBatch
+from remask.forward import MOST_CARRIED_ROWS, ON_DEVICE, ForwardBatch
 from remask.runtimes import noise
 from remask.runtimes.attention_plan import AttentionPlan
 from remask.runtimes.base import RuntimeLimits
-from remask.runtimes.kernels.arguments import AttentionWork, PositionInputs, RowInputs, StepInputs
-from remask.sampling import SamplingRequest
+from remask.runtimes.device_texts import Seats
+from remask.runtimes.kernels.arguments import (
+    AttentionWork,
+    CarryRecord,
+    PositionInputs,
+    RowInputs,
+    StepInputs,
+)
+from remask.sampling import Action, SamplingRequest
 from remask_client.kinds import MOST_BIASES
 from remask_export.attention import PAGE_SIZE
 
@@ -44,7 +52,8 @@ class StepShape(NamedTuple):
 def heap_words(limits: RuntimeLimits, vocab: int) -> int:
     """The most that any batch needs."""
     a_sequence = limits.slots // PAGE_SIZE + 2 * (min(limits.slots, vocab) + MOST_BIASES)
-    a_row = -(-vocab // 32) + 2 * min(limits.token_budget, vocab)
+    a_sequence += len(CarryRecord._fields) + 2 * limits.slots + 4 * MOST_CARRIED_ROWS
+    a_row = -(-vocab // 32) + 2 * max(min(limits.token_budget, vocab), MOST_CARRIED_ROWS)
     return limits.sequences * a_sequence + limits.token_budget * a_row
 
 
@@ -60,7 +69,13 @@ def views_of(buffer: Tensor, shape: StepShape) -> StepInputs:
     )
 
 
-def pack(batch: ForwardBatch, plan: AttentionPlan, shape: StepShape, vocab: int) -> np.ndarray:
+def pack(
+    batch: ForwardBatch,
+    plan: AttentionPlan,
+    shape: StepShape,
+    vocab: int,
+    seats: Seats | None = None,
+) -> np.ndarray:
     positions, work, rows = (np.zeros(each, np.int32) for each in shape.table_shapes)
     heap, pages = _Heap(), -(-batch.lengths // PAGE_SIZE)
     heap.add(batch.block_tables[np.arange(batch.block_tables.shape[1]) < pages[:, None]])
@@ -80,6 +95,8 @@ def pack(batch: ForwardBatch, plan: AttentionPlan, shape: StepShape, vocab: int)
     )
     work[:, : len(plan.work[0])] = plan.work
     _pack_rows(batch, rows[:, : len(batch.logit_indices)], heap, vocab)
+    if seats:
+        _pack_carries(batch, RowInputs(*rows), heap, seats)
     return np.concatenate([positions.ravel(), work.ravel(), rows.ravel(), *heap.parts])
 
 
@@ -130,6 +147,54 @@ def _pack_rows(batch: ForwardBatch, table: np.ndarray, heap: _Heap, vocab: int) 
             )
         if count and sampler.has_penalties:
             _pack_histories(sampling, RowInputs(*table[:, own]), heap, vocab)
+
+
+def _pack_carries(batch: ForwardBatch, at: RowInputs, heap: _Heap, seats: Seats) -> None:
+    records, first_rows, row = list[int](), [], 0
+    starts = batch.starts.tolist()
+    for index, sampling in enumerate(batch.samplings):
+        keys, sampler, carry = sampling.noise_keys, sampling.sampler, sampling.carry
+        row += (rows := len(keys))
+        if not carry:
+            continue
+        seat, first, end = seats.of(carry.text), starts[index], starts[index + 1]
+        words = known = upload = upload_start = upload_size = 0
+        if carry.slack and not sampler.is_greedy:
+            every = range(keys[0] - carry.slack, keys[0] + rows)
+            words = heap.add(np.array([noise.key_words(sampler.seed, key) for key in every]))
+        is_verified = carry.action == Action.VERIFY
+        if sampler.has_penalties and is_verified and batch.input_ids[end - 1] == ON_DEVICE:
+            known, room = len(sampling.history), 2 * MOST_CARRIED_ROWS
+            lists = heap.add(np.zeros(rows * room, np.int32)) + room * np.arange(rows)
+            at.draft_starts[row - rows : row] = lists
+        if not carry.is_ahead and carry.action != Action.REVEAL:
+            upload_start, tokens = seat.take_upload(carry.text)
+            upload, upload_size = heap.add(np.array(tokens, np.int32)), len(tokens)
+        first_rows.append(row - rows)
+        records += CarryRecord(
+            carry.action,
+            seat.start,
+            seat.text,
+            first,
+            end - first,
+            rows,
+            carry.last,
+            carry.slack,
+            carry.offset,
+            carry.quota,
+            struct.unpack("i", struct.pack("f", carry.threshold))[0],
+            carry.by_entropy,
+            seat.lookup_start,
+            carry.text.copies,
+            words,
+            known,
+            upload,
+            upload_start,
+            upload_size,
+        )
+    if records:
+        start = heap.add(np.array(records, np.int32))
+        at.carries[first_rows] = start + len(CarryRecord._fields) * np.arange(len(first_rows))
 
 
 def _pack_histories(sampling: SamplingRequest, at: RowInputs, heap: _Heap, vocab: int) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,16 +21,19 @@ from remask.decoding.strategies import Strategies
 from remask.engine import Mailbox, Sequence
 from remask.engine.kv_cache import KVCache
 from remask.engine.scheduler import Scheduler
+from remask.engine.step_runner import StepRunner
 from remask.forward import ForwardBatch
 from remask.loading.models import prepare_bundle
 from remask.runtimes.base import RuntimeLimits
+from remask.runtimes.device import Device
 from remask.runtimes.native.runtime import NativeRuntime
+from remask.runtimes.pytorch import TorchRuntime
 from remask.tasks import prepare
 from remask_client import Cancelled, InternalError, Reply, Request
 from remask_export.graph import PAGE_SIZE
 from tests import tiny
 from tests.goldens import ROOT
-from tests.probe import FIXED_LATENCY, poison_page
+from tests.probe import FIXED_LATENCY, ProbedRuntime, poison_page
 
 CONTEXT, PAGES = 160, 9
 LIMITS = RuntimeLimits(PAGES, CONTEXT + 64, sequences=4, token_budget=64, widest_pass=256)
@@ -65,14 +69,19 @@ class Ledger:
             self.slots[pages[slot // PAGE_SIZE], slot % PAGE_SIZE] = marks[slot]
 
 
-def machine_for(engine, seen):
+def machine_for(engine, seen, runs_ahead):
     bundle, native = engine.bundle, NativeRuntime(engine.bundle, LIMITS, threads=1)
     alone = cache(lambda request: engine.generate(**dict(request)).token_ids)
+    has_masks = bundle.masks or bundle.decoding.mask_id is not None
+    strategies = [each for each in bundle.decoding.strategies if has_masks or each != "threshold"]
     stems = [tuple(8 + id_ % 240 for id_ in tiny.random_ids(130, seed=n)) for n in range(3)]
 
     class Machine(RuleBasedStateMachine):
         @initialize(most_cached=st.sampled_from([PAGES, PAGES, 2, 0]))
         def start(self, most_cached):
+            self.set_up(most_cached)
+
+        def set_up(self, most_cached):
             self.ledger, self.strategies = Ledger(native), Strategies(bundle)
             self.cache = KVCache(self.ledger, PAGES, most_cached)
             self.scheduler = Scheduler(self.cache, FIXED_LATENCY, LIMITS, max_wait=float("inf"))
@@ -86,7 +95,7 @@ def machine_for(engine, seen):
             options=st.fixed_dictionaries(
                 {
                     "max_tokens": st.sampled_from([1, 9, 70]),
-                    "strategy": st.sampled_from(bundle.decoding.strategies),
+                    "strategy": st.sampled_from(strategies),
                     "block_size": st.sampled_from([4, 24]),
                     "user": st.sampled_from([None, "a", "b"]),
                     "priority": st.sampled_from([0, 0, -1]),
@@ -119,6 +128,9 @@ def machine_for(engine, seen):
         @precondition(lambda self: self.scheduler.running)
         @rule(pick=st.integers(0, 99))
         def preempt(self, pick):
+            self.preempt_one(pick)
+
+        def preempt_one(self, pick):
             running = self.scheduler.running
             self.scheduler._preempt(running[pick % len(running)], 0)
 
@@ -172,19 +184,66 @@ def machine_for(engine, seen):
                     assert sequence in self.harmed
                     seen[error.code] += 1
 
-    return Machine
+    class AheadMachine(Machine):
+        """Between any two rules a step is queued on the device, with pages reserved for it."""
+
+        def set_up(self, most_cached):
+            self.runtime = ProbedRuntime(on_device)
+            self.strategies = Strategies(bundle, trees=False, runs_ahead=True)
+            self.cache, self.ledger = KVCache(on_device, PAGES, most_cached), SimpleNamespace()
+            self.scheduler = Scheduler(self.cache, FIXED_LATENCY, LIMITS, max_wait=float("inf"))
+            self.runner = StepRunner(self.runtime, self.scheduler, FIXED_LATENCY)
+            self.submitted, self.harmed = [], set()
+
+        def preempt_one(self, pick):
+            """The scheduler itself preempts only while nothing is queued."""
+            if not self.runner._ahead:
+                super().preempt_one(pick)
+
+        def step(self, failing=None):
+            running = self.scheduler.running
+            victim = running[failing % len(running)] if running and failing is not None else None
+
+            def before_pass(batch):
+                carries = [each.carry for each in batch.samplings if each.carry]
+                seen["ahead"] += any(each.is_ahead for each in carries)
+                if (
+                    victim
+                    and failing % 2
+                    and any(each is victim.next_pass.sampling for each in batch.samplings)
+                ):
+                    self.harmed.add(victim)
+                    raise MemoryError
+                if victim and any(each.is_ahead for each in carries):
+                    seen["failed ahead"] += 1
+                    raise MemoryError
+
+            self.runtime.before_pass = before_pass
+            self.runner.step()
+            holders = Counter(p for each in running for p in each.table.pages)
+            seen["shared"] += max(holders.values(), default=0) > 1
+            self.each_page_is_in_one_state()
+
+    on_device = runs_ahead and TorchRuntime(bundle, LIMITS, Device())
+    return AheadMachine if runs_ahead else Machine
 
 
-@pytest.mark.parametrize("family", ["causal", "sdar", "a2d-bd3lm", "fast-dllm-v2", "llada"])
-@pytest.mark.default_cases("causal", "sdar")
-def test_no_page_leaks_and_no_sequence_reads_anothers(probed, tiny_bundle, family):
+@pytest.mark.parametrize(
+    ("family", "runs_ahead"),
+    [
+        *((family, False) for family in ("causal", "sdar", "a2d-bd3lm", "fast-dllm-v2", "llada")),
+        *((family, True) for family in ("dflash/target", "nemotron", "sdar", "llada")),
+    ],
+)
+@pytest.mark.default_cases("causal-False", "sdar-False", "dflash/target-True")
+def test_no_page_leaks_and_no_sequence_reads_anothers(probed, tiny_bundle, family, runs_ahead):
     bundle = tiny_bundle if family == "causal" else prepare_bundle(ROOT / family)
     engine, _ = probed(bundle, max_context=CONTEXT, prefix_cache_mb=0)
     seen = Counter()
     run_state_machine_as_test(
-        seed(12)(machine_for(engine, seen)),
+        seed(12)(machine_for(engine, seen, runs_ahead)),
         settings=settings(
-            max_examples=15,
+            max_examples=8 if runs_ahead else 15,
             stateful_step_count=30,
             deadline=None,
             database=None,
@@ -193,3 +252,4 @@ def test_no_page_leaks_and_no_sequence_reads_anothers(probed, tiny_bundle, famil
     )
     assert seen["preemptions"] and seen[Cancelled.code] and seen[InternalError.code]
     assert bool(seen["shared"]) == (family != "llada")
+    assert bool(seen["ahead"] and seen["failed ahead"]) == runs_ahead

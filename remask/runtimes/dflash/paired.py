@@ -2,11 +2,11 @@
 
 import logging
 import time
-from collections.abc import Sequence
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, cast, runtime_checkable
 
 from remask.forward import ForwardBatch
-from remask.runtimes.base import Runtime
+from remask.runtimes.base import AheadRuntime, Runtime
 from remask.sampling import SamplingRequest, SamplingResult
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,7 @@ class PairedRuntime:
     def __init__(self, target: TappedRuntime, head: HeadRuntime) -> None:
         self.target, self.head, self._logged = target, head, -float("inf")
         self.name, self.limits = target.name, target.limits
+        self.runs_ahead = target.runs_ahead
         self.is_asynchronous, self.kernels = target.is_asynchronous, target.kernels
         self._is_in_step = isinstance(head, InStepHead)
         if isinstance(head, InStepHead):
@@ -55,6 +56,11 @@ class PairedRuntime:
 
     def sample(self, logits: Any, requests: Sequence[SamplingRequest]) -> list[SamplingResult]:
         return self.target.sample(logits, requests)
+
+    def sample_later(
+        self, requests: Sequence[SamplingRequest]
+    ) -> Callable[[], list[SamplingResult]]:
+        return cast("AheadRuntime", self.target).sample_later(requests)
 
     def copy_page(self, source: int, target: int) -> None:
         self.target.copy_page(source, target)

@@ -17,11 +17,13 @@ class Kernels(NamedTuple):
     """Each field is named after the module that has it."""
 
     name: str
+    accept: Callable[..., None]
     attention: Callable[..., None]
     experts: Callable[..., None]
     matmul: Callable[..., Tensor]
     norm: Callable[..., Activations]
     quantise: Callable[..., Activations]
+    resolve: Callable[..., None]
     rope: Callable[..., None]
     route: Callable[..., tuple[Tensor, Tensor]]
     sampling: Callable[..., None]

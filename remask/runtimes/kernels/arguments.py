@@ -11,6 +11,7 @@ from remask_export.experts import Experts
 FP8 = torch.float8_e4m3fn
 SMALLEST_PEAK = 1e-10  # so that a row of zeros has a scale to divide by
 
+LONGEST_MATCH = 32  # n-gram lookup compares this many tokens at most
 KEY_BLOCK = 64  # slots that attention reads at once. A context is split at multiples of this
 _QUERY_ROWS = 64  # the fewest that Hopper's matrix instruction takes
 
@@ -90,6 +91,31 @@ class RowInputs(NamedTuple):
     draft_sizes: Tensor
     bias_starts: Tensor  # of a list of (token, the bits of its bias in fp32)
     bias_sizes: Tensor
+    carries: Tensor  # in a sequence's first row, where its `CarryRecord` is in the heap; or 0
+
+
+class CarryRecord(NamedTuple):
+    """A `Carry` as words in the heap. Where a field is a place in the heap, 0 means none."""
+
+    action: int
+    seat: int  # the word of `texts` that holds the position of the sequence's last token
+    text: int  # the word of `texts` that holds its first token
+    first: int  # its first position in the batch
+    positions: int
+    rows: int
+    last: int
+    slack: int
+    offset: int
+    quota: int
+    threshold: int  # the bits of an fp32
+    by_entropy: int
+    lookup_start: int  # n-gram lookup searches from this position, which is in the prediction
+    copies: int  # and whether it goes on through the text
+    noise: int = 0  # the heap has `noise.key_words` here, from `slack` keys before the first row's
+    known: int = 0  # the penalties' history lacks the tokens from this position on, unless it is 0
+    upload: int = 0  # the heap has `upload_size` tokens here, for the text at `upload_start`
+    upload_start: int = 0
+    upload_size: int = 0
 
 
 class StepInputs(NamedTuple):

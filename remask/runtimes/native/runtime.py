@@ -28,7 +28,7 @@ _BATCH_ARRAYS = (
 
 class NativeRuntime:
     name = kernels = "native"
-    is_asynchronous = False
+    is_asynchronous = runs_ahead = False
 
     def __init__(
         self, bundle: Bundle, limits: RuntimeLimits, threads: int, taps: Sequence[int] = ()

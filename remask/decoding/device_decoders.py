@@ -1,0 +1,194 @@
+"""The exact strategies on a GPU that runs a step ahead. They give the same text as on the host."""
+
+from collections.abc import Generator, Hashable, Sequence
+from functools import lru_cache
+from typing import NamedTuple, cast
+
+from remask.decoding.device_chains import Cursor, DeviceChains
+from remask.decoding.drafter import AcceptanceStats
+from remask.decoding.prediction import RELIABLE_MATCH
+from remask.decoding.state import Decoder, DecodingState
+from remask.decoding.text_drafter import NGRAM_RATES
+from remask.forward import MAX_DRAFT_WIDTH, DraftPass, ForwardPass, SpeculativePass
+from remask.sampling import CarriedResult, Sampler, SamplingResult
+
+_USUAL_RATE = 0.75  # of a drafter with weights, until it is measured
+_LEAST_CHANCE = 0.03  # a draft ends once it is less likely than this to be accepted whole
+_COUNTED_CHANCE = 0.2  # a block's pass is priced by the places that are this likely
+_MATCH_LEVELS = [
+    max(n for n in NGRAM_RATES if n <= length) for length in range(MAX_DRAFT_WIDTH + 1)
+]
+
+
+def autoregressive(state: DecodingState, sampler: Sampler) -> Decoder:
+    chains = DeviceChains(state, sampler)
+
+    def follow(running: ForwardPass) -> ForwardPass | None:
+        cursor = chains.after(running)
+        return cursor and chains.verifying(cursor, 0)
+
+    queued = None
+    while not state.finish_reason:
+        step = queued or chains.verifying(chains.now(), 0)
+        step.follow = follow
+        queued = chains.accept(step, (yield step))
+
+
+def draft_then_verify(
+    state: DecodingState, sampler: Sampler, block_size: int, mask_id: int
+) -> Decoder:
+    """With a `prediction`, a verifying pass follows another while the prediction holds."""
+    chains = DeviceChains(state, sampler, looks_up=bool(state.prediction))
+    chains.text.copies, masks, is_predicted = False, [mask_id] * (block_size - 1), False
+
+    def start_round(cursor: Cursor) -> ForwardPass:
+        count = min(block_size, chains.room(cursor)) - 1
+        if is_predicted or not count:
+            return chains.verifying(cursor, count)
+        return chains.drafting_block(sampler, cursor, masks, count, gate=True)
+
+    def after_verifying(running: ForwardPass) -> ForwardPass | None:
+        cursor = chains.after(running, least_room=block_size)
+        return cursor and start_round(cursor)
+
+    def after_drafting(running: ForwardPass) -> ForwardPass:
+        return chains.verifying(Cursor(True, running.context), len(running.logit_indices))
+
+    step = start_round(chains.now()) if state.passes else chains.verifying(chains.now(), 0)
+    while not state.finish_reason:
+        if not step.committable:
+            step.follow = after_drafting
+            yield step
+            step = step.follower or chains.verifying(chains.now(), len(step.logit_indices))
+        step.follow = after_verifying
+        result = cast("CarriedResult", (yield step))
+        queued = chains.accept(step, result)
+        is_predicted = result.matched() >= RELIABLE_MATCH
+        if not state.finish_reason:
+            step = queued or start_round(chains.now())
+
+
+class DeviceDrafter(NamedTuple):
+    """A drafter with weights: one pass over `masks`, or without them a pass for each token."""
+
+    sampler: Sampler
+    masks: list[int]
+    gate: bool = False
+
+
+def self_speculation(
+    state: DecodingState,
+    sampler: Sampler,
+    drafter: DeviceDrafter | None,
+    acceptance: AcceptanceStats,
+) -> Decoder:
+    """Each draft comes from n-gram lookup or from the drafter, whichever promises more."""
+    speculation = _Speculation(DeviceChains(state, sampler, looks_up=True), drafter, acceptance)
+    chains, queued = speculation.chains, None
+    while not state.finish_reason:
+        step = cast("_ChainPass", queued or _ChainPass(speculation, chains.now()))
+        result = cast("CarriedResult", (yield step))
+        before = len(state.tokens)
+        queued = chains.accept(step, result)
+        speculation.observe(step, len(state.tokens) - before - 1, result.matched())
+
+
+class _Source(NamedTuple):
+    kind: Hashable
+    prior: float
+
+
+class _Speculation:
+    """The host hasn't seen a draft when it chooses the width, so it goes by past acceptance: one
+    rate for a draft's first token, and one for the later ones."""
+
+    def __init__(
+        self, chains: DeviceChains, drafter: DeviceDrafter | None, acceptance: AcceptanceStats
+    ) -> None:
+        self.chains, self._drafter, self._acceptance = chains, drafter, acceptance
+        self.width, self._is_greedy = chains.state.request.width, chains.sampler.is_greedy
+        self._of_drafter = _Source(("drafter", self._is_greedy), _USUAL_RATE)
+        self._can_copy = bool(chains.text.copies or chains.text.prediction)
+        self._matched = RELIABLE_MATCH if chains.text.prediction else 0
+
+    def follow(self, running: ForwardPass) -> ForwardPass | None:
+        cursor = self.chains.after(running, least_room=self.width or 1)
+        return cursor and _ChainPass(self, cursor)
+
+    def propose(
+        self, cursor: Cursor
+    ) -> Generator[DraftPass, SamplingResult | None, tuple[_Source, Sequence[float]]]:
+        """The source of the draft that will be on the device, and each of its tokens' chances."""
+        chains, state = self.chains, self.chains.state
+        most = min(self.width or MAX_DRAFT_WIDTH, chains.room(cursor)) - 1
+        if cursor.last < state.prompt_length:  # the device has no draft before the first pass
+            most = 0
+        # For a follower, the match that is known is that of the draft before.
+        level = _MATCH_LEVELS[self._matched]
+        prior = NGRAM_RATES[max(level, cursor.is_ahead)]
+        lookup = _Source(("lookup", self._is_greedy, cursor.is_ahead, level), prior)
+        copied = self._chances(lookup, most) if self._can_copy and prior else ()
+        if not (drafter := self._drafter):
+            return lookup, copied
+        chances = self._chances(self._of_drafter, min(most, len(drafter.masks) or most))
+        if not chances or (sum(chances) <= sum(copied) and not self.width):
+            return lookup, copied
+        drafted = yield from self._draft(drafter, cursor, chances)
+        return (self._of_drafter, chances[:drafted]) if drafted else (lookup, copied)
+
+    def observe(self, step: "_ChainPass", accepted: int, matched: int) -> None:
+        self._matched, drafts = matched, len(step.ids) - 1
+        record = self._acceptance.record
+        if drafts and step.source:
+            record((step.source.kind, 0), accepted > 0)
+            if accepted > 0 and drafts > 1:
+                record((step.source.kind, 1), accepted - 1, min(accepted, drafts - 1))
+        if self._drafter and step.source is not self._of_drafter:
+            for place in (0, 1):  # or a bad stretch would stop its drafting for good
+                record((self._of_drafter.kind, place), _USUAL_RATE / 8, 1 / 8)
+
+    def _chances(self, source: _Source, most: int) -> Sequence[float]:
+        rate, (kind, prior) = self._acceptance.rate, source
+        first, later = round(rate((kind, 0), prior), 2), round(rate((kind, 1), prior), 2)
+        return _chances(first, later, 0 if self.width else _LEAST_CHANCE)[:most]
+
+    def _draft(
+        self, drafter: DeviceDrafter, cursor: Cursor, chances: Sequence[float]
+    ) -> Generator[DraftPass, SamplingResult | None, int]:
+        """Returns how many tokens the passes that were queued will draft."""
+        chains, tokens, (sampler, masks, gate) = self.chains, self.chains.state.tokens, drafter
+        if masks:
+            step = chains.drafting_block(sampler, cursor, masks, len(chances), gate)
+            likely = [chance for chance in chances if chance >= _COUNTED_CHANCE] or chances[:1]
+            is_queued = yield DraftPass(step, tokens, sum(likely), len(likely))
+            return len(chances) if is_queued else 0
+        for place, chance in enumerate(chances):
+            step = chains.drafting_token(sampler, cursor, place)
+            if not (yield DraftPass(step, tokens, chance, 1, sum(chances[:place]), place)):
+                return place
+        return len(chances)
+
+
+class _ChainPass(SpeculativePass):
+    def __init__(self, speculation: _Speculation, cursor: Cursor) -> None:
+        self._speculation, self._cursor = speculation, cursor
+        self.gains, self.leading_drafts, self.is_fixed = (), 0, bool(speculation.width)
+        self.source: _Source | None = None
+        self.widen(0)
+
+    def propose(self) -> Generator[DraftPass, SamplingResult | None, None]:
+        self.source, self.gains = yield from self._speculation.propose(self._cursor)
+        self.leading_drafts = len(self.gains)
+
+    def widen(self, extra: int) -> None:
+        new = self._speculation.chains.verifying(self._cursor, extra)
+        super().__init__(
+            new.context, new.ids, new.layout, new.logit_indices, new.sampling, new.committable
+        )
+        self.follow = self._speculation.follow
+
+
+@lru_cache(maxsize=4096)
+def _chances(first: float, later: float, least: float) -> tuple[float, ...]:
+    every = (first * later**place for place in range(MAX_DRAFT_WIDTH - 1))
+    return tuple(chance for chance in every if chance >= least)
