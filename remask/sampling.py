@@ -60,7 +60,7 @@ class Sampler:
             keys = [first + offset for offset in offsets]
         if self._not_stops:
             bitmasks = self._without_stops(bitmasks, keys)
-        return SamplingRequest(self, history, keys, candidate_rows, False, bitmasks, carry=carry)
+        return SamplingRequest(self, history, keys, candidate_rows, False, bitmasks, carry)
 
     def with_fresh_noise(
         self,
@@ -138,10 +138,10 @@ class SamplingRequest(NamedTuple):
     candidate_rows: int = 0  # trailing rows whose top tokens are wanted
     entropy: bool = False
     bitmasks: Sequence[Bitmask] = ()  # for the leading rows
+    carry: Carry | None = None
     branch_histories: Mapping[int, list[int]] = {}  # by row, where a tree leaves `history`
     # A factor on the logits that probabilities follow too. With it, a result has `likeliest`.
     logit_scale: float | None = None
-    carry: Carry | None = None
 
     def history_of(self, row: int) -> list[int]:
         if row in self.branch_histories:

@@ -3,6 +3,7 @@
 It has no state, so a GPU's kernel computes the same noise for any token in any order.
 """
 
+import struct
 from functools import cache, lru_cache
 from hashlib import blake2b
 
@@ -11,11 +12,16 @@ import numpy as np
 MIXERS = (0x21F0AAAD, 0x735A2D97)
 
 
-@lru_cache(maxsize=1 << 14)  # a rejected draft's keys are drawn again
 def key_words(seed: int, key: int) -> tuple[int, int]:
     """An odd multiplier and an increment, as signed 32-bit integers."""
     digest = blake2b(b"%d %d" % (seed, key), digest_size=8).digest()
     return int.from_bytes(digest[:4], signed=True) | 1, int.from_bytes(digest[4:], signed=True)
+
+
+@lru_cache(maxsize=1 << 14)  # the keys of rejected drafts are drawn again
+def key_bytes(seed: int, key: int) -> bytes:
+    """`key_words` as a GPU reads them."""
+    return struct.pack("2i", *key_words(seed, key))
 
 
 def bits(words: tuple[int, int], vocab: int) -> np.ndarray:

@@ -7,6 +7,7 @@ a bucket's size fixes their addresses. The heap follows, and only its used part 
 import struct
 from collections import Counter
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,12 +26,14 @@ from remask.runtimes.kernels.arguments import (
     RowInputs,
     StepInputs,
 )
-from remask.sampling import Action, SamplingRequest
+from remask.sampling import Action, Sampler, SamplingRequest
 from remask_client.kinds import MOST_BIASES
 from remask_export.attention import PAGE_SIZE
 
 _FIELDS = [len(kind._fields) for kind in (PositionInputs, AttentionWork, RowInputs)]
 _FLOAT_FIELDS = RowInputs._fields.index("is_live")
+_OPTIONS = struct.Struct(f"{_FLOAT_FIELDS}f6i")
+_RECORD = struct.Struct("".join("f" if f == "threshold" else "i" for f in CarryRecord._fields))
 _ALIGNMENT = 4  # words: Triton compiles a kernel again for an address that is not aligned
 
 
@@ -97,60 +100,77 @@ def pack(
     _pack_rows(batch, rows[:, : len(batch.logit_indices)], heap, vocab)
     if seats:
         _pack_carries(batch, RowInputs(*rows), heap, seats)
-    return np.concatenate([positions.ravel(), work.ravel(), rows.ravel(), *heap.parts])
+    return np.concatenate(
+        [positions.ravel(), work.ravel(), rows.ravel(), np.frombuffer(heap.bytes, np.int32)]
+    )
 
 
 class _Heap:
     def __init__(self) -> None:
-        self.parts: list[np.ndarray] = []
-        self._size = 0
+        self.bytes = bytearray()
 
     def add(self, words: np.ndarray) -> int:
         """Returns where they start."""
-        self.parts.append(words.astype(np.int32, copy=False).ravel())
-        self._size += words.size
-        return self._size - words.size
+        return self.add_bytes(words.astype(np.int32, copy=False).tobytes())
+
+    def add_bytes(self, words: bytes) -> int:
+        start = len(self.bytes) // 4
+        self.bytes += words
+        return start
 
 
 def _pack_rows(batch: ForwardBatch, table: np.ndarray, heap: _Heap, vocab: int) -> None:
-    floats, integers, counts = [], [], []
-    for sampling in batch.samplings:
-        sampler, r = sampling.sampler, sampling.sampler.request
-        scale = sampling.logit_scale
-        tops = max(r.top_logprobs, scale is not None)
-        penalties = r.repetition_penalty, r.presence_penalty, r.frequency_penalty
-        floats.append(
-            (0 if sampler.is_greedy else r.temperature, r.top_p, r.min_p, *penalties, scale or 1)
-        )
-        mask_id = -1 if sampler.mask_id is None else sampler.mask_id
-        integers.append((1, 0, r.top_k if 0 < r.top_k < vocab else 0, tops, mask_id, -1))
-        counts.append(len(sampling.noise_keys))
-    options = np.hstack([np.array(floats, np.float32).view(np.int32), integers])
-    table[: options.shape[1]] = options.repeat(counts, 0).T
+    samplings = batch.samplings
     at: Any = RowInputs(*table)
-    first = 0
+    counts = [len(each.noise_keys) for each in samplings]
+    options = b"".join(_options(each.sampler, each.logit_scale, vocab) for each in samplings)
+    by_sequence = np.frombuffer(options, np.int32).reshape(len(samplings), -1)
+    table[: by_sequence.shape[1]] = by_sequence.repeat(counts, 0).T
+    words = b"".join(_noise_words(each.sampler, each.noise_keys) for each in samplings)
+    at.multipliers[:], at.increments[:] = np.frombuffer(words, np.int32).reshape(-1, 2).T
     at.logit_indices[:] = batch.logit_indices
-    for sampling, count in zip(batch.samplings, counts, strict=True):
-        sampler, own = sampling.sampler, slice(first, first := first + count)
-        if count and not sampler.is_greedy:
-            words = [noise.key_words(sampler.seed, key) for key in sampling.noise_keys]
-            at.multipliers[own], at.increments[own] = zip(*words, strict=True)
+    end, mask_bytes = 0, -(-vocab // 32) * 4
+    for sampling, count in zip(samplings, counts, strict=True):
+        sampler, own = sampling.sampler, slice(end, end := end + count)
         for row, bits in enumerate(sampling.bitmasks[:count], own.start):
             if bits:
-                padded = bits.ljust(-(-vocab // 32) * 4, b"\0")
-                at.bitmasks[row] = heap.add(np.frombuffer(padded, np.int32, -(-vocab // 32)))
+                at.bitmasks[row] = heap.add_bytes(bits.ljust(mask_bytes, b"\0")[:mask_bytes])
         if bias := sampler.request.logit_bias:
             bits_of = np.array(list(bias.values()), np.float32).view(np.int32)
-            at.bias_starts[own], at.bias_sizes[own] = (
-                heap.add(np.stack([list(bias), bits_of], 1)),
-                len(bias),
-            )
+            at.bias_starts[own] = heap.add(np.stack([list(bias), bits_of], 1))
+            at.bias_sizes[own] = len(bias)
         if count and sampler.has_penalties:
             _pack_histories(sampling, RowInputs(*table[:, own]), heap, vocab)
 
 
+def _options(sampler: Sampler, scale: float | None, vocab: int) -> bytes:
+    """The leading fields of `RowInputs`, which all of a sequence's rows share."""
+    r = sampler.request
+    return _OPTIONS.pack(
+        0 if sampler.is_greedy else r.temperature,
+        r.top_p,
+        r.min_p,
+        r.repetition_penalty,
+        r.presence_penalty,
+        r.frequency_penalty,
+        scale or 1,
+        True,
+        0,
+        r.top_k if 0 < r.top_k < vocab else 0,
+        max(r.top_logprobs, scale is not None),
+        -1 if sampler.mask_id is None else sampler.mask_id,
+        -1,
+    )
+
+
+def _noise_words(sampler: Sampler, keys: Sequence[int]) -> bytes:
+    if sampler.is_greedy:
+        return bytes(8 * len(keys))
+    return b"".join(map(noise.key_bytes, repeat(sampler.seed), keys))
+
+
 def _pack_carries(batch: ForwardBatch, at: RowInputs, heap: _Heap, seats: Seats) -> None:
-    records, first_rows, row = list[int](), [], 0
+    records, first_rows, row = [], [], 0
     starts = batch.starts.tolist()
     for index, sampling in enumerate(batch.samplings):
         keys, sampler, carry = sampling.noise_keys, sampling.sampler, sampling.carry
@@ -161,7 +181,7 @@ def _pack_carries(batch: ForwardBatch, at: RowInputs, heap: _Heap, seats: Seats)
         words = known = upload = upload_start = upload_size = 0
         if carry.slack and not sampler.is_greedy:
             every = range(keys[0] - carry.slack, keys[0] + rows)
-            words = heap.add(np.array([noise.key_words(sampler.seed, key) for key in every]))
+            words = heap.add_bytes(_noise_words(sampler, every))
         is_verified = carry.action == Action.VERIFY
         if sampler.has_penalties and is_verified and batch.input_ids[end - 1] == ON_DEVICE:
             known, room = len(sampling.history), 2 * MOST_CARRIED_ROWS
@@ -170,8 +190,7 @@ def _pack_carries(batch: ForwardBatch, at: RowInputs, heap: _Heap, seats: Seats)
         if not carry.is_ahead and carry.action != Action.REVEAL:
             upload_start, tokens = seat.take_upload(carry.text)
             upload, upload_size = heap.add(np.array(tokens, np.int32)), len(tokens)
-        first_rows.append(row - rows)
-        records += CarryRecord(
+        record = _RECORD.pack(
             carry.action,
             seat.start,
             seat.text,
@@ -182,7 +201,7 @@ def _pack_carries(batch: ForwardBatch, at: RowInputs, heap: _Heap, seats: Seats)
             carry.slack,
             carry.offset,
             carry.quota,
-            struct.unpack("i", struct.pack("f", carry.threshold))[0],
+            carry.threshold,
             carry.by_entropy,
             seat.lookup_start,
             carry.text.copies,
@@ -192,9 +211,9 @@ def _pack_carries(batch: ForwardBatch, at: RowInputs, heap: _Heap, seats: Seats)
             upload_start,
             upload_size,
         )
-    if records:
-        start = heap.add(np.array(records, np.int32))
-        at.carries[first_rows] = start + len(CarryRecord._fields) * np.arange(len(first_rows))
+        first_rows.append(row - rows)
+        records.append(heap.add_bytes(record))
+    at.carries[first_rows] = records
 
 
 def _pack_histories(sampling: SamplingRequest, at: RowInputs, heap: _Heap, vocab: int) -> None:
