@@ -99,7 +99,7 @@ def pack(
     work[:, : len(plan.work[0])] = plan.work
     _pack_rows(batch, rows[:, : len(batch.logit_indices)], heap, vocab)
     if seats:
-        _pack_carries(batch, RowInputs(*rows), heap, seats)
+        _pack_carries(batch, rows, heap, seats)
     return np.concatenate(
         [positions.ravel(), work.ravel(), rows.ravel(), np.frombuffer(heap.bytes, np.int32)]
     )
@@ -169,7 +169,8 @@ def _noise_words(sampler: Sampler, keys: Sequence[int]) -> bytes:
     return b"".join(map(noise.key_bytes, repeat(sampler.seed), keys))
 
 
-def _pack_carries(batch: ForwardBatch, at: RowInputs, heap: _Heap, seats: Seats) -> None:
+def _pack_carries(batch: ForwardBatch, table: np.ndarray, heap: _Heap, seats: Seats) -> None:
+    at: Any = RowInputs(*table)
     records, first_rows, row = [], [], 0
     starts = batch.starts.tolist()
     for index, sampling in enumerate(batch.samplings):

@@ -35,7 +35,7 @@ def load(model, runtime, drafter=False):
 @pytest.mark.parametrize("drafter", ["masks", "denoiser", "dflash"])
 @pytest.mark.parametrize("runtime", ["tensorrt", "torch"])
 @pytest.mark.default_cases("tensorrt-masks", "torch-denoiser", "torch-dflash")
-def test_a_mixed_load_captures_nothing_and_waits_once_a_pass(
+def test_a_mixed_load_captures_nothing_and_waits_at_most_once_a_pass(
     gpus, monkeypatch, tiny_bundle, runtime, drafter
 ):
     monkeypatch.setattr("remask.runtimes.device.CudaDevice.warms_up", True)
@@ -67,7 +67,9 @@ def test_a_mixed_load_captures_nothing_and_waits_once_a_pass(
     passes = len(probed.batches) + len(drafts)
     assert drafts or drafter == "masks"
     assert max(len(batch.input_ids) for batch in probed.batches) > 128
-    assert device.counts == {"replays": passes, "waits": passes, "uploads": passes}
+    waits = device.counts.pop("waits")
+    assert device.counts == {"replays": passes, "uploads": passes}
+    assert waits < passes if drafter == "dflash" else waits == passes  # its drafts are not read
 
 
 def test_few_buckets_hold_every_batch():
