@@ -1,5 +1,6 @@
 import pytest
 
+from remask.decoding.device_chains import DeviceChains
 from remask.decoding.dflash_drafter import DFlashDrafter
 from tests.gpu.conftest import gpus  # noqa: F401  (a fixture)
 
@@ -15,5 +16,12 @@ def drafts(monkeypatch):
             made.append((text, [each.token for each in draft.chain]))
         return draft
 
+    def recording_on_device(self, step, result):
+        if draft := result.inputs()[1:]:
+            made.append((tuple(self.state.tokens), draft))
+        return accept(self, step, result)
+
+    accept = DeviceChains.accept
+    monkeypatch.setattr(DeviceChains, "accept", recording_on_device)
     monkeypatch.setattr(DFlashDrafter, "propose", recording)
     return made
