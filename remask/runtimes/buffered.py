@@ -146,7 +146,8 @@ class BufferedRuntime(ABC):
         layers, _, *page = self._pages.shape
         with self._on_device():
             self._pages = self._allocate((layers, limits.pages, *page), self._pages.dtype)
-            self._pool.set_(self._pages.flatten(1, 2))  # in place, since the layers hold it too
+            new = self._pages.flatten(1, 2)  # it is set in place, since the layers hold `_pool`
+            self._pool.set_(new.untyped_storage(), new.storage_offset(), new.shape, new.stride())
         self.limits = limits
 
     def copy_page(self, source: int, target: int) -> None:
