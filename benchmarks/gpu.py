@@ -3,8 +3,9 @@
 import argparse
 import statistics
 import time
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 from benchmarks.accept.bandwidth import measure_bandwidth
 from remask import Engine
@@ -14,7 +15,7 @@ from remask.engine.limits import page_bytes
 from remask.forward import ForwardBatch
 from remask.loading.selection import Setup, choose
 from remask.logs import show_our_log
-from remask.runtimes.base import Runtime
+from remask.runtimes.base import AheadRuntime, Runtime
 from remask.sampling import SamplingRequest, SamplingResult
 from remask_client import Reply
 from remask_export import PRECISIONS, Bundle
@@ -49,12 +50,29 @@ class Timed:
         return getattr(self._runtime, name)
 
     def run(self, batch: ForwardBatch) -> Any:
-        self.steps.append([batch.lengths.sum(), len(batch.input_ids), time.perf_counter()])
+        self._queued = [batch.lengths.sum(), len(batch.input_ids), time.perf_counter()]
         return self._runtime.run(batch)
 
     def sample(self, logits: Any, requests: Sequence[SamplingRequest]) -> list[SamplingResult]:
-        results = self._runtime.sample(logits, requests)
-        self.steps[-1].append(time.perf_counter())
+        return self._timed(partial(self._runtime.sample, logits, requests))()
+
+    def sample_later(
+        self, requests: Sequence[SamplingRequest]
+    ) -> Callable[[], list[SamplingResult]]:
+        return self._timed(cast("AheadRuntime", self._runtime).sample_later(requests))
+
+    def _timed(
+        self, wait: Callable[[], list[SamplingResult]]
+    ) -> Callable[[], list[SamplingResult]]:
+        step = self._queued
+
+        def results() -> list[SamplingResult]:
+            sampled = wait()
+            if self.steps:  # a step that was queued ahead starts when the one before it ends
+                step[-1] = max(step[-1], self.steps[-1][-1])
+            self.steps.append([*step, time.perf_counter()])
+            return sampled
+
         return results
 
 

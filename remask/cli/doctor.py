@@ -98,8 +98,9 @@ def _describe(gpu: Gpu) -> str:
         device.kernels()
     except (ModelError, RuntimeError) as error:
         return f"{about}. Unusable: {error}"
+    about += f". First choice: torch in {gpu.best_precision}"
     try:
         version = require("tensorrt", "gpu").__version__
     except ModelError as error:
-        return f"{about}. First choice: torch in {gpu.best_precision}, since we {error}"
-    return f"{about}. First choice: TensorRT {version} in {gpu.best_precision}"
+        return f"{about}. No TensorRT, since we {error}"
+    return f"{about}, or with --no-batch-invariant TensorRT {version} if it is faster"

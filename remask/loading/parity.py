@@ -43,6 +43,8 @@ class _Pass(NamedTuple):
 class Recorder:
     """A runtime that keeps each batch, with its best tokens. Its engine must share no prefixes."""
 
+    runs_ahead = False  # a batch is replayed later, so it must hold its real tokens
+
     def __init__(self, reference: BufferedRuntime, bundle: Bundle) -> None:
         self.reference: Any = reference
         self._mask_id = bundle.decoding.mask_id

@@ -234,4 +234,7 @@ def test_triton_gets_an_instance_on_each_gpu(tmp_path):
 def test_doctor_reports_the_gpu(gpus, monkeypatch, capsys):
     monkeypatch.setattr("remask.cli.doctor.find_gpus", lambda: gpus)
     assert main(["doctor"]) == 0
-    assert "3 GB free. First choice: TensorRT 11.4.0.106 in fp8" in capsys.readouterr().out
+    assert (
+        "First choice: torch in fp8, or with --no-batch-invariant TensorRT 11.4.0.106"
+        in capsys.readouterr().out
+    )
