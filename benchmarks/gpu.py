@@ -89,7 +89,7 @@ def least_bytes(
     weights = sum(
         x.size * (1 if x.itemsize == 1 else size) * (chosen if ".experts." in name else 1)
         for name, x in bundle.tensors()
-        if name.startswith(("layers.", "adapter."))
+        if name.startswith(("layers.", "adapter.")) and not name.endswith(".groups")
     )
     cache = cached_tokens * page_bytes(a, precision, kv_cache_dtype) / PAGE_SIZE
     return weights + a.vocab * a.hidden * size + cache

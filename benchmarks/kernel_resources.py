@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import math
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -14,23 +16,37 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import mangle_type
+from triton.runtime.jit import create_function_from_signature
 
 from benchmarks.random_checkpoint import SHAPES
 from remask.runtimes import packed
 from remask.runtimes.kernels import common, triton_kernels
-from remask.runtimes.kernels.arguments import FP8, ExpertMatrices, Form, RopeWeights, Router
+from remask.runtimes.kernels.arguments import (
+    FP8,
+    GATED_BLOCK,
+    Activations,
+    Cache,
+    Form,
+    Rope,
+    RopeWeights,
+    Router,
+    Weights,
+)
+from remask.runtimes.matrices import COUNTERS, Matrix, Products
 from remask.runtimes.step_inputs import StepShape, views_of
 from remask_export import Architecture
 from remask_export.recognition import recognise
 
-_OPTIONS = ("num_warps", "num_stages")
+_FORMS = ("bf16", "fp8", "4-bit")  # of the weights
+_GROUP = 128  # 4-bit weights that share a scale
+
+_new = partial(torch.empty, dtype=torch.bfloat16, device="meta")
 
 
 class Launch(NamedTuple):
     kernel: Any
-    arguments: dict[str, Any]
-    options: dict[str, int]
+    arguments: tuple[Any, ...]
+    constants: dict[str, Any]
 
 
 def recognised_shape(shape: str) -> Architecture:
@@ -39,84 +55,82 @@ def recognised_shape(shape: str) -> Architecture:
         return recognise(Path(folder), shape).architecture
 
 
-def launches(shape: str, in_fp8: bool) -> list[Launch]:
-    """One of each kernel, as a step launches it. With FP8, also with QK norms."""
+def launches(shape: str, form: str, count: int) -> list[Launch]:
+    """Those of a step of `count` positions. FP8 also has QK norms and an FP8 cache."""
     a, found = recognised_shape(shape), list[Launch]()
 
     def record(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-        options = {name: constants.pop(name) for name in _OPTIONS if name in constants}
-        found.append(
-            Launch(kernel, dict(zip(kernel.arg_names, args, strict=False)) | constants, options)
-        )
+        found.append(Launch(kernel, args, constants))
 
-    new = partial(torch.empty, dtype=torch.bfloat16, device="meta")
-    kernels, count, form = triton_kernels(), 32, Form.FP8 if in_fp8 else Form.PLAIN
-    stored = FP8 if in_fp8 else torch.bfloat16
-    inputs = views_of(new(1 << 20, dtype=torch.int32), StepShape(count, count, count, count))
-    x = new(count, a.hidden)
-    scales = (new(1, dtype=torch.float32),) * 2 if in_fp8 else None
+    kernels, in_fp8 = triton_kernels(), form == "fp8"
+    products = Products(kernels, torch.bfloat16, True, _new(COUNTERS, dtype=torch.int32))
+    of_x = Form.FP8 if in_fp8 else Form.PLAIN
+    inputs = views_of(_new(1 << 20, dtype=torch.int32), StepShape(count, count, count, count))
+    residual, at = _new(count, a.hidden), inputs.by_position
     with mock.patch.object(common, "launch", record):
-        kernels.norm(x, x, new(a.hidden), a.eps, form)
+        x = kernels.norm(residual, residual, _new(a.hidden), a.eps, of_x)
         for layer in {a.heads_of(layer): layer for layer in range(a.layers)}.values():
-            (kv_heads, size, _), shapes = a.heads_of(layer), a.matrices(layer)
-            qkv, cache = new(count, shapes["qkv"][0]), new(count, kv_heads, size, dtype=stored)
-            tables, gains = (new(1), new(1)), new(size) if in_fp8 or a.value_norm else None
-            rope = RopeWeights(tables, tables, gains, gains, a.eps, a.value_norm)
-            kernels.rope(qkv, rope, cache, cache, inputs.by_position)
-            for window in (0, 4096):
-                kernels.attention(
-                    qkv, cache, cache, inputs, window, 1.0, new(count, shapes["out"][1])
-                )
-        kernels.quantise(x, form)
-        kernels.swiglu(new(count, 2 * a.mlp), form)
-        kernels.matmul(x.to(stored), new(a.projections["qkv"], dtype=stored), scales, qkv)
+            kv_heads, size, _ = a.heads_of(layer)
+            own = {name: Matrix(*_weights(form, *s)) for name, s in a.matrices(layer).items()}
+            keys = _new(count, kv_heads, size, dtype=FP8 if in_fp8 else torch.bfloat16)
+            cache = Cache(keys, keys, _new(1, dtype=torch.float32) if in_fp8 else None)
+            tables, gains = (_new(1), _new(1)), _new(size) if in_fp8 or a.value_norm else None
+            rope = Rope(RopeWeights(tables, tables, gains, gains, a.eps, a.value_norm), cache, at)
+            queries = products.rotated(own["qkv"], x, None, rope)
+            attended = Activations.empty(residual, a.heads * size, of_x, size)
+            kernels.attention(queries, cache, inputs, 4096 * in_fp8, 1.0, at.slots, attended)
+            products.project(own["out"], attended, None)
+            kernels.rope(_new(count, len(own["qkv"].weight)), rope)  # beside cuBLAS or TensorRT
+        products.gated(own["gate_up"], x, None, a.gelu, of_x)
+        inner = Activations.empty(residual, a.matrices(layer)["down"][1], of_x, GATED_BLOCK)
+        products.project(own["down"], inner, None)
+        kernels.swiglu(_new(count, 2 * a.mlp), of_x)
+        if form == "bf16":
+            logits = products.plain(residual, _new(a.vocab, a.hidden))
+            kernels.resolve(inputs, inputs.heap, a.vocab)
+            table = _new(count, packed.SOFT_EMBEDDING, dtype=torch.float32)
+            kernels.sampling(logits, inputs.by_row, inputs.heap, table)
+            kernels.accept(inputs, inputs.heap, table)
         if shape == "nemotron-8b":  # it has no experts, so those of another model stand in
             a = recognised_shape("llada2-mini")
-        e = a.experts
+        e, x = a.experts, _new(count, a.hidden)
         assert e
-        of_router = new(e.count, dtype=torch.float32)
-        routes = kernels.route(
-            new(count, e.count, dtype=torch.float32),
-            Router(e, of_router, None),
-            inputs.by_position.slots,
-        )
-        matrices = tuple(
-            ExpertMatrices(new(e.count, *size, dtype=stored), scales and scales[0])
-            for size in a.mlp_matrices(e.width).values()
-        )
-        kernels.experts(new(count, a.hidden), routes, matrices, a.gelu, new(count, a.hidden))
-        if not in_fp8:
-            table = new(count, packed.COLUMNS, dtype=torch.float32)
-            kernels.sampling(new(count, a.vocab), inputs.by_row, inputs.heap, table)
+        scores = products.plain(x.float(), _new(e.count, a.hidden).float())
+        routes = kernels.route(scores, Router(e, scores[0], None), at.slots)
+        matrices = tuple(_weights(form, e.count, *s) for s in a.mlp_matrices(e.width).values())
+        kernels.experts(x, routes, matrices, a.gelu, x)
     return found
 
 
-def resources(launch: Launch, capability: int) -> dict[str, Any]:
-    """Pointers are declared aligned, as a real launch finds them. Spills show as stack bytes."""
-    signature, constants, aligned = {}, {}, {}
-    for index, parameter in enumerate(launch.kernel.params):
-        value = launch.arguments[parameter.name]
-        if parameter.is_constexpr or value is None:
-            signature[parameter.name], constants[parameter.name] = "constexpr", value
-        else:
-            signature[parameter.name] = mangle_type(value)
-            if torch.is_tensor(value):
-                aligned[index,] = [["tt.divisibility", 16]]
-    source = triton.compiler.ASTSource(
-        launch.kernel, signature, constexprs=constants, attrs=aligned
-    )
-    compiled = triton.compile(
-        source, target=GPUTarget("cuda", capability, 32), options=launch.options
-    )
+def _weights(form: str, *shape: int) -> Weights:
+    *stack, outputs, inputs = shape
+    if form == "4-bit":
+        scales = _new(*stack, inputs // math.gcd(inputs, _GROUP), outputs, dtype=torch.int32)
+        return Weights(_new(*stack, outputs, inputs // 2, dtype=torch.uint8), scales)
+    if form == "fp8":
+        return Weights(_new(shape, dtype=FP8), _new(*stack, 1, outputs, dtype=torch.float32))
+    return Weights(_new(shape))
+
+
+def compiled_as_launched(launch: Launch, capability: int) -> Any:
+    """Triton's own binder specialises the arguments, so this is the kernel that a GPU would get."""
+    kernel, target = launch.kernel, GPUTarget("cuda", capability, 32)
+    backend = triton.compiler.make_backend(target)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    bound = bind(*launch.arguments, **launch.constants)
+    options, signature, constants, aligned = kernel._pack_args(backend, launch.constants, *bound)
+    source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
+    return triton.compile(source, target=target, options=options.__dict__)
+
+
+def resources(compiled: Any) -> dict[str, Any]:
+    """Spills show as stack bytes."""
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
         usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
     return {
-        "kernel": launch.kernel.__name__,
-        "sm": capability,
-        "fp8": any("fp8" in kind for kind in signature.values()),
         "registers": int(usage["REG"]),
         "spilled_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),
         "shared_bytes": compiled.metadata.shared,
@@ -124,9 +138,17 @@ def resources(launch: Launch, capability: int) -> dict[str, Any]:
     }
 
 
-def all_resources(shape: str, capability: int) -> Iterator[dict[str, Any]]:
-    for in_fp8 in (False, True)[: 1 + (capability >= 89)]:
-        yield from (resources(launch, capability) for launch in launches(shape, in_fp8))
+def all_resources(
+    shape: str, capability: int, forms: Sequence[str], counts: Sequence[int]
+) -> Iterator[dict[str, Any]]:
+    seen = set()
+    for form, count in product(forms, counts):
+        for launch in launches(shape, form, count) if form != "fp8" or capability >= 89 else ():
+            if (compiled := compiled_as_launched(launch, capability)).hash not in seen:
+                seen.add(compiled.hash)
+                about = {"kernel": launch.kernel.__name__, "sm": capability, "weights": form}
+                sizes = {name: launch.constants.get(name.upper()) for name in ("rows", "outputs")}
+                yield about | sizes | resources(compiled)
 
 
 def main() -> None:
@@ -135,9 +157,13 @@ def main() -> None:
     parser.add_argument(
         "--shape", choices=("nemotron-8b", "diffusion-gemma"), default="nemotron-8b"
     )
+    parser.add_argument("--weights", choices=_FORMS, nargs="+", default=_FORMS)
+    parser.add_argument("--positions", type=int, nargs="+", default=[16, 32, 64, 1024])
     arguments = parser.parse_args()
     for capability in arguments.sm:
-        for each in all_resources(arguments.shape, capability):
+        for each in all_resources(
+            arguments.shape, capability, arguments.weights, arguments.positions
+        ):
             print(json.dumps(each), flush=True)
 
 

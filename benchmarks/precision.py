@@ -6,9 +6,12 @@ On a CPU FP8 is emulated: the rounding is FP8's, and the products are in bf16.
 import argparse
 from typing import Any
 
+import numpy as np
+
 from remask.engine.limits import GPU
 from remask.loading.calibration import answer_for_comparison, gate_limits, prepare_calibrated
 from remask.loading.devices import gpus_for, open_device
+from remask.loading.fp8_cache import plan_fp8_cache
 from remask.loading.parity import Recorder
 from remask.logs import show_our_log
 from remask.runtimes.pytorch import TorchRuntime
@@ -54,7 +57,11 @@ def main() -> None:
     answer_for_comparison(exact, recorder, _TASKS)
     sizes = sizes._replace(fp8_cache=arguments.kv_cache_dtype == "fp8")
     for bundle in bundles:
-        agreement = recorder.compare(TorchRuntime(bundle, sizes, device))
+        scales = plan_fp8_cache(bundle, gpu).scales if sizes.fp8_cache else None
+        runtime = TorchRuntime(bundle, sizes, device)
+        if scales:
+            runtime.set_cache_scales(np.array(scales, np.float32))
+        agreement = recorder.compare(runtime)
         print(
             f"{bundle.recipe.precision} against {arguments.reference}: {agreement.same_tokens:.1%} "
             f"of {agreement.is_decisive.sum()} top tokens are the same. With unsure masks, "

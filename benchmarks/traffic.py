@@ -1,17 +1,16 @@
 """Counts a step's launches and bytes on each GPU runtime, against weights plus live KV cache.
 
-It needs `TRITON_INTERPRET=1`, and no GPU. One layer of random weights runs, and counts for all.
-Every load and store of our kernels is counted as it happens, also those that the L2 cache would
-serve. A PyTorch operator moves its operands and its result once. A TensorRT engine moves its
-weights, inputs and outputs, and each product's operand and result: that assumes it fuses the rest.
+It needs `TRITON_INTERPRET=1`, and no GPU. One layer runs, and counts for all. A matrix product is
+not computed: it counts its operands and results once, and any partial sums twice. In our other
+kernels every load and store is counted as it happens, also those that the L2 cache would serve. A
+PyTorch operator moves its operands and its result once. A TensorRT engine moves its weights, inputs
+and outputs, and each product's operand and result: that assumes it fuses the rest.
 """
 
 import argparse
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -22,20 +21,17 @@ from triton.runtime.interpreter import interpreter_builder
 
 from benchmarks.accept.passes import decoding_batch
 from benchmarks.gpu import least_bytes
-from benchmarks.random_checkpoint import SHAPES, write_random_bundle
+from benchmarks.shaped_bundle import FORMS, ShapedBundle, UncopiedWeights
 from remask.engine.kv_cache import pages_for
 from remask.forward import ForwardBatch
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.device import Device
 from remask.runtimes.kernels import common
 from remask.runtimes.pytorch import TorchRuntime
-from remask_build.pieces import cut
-from remask_export import Bundle
 from remask_export.attention import PAGE_SIZE
-from remask_export.builder import weights_of
 
-# What the engines replace of the `torch` runtime's step.
-_IN_ENGINES = {"norm", "quantise", "swiglu", "mm", "_scaled_mm", "index_select"}
+# What the engines replace of the `torch` runtime's step. They leave RoPE to a kernel of its own.
+_IN_ENGINES = {"norm", "matmul", "index_select"}
 _ENGINE_INPUTS = 4  # each is copied to the engines' types
 
 
@@ -66,7 +62,10 @@ class Ledger(TorchDispatchMode):
         def on_launch(kernel: Any, *args: Any, **constants: Any) -> None:
             self.launches[kernel.__name__] += self._times
             with mock.patch.object(self, "_kernel", kernel.__name__):
-                launch(kernel, *args, **constants)
+                if kernel.__name__ == "matmul":
+                    self._count_product(dict(zip(kernel.arg_names, args[1:], strict=False)))
+                else:
+                    launch(kernel, *args, **constants)
 
         def on_load(pointers: Any, mask: Any, *rest: Any) -> Any:
             self._count(pointers, mask)
@@ -96,40 +95,49 @@ class Ledger(TorchDispatchMode):
             self.bytes[name] += self._times * sum(x.nbytes for x in tensors)
         return result
 
+    def _count_product(self, arguments: dict[str, Any]) -> None:
+        for name, x in arguments.items():
+            if torch.is_tensor(x) and name != "arrivals":
+                self.bytes["matmul"] += self._times * x.nbytes * (1 + (name == "partials"))
+                if name in ("values", "codes", "scales"):
+                    x.zero_()
+
     def _count(self, pointers: Any, mask: Any) -> None:
         size = pointers.get_element_ty().primitive_bitwidth // 8
         self.bytes[self._kernel] += self._times * size * int(mask.data.sum())
 
 
-def count_torch(bundle: Bundle, batch: ForwardBatch, layers: int) -> Ledger:
+def count_torch(bundle: Any, batch: ForwardBatch) -> Ledger:
+    """In the default mode, for a `ShapedBundle`."""
     pages, count = pages_for(int(batch.lengths.max())), len(batch.input_ids)
     streams = len(batch.lengths)
-    limits = RuntimeLimits(streams * pages, pages * PAGE_SIZE, streams, count, count)
-    runtime, ledger = TorchRuntime(bundle, limits, LikeAnH100()), Ledger()
-    with ledger.watching(runtime, layers):
+    sizes = streams * pages, pages * PAGE_SIZE, streams, count, count
+    limits, device, ledger = RuntimeLimits(*sizes, batch_invariant=True), LikeAnH100(), Ledger()
+    runtime = TorchRuntime(bundle, limits, device, weights=UncopiedWeights(bundle, device))
+    with ledger.watching(runtime, bundle.layers):
         runtime.run(batch)
     return ledger
 
 
-def count_tensorrt(bundle: Bundle, positions: int, layers: int, ledger: Ledger) -> tuple[int, int]:
-    """The two pieces of one layer together hold what a middle piece holds, and both ends."""
-    a, weights = bundle.architecture, dict[str, int]()
-    for piece in cut(bundle.graph(), 1):
-        weights |= {name: x.nbytes for name, x in weights_of(piece).items()}
-    if not a.tied:
-        del weights["embedding.weight"]
-    moved = sum(size * (layers if n.startswith("layers.") else 1) for n, size in weights.items())
+def count_tensorrt(bundle: Any, positions: int, ledger: Ledger) -> tuple[int, int]:
+    a, layers = bundle.architecture, bundle.layers
+    moved = int(weights_and_cache(bundle, 0)) + layers * positions * 2 * 2 * a.projections["qkv"][0]
     a_layer = 2 * sum(map(sum, a.projections.values())) + 4 * a.hidden  # written, and read again
     moved += positions * (2 * layers * a_layer + 2 * a.hidden + 2 * 4 * a.vocab)
     ours = ledger.launches.keys() - _IN_ENGINES
-    launches = layers + 1 + _ENGINE_INPUTS + sum(ledger.launches[name] for name in ours)
+    launches = 2 * layers + 1 + _ENGINE_INPUTS + sum(ledger.launches[name] for name in ours)
     return launches, moved + sum(ledger.bytes[name] for name in ours)
+
+
+def weights_and_cache(bundle: Any, cached_tokens: int) -> float:
+    head = 2 * bundle.architecture.vocab * bundle.architecture.hidden
+    return head + bundle.layers * (least_bytes(bundle, cached_tokens) - head)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=("nemotron-8b", "nemotron-toy"), default="nemotron-8b")
-    parser.add_argument("--precision", choices=("fp8", "bf16"), default="fp8")
+    parser.add_argument("--precision", choices=FORMS, default="fp8")
     parser.add_argument(
         "--steps", nargs="+", default=["1x1", "1x32", "64x1"], metavar="STREAMSxPOSITIONS"
     )
@@ -137,22 +145,21 @@ def main() -> None:
     arguments = parser.parse_args()
     if not common.INTERPRETED:
         parser.error("set TRITON_INTERPRET=1")
-    layers = SHAPES[arguments.shape]["num_hidden_layers"]
     print("| Runtime | Streams | Positions | Launches | GB moved | Weights and KV | Ratio |")
     print("|---" * 7 + "|")
-    with tempfile.TemporaryDirectory() as scratch:
-        bundle = write_random_bundle(Path(scratch), arguments.shape, arguments.precision, layers=1)
-        head = 2 * bundle.architecture.vocab * bundle.architecture.hidden
-        for streams, positions in (map(int, step.split("x")) for step in arguments.steps):
-            batch = decoding_batch(streams, positions, arguments.context)
-            least = head + layers * (least_bytes(bundle, int(batch.lengths.sum())) - head)
-            ledger = count_torch(bundle, batch, layers)
-            for runtime, (launches, moved) in {
-                "torch": (ledger.launches.total(), ledger.bytes.total()),
-                "tensorrt": count_tensorrt(bundle, streams * positions, layers, ledger),
-            }.items():
-                cells = f"{launches} | {moved / 1e9:.2f} | {least / 1e9:.2f} | {moved / least:.3f}"
-                print(f"| {runtime} | {streams} | {positions} | {cells} |", flush=True)
+    bundle = ShapedBundle(arguments.shape, arguments.precision)
+    for streams, positions in (map(int, step.split("x")) for step in arguments.steps):
+        batch = decoding_batch(streams, positions, arguments.context)
+        least, ledger = (
+            weights_and_cache(bundle, int(batch.lengths.sum())),
+            count_torch(bundle, batch),
+        )
+        counts = {"torch": (ledger.launches.total(), ledger.bytes.total())}
+        if arguments.precision != "4-bit":
+            counts["tensorrt"] = count_tensorrt(bundle, streams * positions, ledger)
+        for runtime, (launches, moved) in counts.items():
+            cells = f"{launches} | {moved / 1e9:.2f} | {least / 1e9:.2f} | {moved / least:.3f}"
+            print(f"| {runtime} | {streams} | {positions} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

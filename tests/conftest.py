@@ -9,11 +9,12 @@ from unittest import mock
 
 import httpx
 import huggingface_hub
+import numpy as np
 import pytest
 import torch
 
 from remask import Engine
-from remask.loading import calibration
+from remask.loading import calibration, selection
 from remask.loading.models import prepare_bundle
 from remask.runtimes.gpus import find_gpus
 from remask_export.bundle import Fp8Plan
@@ -61,8 +62,13 @@ def interpreted(monkeypatch):
 
 @pytest.fixture
 def ungated(monkeypatch):
-    """Every matrix goes to FP8. Random weights would fail the gate, and take a while to."""
+    """All matrices, and a cache if asked, go to FP8. Random weights would fail the slow gates."""
     monkeypatch.setattr(calibration, "plan_fp8", lambda bundle, gpu: Fp8Plan())
+
+    def cache_scales(bundle, gpu):
+        return np.full((bundle.architecture.layers, bundle.architecture.heads, 2), 0.25, np.float32)
+
+    monkeypatch.setattr(selection, "gated_cache_scales", cache_scales)
 
 
 @pytest.fixture(scope="session")

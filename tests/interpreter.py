@@ -11,6 +11,18 @@ def import_interpreted_kernels():
         patch.setenv("TRITON_INTERPRET", "1")
         triton_kernels()
     _patch_the_language_once_a_launch()
+    _sum_products_in_fp64()
+
+
+def _sum_products_in_fp64():
+    """BLAS orders its sums by the operands' shapes, which a GPU's matrix instruction does not."""
+    from triton.runtime import interpreter
+
+    def dot(self, a, b, total, *options):
+        product = (a.data.astype("float64") @ b.data.astype("float64")).astype(total.data.dtype)
+        return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
+
+    interpreter.InterpreterBuilder.create_dot = dot
 
 
 def _patch_the_language_once_a_launch():

@@ -1,27 +1,34 @@
 """Each kernel against its reference, on random shapes. The tests run these in the interpreter."""
 
 import argparse
+import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from random import Random
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from benchmarks.accept.random_batches import attention_batch, sampling_batch, step_inputs_of
+from remask.forward import ForwardBatch
 from remask.loading.devices import gpus_for, open_device
 from remask.runtimes import host_sampling, packed
 from remask.runtimes.device import Device
-from remask.runtimes.kernels import Kernels, reference_kernels
+from remask.runtimes.kernels import Kernels, quantise_reference, reference_kernels
 from remask.runtimes.kernels.arguments import (
     FP8,
     Activations,
-    ExpertMatrices,
+    Cache,
+    Epilogue,
     Form,
+    Rope,
     RopeWeights,
     Router,
+    StepInputs,
+    Tiles,
+    Weights,
 )
 from remask.runtimes.kernels.quantise_reference import to_fp8
 from remask_export.attention import PAGE_SIZE
@@ -54,9 +61,33 @@ class Case:
         x[0] = 0
         return x
 
-    def pool(self, kv_heads: int, size: int) -> Tensor:
-        values = self.normal(2, _PAGES * PAGE_SIZE, kv_heads + 1, size)  # with room to spare
-        return (to_fp8(values) if self.in_fp8 else values)[:, :, :kv_heads]
+    def cache(self, kv_heads: int, size: int) -> Cache:
+        pool = self.normal(2, _PAGES * PAGE_SIZE, kv_heads + 1, size)  # with room to spare
+        keys, values = (to_fp8(pool) if self.in_fp8 else pool)[:, :, :kv_heads]
+        scales = self.normal(kv_heads, 2).float().clamp(-1, 1).round().exp2()
+        return Cache(keys, values, scales if self.in_fp8 else None)
+
+    def weights(self, *shape: int, group: int = 0) -> Weights:
+        """In 4 bits if a `group` size is given. The last two sizes are the outputs and inputs."""
+        *stack, outputs, inputs = shape
+        plain = self.normal(*shape) / inputs**0.5
+        if group:
+            codes, zeros = (
+                torch.randint(most, size, generator=self._generator).to(self.device.torch)
+                for most, size in (
+                    (256, (*stack, outputs, inputs // 2)),
+                    (16, (*stack, inputs // group, outputs)),
+                )
+            )
+            scales = self.normal(*zeros.shape).float() / (6 * inputs**0.5)
+            return Weights(codes.byte(), scales.view(torch.int32) & -16 | zeros.int())
+        _, codes, scales = self.both[1].quantise(plain.view(-1, inputs), self.form).tensors
+        if codes is None or scales is None:
+            return Weights(plain)
+        return Weights(codes.view(shape), scales.view(*stack, 1, outputs))
+
+    def counters(self) -> Tensor:
+        return torch.zeros(2048, dtype=torch.int32, device=self.device.torch)
 
     def heads(self) -> tuple[int, int, int]:
         kv_heads, group = self.chance.randint(1, 2), self.chance.choice([1, 3, 4, 8])
@@ -77,6 +108,28 @@ def assert_same(form: Form, found: Activations, expected: Activations) -> None:
         torch.testing.assert_close(found.scales, expected.scales, atol=0, rtol=1e-2)
         assert_close(found.codes, expected.codes)
         assert (found.codes.float() == expected.codes.float()).float().mean() > 0.98
+
+
+def assert_near(found: Activations, expected: Activations, tolerance: float) -> None:
+    """Row by row, for results that are rounded twice, where single values can differ by more."""
+    pairs = [(found.values, expected.values, tolerance)] * (found.values is not None)
+    if found.codes is not None:
+        pairs.append((_widened(found), _widened(expected), 0.05))
+    for one, other, limit in pairs:
+        assert one is not None and other is not None
+        errors, sizes = (x.norm(dim=1) for x in (one.float() - other.float(), other.float()))
+        assert (errors <= limit * (sizes + sizes.mean())).all(), f"off by {errors.max():.3g}"
+
+
+def _widened(x: Activations) -> Tensor:
+    assert x.codes is not None and x.scales is not None
+    return x.codes.float() * quantise_reference.by_column(x.scales, x.block, x.codes.shape[1])
+
+
+def assert_same_bits(found: Activations, expected: Activations, rows: slice = slice(None)) -> None:
+    for one, other in zip(found.tensors, expected.tensors, strict=True):
+        if one is not None and other is not None:
+            assert torch.equal(one.float(), other[rows].float()), "the bits depend on the batch"
 
 
 def check_quantise(case: Case) -> None:
@@ -100,18 +153,29 @@ def check_norm(case: Case) -> None:
 
 
 def check_matmul(case: Case) -> None:
-    count, inputs, outputs = (case.chance.randint(1, most) for most in (150, 400, 200))
-    x: Any = case.normal(count, inputs)
-    weight: Any = case.normal(outputs, inputs) / inputs**0.5
-    scales = None
-    if case.in_fp8:
-        (_, x, of_x), (_, weight, of_weight) = (
-            case.both[1].quantise(t, Form.FP8) for t in (x, weight)
+    """In the seed's type or FP8, and in 4 bits. No tiling and no batch may change a bit."""
+    chance, kernels, arrivals = case.chance, case.both[0], case.counters()
+    for group in (0, chance.choice([16, 128])):
+        count, outputs = chance.randint(20, 70), 2 * chance.randint(1, 90)
+        inputs = group * (chance.randint(8, 11) if group > 16 else 3) or chance.randint(1024, 1100)
+        weights = case.weights(outputs, inputs, group=group)
+        plain, block = case.normal(count, inputs), chance.choice([0, 64, 96, 256])
+        x = quantise_reference.run(plain, weights.form, block)
+        activation = chance.choice(["", "silu", "gelu"])
+        bias, addend = (
+            chance.choice([None, case.normal(*rows, outputs)]) for rows in ([], [count])
         )
-        assert of_weight is not None
-        scales = of_x, of_weight.T
-    found, expected = (k.matmul(x, weight, scales, case.normal(count, outputs)) for k in case.both)
-    assert_close(*((found.bfloat16(), expected.bfloat16()) if scales else (found, expected)))
+        form = case.form if activation else Form.PLAIN
+        epilogue = Epilogue(case.dtype, bias, addend, activation, form)
+        found, expected = (k.matmul(x, weights, epilogue, Tiles(64, arrivals)) for k in case.both)
+        is_coarse = weights.form is Form.FP8  # as Hopper's sums of FP8 products are
+        assert_near(found, expected, max(_TOLERANCES[case.dtype], 3e-3 * is_coarse))
+        assert not arrivals.any()
+        last = quantise_reference.run(plain[-3:].clone(), weights.form, block)
+        epilogue = epilogue._replace(addend=None if addend is None else addend[-3:].clone())
+        is_narrow = not group and weights.weight.itemsize <= 2
+        for tiles in (Tiles(16, arrivals), Tiles(128 if is_narrow else 64)):
+            assert_same_bits(kernels.matmul(last, weights, epilogue, tiles), found, slice(-3, None))
 
 
 def random_router(case: Case) -> Router:
@@ -139,14 +203,12 @@ def check_experts(case: Case) -> None:
     router = router._replace(
         experts=replace(router.experts, count=4, groups=1), bias=None, gains=None
     )
-    count, hidden, width = (case.chance.randint(1, most) for most in (150, 200, 100))
-    routes = case.both[1].route(case.normal(count, 4).float(), router, case.normal(count).int() + 1)
-    matrices = []
-    for outputs, inputs in ((2 * width, hidden), (hidden, width)):
-        plain = case.normal(4 * outputs, inputs) / inputs**0.5
-        _, codes, scales = case.both[1].quantise(plain, case.form)
-        weights = (plain if codes is None else codes).view(4, outputs, inputs)
-        matrices.append(ExpertMatrices(weights, None if scales is None else scales.view(4, 1, -1)))
+    count, group = case.chance.choice([1, 12, 150]), case.chance.choice([0, 0, 16])
+    hidden, width = (case.chance.randint(2, 9) * (group or 13) for _ in "ab")
+    slots = case.normal(count).int() + 1
+    routes = case.both[1].route(case.normal(count, 4).float(), router, slots)
+    shapes = (2 * width, hidden), (hidden, width)
+    matrices = [case.weights(4, *shape, group=group) for shape in shapes]
     x, gelu = case.normal(count, hidden), case.chance.random() < 0.5
     found, expected = outs = [case.normal(count, hidden) for _ in case.both]
     for kernels, out in zip(case.both, outs, strict=True):
@@ -156,34 +218,63 @@ def check_experts(case: Case) -> None:
 
 
 def check_rope(case: Case) -> None:
+    """Alone, and as the epilogue of a product."""
     heads, kv_heads, size = case.heads()
-    inputs = step_inputs_of(attention_batch(case.chance, _PAGES), case, heads, kv_heads)
+    at = step_inputs_of(attention_batch(case.chance, _PAGES), case, heads, kv_heads).by_position
     heads *= case.chance.random() < 0.8  # a draft head's context has no queries
     tables = [(case.normal(1024, size // 2), case.normal(1024, size // 2)) for _ in "qk"]
     gains = case.chance.choice([(None, None), (case.normal(size), case.normal(size))])
     weights = RopeWeights(tables[0], tables[1], *gains, 1e-5, case.chance.random() < 0.5)
-    qkv = case.normal(len(inputs.by_position.slots), (heads + 2 * kv_heads) * size)
-    pool = case.pool(kv_heads, size)
-    results = (qkv, pool), (qkv.clone(), pool.contiguous())
-    for kernels, (own_qkv, own_pool) in zip(case.both, results, strict=True):
-        kernels.rope(own_qkv, weights, *own_pool, inputs.by_position)
-    for found, expected in zip(*results, strict=True):
-        assert_close(found, expected)
+    width, cache = (heads + 2 * kv_heads) * size, case.cache(kv_heads, size)
+    caches = cache, Cache(cache.keys.clone(), cache.values.clone(), cache.scales)
+    ropes = [Rope(weights, each, at) for each in caches]
+
+    def compare(*queries: Tensor) -> None:
+        assert_close(*queries)
+        assert_close(*(each.keys for each in caches))
+        assert_close(*(each.values for each in caches))
+
+    qkv = case.normal(len(at.slots), width)
+    copies = qkv, qkv.clone()
+    for kernels, own, rope in zip(case.both, copies, ropes, strict=True):
+        kernels.rope(own, rope)
+    compare(*copies)
+    if heads and size <= 128:  # small integers have exact sums, so RoPE's inputs are equal
+        x, matrix = (case.normal(rows, 32).round() / 2 for rows in (len(qkv), width))
+        results = (
+            k.matmul(Activations(x), Weights(matrix), Epilogue(case.dtype, rope=rope), Tiles(64))
+            for k, rope in zip(case.both, ropes, strict=True)
+        )
+        compare(*(each.operand[at.slots >= 0] for each in results))
 
 
 def check_attention(case: Case) -> None:
+    """Neither the plan nor an overestimate of the lengths in it may change a bit."""
     (heads, kv_heads, size), batch = case.heads(), attention_batch(case.chance, _PAGES)
-    inputs, pool = step_inputs_of(batch, case, heads, kv_heads), case.pool(kv_heads, size)
+    cache, padding = case.cache(kv_heads, size), case.chance.randrange(9)
     is_stale = np.ones(_PAGES * PAGE_SIZE, bool)
     for table, length in zip(batch.block_tables, batch.lengths, strict=True):
         is_stale[(table[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()[:length]] = False
-    pool.view(torch.uint8)[:, case.device.upload(is_stale)] = 0xFF  # NaN in every type
-    count, window = len(inputs.by_position.slots), case.chance.choice([0, 0, 40, 150])
-    qkv = case.normal(count, (heads + 2 * kv_heads) * size)
-    outs = [case.normal(count, heads * size) for _ in case.both]
-    for kernels, out in zip(case.both, outs, strict=True):
-        kernels.attention(qkv, *pool, inputs, window, size**-0.5, out)
-    assert_close(*outs)
+    for each in (cache.keys, cache.values):
+        each.view(torch.uint8)[case.device.upload(is_stale)] = 0xFF  # NaN in every type
+    count, window = len(batch.input_ids) + padding, case.chance.choice([0, 0, 40, 150])
+    qkv, arrivals = case.normal(count, (heads + 2 * kv_heads) * size), case.counters()
+
+    def attend(kernels: Kernels, inputs: StepInputs) -> Activations:
+        out = Activations.empty(qkv, heads * size, case.form | Form.PLAIN, size)
+        kernels.attention(qkv, cache, inputs, window, size**-0.5, arrivals, out)
+        return out
+
+    def planned(programs: int, bounds: ForwardBatch) -> StepInputs:
+        return step_inputs_of(batch, case, heads, kv_heads, plan=(programs, bounds, padding))
+
+    found, expected = (attend(kernels, planned(0, batch)) for kernels in case.both)
+    assert found.values is not None and expected.values is not None
+    assert_close(found.values, expected.values)
+    assert_near(found, expected, _TOLERANCES[case.dtype])
+    bounds = replace(batch, lengths=batch.lengths + 32, visible_until=batch.visible_until + 32)
+    assert_same_bits(attend(case.both[0], planned(case.chance.choice([24, 264]), bounds)), found)
+    assert not arrivals.any()
 
 
 def check_sampling(case: Case) -> None:
@@ -213,8 +304,22 @@ def check_sampling(case: Case) -> None:
 
 
 CHECKS: dict[str, Callable[[Case], None]] = {
-    name: globals()[f"check_{name}"] for name in Kernels._fields[1:]
+    name: globals()[f"check_{name}"]
+    for name in Kernels._fields[1:]
+    if name not in ("resolve", "accept")  # they need an engine's state, so the goldens check them
 }
+
+
+def failures_of(check: Callable[[Case], None], device: Device, seeds: int) -> dict[int, str]:
+    failures = {}
+    for seed in range(seeds):
+        try:
+            with device.active():
+                check(Case(device, seed))
+        except Exception as error:  # a mismatch, or the compiler's or the device's error
+            place = traceback.extract_tb(error.__traceback__)[1]
+            failures[seed] = f"{type(error).__name__} at `{place.line}`: {error}"
+    return failures
 
 
 def main() -> None:
@@ -223,11 +328,15 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=12)
     arguments = parser.parse_args()
     device = open_device(next(iter(gpus_for(arguments.device)), None))
+    has_failed = False
     for name, check in CHECKS.items():
-        with device.active():
-            for seed in range(arguments.seeds):
-                check(Case(device, seed))
-        print(f"{name}: {device.kernels().name} agrees on {arguments.seeds} shapes", flush=True)
+        failures = failures_of(check, device, arguments.seeds)
+        for seed, error in failures.items():
+            print(f"{name}: FAILED with seed {seed}: {error}")
+        agreed = f"{arguments.seeds - len(failures)} of {arguments.seeds}"
+        print(f"{name}: {device.kernels().name} agrees on {agreed} shapes", flush=True)
+        has_failed |= bool(failures)
+    sys.exit(has_failed)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def attention_batch(chance: Random, pages: int) -> ForwardBatch:
     free, passes, tables = chance.sample(range(pages), pages), [], []
     nothing = Sampler(Request(prompt=[0]), 0).at_offsets([], [], [])
     for kind in chance.sample(range(4), chance.randint(2, 4)):
-        context, count = chance.choice([0, 31, 64, chance.randrange(400)]), chance.randint(1, 64)
+        context, count = chance.choice([0, 31, 100, chance.randrange(400)]), chance.randint(1, 64)
         layout = (
             forward.text_layout(context, chance.choice([1, count])),
             forward.text_layout(context, count, forward.BlockGrid(8, 3)),
@@ -68,12 +68,18 @@ def sampling_batch(chance: Random, vocab: int) -> tuple[ForwardBatch, list[int]]
 
 
 def step_inputs_of(
-    batch: ForwardBatch, source: Source, heads: int, kv_heads: int, vocab: int = 1
+    batch: ForwardBatch,
+    source: Source,
+    heads: int,
+    kv_heads: int,
+    vocab: int = 1,
+    plan: tuple[int, ForwardBatch, int] | None = None,
 ) -> StepInputs:
-    """With some padding, and with contexts that may be split."""
-    planner = AttentionPlanner(heads, kv_heads, source.chance.choice([0, 24, 264]))
-    count = len(batch.input_ids) + source.chance.randrange(9)
+    """`plan` has the device's programs, the batch that the planner sees, and the padding."""
+    chance = source.chance
+    programs, bounds, padding = plan or (chance.choice([0, 24, 264]), batch, chance.randrange(9))
+    planner, count = AttentionPlanner(heads, kv_heads, programs), len(batch.input_ids) + padding
     work, rows = planner.most_work(count, len(batch.lengths)), len(batch.logit_indices) + 2
     shape = step_inputs.StepShape(count, work, rows, planner.most_partials(count))
-    words = step_inputs.pack(batch, planner.plan(batch), shape, vocab)
+    words = step_inputs.pack(batch, planner.plan(bounds), shape, vocab)
     return step_inputs.views_of(torch.from_numpy(np.copy(words)).to(source.device.torch), shape)

@@ -18,6 +18,7 @@ class RoundedWeights(DeviceWeights):
 
     def __init__(self, bundle: Bundle, device: Device, in_bf16: Container[str]) -> None:
         super().__init__(bundle, device)
+        self.keeps_four_bits = False
         self._in_fp8 = {name for name in bundle.architecture.layer_matrices if name not in in_bf16}
 
     def matrix(self, name: str) -> Matrix:

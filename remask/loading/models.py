@@ -69,11 +69,13 @@ def prepare_bundle(
     calibrate: Calibrate | None = None,
     may_quantise: bool = False,
     with_engines: bool = False,
+    keeps_four_bits: bool = False,
 ) -> Bundle:
     """`adapter` is a path, True for the model's own if it has one, or False for none.
 
     A model that wouldn't fit in `memory` bytes is refused before it is downloaded. With
-    `may_quantise`, it first gets the best integer precision that fits.
+    `may_quantise`, it first gets the best integer precision that fits. With `keeps_four_bits`,
+    an AWQ or GPTQ checkpoint is not converted to FP8.
     """
     model = model or DEFAULT_MODEL
     if Bundle.is_at(model):
@@ -102,6 +104,8 @@ def prepare_bundle(
         chosen = precision or "fp32"
 
         def vet(recognised: Recognised) -> None:
+            if keeps_four_bits and (own := default_precision(recognised, chosen)) != chosen:
+                raise _Smaller(fitting_precision(model, recognised, own, memory, False))
             if (
                 fitting := fitting_precision(model, recognised, chosen, memory, may_quantise)
             ) != chosen:
@@ -124,6 +128,12 @@ def mention_adapt(bundle: Bundle) -> None:
             "Give it a --drafter, or turn it into a denoiser with `remask adapt %s`.",
             bundle.recipe.origin.model,
         )
+
+
+def default_precision(recognised: Recognised, devices_best: str) -> str:
+    """A bf16 bundle keeps a checkpoint's 4-bit weights, where FP8 would nearly double them."""
+    has_four_bits = recognised.quantisation and recognised.quantisation.method != "fp8"
+    return "bf16" if has_four_bits and devices_best == "fp8" else devices_best
 
 
 def fitting_precision(

@@ -8,11 +8,14 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+import numpy as np
+
 from remask.engine.limits import CPU, GPU, MB, Limits
 from remask.loading.calibration import fp8_shortfall, prepare_calibrated
 from remask.loading.devices import gpus_for, open_device, require
 from remask.loading.drafters import prepare_drafter
 from remask.loading.exercise import warm_up
+from remask.loading.fp8_cache import gated_cache_scales
 from remask.loading.models import mention_adapt
 from remask.loading.runtime_classes import head_class, runtime_class
 from remask.runtimes.base import Runtime, RuntimeLimits
@@ -61,6 +64,7 @@ class Setup:
     limits: Limits
     rebuild: bool = False
     drafter: Bundle | None = None
+    cache_scales: np.ndarray | None = None  # of the target's FP8 cache
     # The final limits, given the memory that is free once all but the KV cache is loaded.
     replan: Callable[[int], Limits] | None = None
 
@@ -87,6 +91,8 @@ class Setup:
         """The target's and any drafter's. Both exist before either's graphs are captured."""
         sizes = self._sizes._replace(pages=1) if self.replan else self._sizes
         opened: list[Any] = [self._open_target(sizes)]
+        if self.cache_scales is not None:
+            opened[0].set_cache_scales(self.cache_scales)
         if self.drafter:
             opened.append(self._open_drafter(self.drafter, sizes))
         runtimes = self._connect(opened)
@@ -155,6 +161,7 @@ def choose(
     limits["gpu_memory_utilization"] = options.pop("gpu_memory_utilization", None)
     choices = _with_modes(choices_for(runtime or "auto", device, precision), limits)
     options["may_quantise"] = precision is None
+    options["keeps_four_bits"] = precision is None and runtime != "tensorrt"
     level, has_torch = logging.INFO, any(each.runtime == "torch" for each in choices)
     for choice in choices:
         try:
@@ -170,7 +177,7 @@ def choose(
             log.warning("Can't use %s: %s", choice, _with_remedy(error))
             level = logging.WARNING
     if choices[0].gpu:
-        log.log(level, "Using %s", choice)
+        log.log(level, "Using %s", setup.choice)
     if not setup.drafter and drafter is not False:
         mention_adapt(setup.bundle)
     return setup
@@ -217,12 +224,16 @@ def _with_modes(choices: list[Choice], limits: dict[str, Any]) -> list[Choice]:
         if not choices:
             raise ModelError("an fp8 KV cache needs the tensorrt or torch runtime: use auto")
     if limits["batch_invariant"]:
-        choices = [each for each in choices if each.runtime == "torch" or not each.gpu]
+        choices = batch_invariant(choices)
         if not choices:
             raise ModelError("on a GPU, only the torch runtime can be batch-invariant: use that")
     elif limits["batch_invariant"] is None:  # the default, unless another runtime was named
-        choices = [each for each in choices if each.runtime == "torch" or not each.gpu] or choices
+        choices = batch_invariant(choices) or choices
     return choices
+
+
+def batch_invariant(choices: list[Choice]) -> list[Choice]:
+    return [each for each in choices if each.runtime == "torch" or not each.gpu]
 
 
 def _with_remedy(error: Exception) -> str:
@@ -272,13 +283,15 @@ def _set_up(
         if not named_precision:
             raise ModelError(shortfall)
         log.warning("%s. Without --precision it would run in bf16", shortfall)
-    choice = choice._replace(precision=bundle.recipe.precision)
+    choice, scales = choice._replace(precision=bundle.recipe.precision), None
+    if limits["kv_cache_dtype"] == "fp8" and (scales := gated_cache_scales(bundle, gpu)) is None:
+        limits["kv_cache_dtype"] = "auto"
     plan = partial(Limits.plan, bundle, budget, runtime=runtime, drafter=draft_bundle, **limits)
     if free is None or runtime == "onnxruntime-gpu":  # which takes its memory as it runs
-        setup = Setup(choice, bundle, plan(), rebuild, draft_bundle)
+        setup = Setup(choice, bundle, plan(), rebuild, draft_bundle, scales)
     else:
         weights = sum(weight_bytes(each, runtime) for each in (bundle, draft_bundle) if each)
-        setup = Setup(choice, bundle, plan(taken=weights), rebuild, draft_bundle)
+        setup = Setup(choice, bundle, plan(taken=weights), rebuild, draft_bundle, scales)
         if limits["kv_cache_mb"] is None:
             setup.replan = lambda left: plan(taken=max(free - left, weights) + _SERVER_BYTES)
     if runtime == "tensorrt":

@@ -30,6 +30,7 @@ def measure_sensitivity(
     a, kernels, harm = bundle.architecture, reference_kernels(), dict[str, Tensor]()
     products = Products(kernels, torch.bfloat16, batch_invariant=False)
     weights, matrices = DeviceWeights(bundle, device), dict[str, Matrix]()
+    weights.keeps_four_bits = False
     network = Network(a, (), device.torch, torch.bfloat16)
 
     def run(layer: int, x: Tensor) -> Tensor:

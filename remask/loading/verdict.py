@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from remask.loading.devices import open_device, require
-from remask.loading.models import fitting_precision, pinned
-from remask.loading.selection import Choice, choices_for
+from remask.loading.devices import open_device
+from remask.loading.models import default_precision, fitting_precision, pinned
+from remask.loading.selection import Choice, batch_invariant, choices_for
 from remask.runtimes.machine import usable_memory
 from remask.runtimes.native.library import load_library
 from remask_export import Bundle, Checkpoint, ModelError
@@ -21,7 +21,7 @@ def verdict_on(model: str, revision: str | None, family: str | None) -> dict[str
     """Raises `ModelError`, with the remedy, if it is unsupported or does not fit."""
     if Bundle.is_at(model):
         bundle = Bundle.open(model)
-        choice = next(filter(_has_libraries, choices_for("auto", None, bundle.recipe.precision)))
+        choice = _first_choice(bundle.recipe.precision)
         return {"Family": bundle.family, "Verdict": f"a bundle, for {choice}"}
 
     def stop(recognised: Recognised, download: Mapping[Path, int]) -> None:
@@ -31,13 +31,13 @@ def verdict_on(model: str, revision: str | None, family: str | None) -> dict[str
         Checkpoint.open(model, pinned(model, revision), family, vet_download=stop)
     except _Seen as seen:
         recognised, download = seen.args
-    choice = next(filter(_has_libraries, choices_for("auto", None, None)))
+    choice = _first_choice(None)
     memory = open_device(choice.gpu).free_memory() if choice.gpu else usable_memory()
-    precision = fitting_precision(model, recognised, choice.precision, memory, not choice.gpu)
+    first = default_precision(recognised, choice.precision)
+    precision = fitting_precision(model, recognised, first, memory, not choice.gpu)
     size, a = recognised.bytes_in(precision), recognised.architecture
     if missing := sum(download.values()):
-        with_engines = choice.runtime == "tensorrt"
-        check_room(model, first_start_needs(recognised, precision, download, with_engines))
+        check_room(model, first_start_needs(recognised, precision, download, with_engines=False))
     facts = {"Family": recognised.family.name, "Parameters": f"{a.parameters / 1e9:.2f} billion"}
     if a.experts:
         facts["Parameters"] += f", of which a position uses {a.active_parameters / 1e9:.2f}"
@@ -50,11 +50,13 @@ def verdict_on(model: str, revision: str | None, family: str | None) -> dict[str
     }
 
 
+def _first_choice(precision: str | None) -> Choice:
+    return next(filter(_has_libraries, batch_invariant(choices_for("auto", None, precision))))
+
+
 def _has_libraries(choice: Choice) -> bool:
     try:
-        if choice.runtime == "tensorrt":
-            require("tensorrt", "gpu")
-        elif choice.runtime == "native":
+        if choice.runtime == "native":
             load_library()
         if choice.gpu:
             open_device(choice.gpu).kernels()

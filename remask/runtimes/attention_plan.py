@@ -5,10 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from remask.forward import ForwardBatch
-from remask.runtimes.kernels.arguments import KEY_BLOCK, query_rows
+from remask.runtimes.kernels.arguments import SHORTEST_SPLIT, SPLITS_AN_OCTAVE, query_rows
 
-_SHORTEST_SPLIT = 2 * KEY_BLOCK
-_MOST_SPLITS = 32  # of one context, since they are merged one after another
+# The slots at which a context's splits start: every 128 up to 2,048, and then 8 for each doubling.
+_SLOTS = np.arange(0, 1 << 25, SHORTEST_SPLIT, np.int32)
+_STARTS = _SLOTS[(_SLOTS == 0) | ((_SLOTS & -_SLOTS) * 2 * SPLITS_AN_OCTAVE > _SLOTS)]
 
 
 class AttentionPlan(NamedTuple):
@@ -17,13 +18,19 @@ class AttentionPlan(NamedTuple):
 
 
 class AttentionPlanner:
-    """A few sequences can't keep a GPU busy, so their contexts are split until they do."""
+    """A few sequences can't keep a GPU busy, so the ends of their contexts go to further programs.
+
+    A tile's first program takes any number of splits, and each further one takes one. No plan
+    changes a result, so a batch's lengths need only be upper bounds.
+    """
 
     def __init__(self, heads: int, kv_heads: int, programs: int) -> None:
         """`programs` is how many the device runs at once. With 0, no context is split."""
         group = heads // kv_heads
         self._tile = query_rows(group) // group
-        self._extra = -(-programs // kv_heads)  # splits, beyond one for each tile
+        self._at_once = -(-programs // kv_heads)
+        self._extra = 2 * self._at_once  # entries of work, beyond one for each tile
+        self.most_shared = 2 * self._extra  # entries of the tiles that have several
 
     def most_work(self, positions: int, sequences: int) -> int:
         return min(positions, sequences + positions // self._tile) + self._extra
@@ -37,13 +44,25 @@ class AttentionPlanner:
         counts = np.append(firsts[1:], len(places)) - firsts
         reach = np.where(batch.visible_bits, batch.lengths[batch.sequence], batch.visible_until)
         ends = np.maximum.reduceat(reach, firsts)
-        size = longest = int(ends.max())
-        if self._extra:
-            size = max(int(ends.sum()) // self._extra, longest // _MOST_SPLITS) + 1
-        size = max(size + -size % KEY_BLOCK, _SHORTEST_SPLIT)
-        splits = np.maximum(-(-ends // size), 1)
-        tiles = np.arange(len(firsts)).repeat(splits)
-        indices = np.arange(len(tiles)) - (splits.cumsum() - splits)[tiles]
-        starts = indices * size
-        work = firsts[tiles], counts[tiles], indices, starts, np.minimum(starts + size, ends[tiles])
-        return AttentionPlan(work, splits.repeat(counts))
+        splits = np.maximum(_STARTS.searchsorted(ends), 1)
+        leading = self._leading_splits(splits, int(ends.sum()))
+        entries = np.maximum(splits - leading, 0) + 1
+        longest_first = np.argsort(-ends, kind="stable")
+        own = entries[longest_first]
+        tiles = longest_first.repeat(own)
+        indices = np.arange(len(tiles)) - (own.cumsum() - own).repeat(own)
+        starts = np.where(indices, _STARTS[leading + indices - 1], 0)
+        key_ends = np.minimum(_STARTS[leading + indices], ends[tiles])
+        work = firsts[tiles], counts[tiles], indices, starts, key_ends
+        return AttentionPlan(work, entries.repeat(counts))
+
+    def _leading_splits(self, splits: np.ndarray, slots: int) -> int:
+        """Of a tile's first program: an even share of all slots, or more if entries are short."""
+        most = int(splits.max())
+        if not self._extra:
+            return most
+        counts = np.arange(
+            min(max(_STARTS.searchsorted(slots // self._at_once), 1), most), most + 1
+        )
+        fits = np.maximum(splits[:, None] - counts, 0).sum(0) <= self._extra
+        return int(counts[fits.argmax()])

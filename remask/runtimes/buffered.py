@@ -20,6 +20,7 @@ from remask.runtimes.device_texts import Seats
 from remask.runtimes.device_weights import DeviceWeights
 from remask.runtimes.kernels.arguments import FP8, StepInputs
 from remask.runtimes.network import DTYPES
+from remask.runtimes.paged_attention import PagedAttention
 from remask.runtimes.step_inputs import StepShape
 from remask.sampling import Sampler, SamplingRequest, SamplingResult
 from remask_client import Request
@@ -53,9 +54,7 @@ class BufferedRuntime(ABC):
         self.after_pass: Callable[[StepInputs, Tensor], None] = lambda inputs, features: None
         # All layers share a plan, so its tiles must fit the one with the most queries a KV head.
         kv_heads = min(a.heads_of(layer).kv_heads for layer in range(a.layers))
-        self._planner = AttentionPlanner(
-            a.heads, kv_heads, 0 if limits.batch_invariant else device.programs
-        )
+        self._planner = AttentionPlanner(a.heads, kv_heads, device.programs)
         self._graphs: dict[StepShape, Launch] = {}
         self._wait: Callable[[], np.ndarray]
         most, rows = buckets.max_positions(limits), limits.token_budget
@@ -66,6 +65,9 @@ class BufferedRuntime(ABC):
             self._inputs = self._allocate(
                 [words + step_inputs.heap_words(limits, a.vocab)], torch.int32
             )
+            self.cache_scales: Tensor | None = None  # [layers, heads, 2]: of keys and of values
+            if limits.fp8_cache:
+                self.cache_scales = self._allocate((a.layers, a.heads, 2), torch.float32).fill_(1)
             self._logits = self._allocate((rows, a.vocab), logits_dtype)
             soft = a.hidden * a.self_conditioning
             self._table = self._allocate((rows, packed.SOFT_EMBEDDING + soft), torch.float32)
@@ -150,6 +152,22 @@ class BufferedRuntime(ABC):
             self._pool.set_(new.untyped_storage(), new.storage_offset(), new.shape, new.stride())
         self.limits = limits
 
+    def cache_peaks(self) -> np.ndarray:
+        """The largest magnitudes in a 16-bit pool, in the layout of `cache_scales`."""
+        with self._on_device():
+            a, attention = self._architecture, self._paged_attention()
+            peaks = self._allocate((a.layers, a.heads, 2), torch.float32)
+            for layer in range(a.layers):
+                both = [each.abs().amax((0, 2)) for each in attention.cache(layer)[:2]]
+                peaks[layer, : len(both[0])] = torch.stack(both, 1)
+            return self.device.start_download(peaks)().copy()
+
+    def set_cache_scales(self, scales: np.ndarray) -> None:
+        """While the FP8 pool is still empty."""
+        assert self.cache_scales is not None
+        with self._on_device():
+            self.cache_scales.copy_(torch.from_numpy(scales))
+
     def copy_page(self, source: int, target: int) -> None:
         with self._on_device():
             self._pages[:, target] = self._pages[:, source]
@@ -168,7 +186,7 @@ class BufferedRuntime(ABC):
         if self._architecture.self_conditioning:
             logits *= inputs.by_row.logit_scales[:, None]
             probabilities = logits.softmax(-1).to(self._dtype)
-            table[:, packed.SOFT_EMBEDDING :] = probabilities @ self.weights["embedding.weight"]
+            table[:, packed.SOFT_EMBEDDING :] = self._soft_embeddings(probabilities)
         self._kernels.sampling(logits, inputs.by_row, inputs.heap, table)
         self._kernels.accept(inputs, self._texts, table)
 
@@ -181,6 +199,17 @@ class BufferedRuntime(ABC):
             seats = Seats(self.limits)
             by_size[size] = seats, self._allocate([seats.words], torch.int32)
         return by_size[size]
+
+    def _soft_embeddings(self, probabilities: Tensor) -> Tensor:
+        return probabilities @ self.weights["embedding.weight"]
+
+    def _paged_attention(self) -> PagedAttention:
+        a, shared = self._architecture, self._planner.most_shared
+        kv_heads = max(a.heads_of(layer).kv_heads for layer in range(a.layers))
+        arrivals = self._allocate([max(shared * kv_heads, 1)], torch.int32)
+        return PagedAttention(
+            a, self.weights, self._pool, self.cache_scales, arrivals, self._kernels
+        )
 
     def _upload(self, batch: ForwardBatch, plan: AttentionPlan, shape: StepShape) -> None:
         words = step_inputs.pack(batch, plan, shape, self._architecture.vocab, self._seats)

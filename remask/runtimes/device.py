@@ -4,7 +4,7 @@ import gc
 import os
 import shutil
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,8 @@ from remask.runtimes.machine import usable_memory
 from remask_export import ModelError
 
 ALIGNMENT = 256  # TensorRT's, for every address
+_L2_BYTES = 128 << 20  # more than a GPU's L2 cache holds
+_TIMED_RUNS = 5
 
 Launch = Callable[[], object]
 
@@ -67,6 +69,10 @@ class Device:
     def capture(self, launch: Launch) -> Launch:
         """A quicker way to do what `launch` does. It may run `launch` first."""
         return launch
+
+    def fastest(self, launches: Sequence[Launch]) -> int:
+        """The index of the quickest. A CPU times nothing, and takes the first."""
+        return 0
 
 
 class CudaDevice(Device):
@@ -137,6 +143,28 @@ class CudaDevice(Device):
             cause = error.__context__ or error  # `capture_end` fails too if a launch has failed
             raise RuntimeError(f"a step can't be captured as a CUDA graph: {cause}") from error
         return graph.replay
+
+    def fastest(self, launches: Sequence[Launch]) -> int:
+        times = [self._milliseconds(launch) for launch in launches]
+        torch.cuda.empty_cache()  # the memory of their graphs
+        return times.index(min(times))
+
+    def _milliseconds(self, launch: Launch) -> float:
+        """As a step would run it: in a graph, and with its weights outside the L2 cache."""
+        launch()
+        graph, times = torch.cuda.CUDAGraph(), []
+        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+            launch()
+        other_data = torch.empty(_L2_BYTES // 4, dtype=torch.float32, device=self.torch)
+        for _ in range(_TIMED_RUNS):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            other_data.sum()
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            times.append(start.elapsed_time(end))
+        return min(times)
 
 
 def _require_triton() -> Kernels:

@@ -1,14 +1,18 @@
 """A bundle's weights on a device, each loaded when it is first asked for."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from remask.runtimes.device import Device
+from remask.runtimes.four_bits import are_adjacent, stays_in_four_bits
 from remask.runtimes.matrices import Matrix
 from remask.runtimes.network import dtype_of, to_tensor
 from remask_export import Bundle
-from remask_export.packed import Packed
+
+_EXPANDED_PARTS = 16  # of a matrix: expanding all of it at once takes 12 more bytes a weight
 
 
 class DeviceWeights(dict[str, Tensor]):
@@ -16,6 +20,7 @@ class DeviceWeights(dict[str, Tensor]):
 
     def __init__(self, bundle: Bundle, device: Device) -> None:
         self._stored, self._device, self._dtype = dict(bundle.tensors()), device, dtype_of(bundle)
+        self.keeps_four_bits = bool(device.programs)  # a CPU would expand them for each product
 
     def __missing__(self, name: str) -> Tensor:
         with torch.inference_mode(False):  # FP8's gate takes gradients through them
@@ -38,11 +43,42 @@ class DeviceWeights(dict[str, Tensor]):
         if self.has(f"{weight}.codes"):
             codes, scales = (self._load(f"{weight}.{kind}") for kind in ("codes", "scales"))
             return Matrix(codes, *rest).with_codes(codes, scales, self._device.has_fp8_products)
+        if self.keeps_four_bits and stays_in_four_bits(self._stored, weight):
+            return self._in_four_bits(weight, Matrix(self._load(f"{weight}.packed"), *rest))
         return Matrix(self._load(weight).to(self._dtype), *rest)
 
+    def _in_four_bits(self, name: str, stored: Matrix) -> Matrix:
+        """In the layout that `Weights` describes."""
+        bits = self._load(f"{name}.group_scales").float().view(torch.int32)
+        matrix = replace(stored, scales=(bits & -16 | self._load(f"{name}.zeros")).T.contiguous())
+        if are_adjacent(self._stored[f"{name}.groups"]):
+            return matrix
+        order = self._load(f"{name}.groups").argsort(stable=True)  # GPTQ's activation order
+        low, high = _nibbles(stored.weight)[:, order].chunk(2, 1)
+        return replace(matrix, weight=(low | high << 4).contiguous(), order=order)
+
     def _load(self, name: str) -> Tensor:
-        """A quantised checkpoint's matrix is expanded, since no GPU kernel reads its form."""
         if self.has(name):
             return to_tensor(np.array(self._stored[name])).to(self._device.torch)
-        packed = Packed.from_tensors(self._stored, name)
-        return torch.from_numpy(packed.values()).to(self._device.torch)
+        return self._expanded(name)
+
+    def _expanded(self, name: str) -> Tensor:
+        """A quantised checkpoint's matrix, as `Packed.values` gives it."""
+        codes, scales, groups = (
+            self._load(f"{name}.{kind}") for kind in ("packed", "group_scales", "groups")
+        )
+        zeros = self._load(f"{name}.zeros") if self.has(f"{name}.zeros") else None
+        out = codes.new_empty(len(codes), len(groups), dtype=self._dtype)
+        step = -(-len(codes) // _EXPANDED_PARTS)
+        for first in range(0, len(codes), step):
+            rows = slice(first, first + step)
+            if zeros is None:
+                values = codes[rows].float()
+            else:
+                values = _nibbles(codes[rows]).float() - zeros[rows][:, groups]
+            out[rows] = values * scales[rows].float()[:, groups]
+        return out
+
+
+def _nibbles(packed: Tensor) -> Tensor:
+    return torch.cat([packed & 15, packed >> 4], 1)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from remask.runtimes.device_weights import DeviceWeights
 from remask.runtimes.kernels import Kernels
-from remask.runtimes.kernels.arguments import FP8, ExpertMatrices, Router, StepInputs
+from remask.runtimes.kernels.arguments import FP8, Router, StepInputs, Weights
+from remask.runtimes.kernels.matmul_reference import expanded
 from remask.runtimes.matrices import Matrix
 from remask_export import Architecture
 
@@ -18,7 +19,7 @@ class ExpertLayers:
     ) -> None:
         self._kernels, self._gelu = kernels, a.gelu
         self._routers: dict[int, Router] = {}
-        self._matrices: dict[int, tuple[ExpertMatrices, ...]] = {}
+        self._matrices: dict[int, tuple[Weights, ...]] = {}
         for layer in filter(a.is_sparse, layers):
             assert a.experts
             name, experts = f"layers.{layer}", range(a.experts.count)
@@ -39,9 +40,16 @@ class ExpertLayers:
         self._kernels.experts(x, routes, self._matrices[layer], self._gelu, out)
 
 
-def _stacked(matrices: Sequence[Matrix]) -> ExpertMatrices:
-    scales = [each.scales for each in matrices if each.scales is not None]
-    if not scales:
-        return ExpertMatrices(torch.stack([each.weight for each in matrices]), None)
+def _stacked(matrices: Sequence[Matrix]) -> Weights:
+    plain = [each.weight for each in matrices if each.scales is None]
+    if plain:  # a quantiser can leave out some experts, and one launch takes only one form
+        dtype = plain[0].dtype
+        weights = [
+            m.weight if m.scales is None else expanded(m.weights).to(dtype) for m in matrices
+        ]
+        return Weights(torch.stack(weights))
+    scales = torch.stack([each.scales for each in matrices if each.scales is not None])
+    if matrices[0].weights.has_four_bits:
+        return Weights(torch.stack([each.weight for each in matrices]), scales)
     codes = torch.stack([each.weight.to(FP8).view(torch.uint8) for each in matrices])
-    return ExpertMatrices(codes.view(FP8), torch.stack(scales))
+    return Weights(codes.view(FP8), scales)

@@ -1,31 +1,38 @@
-"""The `torch` runtime's matrix products: in cuBLAS, or batch-invariant in our own kernel."""
+"""The `torch` runtime's matrices, and the choice of a kernel for each product."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from remask.runtimes.kernels import Kernels
-from remask.runtimes.kernels.arguments import FP8, Activations, Form
+from remask.runtimes.kernels.arguments import FP8, Activations, Epilogue, Form, Rope, Tiles, Weights
 from remask.runtimes.kernels.quantise_reference import to_fp8
 from remask_export.linear import FP8_MAX, SMALLEST_FP8_SCALE
 
+_LARGEST_FUSED_HEAD = 128
+COUNTERS = 512  # of a product's tiles. With more, the GPU is busy without splitting them
 _FP8_MULTIPLE = 16  # of both sizes of a matrix, for cuBLAS
 _ROUNDED_PARTS = 8  # of a matrix: rounding all of it at once takes 8 more bytes a weight
 
 
 @dataclass(frozen=True)
 class Matrix:
-    weight: Tensor  # [out, in]. Where FP8 is emulated, its codes are held in bf16
-    scales: Tensor | None = None  # [1, out] in fp32, if `weight` has FP8 codes
+    weight: Tensor  # as in `Weights`. Where FP8 is emulated, its codes are held in bf16
+    scales: Tensor | None = None
     bias: Tensor | None = None
     adapter: tuple[Tensor, Tensor] | None = None
+    order: Tensor | None = None  # of the inputs, if 4-bit groups had to be made adjacent
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(self.weight, self.scales)
 
     @property
     def form(self) -> Form:
-        if self.scales is None:
-            return Form.PLAIN
-        return Form.FP8 | Form.PLAIN if self.adapter else Form.FP8
+        return self.weights.form | Form.PLAIN if self.adapter else self.weights.form
 
     def with_codes(self, codes: Tensor, scales: Tensor, has_fp8_products: bool) -> "Matrix":
         if not has_fp8_products or any(size % _FP8_MULTIPLE for size in codes.shape):
@@ -44,38 +51,106 @@ class Matrix:
 
 
 class Products:
-    def __init__(self, kernels: Kernels, dtype: torch.dtype, batch_invariant: bool) -> None:
+    """If `batch_invariant`, a product's candidates are tilings of our kernel, with equal bits.
+
+    Otherwise cuBLAS is a candidate too. The first candidate is used until a `timer` is set.
+    """
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        batch_invariant: bool,
+        arrivals: Tensor | None = None,
+    ) -> None:
+        """`arrivals` has `COUNTERS` zeros in int32, and lets programs share a tile."""
         self._kernels, self._dtype, self._batch_invariant = kernels, dtype, batch_invariant
+        self.timer: Callable[[Sequence[Callable[[], object]]], int] | None = None
+        self._fastest: dict[tuple[object, ...], int] = {}
+        self._arrivals = arrivals
+
+    def form_in_blocks(self, matrix: Matrix) -> Form:
+        """For an input whose FP8 form has scales for blocks of a row, which cuBLAS can't take."""
+        return matrix.form if self._batch_invariant else matrix.form | Form.PLAIN
+
+    def plain(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+        return self._multiply(Activations(x), Weights(weight), Epilogue(x.dtype), out).operand
 
     def project(self, matrix: Matrix, x: Activations, gate: Tensor | None) -> Tensor:
         """`gate` is [positions, 1], and says where the adapter acts."""
-        if matrix.scales is None:
-            assert x.values is not None
-            y = self.plain(x.values, matrix.weight)
-        else:
-            assert x.codes is not None and x.scales is not None
-            y = self._scaled(x.codes, matrix.weight, (x.scales, matrix.scales))
-        if matrix.bias is not None:
-            y += matrix.bias
+        return self._project(matrix, x, gate, Epilogue(self._dtype)).operand
+
+    def gated(
+        self, matrix: Matrix, x: Activations, gate: Tensor | None, gelu: bool, form: Form
+    ) -> Activations:
+        """The product, and then SwiGLU."""
+        epilogue = Epilogue(self._dtype, activation="gelu" if gelu else "silu", form=form)
+        return self._project(matrix, x, gate, epilogue)
+
+    def rotated(self, matrix: Matrix, x: Activations, gate: Tensor | None, rope: Rope) -> Tensor:
+        """The QKV product, and then RoPE. The result starts with the queries."""
+        if rope.cache.keys.shape[2] <= _LARGEST_FUSED_HEAD:
+            return self._project(matrix, x, gate, Epilogue(self._dtype, rope=rope)).operand
+        qkv = self.project(matrix, x, gate)
+        self._kernels.rope(qkv, rope)
+        return qkv
+
+    def _project(
+        self, matrix: Matrix, x: Activations, gate: Tensor | None, epilogue: Epilogue
+    ) -> Activations:
+        addend = None
         if matrix.adapter:
             assert x.values is not None and gate is not None
             low = self.plain(x.values, matrix.adapter[0]).mul_(gate)
-            if self._batch_invariant:
-                return y.add_(self.plain(low, matrix.adapter[1]))
-            y.addmm_(low, matrix.adapter[1].T)
-        return y
+            addend = self.plain(low, matrix.adapter[1])
+        if matrix.order is not None:
+            x = Activations(x.operand.index_select(1, matrix.order))
+        return self._multiply(x, matrix.weights, epilogue._replace(bias=matrix.bias, addend=addend))
 
-    def plain(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-        out = x.new_empty(len(x), len(weight)) if out is None else out
-        if self._batch_invariant:
-            return self._kernels.matmul(x, weight, None, out)
-        return torch.mm(x, weight.T, out=out)
+    def _multiply(
+        self, x: Activations, weights: Weights, epilogue: Epilogue, out: Tensor | None = None
+    ) -> Activations:
+        candidates = [
+            partial(self._kernels.matmul, x, weights, epilogue, tiles, out)
+            for tiles in self._tilings(len(x.operand), weights)
+        ]
+        if not (self._batch_invariant or weights.has_four_bits):
+            candidates.insert(0, partial(self._in_cublas, x, weights, epilogue, out))
+        weight, fused = weights.weight, (epilogue.activation, epilogue.rope is None)
+        key = len(x.operand), weight.shape, weight.dtype, x.block, *fused
+        if self.timer and len(candidates) > 1 and key not in self._fastest:
+            self._fastest[key] = self.timer(candidates)
+        return candidates[self._fastest.get(key, 0)]()
 
-    def _scaled(self, codes: Tensor, weight: Tensor, scales: tuple[Tensor, Tensor]) -> Tensor:
-        codes = codes.to(weight.dtype)
-        if self._batch_invariant:
-            out = codes.new_empty(len(codes), len(weight), dtype=self._dtype)
-            return self._kernels.matmul(codes, weight, scales, out)
-        if weight.dtype == FP8:
-            return torch._scaled_mm(codes, weight.T, *scales, out_dtype=self._dtype)
-        return (codes @ weight.T * scales[0] * scales[1]).to(self._dtype)
+    def _tilings(self, count: int, weights: Weights) -> list[Tiles]:
+        """The likeliest to be fastest comes first."""
+        if count <= 64:
+            return [Tiles(max(1 << (count - 1).bit_length(), 16), self._arrivals)]
+        shared = [Tiles(64, self._arrivals)] * (count <= 256)
+        # Wider tiles of 4-bit or fp32 weights don't fit the registers.
+        has_room = not weights.has_four_bits and weights.weight.itemsize <= 2
+        return [*shared, *[Tiles(128)] * has_room, Tiles(64)]
+
+    def _in_cublas(
+        self, x: Activations, weights: Weights, epilogue: Epilogue, out: Tensor | None
+    ) -> Activations:
+        weight, scales = weights
+        if scales is None:
+            y = torch.mm(x.operand, weight.T, out=out)
+        else:
+            if x.block:
+                x = self._kernels.quantise(x.values, Form.FP8)
+            codes, of_rows = x.operand.to(weight.dtype), x.scales
+            assert of_rows is not None
+            if weight.dtype == FP8:
+                y = torch._scaled_mm(codes, weight.T, of_rows, scales, out_dtype=epilogue.dtype)
+            else:
+                y = (codes @ weight.T * of_rows * scales).to(epilogue.dtype)
+        for term in (epilogue.bias, epilogue.addend):
+            if term is not None:
+                y += term
+        if epilogue.activation:
+            return self._kernels.swiglu(y, epilogue.form, epilogue.activation == "gelu")
+        if epilogue.rope:
+            self._kernels.rope(y, epilogue.rope)
+        return Activations(y)

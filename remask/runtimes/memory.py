@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from remask.runtimes.four_bits import stays_in_four_bits
 from remask.runtimes.native.packing import is_exact_in_bf16
 from remask_export import PRECISIONS, Bundle
 
@@ -19,7 +20,17 @@ def weight_bytes(bundle: Bundle, runtime: str, on_gpu: bool = True) -> int:
     keeps_codes = on_gpu or runtime != "torch"  # a CPU emulates FP8 in bf16
 
     def bytes_of(name: str, array: np.ndarray) -> int:
-        if name.endswith(".packed"):  # it is expanded, and in 4 bits a byte has two weights
+        matrix, _, kind = name.rpartition(".")
+        if (
+            kind == "packed"
+            and on_gpu
+            and runtime == "torch"
+            and stays_in_four_bits(tensors, matrix)
+        ):
+            return array.size + 4 * tensors[f"{matrix}.zeros"].size
+        if kind in ("group_scales", "zeros", "groups"):  # they are counted with the codes
+            return 0
+        if kind == "packed":  # it is expanded, and in 4 bits a byte has two weights
             return array.size * size * (2 if array.dtype == np.uint8 else 1)
         return array.size * (1 if keeps_codes and array.itemsize == 1 else size)
 

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from remask.runtimes.device_weights import DeviceWeights
 from remask.runtimes.kernels import Kernels
-from remask.runtimes.kernels.arguments import RopeWeights, StepInputs
+from remask.runtimes.kernels.arguments import Activations, Cache, Rope, RopeWeights, StepInputs
 from remask_export import Architecture
 
 
@@ -14,10 +14,13 @@ class PagedAttention:
         architecture: Architecture,
         weights: DeviceWeights,
         pool: Tensor,  # [2 * layers, slots, cache width]
+        scales: Tensor | None,  # of an FP8 pool: [layers, heads, 2]
+        arrivals: Tensor,  # the attention kernel's counters
         kernels: Kernels,
     ) -> None:
         a, self._a, self._kernels = architecture, architecture, kernels
         self._ropes, self._pool = list[RopeWeights](), pool
+        self._scales, self._arrivals = scales, arrivals
         for layer in range(a.layers):
             rope = a.heads_of(layer).rope_tables
             of_queries = f"{rope}q" if weights.has(f"{rope}q0") else rope
@@ -32,18 +35,18 @@ class PagedAttention:
                 )
             )
 
-    def __call__(self, layer: int, qkv: Tensor, inputs: StepInputs, out: Tensor) -> None:
-        self.store(layer, qkv, inputs)
-        keys, values = self._cache(layer)
-        scale = self._a.attention_scale or keys.shape[2] ** -0.5
-        self._kernels.attention(qkv, keys, values, inputs, self._a.window_of(layer), scale, out)
+    def rope(self, layer: int, inputs: StepInputs) -> Rope:
+        """What rotates the layer's queries, and writes its new keys and values to the cache."""
+        return Rope(self._ropes[layer], self.cache(layer), inputs.by_position)
 
-    def store(self, layer: int, qkv: Tensor, inputs: StepInputs) -> None:
-        """Write the new keys and values to the cache, and rotate the queries if there are any."""
-        self._kernels.rope(qkv, self._ropes[layer], *self._cache(layer), inputs.by_position)
+    def attend(self, layer: int, queries: Tensor, inputs: StepInputs, out: Activations) -> None:
+        cache, window = self.cache(layer), self._a.window_of(layer)
+        scale = self._a.attention_scale or cache.keys.shape[2] ** -0.5
+        self._kernels.attention(queries, cache, inputs, window, scale, self._arrivals, out)
 
-    def _cache(self, layer: int) -> Tensor:
-        """Its keys and values. The view is not kept, since the pool moves when it is resized."""
+    def cache(self, layer: int) -> Cache:
+        """The view is not kept, since the pool moves when it is resized."""
         kv_heads, size, _ = self._a.heads_of(layer)
         own = self._pool[2 * layer : 2 * layer + 2, :, : kv_heads * size]
-        return own.unflatten(2, (kv_heads, size))
+        keys, values = own.unflatten(2, (kv_heads, size))
+        return Cache(keys, values, None if self._scales is None else self._scales[layer, :kv_heads])

@@ -1,4 +1,4 @@
-"""The forward pass as GPU kernels and cuBLAS products. On a CPU, the kernels' references run."""
+"""The forward pass as GPU kernels. On a CPU, the kernels' references run."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,9 +11,8 @@ from remask.runtimes.device import Device
 from remask.runtimes.device_weights import DeviceWeights
 from remask.runtimes.expert_layers import ExpertLayers
 from remask.runtimes.kernels.arguments import Activations, Form, StepInputs
-from remask.runtimes.matrices import Products
+from remask.runtimes.matrices import COUNTERS, Products
 from remask.runtimes.network import dtype_of
-from remask.runtimes.paged_attention import PagedAttention
 from remask_export import Bundle
 
 
@@ -36,11 +35,12 @@ class TorchRuntime(BufferedRuntime):
     ) -> None:
         a, dtype = bundle.architecture, dtype_of(bundle)
         super().__init__(bundle, limits, device, taps, logits_dtype=dtype, weights=weights)
-        self._products = Products(self._kernels, dtype, limits.batch_invariant)
         with device.active():
+            arrivals = self._allocate([COUNTERS], torch.int32)
+            self._products = Products(self._kernels, dtype, limits.batch_invariant, arrivals)
             weights = self.weights
             self._load_layers(range(a.layers))
-            self._attention = PagedAttention(a, weights, self._pool, self._kernels)
+            self._attention = self._paged_attention()
             self._routers = {
                 layer: weights.optional(f"layers.{layer}.router.weight", torch.float32)
                 for layer in range(a.layers)
@@ -48,6 +48,10 @@ class TorchRuntime(BufferedRuntime):
             self._embedding = weights["embedding.weight"]
             self.head = self._embedding if a.tied else weights.matrix("head").weight
         self._has_adapter = any(weights.has(f"adapter.{name}.a") for name in a.layer_matrices)
+
+    def capture_graphs(self) -> int:
+        self._products.timer = self.device.fastest  # each bucket runs once before it is captured
+        return super().capture_graphs()
 
     def _load_layers(self, layers: Sequence[int]) -> None:
         """The FP8 gate loads one at a time."""
@@ -76,6 +80,9 @@ class TorchRuntime(BufferedRuntime):
         if a.logit_cap:
             logits.div_(a.logit_cap).tanh_().mul_(a.logit_cap)
 
+    def _soft_embeddings(self, probabilities: Tensor) -> Tensor:
+        return self._products.plain(probabilities, self._embedding.T)
+
     def _embed(self, inputs: StepInputs, gate: Tensor | None) -> Tensor:
         a, at = self._architecture, inputs.by_position
         x = self._embedding.index_select(0, at.input_ids)
@@ -100,13 +107,15 @@ class TorchRuntime(BufferedRuntime):
         inputs: StepInputs,
         gate: Tensor | None,
     ) -> Tensor | None:
-        name, project = f"layers.{layer}", self._products.project
+        name, products = f"layers.{layer}", self._products
         qkv, out = self.matrices[f"{name}.qkv"], self.matrices[f"{name}.out"]
         x = self._norm(residual, addend, f"{name}.attention_norm", qkv.form)
         self._tap(layer - 1, residual)
-        attended = residual.new_empty(len(residual), out.weight.shape[1])
-        self._attention(layer, project(qkv, x, gate), inputs, attended)
-        addend = project(out, self._kernels.quantise(attended, out.form), gate)
+        queries = products.rotated(qkv, x, gate, self._attention.rope(layer, inputs))
+        heads, size = self._architecture.heads, self._architecture.heads_of(layer).size
+        attended = Activations.empty(residual, heads * size, products.form_in_blocks(out), size)
+        self._attention.attend(layer, queries, inputs, attended)
+        addend = products.project(out, attended, gate)
         addend = self._optionally_normed(addend, f"{name}.attended_norm")
         if (router := self._routers[layer]) is None:
             y = self._mlp(name, f"{name}.mlp_norm", residual, addend, gate)
@@ -134,10 +143,11 @@ class TorchRuntime(BufferedRuntime):
         self, name: str, norm: str, residual: Tensor, addend: Tensor | None, gate: Tensor | None
     ) -> Tensor:
         gate_up, down = self.matrices[f"{name}.gate_up"], self.matrices[f"{name}.down"]
-        both = self._products.project(
-            gate_up, self._norm(residual, addend, norm, gate_up.form), gate
+        x, form = (
+            self._norm(residual, addend, norm, gate_up.form),
+            self._products.form_in_blocks(down),
         )
-        inner = self._kernels.swiglu(both, down.form, self._architecture.gelu)
+        inner = self._products.gated(gate_up, x, gate, self._architecture.gelu, form)
         return self._products.project(down, inner, gate)
 
     def _norm(self, residual: Tensor, addend: Tensor | None, name: str, form: Form) -> Activations:

@@ -18,8 +18,7 @@ from remask.runtimes.buckets import DECODE_WIDTH, max_positions
 from remask.runtimes.buffered import BufferedRuntime
 from remask.runtimes.device import Device
 from remask.runtimes.expert_layers import ExpertLayers
-from remask.runtimes.kernels.arguments import StepInputs
-from remask.runtimes.paged_attention import PagedAttention
+from remask.runtimes.kernels.arguments import Activations, StepInputs
 from remask_build import Profiles
 from remask_build.messages import logger_for
 from remask_build.pieces import read_pieces
@@ -62,7 +61,7 @@ class TensorRTRuntime(BufferedRuntime):
         self._buffers: dict[tuple[str, int, int], Tensor] = {}
         a, most = bundle.architecture, max_positions(limits)
         with device.active():
-            self._attention = PagedAttention(a, self.weights, self._pool, self._kernels)
+            self._attention = self._paged_attention()
             self._experts = ExpertLayers(a, self.weights, self._kernels, range(a.layers))
             # The engines take other types than the kernels, so these are copies.
             self._engine_inputs = {
@@ -105,7 +104,8 @@ class TensorRTRuntime(BufferedRuntime):
             self._execute(next(pieces), positions)
             residual, qkv, attended = rows("residual", "qkv", "attended")
             self._tap(layer - 1, residual)
-            self._attention(layer, qkv, inputs, attended)
+            self._kernels.rope(qkv, self._attention.rope(layer, inputs))
+            self._attention.attend(layer, qkv, inputs, Activations(attended))
             if self._architecture.is_sparse(layer):
                 self._execute(next(pieces), positions)
                 x, scores, routed = rows("expert_input", "router", "routed")

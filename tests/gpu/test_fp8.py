@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from remask.engine.limits import GPU
-from remask.loading import calibration
+from remask.loading import calibration, fp8_cache
 from remask.loading.exercise import exercise
 from remask.loading.gate_runtimes import LayerwiseRuntime
 from remask.loading.models import prepare_bundle
@@ -16,6 +16,7 @@ from remask.runtimes.memory import weight_bytes
 from remask.runtimes.network import to_tensor
 from remask.runtimes.pytorch import TorchRuntime
 from remask_export import ModelError
+from remask_export.files import home
 from remask_export.store import bundles_home
 from tests import tiny
 from tests.goldens import ROOT
@@ -126,7 +127,39 @@ def test_a_gpu_holds_the_codes_and_no_request_changes_anothers_rounding(tiny_mod
     assert {matrix.weight.dtype for matrix in runtime.matrices.values()} == {torch.float8_e4m3fn}
 
 
-def test_an_fp8_cache_holds_twice_the_tokens(gpus, tiny_model):
+@pytest.fixture(scope="module")
+def loud_values(tmp_path_factory):
+    """One KV head's values lie far above FP8's range, and the other's far below it."""
+    folder = tiny.write_checkpoint(tmp_path_factory.mktemp("loud"), spread=0.05)
+    tensors, gains = load_file(folder / "model.safetensors"), torch.tensor([2.0**14, 2.0**-14])
+    for layer in range(2):
+        name = f"model.layers.{layer}.self_attn"
+        tensors[f"{name}.v_proj.weight"] *= gains.repeat_interleave(8)[:, None]
+        tensors[f"{name}.o_proj.weight"] /= gains.repeat_interleave(24)
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def test_an_fp8_cache_has_a_scale_for_each_head_and_is_gated(
+    gpus, loud_values, monkeypatch, caplog
+):
+    options = SMALL | {"precision": "fp32", "kv_cache_dtype": "fp8", "kv_cache_mb": 1}
+    setup = choose(loud_values, **options)
+    assert setup.runtime._pages.dtype == torch.float8_e4m3fn
+    assert torch.equal(setup.runtime.cache_scales, torch.from_numpy(setup.cache_scales))
+    assert (setup.cache_scales[:, 0, 1] > 2**24 * setup.cache_scales[:, 1, 1]).all()
+
+    (kept,) = home().glob("cache-scales/*")
+    kept.write_text("damaged")
+    monkeypatch.setattr(fp8_cache, "scales_for", lambda peaks: 0 * peaks + 1)
+    assert fp8_cache.gated_cache_scales(setup.bundle, H100) is None
+    monkeypatch.setattr(fp8_cache, "plan_fp8_cache", None)  # the verdict is kept
+    setup = choose(loud_values, **options)
+    assert (setup.limits.kv_cache_dtype, setup.runtime._pages.dtype) == ("auto", torch.float32)
+    assert "using a 16-bit cache" in caplog.text
+
+
+def test_an_fp8_cache_holds_twice_the_tokens(gpus, ungated, tiny_model):
     options = SMALL | {"precision": "bf16", "kv_cache_mb": 0.75}
     plain, fp8 = (choose(tiny_model, kv_cache_dtype=each, **options) for each in ("auto", "fp8"))
     assert (

@@ -14,23 +14,28 @@ pytest.importorskip("triton", reason="Triton is only for Linux")
 
 SOURCES = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
 LAUNCHED = set(re.findall(r"common\.launch\(\s*(\w+),", SOURCES))
+ONLY_WITH = {
+    "fp8": {"quantise"},
+    "bf16": {"forbid", "penalise", "truncate", "draw", "report", "resolve", "accept"},
+}
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}  # the most that a block can have
 
 
+@pytest.mark.parametrize("positions", [16, 32, 64, 1024])
+@pytest.mark.parametrize("weights", ["bf16", "fp8", "4-bit"])
 @pytest.mark.parametrize("sm", SHARED_BYTES)
-@pytest.mark.default_cases("90")
-def test_every_kernel_compiles_at_8b_shapes(sm):
-    command = [sys.executable, "-m", "benchmarks.kernel_resources", f"--sm={sm}"]
+@pytest.mark.default_cases("90-bf16-16", "90-fp8-1024", "90-4-bit-64")
+def test_every_kernel_compiles_at_8b_shapes(sm, weights, positions):
+    if (sm, weights) == (80, "fp8"):
+        pytest.skip("Ampere has no FP8")
+    flags = f"--sm={sm}", f"--weights={weights}", f"--positions={positions}"
+    command = [sys.executable, "-m", "benchmarks.kernel_resources", *flags]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
     compiled = list(map(json.loads, output.splitlines()))
 
-    assert {each["kernel"] for each in compiled} == LAUNCHED - {"quantise" if sm == 80 else ""}
-    assert any(each["fp8"] for each in compiled) == (sm != 80)
+    unused = set().union(*(kernels for form, kernels in ONLY_WITH.items() if form != weights))
+    assert {each["kernel"] for each in compiled} == LAUNCHED - unused
     assert max(each["shared_bytes"] for each in compiled) <= SHARED_BYTES[sm]
     if sm == 90:
         assert [each for each in compiled if each["spilled_bytes"]] == []
-        assert {each["kernel"] for each in compiled if each["wgmma"]} == {
-            "attend",
-            "matmul",
-            "multiply_experts",
-        }
+        assert {each["kernel"] for each in compiled if each["wgmma"]} == {"attend", "matmul"}

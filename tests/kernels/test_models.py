@@ -19,7 +19,8 @@ from tests.probe import FIXED_LATENCY
 
 
 def engine_on(model, runtime="torch", **options):
-    setup = choose(model, runtime=runtime, **{"precision": "fp32", "kv_cache_mb": 4} | options)
+    usual = {"precision": "fp32", "kv_cache_mb": 4, "batch_invariant": True}  # as on a GPU
+    setup = choose(model, runtime=runtime, **usual | options)
     return Engine(setup.bundle, setup.limits, setup.runtime, FIXED_LATENCY)
 
 
@@ -47,6 +48,7 @@ def test_low_precisions_are_close_to_transformers(
     interpreted, precision, cache, tolerance, tiny_model, tiny_adapter, tiny_oracle, ungated
 ):
     options = {"precision": precision, "kv_cache_dtype": cache, "adapter": tiny_adapter}
+    options["batch_invariant"] = True
     runtime, ids = choose(tiny_model, runtime="torch", **options).runtime, tiny.random_ids(40)
     logits = runtime.run(batch_of(draft_pass(0, ids, [0] * 39 + [2]))).float().numpy()[:40]
     exact = tiny.oracle_logits(tiny_oracle, ids)
@@ -55,7 +57,7 @@ def test_low_precisions_are_close_to_transformers(
 
 def test_batch_invariant_logits_are_the_same_to_the_last_bit(interpreted, tiny_bundle):
     device, ids = Device(), tiny.random_ids(300)
-    device.programs = 264  # which would split the context otherwise
+    device.programs = 264  # so that the context is split among programs
     limits = LIMITS._replace(slots=320, token_budget=320, batch_invariant=True)
     runtime, table = TorchRuntime(tiny_bundle, limits, device), range(10)
     in_prefill = runtime.run(batch_of(text_pass(0, ids), tables=[table]))[-3:].clone()

@@ -1,5 +1,6 @@
 """The GPU's sampler, and the noise that it shares with the CPU's."""
 
+import sys
 from random import Random
 from types import SimpleNamespace
 
@@ -70,3 +71,25 @@ def test_a_fault_shows_in_its_own_sequence_only(interpreted, bad):
     logits[0, 5] = logits[2] = bad
     requests = [rows_of(1, temperature=1, top_p=0.5, top_k=9, top_logprobs=2) for _ in logits]
     assert [each.is_finite for each in on_kernels(logits, requests)] == [False, True, False]
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_token_is_a_valid_id_whatever_the_logits_are(interpreted, temperature):
+    logits = np.float32([[np.nan], [np.inf], [-np.inf]]).repeat(40, 1)
+    (result,) = on_kernels(logits, [rows_of(3, temperature=temperature, top_p=0.5)])
+    assert all(0 <= token < 40 for token in result.tokens(3))
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(50, 1), (0, 0.9), (900, 0.99)])
+@pytest.mark.parametrize("spread", [6, 0.5])
+def test_truncation_is_exact_also_where_the_lanes_miss_tokens(
+    interpreted, monkeypatch, spread, top_k, top_p
+):
+    monkeypatch.setattr("remask.runtimes.kernels.truncation._LANES", 256)
+    scores = np.random.default_rng(0).normal(0, spread, 1500).astype(np.float32)
+    numbers = {"temperatures": 1.0, "top_k": top_k, "top_p": float(top_p), "min_p": 0.0}
+    row = SimpleNamespace(**{name: torch.tensor([x]) for name, x in numbers.items()})
+    truncation = sys.modules["remask.runtimes.kernels.truncation"]
+    floor = truncation.run(torch.from_numpy(scores)[None], row).item()
+    kept = np.isfinite(host_sampling.truncate(scores.copy(), top_k, top_p))
+    np.testing.assert_array_equal(scores >= floor, kept)

@@ -19,4 +19,4 @@ class TorchHead(TorchRuntime):
         context = self._kernels.norm(joined, None, weights[CONTEXT_NORM], a.eps, Form.PLAIN).values
         assert context is not None
         for layer, new in enumerate(product(context, weights[CONTEXT_KV]).chunk(a.layers, 1)):
-            self._attention.store(layer, new, inputs)
+            self._kernels.rope(new, self._attention.rope(layer, inputs))

@@ -20,7 +20,7 @@ class Kernels(NamedTuple):
     accept: Callable[..., None]
     attention: Callable[..., None]
     experts: Callable[..., None]
-    matmul: Callable[..., Tensor]
+    matmul: Callable[..., Activations]
     norm: Callable[..., Activations]
     quantise: Callable[..., Activations]
     resolve: Callable[..., None]

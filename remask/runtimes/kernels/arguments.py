@@ -12,7 +12,9 @@ FP8 = torch.float8_e4m3fn
 SMALLEST_PEAK = 1e-10  # so that a row of zeros has a scale to divide by
 
 LONGEST_MATCH = 32  # n-gram lookup compares this many tokens at most
-KEY_BLOCK = 64  # slots that attention reads at once. A context is split at multiples of this
+SHORTEST_SPLIT = 128  # slots of a context
+SPLITS_AN_OCTAVE = 8  # of a long context, between one power of two and the next
+GATED_BLOCK = 64  # outputs of a gated product that one program has, and so that share an FP8 scale
 _QUERY_ROWS = 64  # the fewest that Hopper's matrix instruction takes
 
 
@@ -26,15 +28,27 @@ class Form(Flag):
 class Activations(NamedTuple):
     values: Tensor | None = None  # [positions, width]
     codes: Tensor | None = None  # the same in FP8
-    scales: Tensor | None = None  # [positions, 1], fp32: values = codes * scales
+    scales: Tensor | None = None  # [positions, blocks], fp32: values = codes * scales
+    block: int = 0  # values of a row that share a scale; 0 for all
 
     @classmethod
-    def empty(cls, like: Tensor, width: int, form: Form) -> "Activations":
+    def empty(cls, like: Tensor, width: int, form: Form, block: int = 0) -> "Activations":
         values = like.new_empty(len(like), width) if Form.PLAIN in form else None
         if Form.FP8 not in form:
             return cls(values)
-        codes = like.new_empty(len(like), width, dtype=FP8)
-        return cls(values, codes, like.new_empty(len(like), 1, dtype=torch.float32))
+        codes, blocks = like.new_empty(len(like), width, dtype=FP8), -(-width // (block or width))
+        return cls(values, codes, like.new_empty(len(like), blocks, dtype=torch.float32), block)
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        return self.values, self.codes, self.scales
+
+    @property
+    def operand(self) -> Tensor:
+        """The codes if there are any, and else the values."""
+        either = self.values if self.codes is None else self.codes
+        assert either is not None
+        return either
 
 
 class PositionInputs(NamedTuple):
@@ -56,7 +70,10 @@ class PositionInputs(NamedTuple):
 
 
 class AttentionWork(NamedTuple):
-    """An entry for each tile of one sequence's positions, and each split of that tile's context."""
+    """An entry for each tile of one sequence's positions, and each split of that tile's context.
+
+    Tiles with several splits come first. `key_ends` may lie past the end of the sequence.
+    """
 
     firsts: Tensor  # the tile's first position in the batch
     counts: Tensor  # 0 for padding
@@ -141,9 +158,57 @@ class Router(NamedTuple):
     gains: Tensor | None
 
 
-class ExpertMatrices(NamedTuple):
-    weights: Tensor  # [experts, out, in]
-    scales: Tensor | None  # [experts, 1, out] in fp32, if they are in FP8
+class Cache(NamedTuple):
+    """One layer's part of the KV cache."""
+
+    keys: Tensor  # [slots, kv_heads, head_dim]
+    values: Tensor
+    scales: Tensor | None = None  # in FP8: [kv_heads, 2] in fp32, of the keys and of the values
+
+
+class Rope(NamedTuple):
+    weights: RopeWeights
+    cache: Cache
+    inputs: PositionInputs
+
+
+class Weights(NamedTuple):
+    """A matrix [out, in], or one for each expert along a further first axis.
+
+    FP8 codes have fp32 `scales` [1, out]. With 4-bit codes `weight` is uint8 [out, in / 2], and
+    byte i holds inputs i and i + in / 2. `scales` is then int32 [groups, out], for equal groups of
+    adjacent inputs: the bits of an fp32 scale, with the zero point in the lowest four.
+    """
+
+    weight: Tensor
+    scales: Tensor | None = None
+
+    @property
+    def has_four_bits(self) -> bool:
+        return self.weight.dtype == torch.uint8
+
+    @property
+    def form(self) -> Form:
+        return Form.PLAIN if self.scales is None or self.has_four_bits else Form.FP8
+
+
+class Epilogue(NamedTuple):
+    """What a product does to its sums, in this order. It takes an activation or RoPE, not both."""
+
+    dtype: torch.dtype
+    bias: Tensor | None = None  # [out]
+    addend: Tensor | None = None  # [positions, out]
+    activation: str = ""  # "silu" or "gelu" of the first half of each row, times its second half
+    form: Form = Form.PLAIN  # of the activation's result
+    rope: Rope | None = None  # keys and values go to the cache, and the result is the queries
+
+
+class Tiles(NamedTuple):
+    """How a product is divided among programs. No bit of its result depends on this."""
+
+    rows: int
+    # With these counters, which start and end at 0, each split of the inputs gets a program.
+    arrivals: Tensor | None = None
 
 
 def query_rows(group: int) -> int:

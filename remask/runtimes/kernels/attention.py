@@ -1,8 +1,10 @@
 """Paged attention for a ragged batch, which reads the KV cache in place.
 
-A program takes one KV head, one tile of a sequence's positions, and one split of their context.
-The query heads that share the KV head are rows of the same product, so each key is read once. A
-second kernel merges each position's splits in order.
+A program takes one KV head, one tile of a sequence's positions, and some splits of their context.
+The query heads that share the KV head are rows of the same product, so each key is read once.
+
+Splits end at fixed slots, and are merged in order: by the one program that has them all, or by the
+last of several to finish. The arithmetic is the same, so no result depends on the plan.
 """
 
 import math
@@ -12,80 +14,74 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from remask.runtimes.kernels import common
-from remask.runtimes.kernels.arguments import KEY_BLOCK, StepInputs, query_rows
-from remask.runtimes.kernels.common import narrow, operand
+from remask.runtimes.kernels import arguments, common
+from remask.runtimes.kernels.arguments import Activations, Cache, StepInputs, query_rows
+from remask.runtimes.kernels.common import arrives_last, narrow, operand, store_blocks
 from remask_export.attention import PAGE_SIZE
 
 LOWEST = tl.constexpr(-1e30)  # the score of a hidden key. It is finite, so differences are too
+_SHORTEST_SPLIT = tl.constexpr(arguments.SHORTEST_SPLIT)
+_SPLITS_AN_OCTAVE = tl.constexpr(arguments.SPLITS_AN_OCTAVE)
+_KEYS = 64  # that a program reads at once
 
 
 def run(
-    qkv: Tensor,
-    keys: Tensor,
-    values: Tensor,
+    queries: Tensor,
+    cache: Cache,
     inputs: StepInputs,
     window: int,
     scale: float,
-    out: Tensor,
+    arrivals: Tensor,
+    out: Activations,
 ) -> None:
-    """Fill `out` [positions, heads * head_dim]. A `window` of 0 means the whole context."""
-    (_, kv_heads, size), at = keys.shape, inputs.by_position
-    heads, block = out.shape[1] // size, max(triton.next_power_of_2(size), 16)
-    partials = qkv.new_empty(inputs.partial_rows, heads, size, dtype=torch.float32)
-    log_totals = partials.new_empty(inputs.partial_rows, heads)
+    """Fill `out` [positions, heads * head_dim], whose FP8 form has a scale for each head.
+
+    `queries` may have further columns. A `window` of 0 means the whole context. `arrivals` has a
+    zero for each KV head of each split, of the tiles that have several.
+    """
+    (_, kv_heads, size), (count, width) = cache.keys.shape, out.operand.shape
+    heads, block = width // size, max(triton.next_power_of_2(size), 16)
+    group, items = heads // kv_heads, len(inputs.work.firsts)
+    partials = queries.new_empty(inputs.partial_rows, heads, size, dtype=torch.float32)
+    statistics = partials.new_empty(inputs.partial_rows, heads, 2)
+    is_small = block * queries.itemsize <= 256
     common.launch(
         attend,
-        (len(inputs.work.firsts), kv_heads),
-        *(qkv, keys, values, partials, log_totals, inputs.heap, *inputs.work),
-        *(at.window_ends, at.visible_until, at.low_bits, at.high_bits),
-        *(at.lengths, at.tables, at.first_partials, math.log2(math.e) * scale),
-        STRIDE=qkv.stride(0),
-        SLOT_STRIDE=keys.stride(0),
+        (kv_heads, items + triton.cdiv(count * group, query_rows(group))),
+        *(queries, *cache, *out.tensors, partials, statistics, arrivals),
+        *(inputs.heap, inputs.work, inputs.by_position, items, count, math.log2(math.e) * scale),
+        STRIDE=queries.stride(0),
+        SLOT_STRIDE=cache.keys.stride(0),
         WINDOW=window,
-        GROUP=heads // kv_heads,
+        GROUP=group,
         KV_HEADS=kv_heads,
         SIZE=size,
         PAGE=PAGE_SIZE,
-        ROWS=query_rows(heads // kv_heads),
-        KEYS=min(KEY_BLOCK, 8192 // block),  # fewer for large heads, to fit the registers
+        ROWS=query_rows(group),
+        KEYS=min(_KEYS, 8192 // block),  # fewer for large heads, to fit the registers
         BLOCK=block,
-        num_warps=4 if block * qkv.itemsize <= 256 else 8,
-        num_stages=3 if block * qkv.itemsize <= 256 else 1,  # for the shared memory
-    )
-    count = len(out) * heads
-    rows = common.rows_a_program(count, 2 * block)
-    common.launch(
-        merge,
-        (triton.cdiv(count, rows),),
-        *(partials, log_totals, at.first_partials, at.splits, out, count),
-        HEADS=heads,
-        SIZE=size,
-        ROWS=rows,
-        BLOCK=block,
+        num_warps=4 if is_small else 8,
+        num_stages=3 if is_small else 1,  # for the shared memory
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["items", "positions"])
 def attend(
-    qkv: tl.tensor,
+    queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    cache_scales: tl.tensor,
+    out: tl.tensor,
+    out_codes: tl.tensor,
+    out_scales: tl.tensor,
     partials: tl.tensor,
-    log_totals: tl.tensor,
+    statistics: tl.tensor,
+    arrivals: tl.tensor,
     heap: tl.tensor,
-    firsts: tl.tensor,
-    counts: tl.tensor,
-    split_indices: tl.tensor,
-    key_starts: tl.tensor,
-    key_ends: tl.tensor,
-    window_ends: tl.tensor,
-    visible_until: tl.tensor,
-    low_bits: tl.tensor,
-    high_bits: tl.tensor,
-    lengths: tl.tensor,
-    tables: tl.tensor,
-    first_partials: tl.tensor,
+    work: tl.tuple,
+    at: tl.tuple,
+    items: tl.tensor,
+    positions: tl.tensor,
     scale: tl.tensor,
     STRIDE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
@@ -98,27 +94,39 @@ def attend(
     KEYS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    item, kv_head = tl.program_id(0), tl.program_id(1)
-    count = tl.load(counts + item)
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    DTYPE: tl.constexpr = queries.dtype.element_ty
+    kv_head, item = tl.program_id(0), tl.program_id(1)
+    rows, columns = tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
+    if item >= items:  # these programs write zeros for the batch's padding
+        flat = (item - items) * ROWS + rows
+        is_padding = tl.load(at.splits + flat // GROUP, flat // GROUP < positions, 1) == 0
+        padded = flat // GROUP * HEADS + kv_head * GROUP + flat % GROUP
+        zeros = tl.full([ROWS, BLOCK], 0, tl.float32)
+        _store(zeros, out, out_codes, out_scales, padded, is_padding, DTYPE, SIZE)
+        return
+    count = tl.load(work.counts + item)
     if count == 0:
         return
-    first, rows = tl.load(firsts + item), tl.arange(0, ROWS)
+    first = tl.load(work.firsts + item)
     index, head = first + rows // GROUP, kv_head * GROUP + rows % GROUP
-    is_live, columns = rows < count * GROUP, tl.arange(0, BLOCK)[None, :]
+    is_live = rows < count * GROUP
     inside = is_live[:, None] & (columns < SIZE)
-    q = tl.load(qkv + (index.to(tl.int64) * STRIDE + head * SIZE)[:, None] + columns, inside, 0.0)
-    q = operand(q, qkv.dtype.element_ty)
-    until = tl.load(visible_until + index, is_live, 0)[:, None]
-    low = tl.load(low_bits + index, is_live, 0)[:, None]
-    high = tl.load(high_bits + index, is_live, 0)[:, None]
-    last, table = tl.load(lengths + first) - 1, heap + tl.load(tables + first)
-    start, end = tl.load(key_starts + item), tl.load(key_ends + item)
+    own = queries + (index.to(tl.int64) * STRIDE + head * SIZE)[:, None] + columns
+    q = operand(tl.load(own, inside, 0.0), DTYPE)
+    until = tl.load(at.visible_until + index, is_live, 0)[:, None]
+    low = tl.load(at.low_bits + index, is_live, 0)[:, None]
+    high = tl.load(at.high_bits + index, is_live, 0)[:, None]
+    length, table = tl.load(at.lengths + first), heap + tl.load(at.tables + first)
+    start, end = tl.load(work.key_starts + item), tl.minimum(tl.load(work.key_ends + item), length)
     if WINDOW:
-        oldest = tl.load(window_ends + index, is_live, 1 << 30) - WINDOW + 1
+        oldest = tl.load(at.window_ends + index, is_live, 1 << 30) - WINDOW + 1
         start = tl.maximum(start, tl.maximum(tl.min(oldest), 0) // KEYS * KEYS)
+    if cache_scales is not None:
+        scale *= tl.load(cache_scales + 2 * kv_head)
 
-    peak, total = tl.full([ROWS], LOWEST, tl.float32), tl.full([ROWS], 0, tl.float32)
-    mixed = tl.full([ROWS, BLOCK], 0, tl.float32)
+    merged = _nothing(ROWS, BLOCK)
+    peak, total, mixed = _nothing(ROWS, BLOCK)
     for offset in range(start, end, KEYS):
         # Slots past the end are not read: an earlier owner of the page may have left NaN there.
         slots = offset + tl.arange(0, KEYS)
@@ -126,9 +134,9 @@ def attend(
         places = ((pages * PAGE + slots % PAGE) * SLOT_STRIDE + kv_head * SIZE)[:, None] + columns
         is_stored = (slots < end)[:, None] & (columns < SIZE)
         # An FP8 cache is widened first, since Hopper adds FP8 products up too coarsely.
-        k = operand(tl.load(keys + places, is_stored, 0.0), qkv.dtype.element_ty)
-        v = operand(tl.load(values + places, is_stored, 0.0), qkv.dtype.element_ty)
-        age = (last - slots)[None, :]
+        k = operand(tl.load(keys + places, is_stored, 0.0), DTYPE)
+        v = operand(tl.load(values + places, is_stored, 0.0), DTYPE)
+        age = (length - 1 - slots)[None, :]
         is_recent = (tl.where(age < 32, low, high) >> (age & 31) & 1) != 0
         visible = (slots[None, :] < until) | (is_recent & (age >= 0) & (age < 64))
         if WINDOW:
@@ -138,42 +146,72 @@ def attend(
         weights = tl.where(visible, tl.exp2(scores - new_peak[:, None]), 0.0)
         decay, peak = tl.exp2(peak - new_peak), new_peak
         total = total * decay + tl.sum(weights, 1)
-        weights = operand(weights, qkv.dtype.element_ty)
-        mixed = tl.dot(weights, v, mixed * decay[:, None], input_precision="ieee")
+        mixed = tl.dot(operand(weights, DTYPE), v, mixed * decay[:, None], input_precision="ieee")
+        if _ends_a_split(offset + KEYS) | (offset + KEYS >= end):
+            merged = _merge(merged, peak, total, mixed)
+            peak, total, mixed = _nothing(ROWS, BLOCK)
 
-    partial = tl.load(first_partials + index, is_live, 0) + tl.load(split_indices + item)
-    partial = partial.to(tl.int64) * (KV_HEADS * GROUP) + head
-    total = tl.where(total == 0, 1.0, total)  # it saw no key, and its peak is still the lowest
-    tl.store(log_totals + partial, peak + tl.log2(total), is_live)
-    tl.store(partials + partial[:, None] * SIZE + columns, mixed / total[:, None], inside)
+    if tl.load(at.splits + first) > 1:
+        splits, split = tl.load(at.splits + first), tl.load(work.split_indices + item)
+        firsts = tl.load(at.first_partials + index, is_live, 0).to(tl.int64) * HEADS + head
+        row = firsts + split * HEADS
+        tl.store(statistics + 2 * row, merged[0], is_live)
+        tl.store(statistics + 2 * row + 1, merged[1], is_live)
+        tl.store(partials + row[:, None] * SIZE + columns, merged[2], inside)
+        if not arrives_last(arrivals + (item - split) * KV_HEADS + kv_head, splits):
+            return
+        merged = _nothing(ROWS, BLOCK)
+        for each in tl.range(0, splits, num_stages=3 if BLOCK <= 128 else 1):
+            row = firsts + each * HEADS
+            peak = tl.load(statistics + 2 * row, is_live, LOWEST)
+            total = tl.load(statistics + 2 * row + 1, is_live, 0.0)
+            mixed = tl.load(partials + row[:, None] * SIZE + columns, inside, 0.0)
+            merged = _merge(merged, peak, total, mixed)
+
+    factor = 1 / tl.maximum(merged[1], 1.0)  # the total is 0 if it saw no key, and else at least 1
+    if cache_scales is not None:
+        factor *= tl.load(cache_scales + 2 * kv_head + 1)
+    result = merged[2] * factor[:, None]
+    _store(result, out, out_codes, out_scales, index * HEADS + head, is_live, DTYPE, SIZE)
 
 
-@triton.jit(do_not_specialize=["count"])
-def merge(
-    partials: tl.tensor,
-    log_totals: tl.tensor,
-    first_partials: tl.tensor,
-    splits: tl.tensor,
-    out: tl.tensor,
-    count: tl.tensor,
-    HEADS: tl.constexpr,
+@triton.jit
+def _ends_a_split(slot: tl.tensor) -> tl.tensor:
+    """As `attention_plan.py` has it."""
+    lowest_bit = slot & -slot
+    return (lowest_bit >= _SHORTEST_SPLIT) & (lowest_bit * (2 * _SPLITS_AN_OCTAVE) > slot)
+
+
+@triton.jit
+def _nothing(ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The highest score, the softmax's total and the weighted sum of values, of no keys."""
+    peak, total = tl.full([ROWS], LOWEST, tl.float32), tl.full([ROWS], 0, tl.float32)
+    return peak, total, tl.full([ROWS, BLOCK], 0, tl.float32)
+
+
+@triton.jit
+def _merge(
+    earlier: tl.tuple, peak: tl.tensor, total: tl.tensor, mixed: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """If either side has no keys, the result is the other side, to the last bit."""
+    new_peak = tl.maximum(earlier[0], peak)
+    decay, weight = tl.exp2(earlier[0] - new_peak), tl.exp2(peak - new_peak)
+    total = tl.fma(total, weight, earlier[1] * decay)
+    return new_peak, total, tl.fma(mixed, weight[:, None], earlier[2] * decay[:, None])
+
+
+@triton.jit
+def _store(
+    x: tl.tensor,
+    values: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    heads: tl.tensor,
+    is_row: tl.tensor,
+    DTYPE: tl.constexpr,
     SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> None:
-    """A row is one head of one position. Padding has no splits, and gets zeros."""
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.arange(0, BLOCK)[None, :]
-    own_splits = tl.load(splits + rows // HEADS, rows < count, 0)
-    first = tl.load(first_partials + rows // HEADS, rows < count, 0).to(tl.int64)
-    peak, total = tl.full([ROWS, 1], LOWEST, tl.float32), tl.full([ROWS, 1], 0, tl.float32)
-    mixed = tl.full([ROWS, BLOCK], 0, tl.float32)
-    for split in tl.range(0, tl.max(own_splits), loop_unroll_factor=4):
-        partial, is_own = (first + split) * HEADS + rows % HEADS, split < own_splits
-        log_total = tl.load(log_totals + partial, is_own, LOWEST)
-        part = tl.load(partials + partial * SIZE + columns, is_own & (columns < SIZE), 0.0)
-        new_peak = tl.maximum(peak, log_total)
-        weight, decay, peak = tl.exp2(log_total - new_peak), tl.exp2(peak - new_peak), new_peak
-        total, mixed = total * decay + weight, mixed * decay + weight * part
-    result = narrow(mixed / tl.maximum(total, 1.0), out.dtype.element_ty)
-    tl.store(out + rows.to(tl.int64) * SIZE + columns, result, (rows < count) & (columns < SIZE))
+    """`heads` counts through the heads of all positions."""
+    columns = tl.arange(0, x.shape[1])[None, :]
+    places = heads.to(tl.int64)[:, None] * SIZE + columns
+    store_blocks(narrow(x, DTYPE), values, codes, scales, places, heads, is_row, columns < SIZE)

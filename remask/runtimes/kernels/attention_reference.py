@@ -4,29 +4,32 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from remask.runtimes.kernels.arguments import PositionInputs, StepInputs
+from remask.runtimes.kernels import quantise_reference
+from remask.runtimes.kernels.arguments import Activations, Cache, Form, PositionInputs, StepInputs
 from remask_export.attention import PAGE_SIZE
 
 _MAX_SCORES = 1 << 22  # for each head, at once
 
 
 def run(
-    qkv: Tensor,
-    keys: Tensor,
-    values: Tensor,
+    queries: Tensor,
+    cache: Cache,
     inputs: StepInputs,
     window: int,
     scale: float,
-    out: Tensor,
+    arrivals: Tensor,
+    result: Activations,
 ) -> None:
-    at, size, first = inputs.by_position, keys.shape[2], 0
-    q = qkv[:, : out.shape[1]].unflatten(1, (-1, size)).transpose(0, 1).float()
-    out.zero_()
+    (keys, values, scales), at, first = cache, inputs.by_position, 0
+    out, size = queries.new_zeros(result.operand.shape), keys.shape[2]
+    q = queries[:, : out.shape[1]].unflatten(1, (-1, size)).transpose(0, 1).float()
     for count in at.tables[at.slots >= 0].unique_consecutive(return_counts=True)[1].tolist():
-        slots = torch.arange(int(at.lengths[first]), device=qkv.device)
+        slots = torch.arange(int(at.lengths[first]), device=q.device)
         places = inputs.heap[at.tables[first] + slots // PAGE_SIZE] * PAGE_SIZE + slots % PAGE_SIZE
-        k, v = (cache[places].float().transpose(0, 1)[None] for cache in (keys, values))
-        own = torch.arange(first, first := first + count, device=qkv.device)
+        k, v = (each[places].float().transpose(0, 1)[None] for each in (keys, values))
+        if scales is not None:
+            k, v = k * scales[:, :1, None], v * scales[:, 1:, None]
+        own = torch.arange(first, first := first + count, device=q.device)
         for rows in own.split(max(_MAX_SCORES // len(slots), 1)):
             mixed = functional.scaled_dot_product_attention(
                 q[None, :, rows],
@@ -37,6 +40,11 @@ def run(
                 enable_gqa=True,
             )
             out[rows] = mixed[0].transpose(0, 1).flatten(1).to(out.dtype)
+    form = Form.PLAIN if result.codes is None else Form.FP8
+    forms = quantise_reference.run(out, form, size).tensors
+    for target, source in zip(result.tensors, forms, strict=True):
+        if target is not None and source is not None:
+            target.copy_(source)
 
 
 def _visible(at: PositionInputs, rows: Tensor, slots: Tensor, window: int) -> Tensor:

@@ -3,6 +3,7 @@
 import threading
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
@@ -23,6 +24,10 @@ _lock = threading.Lock()  # the interpreter keeps its state in globals
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     with _lock:
         kernel[grid](*args, **constants)
+
+
+def triton_type(dtype: torch.dtype) -> tl.dtype:
+    return getattr(tl, str(dtype).removeprefix("torch."))
 
 
 def row_blocks(count: int, width: int) -> tuple[tuple[int], dict[str, int]]:
@@ -64,17 +69,44 @@ def store_activations(
     count: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Write whole rows, with zeros past `WIDTH`, in each form whose pointer is not None."""
+    """Write whole rows, which have zeros past `WIDTH`."""
     columns = tl.arange(0, x.shape[1])[None, :]
     places = rows[:, None].to(tl.int64) * WIDTH + columns
-    inside = (rows[:, None] < count) & (columns < WIDTH)
+    store_blocks(x, values, codes, scales, places, rows, rows < count, columns < WIDTH)
+
+
+@triton.jit
+def store_blocks(
+    x: tl.tensor,
+    values: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    places: tl.tensor,
+    scale_places: tl.tensor,
+    is_row: tl.tensor,
+    is_column: tl.tensor,
+) -> None:
+    """Write each form whose pointer is not None. In FP8, each row of `x` gets one scale."""
+    inside = is_row[:, None] & is_column
     if values is not None:
         tl.store(values + places, x, inside)
     if codes is not None:
         wide = x.to(tl.float32)
         scale = tl.maximum(tl.max(tl.abs(wide), 1), SMALLEST_PEAK) / FP8_MAX
-        tl.store(scales + rows, scale, rows < count)
+        tl.store(scales + scale_places, scale, is_row)
         tl.store(codes + places, narrow(wide / scale[:, None], tl.float8e4nv), inside)
+
+
+@triton.jit
+def arrives_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """True in the last of `programs` to get here, which then sees all that the others stored.
+
+    No program waits for another, and the counter is left at 0 for the next launch.
+    """
+    tl.debug_barrier()  # one thread counts, after all have stored
+    is_last = tl.atomic_add(counter, 1, sem="acq_rel") == programs - 1
+    tl.store(counter, 0, is_last)
+    return is_last
 
 
 @triton.jit

@@ -1,81 +1,79 @@
-"""The chosen experts' MLPs. Positions are sorted by expert, and no other expert is read.
+"""The chosen experts' MLPs. Positions are grouped by expert, and no other expert is read.
 
-A pick is one of a position's chosen experts. A program takes one expert and a tile of its outputs,
-for all of that expert's picks.
+A pick is one of a position's chosen experts. The products' programs take tiles of one expert's
+picks, so their number follows the picks, however many experts there are.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from remask.runtimes.kernels import common, matmul, quantise, swiglu
-from remask.runtimes.kernels.arguments import Activations, ExpertMatrices, Form
+from remask.runtimes.kernels import common, matmul, quantise
+from remask.runtimes.kernels.arguments import Epilogue, Tiles, Weights
 from remask.runtimes.kernels.common import narrow
-from remask.runtimes.kernels.matmul import tile_product
+
+_FEW_ROWS, _MANY_ROWS = 16, 64  # of a tile
+_PICKS_AT_ONCE = 1024
 
 
 def run(
     x: Tensor,
     routes: tuple[Tensor, Tensor],
-    matrices: tuple[ExpertMatrices, ExpertMatrices],
+    matrices: tuple[Weights, Weights],
     gelu: bool,
     out: Tensor,
 ) -> None:
     """Fill `out` with the sum of each position's experts' outputs, by their shares."""
-    (ids, shares), (gate_up, down), count = routes, matrices, len(matrices[0].weights)
-    form = Form.PLAIN if gate_up.scales is None else Form.FP8
-    ordered, picks = ids.flatten().sort(stable=True)
-    bounds = torch.searchsorted(ordered, torch.arange(count + 1, dtype=ids.dtype, device=x.device))
-
-    def multiply(rows: Activations, own: ExpertMatrices, picks_a_row: int) -> Tensor:
-        _, outputs, inputs = own.weights.shape
-        result = x.new_empty(len(picks), outputs)
-        common.launch(
-            multiply_experts,
-            (triton.cdiv(outputs, matmul.COLUMNS), count),
-            *(rows.values if form is Form.PLAIN else rows.codes, own.weights),
-            *(rows.scales, own.scales, picks, bounds, result),
-            PICKS_A_ROW=picks_a_row,
-            **matmul.tiles(inputs, outputs, own.weights.itemsize),
-        )
-        return result
-
-    both = multiply(quantise.run(x, form), gate_up, ids.shape[1])
-    outputs = multiply(swiglu.run(both, form, gelu), down, 1)
+    (ids, shares), (gate_up, down) = routes, matrices
+    experts, count = len(gate_up.weight), ids.numel()
+    tiles = Tiles(_FEW_ROWS if count <= _FEW_ROWS * experts else _MANY_ROWS)
+    most_tiles = count // tiles.rows + min(experts, count)
+    groups = ids.new_empty(most_tiles, 3), ids.new_empty(count)
+    common.launch(
+        group, (experts,), ids, *groups, count, most_tiles, ROWS=tiles.rows, BLOCK=_PICKS_AT_ONCE
+    )
+    gating = Epilogue(x.dtype, activation="gelu" if gelu else "silu", form=down.form)
+    inner = matmul.run(quantise.run(x, gate_up.form), gate_up, gating, tiles, groups=groups)
+    outputs = matmul.run(inner, down, Epilogue(x.dtype), tiles, groups=groups).values
     grid, blocks = common.row_blocks(*out.shape)
-    sizes = {"EXPERTS": count, "CHOSEN": ids.shape[1], "WIDTH": out.shape[1]}
+    sizes = {"EXPERTS": experts, "CHOSEN": ids.shape[1], "WIDTH": out.shape[1]}
     common.launch(combine, grid, outputs, ids, shares, out, len(out), **sizes, **blocks)
 
 
-@triton.jit
-def multiply_experts(
-    x: tl.tensor,
-    weights: tl.tensor,
-    x_scales: tl.tensor,
-    weight_scales: tl.tensor,
+@triton.jit(do_not_specialize=["count", "most_tiles"])
+def group(
+    ids: tl.tensor,
+    tiles: tl.tensor,
     picks: tl.tensor,
-    bounds: tl.tensor,
-    out: tl.tensor,
-    PICKS_A_ROW: tl.constexpr,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
+    count: tl.tensor,
+    most_tiles: tl.tensor,
     ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    columns, expert = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.program_id(1)
-    own_columns, end = expert.to(tl.int64) * OUTPUTS + columns, tl.load(bounds + expert + 1)
-    for first in range(tl.load(bounds + expert).to(tl.int32), end.to(tl.int32), ROWS):
-        places = first + tl.arange(0, ROWS)[:, None]
-        own = tl.load(picks + places, places < end, 0)
-        rows, masks = own // PICKS_A_ROW, (places < end, columns < OUTPUTS)
-        total = tile_product(
-            x, weights, x_scales, weight_scales, rows, own_columns, masks, INPUTS, DEPTH
-        )
-        tl.store(
-            out + own * OUTPUTS + columns, narrow(total, out.dtype.element_ty), masks[0] & masks[1]
-        )
+    """A counting sort of the picks, with a program for each expert.
+
+    A row of `tiles` has an expert, and a start and an end in `picks`. A few rows are empty, which
+    lets each program find its own rows from the number of picks before its expert's alone.
+    """
+    expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
+    start = 0
+    for offset in range(0, count, BLOCK):
+        chosen = tl.load(ids + offset + lanes, offset + lanes < count, 1 << 30)
+        start += tl.sum((chosen < expert).to(tl.int32))
+    end = start
+    for offset in range(0, count, BLOCK):
+        is_own = tl.load(ids + offset + lanes, offset + lanes < count, -1) == expert
+        tl.store(picks + end + tl.cumsum(is_own.to(tl.int32)) - 1, offset + lanes, is_own)
+        end += tl.sum(is_own.to(tl.int32))
+
+    first = start // ROWS + tl.minimum(expert, start)
+    last = end // ROWS + tl.minimum(expert + 1, end)
+    last = tl.where(expert == tl.num_programs(0) - 1, most_tiles, last)
+    for offset in range(first, last, BLOCK):
+        own = offset + lanes
+        tl.store(tiles + 3 * own, expert, own < last)
+        tl.store(tiles + 3 * own + 1, start + (own - first) * ROWS, own < last)
+        tl.store(tiles + 3 * own + 2, end, own < last)
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -1,33 +1,28 @@
 import torch
 from torch import Tensor
 
-from remask.runtimes.kernels import matmul_reference, quantise_reference, swiglu_reference
-from remask.runtimes.kernels.arguments import ExpertMatrices, Form
+from remask.runtimes.kernels import matmul_reference, quantise_reference
+from remask.runtimes.kernels.arguments import Epilogue, Weights
 
 
 def run(
     x: Tensor,
     routes: tuple[Tensor, Tensor],
-    matrices: tuple[ExpertMatrices, ExpertMatrices],
+    matrices: tuple[Weights, Weights],
     gelu: bool,
     out: Tensor,
 ) -> None:
-    (ids, shares), (gate_up, down) = routes, matrices
-    total = torch.zeros_like(out, dtype=torch.float32)
-    for expert in ids[ids < len(gate_up.weights)].unique().tolist():
+    (ids, shares), total = routes, torch.zeros_like(out, dtype=torch.float32)
+    for expert in ids[ids < len(matrices[0].weight)].unique().tolist():
+        gate_up, down = (of_expert(each, expert) for each in matrices)
         rows, ranks = torch.where(ids == expert)
-        inner = swiglu_reference.run(_multiply(x[rows], gate_up, expert), Form.PLAIN, gelu).values
-        assert inner is not None
-        total[rows] += _multiply(inner, down, expert) * shares[rows, ranks, None]
+        gating = Epilogue(x.dtype, activation="gelu" if gelu else "silu", form=down.form)
+        inner = matmul_reference.run(quantise_reference.run(x[rows], gate_up.form), gate_up, gating)
+        outputs = matmul_reference.run(inner, down, Epilogue(x.dtype)).operand
+        total[rows] += outputs * shares[rows, ranks, None]
     out.copy_(total)
 
 
-def _multiply(x: Tensor, own: ExpertMatrices, expert: int) -> Tensor:
-    weight = own.weights[expert]
-    if own.scales is None:
-        return x @ weight.T
-    _, codes, scales = quantise_reference.run(x, Form.FP8)
-    assert codes is not None and scales is not None
-    return matmul_reference.run(
-        codes, weight, (scales, own.scales[expert]), x.new_empty(len(x), len(weight))
-    )
+def of_expert(stacked: Weights, expert: int) -> Weights:
+    weight, scales = stacked
+    return Weights(weight[expert], None if scales is None else scales[expert])

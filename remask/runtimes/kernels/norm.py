@@ -15,7 +15,8 @@ def run(
     count, width = residual.shape
     out = Activations.empty(residual, width, form)
     grid, blocks = common.row_blocks(count, width)
-    common.launch(norm, grid, residual, addend, gains, *out, count, eps, WIDTH=width, **blocks)
+    tensors = residual, addend, gains, *out.tensors
+    common.launch(norm, grid, *tensors, count, eps, WIDTH=width, **blocks)
     return out
 
 

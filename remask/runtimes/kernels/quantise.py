@@ -13,7 +13,7 @@ def run(x: Tensor, form: Form) -> Activations:
     if Form.FP8 not in form:
         return Activations(x)
     count, width = x.shape
-    _, codes, scales = Activations.empty(x, width, Form.FP8)
+    _, codes, scales = Activations.empty(x, width, Form.FP8).tensors
     grid, blocks = common.row_blocks(count, width)
     common.launch(quantise, grid, x, codes, scales, count, WIDTH=width, **blocks)
     return Activations(x, codes, scales)

@@ -16,6 +16,7 @@ from remask_export.attention import PAGE_SIZE
 
 _REVEAL, _ON_DEVICE = tl.constexpr(Action.REVEAL.value), tl.constexpr(ON_DEVICE)
 _UPLOAD_BLOCK = tl.constexpr(1024)
+_FIELDS = {name: index for index, name in enumerate(CarryRecord._fields)}
 
 
 def run(inputs: StepInputs, texts: Tensor, vocab: int) -> None:
@@ -50,7 +51,7 @@ def run(inputs: StepInputs, texts: Tensor, vocab: int) -> None:
 
 @triton.constexpr_function
 def index_of(name: str) -> int:
-    return CarryRecord._fields.index(name)
+    return _FIELDS[name]
 
 
 @triton.jit

@@ -162,7 +162,10 @@ def report(
     groups = rows[:, None] * BLOCK + columns
     best = tl.load(top_scores + rows * CANDIDATES, is_real, 0.0)
     is_best = tl.load(bests + groups, inside, 0.0) == best[:, None]
-    token = tl.min(tl.where(is_best, tl.load(best_ids + groups, inside, 0), VOCAB - 1), 1)
+    token = tl.min(tl.where(is_best, tl.load(best_ids + groups, inside, 0), VOCAB), 1)
+    token = tl.minimum(
+        token, VOCAB - 1
+    )  # a valid id whatever the logits are: the next step reads it
     out = table + rows * STRIDE
     tl.store(out, token.to(tl.float32), is_real)
     tl.store(out + 1, tl.load(own_logits + token, is_real, 0.0).to(tl.float32) - log_total, is_real)

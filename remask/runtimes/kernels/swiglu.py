@@ -13,7 +13,7 @@ def run(gate_up: Tensor, form: Form, gelu: bool = False) -> Activations:
     count, width = len(gate_up), gate_up.shape[1] // 2
     out = Activations.empty(gate_up, width, form)
     grid, blocks = common.row_blocks(count, width)
-    common.launch(swiglu, grid, gate_up, *out, count, GELU=gelu, WIDTH=width, **blocks)
+    common.launch(swiglu, grid, gate_up, *out.tensors, count, GELU=gelu, WIDTH=width, **blocks)
     return out
 
 
@@ -35,7 +35,12 @@ def swiglu(
     inside = (rows[:, None] < count) & (columns < WIDTH)
     gate = tl.load(gates, inside, 0.0).to(tl.float32)
     up = tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
+    inner = narrow(gated(gate, up, GELU), gate_up.dtype.element_ty)
+    store_activations(inner, values, codes, scales, rows, count, WIDTH)
+
+
+@triton.jit
+def gated(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
     # GELU's tanh form is its input times the sigmoid of this cubic.
     opening = 1.59576912 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
-    inner = narrow(gate / (1 + tl.exp(-tl.maximum(opening, -80.0))) * up, gate_up.dtype.element_ty)
-    store_activations(inner, values, codes, scales, rows, count, WIDTH)
+    return gate / (1 + tl.exp(-tl.maximum(opening, -80.0))) * up
