@@ -93,12 +93,12 @@ def launches(shape: str, form: str, count: int) -> list[Launch]:
             kernels.accept(inputs, inputs.heap, table)
         if shape == "nemotron-8b":  # it has no experts, so those of another model stand in
             a = recognised_shape("llada2-mini")
-        e, x = a.experts, _new(count, a.hidden)
+        e, rows = a.experts, _new(count, a.hidden)
         assert e
-        scores = products.plain(x.float(), _new(e.count, a.hidden).float())
+        scores = products.plain(rows.float(), _new(e.count, a.hidden).float())
         routes = kernels.route(scores, Router(e, scores[0], None), at.slots)
         matrices = tuple(_weights(form, e.count, *s) for s in a.mlp_matrices(e.width).values())
-        kernels.experts(x, routes, matrices, a.gelu, x)
+        kernels.experts(rows, routes, matrices, a.gelu, rows)
     return found
 
 

@@ -81,10 +81,10 @@ class Case:
             )
             scales = self.normal(*zeros.shape).float() / (6 * inputs**0.5)
             return Weights(codes.byte(), scales.view(torch.int32) & -16 | zeros.int())
-        _, codes, scales = self.both[1].quantise(plain.view(-1, inputs), self.form).tensors
-        if codes is None or scales is None:
+        rounded = self.both[1].quantise(plain.view(-1, inputs), self.form)
+        if rounded.scales is None:
             return Weights(plain)
-        return Weights(codes.view(shape), scales.view(*stack, 1, outputs))
+        return Weights(rounded.operand.view(shape), rounded.scales.view(*stack, 1, outputs))
 
     def counters(self) -> Tensor:
         return torch.zeros(2048, dtype=torch.int32, device=self.device.torch)
