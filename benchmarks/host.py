@@ -99,7 +99,7 @@ def through_triton(tokens: int, pass_seconds: float) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--max-tokens", type=int, default=448)
+    parser.add_argument("--max-tokens", type=int, default=960)
     parser.add_argument("--pass-ms", type=float, default=3)
     parser.add_argument("--only", nargs="+", choices=[*_WORKLOADS, "triton"])
     arguments = parser.parse_args()
