@@ -4,6 +4,7 @@ Streams are read in full, on the same cores. `--pass-ms 0` gives the host's own 
 """
 
 import argparse
+import gc
 import io
 import shutil
 import statistics
@@ -67,6 +68,7 @@ def in_process(name: str, tokens: int, pass_seconds: float) -> str:
     draft_bundle = prepare_drafter(_GOLDEN / drafter if drafter else False, bundle, on_cpu=True)
     engine, timeline = instant_engine(bundle, pass_seconds, draft_bundle)
     cells = []
+    gc.freeze()  # as the server does
     with engine:
         for streams in _STREAMS:
             runs = [

@@ -1,5 +1,6 @@
 """The streaming model: `execute` queues requests, and a thread of its own sends the answers."""
 
+import gc
 import logging
 import os
 import threading
@@ -57,6 +58,7 @@ class Generator:
             raise RuntimeError("Triton's Python backend misreads inputs under NumPy 2: use numpy<2")
         show_our_log(LogStyle.from_environment())
         self._engine = self._load_engine(args)
+        gc.freeze()  # or each full collection walks all of PyTorch's objects, and stalls a step
         drain_file = os.environ.get(settings.DRAIN_FILE)
         self._drain_file = Path(drain_file) if drain_file else None
         folder = os.environ.get(settings.INSTANCES_FOLDER)
