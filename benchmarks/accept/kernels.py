@@ -175,7 +175,9 @@ def check_matmul(case: Case) -> None:
         epilogue = epilogue._replace(addend=None if addend is None else addend[-3:].clone())
         is_narrow = not group and weights.weight.itemsize <= 2
         for tiles in (Tiles(16, arrivals), Tiles(128 if is_narrow else 64)):
-            assert_same_bits(kernels.matmul(last, weights, epilogue, tiles), found, slice(-3, None))
+            again = kernels.matmul(last, weights, epilogue, tiles)
+            if kernels.name == "triton":  # a reference's sums are in the order that BLAS chooses
+                assert_same_bits(again, found, slice(-3, None))
 
 
 def random_router(case: Case) -> Router:

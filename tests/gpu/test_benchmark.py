@@ -119,8 +119,8 @@ def test_two_layers_fail_on_a_wrong_kernel_and_on_nan(tmp_path, monkeypatch):
     expected, right = layers.reference_logits(bundle, None), reference_kernels()
 
     def check_with_values_times(factor):
-        def attention(qkv, keys, values, *rest, **options):
-            return right.attention(qkv, keys, values * factor, *rest, **options)
+        def attention(queries, cache, *rest):
+            return right.attention(queries, cache._replace(values=cache.values * factor), *rest)
 
         monkeypatch.setattr(Device, "kernels", lambda self: right._replace(attention=attention))
         monkeypatch.setattr(Device, "free_memory", lambda self: 0)  # for the smallest pool
