@@ -6,6 +6,8 @@ flags and the gateway's fields derive from `OPTIONS`. After a change, run
 """
 
 import copy
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
@@ -296,15 +298,27 @@ class Request:
     user: str | None = option(
         None,
         short_text(256),
-        "The user who sends the request. The scheduler shares the queue fairly between users.",
+        "The user who sends the request. An API key's users get equal parts of its share.",
         cli=True,
     )
     priority: int = option(
         0,
         integer(-(2**31)),
-        "Requests with a lower value are scheduled first, as in vLLM. It may be negative.",
+        "Among one API key's requests, a lower value is scheduled first. It may be negative.",
         cli=True,
         gateway=True,
+    )
+    cache_salt: str | None = option(
+        None,
+        short_text(1024),
+        "Only requests with the same salt share cached prefixes and grammars, as in vLLM.",
+        gateway=True,
+    )
+    tenant: str | None = option(
+        None,
+        short_text(256),
+        "Tenants get equal shares of the model, and share no cache. A server with API keys sets "
+        "it from the caller's key, whatever is sent.",
     )
 
     @classmethod
@@ -334,6 +348,11 @@ class Request:
         checked = None if seed is None else OPTIONS["seed"].kind.read("seed", seed)
         object.__setattr__(other, "seed", checked)
         return other
+
+    @property
+    def cache_scope(self) -> bytes:
+        """Requests may share what is cached only if this is the same."""
+        return hashlib.sha256(json.dumps([self.tenant, self.cache_salt or None]).encode()).digest()
 
     @property
     def is_structured(self) -> bool:

@@ -54,3 +54,5 @@ class Options(TypedDict, total=False):
     request_id: str | None
     user: str | None
     priority: int | None
+    cache_salt: str | None
+    tenant: str | None

@@ -13,6 +13,7 @@ from remask.gateway.errors import ApiError
 from remask.gateway.reading import member, objects
 from remask.gateway.refusals import EVERYWHERE, Harmless, refuse_fields, unsupported
 from remask.gateway.users import queue_user
+from remask.serving.tenants import tenant_of
 from remask_client import Request
 from remask_client.chat import read_content
 from remask_client.request import OPTIONS
@@ -119,7 +120,8 @@ class Body(Options):
             "stop_ids": self.stop_token_ids,
             "json_schema": self._schema(),
             "request_id": id_,
-            "user": queue_user(api_key, self.user),
+            "tenant": tenant_of(api_key),
+            "user": queue_user(self.user),
             "reasoning_effort": _EFFORTS.get(self.reasoning_effort or "", self.reasoning_effort),
         }
         if self.prediction:

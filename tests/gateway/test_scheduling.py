@@ -43,7 +43,7 @@ def post(backend):
 def user_of(post, backend):
     def find(*arguments, **fields):
         assert post(*arguments, **fields).status_code == 200
-        return backend.requests[-1].user
+        return backend.requests[-1].tenant, backend.requests[-1].user
 
     return find
 
@@ -53,19 +53,25 @@ def test_each_key_and_each_of_its_users_has_its_own_share(user_of, keys):
     callers = [(key, name) for key in KEYS for name in (None, "alice", "bob")]
     users = [user_of(key, keys, user=name) for key, name in callers]
     assert users == [user_of(key, keys, user=name) for key, name in callers]
-    assert len(set(users) - {None}) == len(callers)
-    assert not any("secret" in each for each in users)
+    assert len(set(users)) == len(callers)
+    assert len({tenant for tenant, _ in users} - {None}) == len(KEYS)
+    assert "secret" not in str(users)
 
 
 def test_without_a_key_only_the_body_names_a_user(user_of):
-    assert user_of() is None
-    assert len({user_of(user="alice"), user_of(user="bob"), None}) == 3
-    assert user_of(user=user_of(KEYS[0])) != user_of(KEYS[0])
+    assert user_of() == (None, None)
+    assert len({user_of(user="alice"), user_of(user="bob"), user_of()}) == 3
+
+
+def test_a_body_cannot_name_its_tenant(user_of):
+    other, _ = user_of(KEYS[0], KEYS)
+    for claim in ({"tenant": other}, {"extra_body": {"tenant": other}}):
+        assert user_of(KEYS[1], KEYS, **claim) == user_of(KEYS[1], KEYS)
 
 
 def test_any_string_or_integer_names_a_user(user_of):
     names = ["x" * 100_000, "x" * 100_000 + "y", "\ud800", "你好\0", 0, 10**400]
-    assert len({user_of(user=name) for name in names} - {None}) == len(names)
+    assert len({user_of(user=name) for name in names} - {user_of()}) == len(names)
 
 
 @pytest.mark.parametrize("value", ["", None, True, 1.5, ["alice"], {"id": "alice"}])

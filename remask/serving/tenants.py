@@ -1,0 +1,8 @@
+"""The name under which the engine knows an API key."""
+
+import hmac
+
+
+def tenant_of(api_key: bytes) -> str | None:
+    """A digest that only the key's holder can compute. It is the same on every replica."""
+    return hmac.digest(api_key, b"remask tenant", "sha256").hex()[:32] if api_key else None
