@@ -13,7 +13,7 @@ from remask.engine.sequence import Sequence
 from remask.loading.selection import choose
 from remask.tasks import prompt_ids
 from remask.text.tokenizer import Tokenizer
-from remask_client import Reply, Request, Update
+from remask_client import InvalidRequest, Reply, Request, Update
 from remask_client.chat import Message
 from remask_client.typed_options import Options
 from remask_client.values import read_ids
@@ -89,8 +89,15 @@ class Engine(EngineCore):
         """The ids that the model would get for this request, also if they exceed the context."""
         return prompt_ids(Request.of(prompt=prompt, messages=messages, **options), self._model)
 
+    def tokenize_bare(self, text: str) -> list[int]:
+        """With no template, and no special token added."""
+        self._model.refuse_uncountable(text)
+        return self.tokenizer.encode_suffix(text)
+
     def detokenize(self, ids: list[int]) -> str:
         """With special tokens spelled out."""
+        if isinstance(ids, abc.Sized) and len(ids) > (most := self._model.most_counted):
+            raise InvalidRequest(f"tokens has {len(ids)} ids, and the limit is {most}")
         return self.tokenizer.spell(read_ids("tokens", ids))
 
     def stream(

@@ -115,6 +115,12 @@ def add_engine_flags(parser: argparse.ArgumentParser, runtime: bool = True) -> N
         help=f"refuse a request that would queue for longer (default: {limits.DEFAULT_WAIT:g})",
     )
     group.add_argument(
+        "--scheduling-policy",
+        choices=limits.SCHEDULING_POLICIES,
+        help="fair (the default) gives each API key an equal share; "
+        "priority lets a request's priority and user count across keys",
+    )
+    group.add_argument(
         "--prefix-cache-mb",
         type=number(float, 0),
         metavar="MB",

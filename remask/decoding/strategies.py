@@ -1,6 +1,7 @@
 """Picks and sets up the decoder that a request asks for."""
 
 import math
+from functools import lru_cache
 
 from remask.decoding import causal, device_decoders, masked
 from remask.decoding.bigrams import BigramTable
@@ -25,6 +26,7 @@ from remask_export.graph import SPARE_POSITIONS
 
 STRATEGIES = tuple(dict.fromkeys(s for family in FAMILIES for s in family.decoding.strategies))
 
+_MOST_SCOPES = 1024
 # What `reasoning_effort` makes of a lossy strategy's defaults: the power that its threshold is
 # raised to, and the least tokens a pass.
 _BY_EFFORT = {"instant": (4, 4), "low": (2, 2), "medium": (1, 1), "high": (0.25, 1)}
@@ -82,7 +84,9 @@ class Strategies:
         self._slots = (max_context or bundle.architecture.max_positions) + SPARE_POSITIONS
         self._of_drafter = Strategies(drafter) if drafter and drafter.family != DFLASH else None
         self._bundle, self._decoding = bundle, bundle.decoding
-        self._bigrams, self._acceptance = BigramTable(bundle.pairs()), AcceptanceStats()
+        self._bigrams = BigramTable(bundle.pairs())
+        # By `Request.cache_scope`, since a reply's count of passes depends on these statistics.
+        self._acceptance = lru_cache(_MOST_SCOPES)(lambda scope: AcceptanceStats())
 
     def start(self, state: DecodingState) -> tuple[Decoder, BlockGrid | None]:
         """The decoder, and the grid on which its text is committed: None under full attention."""
@@ -163,7 +167,7 @@ class Strategies:
         return masked.by_blocks(state, sampler, plan, decoding), committed
 
     def _speculative(self, state: DecodingState, sampler: Sampler) -> Decoder:
-        request, acceptance = state.request, self._acceptance
+        request, acceptance = state.request, self._acceptance(state.request.cache_scope)
         # A draft model's tokens are worth more than masks, which take positions from them.
         masks = 0 if self._drafter else self._masks(request)
         from_text = TextDrafter(sampler, self._bigrams, acceptance, masks, request.copy_guesses)

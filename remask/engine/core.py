@@ -57,7 +57,12 @@ class EngineCore:
         self._cache = KVCache(runtime, runtime.limits.pages, limits.most_cached_pages(bundle))
         self._draft_model = self._open_draft_model(drafter) if drafter else None
         self._scheduler = Scheduler(
-            self._cache, costs, runtime.limits, limits.max_wait, self._draft_model
+            self._cache,
+            costs,
+            runtime.limits,
+            limits.max_wait,
+            self._draft_model,
+            limits.scheduling_policy,
         )
         self._runner = StepRunner(runtime, self._scheduler, costs, self._draft_model)
         self._arrivals = threading.Condition()

@@ -47,9 +47,10 @@ class OwnPages:
         tokens, cache = sequence.tokens, self.cache
         limit = self._grid.floor(len(tokens) - 1)
         if not (held := self._held.get(sequence)):
-            table, match = BlockTable(self._grid), cache.match(self._grid, tokens, limit)
+            table = BlockTable(self._grid, sequence.table.scope)
+            match = cache.match(table, tokens, limit)
             if cache.pages_needed(match, match.length) > cache.num_available:
-                match = cache.match(self._grid, tokens, 0)
+                match = cache.match(table, tokens, 0)
             cache.open(table, match, match.length)
             held = self._held[sequence] = _Held(table, tokens[: table.computed], table.computed)
         if held.caught_up_for == sequence.state.passes:

@@ -5,7 +5,7 @@ The runtime holds the pages' memory. This module only decides which page holds w
 
 import logging
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,12 +17,16 @@ from remask_export.graph import PAGE_SIZE
 
 log = logging.getLogger(__name__)
 
+Tenant = str | None
+
 
 @dataclass(slots=True)
 class BlockTable:
     """One sequence's pages. Without a `grid`, as under full attention, none is ever shared."""
 
     grid: BlockGrid | None
+    scope: bytes  # only tables of one `Request.cache_scope` share pages
+    tenant: Tenant = None  # whose pages they count as
     pages: "array[int]" = field(default_factory=lambda: array("q"))  # a batch copies these fast
     computed: int = 0  # leading slots whose keys and values are valid
     full_pages: int = 0  # leading pages that are in the prefix cache, and never written again
@@ -50,6 +54,8 @@ class KVCache:
         # A stack, so that a CPU touches new memory only when no page that it has used is free.
         self._free = list(reversed(range(pages)))
         self._references = [0] * pages
+        self._holders: list[Tenant] = [None] * pages
+        self.pages_in_use = Counter[Tenant]()
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._suspect: set[int] = set()  # to be zeroed once no sequence uses them
         self._prefixes = PrefixCache()
@@ -62,12 +68,12 @@ class KVCache:
     def num_available(self) -> int:
         return len(self._free) + len(self._cached)
 
-    def match(self, grid: BlockGrid | None, tokens: Sequence[int], length: int) -> PrefixMatch:
+    def match(self, table: BlockTable, tokens: Sequence[int], length: int) -> PrefixMatch:
         """The longest cached prefix of the first `length` tokens."""
         pages: list[int] = []
-        if grid is None or not self.shares_prefixes:
+        if (grid := table.grid) is None or not self.shares_prefixes:
             return PrefixMatch(pages, b"", -1, 0)
-        key = root_key(grid)
+        key = root_key(table.scope, grid)
         while True:
             start = len(pages) * PAGE_SIZE
             wanted, is_full = _page_tokens(grid, tokens, start, length)
@@ -84,7 +90,7 @@ class KVCache:
     def open(self, table: BlockTable, match: PrefixMatch, slots: int) -> None:
         """Fill an empty table, starting from `match`. `pages_needed` must be available."""
         for page in match.pages:
-            self._acquire(page)
+            self._acquire(page, table.tenant)
         table.pages, table.full_pages, table.key = (
             array("q", match.pages),
             len(match.pages),
@@ -93,7 +99,7 @@ class KVCache:
         table.computed = table.full_pages * PAGE_SIZE
         if match.length > table.computed:
             self._touch(match.partial_page)
-            table.pages.append(own := self._allocate())
+            table.pages.append(own := self._allocate(table.tenant))
             try:
                 if own != match.partial_page:  # otherwise it was evicted, and is ours as it is
                     self._store.copy_page(match.partial_page, own)
@@ -108,7 +114,7 @@ class KVCache:
             missing = pages_for(slots) - len(table.pages)
             if missing > self.num_available:
                 return False
-            table.pages.extend(self._allocate() for _ in range(missing))
+            table.pages.extend(self._allocate(table.tenant) for _ in range(missing))
         return True
 
     def share(self, table: BlockTable, tokens: Sequence[int], partial: bool) -> None:
@@ -145,19 +151,22 @@ class KVCache:
                 self._forget(other)
             self._prefixes.add(own, table.key, held)
         elif is_full:
-            self._acquire(other)
+            self._acquire(other, table.tenant)
             table.pages[table.full_pages] = other
             self._drop(own)
         else:
             self._touch(other)
 
-    def _allocate(self) -> int:
+    def _allocate(self, tenant: Tenant) -> int:
         if not self._free:
             self._forget(next(iter(self._cached)))
-        self._acquire(page := self._free.pop())
+        self._acquire(page := self._free.pop(), tenant)
         return page
 
-    def _acquire(self, page: int) -> None:
+    def _acquire(self, page: int, tenant: Tenant) -> None:
+        if not self._references[page]:
+            self._holders[page] = tenant
+            self.pages_in_use[tenant] += 1
         self._references[page] += 1
         self._cached.pop(page, None)
 
@@ -175,6 +184,9 @@ class KVCache:
         self._references[page] -= 1
         if self._references[page]:
             return
+        self.pages_in_use[holder := self._holders[page]] -= 1
+        if not self.pages_in_use[holder]:
+            del self.pages_in_use[holder]
         if page in self._prefixes:
             self._cached[page] = None
             if len(self._cached) > self._most_cached:

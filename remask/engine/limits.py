@@ -12,6 +12,7 @@ from remask_export.graph import PAGE_SIZE, SPARE_POSITIONS
 
 DEFAULT_WAIT = 30.0
 KV_CACHE_DTYPES = ("auto", "fp8")
+SCHEDULING_POLICIES = ("fair", "priority")
 MB = 2**20
 
 
@@ -41,6 +42,7 @@ class Limits:
     kv_cache_mb: float | None = None  # None: `max_batch` whole contexts, and the prefix cache
     kv_cache_dtype: str = "auto"  # that of the activations, or "fp8"
     batch_invariant: bool = False  # logits don't depend on the batch; a GPU's default is True
+    scheduling_policy: str = "fair"  # with "priority", `priority` and `user` count across tenants
 
     @classmethod
     def plan(
@@ -56,6 +58,7 @@ class Limits:
         kv_cache_mb: float | None = None,
         kv_cache_dtype: str | None = None,
         batch_invariant: bool | None = None,
+        scheduling_policy: str | None = None,
         runtime: str | None = None,
         drafter: Bundle | None = None,
         taken: int | None = None,
@@ -67,6 +70,8 @@ class Limits:
         a, is_cpu = bundle.architecture, gpu_memory is None
         if (dtype := kv_cache_dtype or "auto") not in KV_CACHE_DTYPES:
             raise ModelError(f"kv_cache_dtype must be auto or fp8, not {dtype!r}")
+        if (policy := scheduling_policy or "fair") not in SCHEDULING_POLICIES:
+            raise ModelError(f"scheduling_policy must be fair or priority, not {policy!r}")
         usual, page = CPU if is_cpu else GPU, page_bytes(a, bundle.recipe.precision, dtype)
         context = _given("max_context", max_context, _longest_context(bundle), least=2)
         if context > a.max_positions:
@@ -123,6 +128,7 @@ class Limits:
             pool_mb,
             dtype,
             bool(batch_invariant),
+            policy,
         )
 
     def for_runtime(self, bundle: Bundle, token_budget: int) -> RuntimeLimits:

@@ -10,9 +10,9 @@ from remask.forward import BlockGrid
 Tokens = tuple[int, ...]
 
 
-def root_key(grid: BlockGrid) -> bytes:
+def root_key(scope: bytes, grid: BlockGrid) -> bytes:
     """The key of the empty prefix. Keys and values depend on the grid, so grids share nothing."""
-    return extend_key(b"", grid)
+    return extend_key(scope, grid)
 
 
 def extend_key(prefix: bytes, tokens: Tokens) -> bytes:

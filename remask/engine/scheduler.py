@@ -2,7 +2,6 @@
 
 import math
 import threading
-from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
@@ -11,16 +10,16 @@ from remask.engine.draft_model import DraftModel
 from remask.engine.kv_cache import KVCache
 from remask.engine.latency import LatencyModel
 from remask.engine.sequence import Sequence
+from remask.engine.shares import Shares
 from remask.engine.token_budget import ScheduledPass, TokenBudget
 from remask.engine.wait_estimate import WaitEstimate
-from remask.engine.waiting import User, WaitingQueue, expected_tokens
+from remask.engine.waiting import WaitingQueue, expected_tokens
 from remask.forward import BlockGrid, ForwardPass
 from remask.runtimes.base import RuntimeLimits
 from remask.sampling import SamplingResult
 from remask_client import InternalError, Overloaded
 from remask_export.graph import PAGE_SIZE
 
-MOST_WAITING = 4096  # for one user, and twice that for all
 _START_GRACE_SECONDS = 1.0  # for its first chunk, once a sequence is admitted
 _WORTH_SHARING = 8  # tokens: for fewer, a sequence doesn't wait on another's prefill
 _HOST_SECONDS_A_STEP, _HOST_SECONDS_A_PASS = 2e-4, 6e-5  # between a result and the next launch
@@ -36,14 +35,15 @@ class Scheduler:
         limits: RuntimeLimits,
         max_wait: float,
         draft_model: DraftModel | None = None,
+        policy: str = "fair",
     ) -> None:
         self._cache, self._latency, self._limits, self._max_wait = cache, latency, limits, max_wait
-        self._draft_model = draft_model
+        self._draft_model, self._policy = draft_model, policy
         self._lock = threading.Lock()  # for the queue, and for who is running
         self._waiting, self._wait_estimate = WaitingQueue(), WaitEstimate()
-        self._shares = Counter[User]()  # running sequences
         self._admitted = 0  # the expected tokens of those admitted since the last step
         self.running: list[Sequence] = []
+        self._shares = Shares(self.running, limits.sequences, cache)
         self.steps = self.preemptions = self.prefix_queries = self.prefix_hits = 0
 
     @property
@@ -60,10 +60,11 @@ class Scheduler:
             return {name: sum(not s.ended for s in group) for name, group in groups.items()}
 
     def add(self, sequence: Sequence) -> None:
+        if self._policy == "priority":  # all take one tenant's share, and keep their own caches
+            sequence.tenant = sequence.table.tenant = None
         with self._lock:
-            counts = self._waiting.counts
-            if counts[sequence.request.user] >= MOST_WAITING or counts.total() >= 2 * MOST_WAITING:
-                raise Overloaded(f"the queue is full, with {counts.total()} requests: try later")
+            if not self._waiting.has_room_for(sequence):
+                raise Overloaded("the queue is full: try later")
             if (wait := self._estimate_wait(sequence)) > self._max_wait:
                 raise Overloaded(f"the queue is full, with about {wait:.1f} s of work: try later")
             sequence.start_by = sequence.arrived + self._max_wait
@@ -171,12 +172,16 @@ class Scheduler:
 
     def _estimate_wait(self, new: Sequence) -> float:
         running = [each for each in self.running if each.is_wanted]
-        ahead, tokens = self._waiting.ahead_of(new, self._shares)
+        own_ahead, ahead, tokens = self._waiting.ahead_of(new, self._shares)
         places = self._limits.sequences
         beyond = len(running) + ahead - places  # of those ahead, the ones that get no place now
         if beyond >= 0:
             beyond -= sum(not each.is_wanted for each in self._waiting)
-        if beyond < 0 or self._victim_for(new, self._waiting.counts[new.request.user]):
+        if (
+            beyond < 0
+            or self._shares.victim_of_another_tenant(new, own_ahead)
+            or self._shares.own_victim(new, self._waiting.count_of_user(new))
+        ):
             return 0
         step = self._latency.seconds(places)
         queued = tokens * min(beyond / max(ahead, 1), 1)
@@ -201,20 +206,20 @@ class Scheduler:
             while table.pages and not self._cache.reserve(table, end):
                 if not may_preempt:
                     return False
-                self._preempt(max(self.running, key=self._expendability), now)
+                self._preempt(self._shares.victim_for_growth(), now)
         return True
 
     def _is_preemption_due(self) -> bool:
-        """Whether the first in the queue could take a running sequence's place."""
-        in_order = self._waiting.in_order(self._shares.copy())
+        """Whether a waiting sequence could take a running one's place."""
+        in_order = self._waiting.in_order(self._shares)
         first = next((each for each in in_order if not each.waits_for), None)
-        return bool(first and self._victim_for(first))
+        return bool(first and (self._victim_for(first) or self._swaps_behind(first)))
 
     def _admit(self, now: float, may_preempt: bool = True) -> int:
         """Admit in the queue's order, up to the first that can't fit. Returns their tokens."""
         admitted, preempted = list[Sequence](), list[Sequence]()
         places = self._limits.sequences
-        for sequence in self._waiting.in_order(self._shares.copy()):
+        for sequence in self._waiting.in_order(self._shares):
             while len(self.running) >= places or not (
                 self._is_waiting_for_prefill(sequence, now) or self._try_to_start(sequence, now)
             ):
@@ -227,10 +232,15 @@ class Scheduler:
             elif sequence.waits_for and len(self.running) < places:
                 places -= 1  # its place is kept
             else:
+                for other, victim in self._swaps_behind(sequence) if may_preempt else ():
+                    self._stop_running(victim, now)
+                    preempted.append(victim)
+                    if self._try_to_start(other, now) and other.table.pages:
+                        admitted.append(other)
                 break
         for sequence in admitted:
             self._waiting.remove(sequence)
-            self._waiting.note_served(sequence.request.user, now)
+            self._waiting.note_served(sequence, now)
         for sequence in preempted:
             self._waiting.add(sequence)
         self.preemptions += len(preempted)
@@ -253,10 +263,11 @@ class Scheduler:
         available = cache.num_available - (len(self.running) + 1) // 2
         if available < sequence.pages_wanted and self.running:
             return False
-        match = cache.match(table.grid, sequence.tokens, wanted.context)
+        match = cache.match(table, sequence.tokens, wanted.context)
         if table.grid and cache.shares_prefixes:
             for other in self.running:
-                if not other.is_prefilled and other.table.grid == table.grid:
+                may_share = other.table.grid == table.grid and other.table.scope == table.scope
+                if may_share and not other.is_prefilled:
                     length = _shared_length(sequence, other, table.grid)
                     if length >= max(match.length, other.table.computed) + _WORTH_SHARING:
                         sequence.waits_for = other, length
@@ -266,7 +277,7 @@ class Scheduler:
             return False
         cache.open(table, match, wanted.end)
         self.running.append(sequence)
-        self._shares[sequence.request.user] += 1
+        self._shares.add(sequence)
         sequence.is_prefilled, sequence.pages_wanted = False, 0
         sequence.start_by = max(sequence.start_by, now + _START_GRACE_SECONDS)
         if not sequence.last_step:
@@ -275,17 +286,13 @@ class Scheduler:
         self.prefix_hits += table.computed
         return True
 
-    def _victim_for(self, waiting: Sequence, own_waiting: int = 0) -> Sequence | None:
-        """One of a lower priority, or of a user who has at least two more sequences running."""
-        victim = max(self.running, key=self._expendability, default=None)
-        share = self._shares[waiting.request.user] + own_waiting
-        if victim and self._expendability(victim)[:2] > (waiting.request.priority, share + 1):
-            return victim
-        return None
+    def _victim_for(self, waiting: Sequence) -> Sequence | None:
+        return self._shares.victim_of_another_tenant(waiting) or self._shares.own_victim(waiting)
 
-    def _expendability(self, sequence: Sequence) -> tuple[int, int, float]:
-        request = sequence.request
-        return request.priority, self._shares[request.user], sequence.arrived
+    def _swaps_behind(self, stuck: Sequence) -> list[tuple[Sequence, Sequence]]:
+        """Other tenants' sequences that can replace one of their own tenant's, each with that."""
+        firsts = self._waiting.firsts_behind(stuck, self._shares)
+        return self._shares.own_victims(firsts) if firsts else []
 
     def _preempt(self, sequence: Sequence, now: float) -> None:
         """Its decoder stays suspended. What the prefix cache loses meanwhile is recomputed."""
@@ -300,11 +307,8 @@ class Scheduler:
         if self._draft_model:
             self._draft_model.pages.release(sequence)
         self.running.remove(sequence)
-        user = sequence.request.user
-        self._shares[user] -= 1
-        if not self._shares[user]:
-            del self._shares[user]
-        self._waiting.note_served(user, now)
+        self._shares.remove(sequence)
+        self._waiting.note_served(sequence, now)
 
     def _retire(self, sequence: Sequence, now: float, is_suspect: bool = False) -> None:
         with self._lock:

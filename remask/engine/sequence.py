@@ -10,7 +10,7 @@ import numpy as np
 
 from remask.decoding.state import DecodingState
 from remask.decoding.strategies import Strategies
-from remask.engine.kv_cache import BlockTable
+from remask.engine.kv_cache import BlockTable, Tenant
 from remask.engine.mailbox import Mailbox
 from remask.engine.output import OutputProcessor
 from remask.forward import ForwardPass
@@ -19,6 +19,8 @@ from remask.tasks import PreparedPrompt
 from remask_client import Cancelled, DeadlineExceeded, InternalError, RemaskError, Request
 
 log = logging.getLogger(__name__)
+
+User = tuple[Tenant, str | None]
 
 
 class Sequence:
@@ -50,7 +52,9 @@ class Sequence:
         self._output = OutputProcessor(state, prepared, bytes_of)
         state.on_token = self._output.on_token if self._output.needs_each_token else None
         self._decoder, grid = strategies.start(state)
-        self.table = BlockTable(grid)
+        self.tenant: Tenant = request.tenant  # whose share of the model it takes
+        self.user: User = request.tenant, request.user
+        self.table = BlockTable(grid, request.cache_scope, self.tenant)
 
         self.arrived = time.monotonic()
         self._deadline = self.arrived + (request.timeout or math.inf)

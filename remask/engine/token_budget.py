@@ -1,14 +1,13 @@
 """Fills a step's token budget: prefill chunks first, then decoders' passes, then their drafts."""
 
-from collections import Counter
 from typing import NamedTuple
 
 from remask.engine.draft_model import Drafting, DraftModel
 from remask.engine.kv_cache import KVCache
 from remask.engine.latency import LatencyModel, Workload, workload_of
 from remask.engine.sequence import Sequence
+from remask.engine.shares import Shares
 from remask.engine.speculation import share_positions
-from remask.engine.waiting import User
 from remask.forward import CAUSAL_GRID, ForwardPass, SpeculativePass, prefill_pass
 
 _PREFILL_SLOWDOWN = 4  # beside decoding, a chunk may take as long as this many one-token passes
@@ -45,10 +44,8 @@ class TokenBudget:
         self._wanted: dict[Sequence, ForwardPass] = {}
         self._prefill_tokens = 0
 
-    def fill(
-        self, wanted: dict[Sequence, ForwardPass], shares: Counter[User]
-    ) -> list[ScheduledPass]:
-        """`wanted` has the decoders' passes. `shares` counts each user's running sequences."""
+    def fill(self, wanted: dict[Sequence, ForwardPass], shares: Shares) -> list[ScheduledPass]:
+        """`wanted` has the decoders' passes."""
         self._wanted = wanted
         prefilling, decoding = list[Sequence](), list[Sequence]()
         for sequence, own in wanted.items():
@@ -57,13 +54,15 @@ class TokenBudget:
         decoding.sort(key=lambda each: each.last_step)
         if prefilling:
             chunk = self._chunk_size(decoding)
-            if not self._step % _FAIR_PREFILL_EVERY:
-                prefilling.sort(key=lambda each: (shares[each.request.user], each.arrived))
+            fair_steps, since = divmod(self._step, _FAIR_PREFILL_EVERY)
+            if not since:
+                prefilling.sort(key=lambda each: (shares.users[each.user], each.arrived))
             else:
                 prefilling.sort(key=lambda each: (each.request.priority, _uncached(each)))
                 if decoding and decoding[0].last_step < self._step - 1:  # it was crowded out
                     self._add_decoding(decoding.pop(0))
-            for sequence in prefilling:
+            turn = self._step - fair_steps if since else fair_steps  # among steps of its kind
+            for sequence in _tenants_in_turn(prefilling, turn):
                 if min(self._left, chunk - self._prefill_tokens) > 0:
                     self._add_prefill(sequence, chunk)
         for sequence in decoding:
@@ -150,6 +149,13 @@ class TokenBudget:
 
     def _workload(self) -> Workload:
         return workload_of(each.forward_pass for each in self._batch)
+
+
+def _tenants_in_turn(sequences: list[Sequence], turn: int) -> list[Sequence]:
+    """Another tenant leads at each turn. One tenant's sequences keep their order."""
+    tenants = sorted({each.tenant or "" for each in sequences})
+    ranks = {tenant: (index - turn) % len(tenants) for index, tenant in enumerate(tenants)}
+    return sorted(sequences, key=lambda each: ranks[each.tenant or ""])
 
 
 def _uncached(sequence: Sequence) -> int:

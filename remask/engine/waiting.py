@@ -1,4 +1,4 @@
-"""The queue of sequences that wait to be admitted, shared fairly between users."""
+"""The queue of sequences that wait to be admitted, shared between tenants and then users."""
 
 import heapq
 import math
@@ -6,11 +6,13 @@ from bisect import insort
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain, islice
 
-from remask.engine.sequence import Sequence
+from remask.engine.kv_cache import Tenant
+from remask.engine.sequence import Sequence, User
+from remask.engine.shares import Shares
 
-User = str | None
-
+MOST_WAITING = 4096  # for one user, and twice that for all
 _LONG_ANSWER = 256  # tokens: a larger `max_tokens` says little about an answer's length
 
 
@@ -27,49 +29,55 @@ class _Lane:
     tokens: int = 0
 
 
-class WaitingQueue:
+class _TenantQueue:
     """The lowest `priority` goes first, then the user with the fewest running sequences.
 
     Users who tie take turns.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, now: float) -> None:
+        self.last_served, self._length = now, 0
         self._lanes: dict[tuple[int, User], _Lane] = {}
         self._last_served: dict[User, float] = {}
         self.counts = Counter[User]()
 
-    def __bool__(self) -> bool:
-        return bool(self._lanes)
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def tokens(self) -> int:
+        return sum(lane.tokens for lane in self._lanes.values())
 
     def __iter__(self) -> Iterator[Sequence]:
         return (sequence for lane in self._lanes.values() for sequence in lane.sequences)
 
     def add(self, sequence: Sequence) -> None:
-        user = sequence.request.user
+        user = sequence.user
         lane = self._lanes.setdefault((sequence.request.priority, user), _Lane())
         insort(lane.sequences, sequence, key=lambda each: each.arrived)
         lane.tokens += expected_tokens(sequence)
         self.counts[user] += 1
+        self._length += 1
         self._last_served.setdefault(user, sequence.arrived)
 
     def remove(self, sequence: Sequence) -> None:
-        key = _, user = sequence.request.priority, sequence.request.user
+        key = _, user = sequence.request.priority, sequence.user
         lane = self._lanes[key]
         lane.sequences.remove(sequence)
         lane.tokens -= expected_tokens(sequence)
         if not lane.sequences:
             del self._lanes[key]
         self.counts[user] -= 1
+        self._length -= 1
         if not self.counts[user]:
             del self.counts[user], self._last_served[user]
 
     def note_served(self, user: User, now: float) -> None:
+        self.last_served = now
         if user in self._last_served:
             self._last_served[user] = now
 
     def in_order(self, running: Counter[User]) -> Iterator[Sequence]:
-        """As they would be admitted, if none ended meanwhile. The queue must not change."""
-
         def ranked(priority: int, user: User, lane: _Lane) -> Iterator[tuple[tuple, Sequence]]:
             for share, sequence in enumerate(lane.sequences, running[user]):
                 yield (priority, share, self._last_served[user]), sequence
@@ -78,8 +86,7 @@ class WaitingQueue:
         return (sequence for _, sequence in heapq.merge(*lanes, key=lambda pair: pair[0]))
 
     def ahead_of(self, new: Sequence, running: Counter[User]) -> tuple[int, float]:
-        """How many sequences would be admitted before a new one, and their expected tokens."""
-        own_priority, own_user = new.request.priority, new.request.user
+        own_priority, own_user = new.request.priority, new.user
         own_share = running[own_user] + self.counts[own_user]
         count, tokens = 0, 0.0
         for (priority, user), lane in self._lanes.items():
@@ -89,3 +96,74 @@ class WaitingQueue:
                 count += ahead
                 tokens += lane.tokens * ahead / len(lane.sequences)
         return count, tokens
+
+
+class WaitingQueue:
+    """The tenant with the fewest running sequences goes first. Tenants that tie take turns."""
+
+    def __init__(self) -> None:
+        self._queues: dict[Tenant, _TenantQueue] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._queues)
+
+    def __iter__(self) -> Iterator[Sequence]:
+        return chain.from_iterable(self._queues.values())
+
+    def add(self, sequence: Sequence) -> None:
+        self._queues.setdefault(sequence.tenant, _TenantQueue(sequence.arrived)).add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        self._queues[sequence.tenant].remove(sequence)
+        if not self._queues[sequence.tenant]:
+            del self._queues[sequence.tenant]
+
+    def note_served(self, sequence: Sequence, now: float) -> None:
+        if queue := self._queues.get(sequence.tenant):
+            queue.note_served(sequence.user, now)
+
+    def count_of_user(self, new: Sequence) -> int:
+        queue = self._queues.get(new.tenant)
+        return queue.counts[new.user] if queue else 0
+
+    def has_room_for(self, new: Sequence) -> bool:
+        """A full queue still takes a tenant that has less than an equal share of it."""
+        if self.count_of_user(new) >= MOST_WAITING:
+            return False
+        share = 2 * MOST_WAITING // len(self._queues.keys() | {new.tenant})
+        is_full = sum(map(len, self._queues.values())) >= 2 * MOST_WAITING
+        return not is_full or len(self._queues.get(new.tenant, ())) < share
+
+    def in_order(self, shares: Shares) -> Iterator[Sequence]:
+        """As they would be admitted, if none ended meanwhile. The queue must not change."""
+        users = shares.users.copy()
+
+        def ranked(queue: _TenantQueue, running: int) -> Iterator[tuple[tuple, Sequence]]:
+            last_served = queue.last_served
+            numbered = enumerate(queue.in_order(users), running)
+            return (((share, last_served), sequence) for share, sequence in numbered)
+
+        queues = [ranked(queue, shares.tenants[tenant]) for tenant, queue in self._queues.items()]
+        return (sequence for _, sequence in heapq.merge(*queues, key=lambda pair: pair[0]))
+
+    def firsts_behind(self, first: Sequence, shares: Shares) -> list[Sequence]:
+        """Each other tenant's first sequence that has no pages yet and waits for no prefill."""
+        firsts: list[Sequence] = []
+        for tenant, queue in self._queues.items():
+            if tenant != first.tenant:
+                in_order = queue.in_order(shares.users)
+                firsts += islice((s for s in in_order if not (s.table.pages or s.waits_for)), 1)
+        return firsts
+
+    def ahead_of(self, new: Sequence, shares: Shares) -> tuple[int, int, float]:
+        """Of the sequences to be admitted before a new one: how many are its tenant's, how many
+        there are in all, and their expected tokens."""
+        own = self._queues.get(new.tenant)
+        own_count, tokens = own.ahead_of(new, shares.users) if own else (0, 0.0)
+        count, own_share = own_count, shares.tenants[new.tenant] + own_count
+        for tenant, queue in self._queues.items():
+            if queue is not own:
+                ahead = max(min(len(queue), own_share + 1 - shares.tenants[tenant]), 0)
+                count += ahead
+                tokens += queue.tokens * ahead / len(queue)
+        return own_count, count, tokens

@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakSet
@@ -14,6 +14,7 @@ from remask.gateway.prefixes import prefix_keys
 from remask.gateway.replica import Replica
 from remask.gateway.replicas import Replicas
 from remask.serving.metrics import Metrics
+from remask.serving.pools import Pools
 from remask.serving.queries import answer_query
 from remask.serving.settings import STOPPED
 from remask_client import Cancelled, Overloaded, RemaskError, Request, Unavailable, Update, wire
@@ -102,7 +103,7 @@ class LocalBackend:
     def __init__(self, engine: "Engine") -> None:
         self._engine, self._registry = engine, LocalRegistry()
         self._metrics = Metrics(engine.describe(), self._registry)
-        self._threads, self._grammar_threads = ThreadPoolExecutor(4), ThreadPoolExecutor(4)
+        self._pools = Pools()
         self._mailboxes: WeakSet[Mailbox] = WeakSet()
 
     async def call(self, request: Request, stream: bool) -> AsyncGenerator[Update, None]:
@@ -122,7 +123,9 @@ class LocalBackend:
             self._metrics.leave(code, last, time.monotonic() - began, first_token)
 
     async def query(self, values: dict[str, Any]) -> Update:
-        return await asyncio.to_thread(answer_query, self._engine, values)
+        return await asyncio.wrap_future(
+            self._pools.submit(values, answer_query, self._engine, values)
+        )
 
     async def metrics(self) -> dict[str, str | None]:
         self._metrics.show_stats(self._engine.stats())
@@ -131,9 +134,8 @@ class LocalBackend:
     async def _run(self, request: Request, stream: bool) -> AsyncGenerator[Update, None]:
         has_mail, on_post = _doorbell()
         # In a thread, since it tokenises and may compile a grammar.
-        has_grammar = request.is_structured or request.tools
-        threads = self._grammar_threads if has_grammar else self._threads
-        submitted = threads.submit(self._engine.submit, request, on_post, stream)
+        values = wire.encode_request(request, stream)
+        submitted = self._pools.submit(values, self._engine.submit, request, on_post, stream)
         try:
             sequence = await asyncio.wrap_future(submitted)
             self._mailboxes.add(sequence.mailbox)

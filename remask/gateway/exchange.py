@@ -11,6 +11,7 @@ from remask.gateway.backends import Backend
 from remask.gateway.bodies import Body, ChatBody, Object, TextBody
 from remask.gateway.catalogue import Catalogue
 from remask.gateway.formats import ChatFormat, Format, TextFormat
+from remask.serving.tenants import tenant_input
 from remask_client import Overloaded, Request, Update, wire
 from remask_client.reply import FinishReason
 
@@ -79,7 +80,8 @@ class Exchange:
             return prompt
         if first.prompt_ids:
             return b"".join(first.token_bytes[i] for i in first.prompt_ids).decode(errors="replace")
-        return (await self._backend.query(wire.detokenize_query(prompt))).text
+        own = tenant_input(self._requests[index].tenant)
+        return (await self._backend.query(wire.detokenize_query(prompt) | own)).text
 
 
 def _without_answer(update: Update) -> Update:

@@ -12,8 +12,9 @@ _MOST_CHUNKS = 65536  # for each replica: about four million tokens
 
 
 def prefix_keys(request: Request) -> list[int]:
-    """A key for each chunk of the prompt, which also depends on all chunks before it."""
-    keys = accumulate(_chunks(request), lambda key, chunk: hash((key, chunk)), initial=0)
+    """A key for each chunk of the prompt, which also depends on its scope and earlier chunks."""
+    scope = hash(request.cache_scope)
+    keys = accumulate(_chunks(request), lambda key, chunk: hash((key, chunk)), initial=scope)
     return list(keys)[1:]
 
 

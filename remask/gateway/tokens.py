@@ -5,9 +5,10 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import Response
 
-from remask.gateway.bodies import Object
+from remask.gateway.bodies import ListOf, Object
 from remask.gateway.calls import Call, json_response
 from remask.gateway.refusals import unsupported
+from remask.serving.tenants import tenant_input, tenant_of
 from remask_client import Request, wire
 from remask_client.values import read_text
 
@@ -19,8 +20,8 @@ class TokenizeBody(BaseModel):
 
     model: str | None = None
     prompt: str | None = Field(None, examples=["Hello!"])
-    messages: list[Object] | None = None
-    tools: list[Object] | None = None
+    messages: ListOf[Object] | None = None
+    tools: ListOf[Object] | None = None
     chat_template: str | None = Field(None, description="Refused.")
     chat_template_kwargs: Object | None = None
     add_generation_prompt: bool | None = None
@@ -44,15 +45,16 @@ class DetokenizeBody(BaseModel):
     model_config = ConfigDict(strict=True)
 
     model: str | None = None
-    tokens: list[int]
+    tokens: ListOf[int]
 
 
 async def tokenize(call: Call) -> Response:
     body = TokenizeBody.model_validate(call.given)
     _, backend = call.catalogue.find(body.model)
-    ids, strings = (await backend.query(body.query())).token_ids, None
+    own = tenant_input(tenant_of(call.api_key))
+    ids, strings = (await backend.query(body.query() | own)).token_ids, None
     if body.return_token_strs:
-        spelt = (await backend.query(wire.detokenize_query(ids, "token_strings"))).token_bytes
+        spelt = (await backend.query(wire.detokenize_query(ids, "token_strings") | own)).token_bytes
         strings = [spelt[id_].decode() for id_ in ids]
     context = (await backend.describe())["max_context"]
     return json_response(
@@ -63,5 +65,7 @@ async def tokenize(call: Call) -> Response:
 async def detokenize(call: Call) -> Response:
     body = DetokenizeBody.model_validate(call.given)
     _, backend = call.catalogue.find(body.model)
-    spelt = await backend.query(wire.detokenize_query(body.tokens))
+    spelt = await backend.query(
+        wire.detokenize_query(body.tokens) | tenant_input(tenant_of(call.api_key))
+    )
     return json_response({"prompt": spelt.text})

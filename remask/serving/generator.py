@@ -7,7 +7,6 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from remask.serving import settings
 from remask.serving.addresses import Addresses
 from remask.serving.instances import Instance
 from remask.serving.metrics import Metrics
+from remask.serving.pools import Pools, is_quick
 from remask.serving.queries import answer_query
 from remask.serving.tensors import read_inputs, send, send_error
 from remask.serving.triton_metrics import TritonRegistry
@@ -32,10 +32,6 @@ log = logging.getLogger(__name__)
 # Between checks of whether clients have gone. Each check is a call to Triton's process, so with
 # many requests they are further apart.
 _POLL_SECONDS, _POLL_SECONDS_A_CALL, _LONGEST_POLL_SECONDS = 0.02, 0.005, 0.25
-# Requests that can be slow to prepare have threads by their kind, so that they hold up no others.
-_GRAMMAR_INPUTS = {"json_schema", "regex", "choices", "tools"}
-_LONG_INPUT = 2**15  # characters or token ids
-_THREADS = {"grammar": 4, "task": 4, "long": 2, "query": 2}
 
 
 @dataclass(eq=False)
@@ -67,7 +63,7 @@ class Generator:
         self._calls: set[_Call] = set()
         self._has_mail = threading.Event()
         self._is_closing = False
-        self._pools = {k: ThreadPoolExecutor(n, f"remask-{k}") for k, n in _THREADS.items()}
+        self._pools = Pools()
         self._courier = threading.Thread(target=self._deliver_all, name="remask-courier")
         self._courier.start()
 
@@ -80,25 +76,22 @@ class Generator:
             id_ = str(values.get("request_id") or request.request_id())
             id_ = id_ if REQUEST_ID.fullmatch(id_) else uuid.uuid4().hex
             if "query" in values:
-                self._pools["query"].submit(
-                    self._answer, values, request.get_response_sender(), id_
-                )
+                self._pools.submit(values, self._answer, values, request.get_response_sender(), id_)
                 continue
             call = _Call(request.get_response_sender(), id_, bool(values.get("probe")))
             if not call.is_probe:
                 self._metrics.arrive()  # before the drain check, or a drain could miss it
             if fault:
                 self._end(call, fault)
-            elif kind := _slow_kind(values):
-                self._pools[kind].submit(self._take_in_if_wanted, values, call)
-            else:
+            elif is_quick(values):
                 self._take_in(values, call)
+            else:
+                self._pools.submit(values, self._take_in_if_wanted, values, call)
         if self._instance:
             self._instance.wait_while_busier(lambda: len(self._calls))
 
     def finalize(self) -> None:
-        for pool in self._pools.values():
-            pool.shutdown()
+        self._pools.shutdown()
         self._engine.close()
         self._is_closing = True
         self._has_mail.set()
@@ -205,12 +198,3 @@ class Generator:
                 *(call.id, code, last.prompt_tokens, last.cached_tokens),
                 *(last.completion_tokens, last.passes, seconds),
             )
-
-
-def _slow_kind(values: dict[str, Any]) -> str | None:
-    if values.keys() & _GRAMMAR_INPUTS:
-        return "grammar"
-    if "task" in values:
-        return "task"
-    is_long = any(isinstance(v, str | list) and len(v) > _LONG_INPUT for v in values.values())
-    return "long" if is_long else None

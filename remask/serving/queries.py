@@ -16,7 +16,7 @@ def answer_query(engine: Engine, values: Mapping[str, Any]) -> Update:
         return _tokens(engine.tokenize(**vars(request)))
     if query == "tokenize_bare":
         text = read_text("text_input", values.get("text_input"))
-        return _tokens(engine.tokenizer.encode_suffix(text))
+        return _tokens(engine.tokenize_bare(text))
     ids = list(read_ids("input_ids", values.get("input_ids", ())))
     if query == "detokenize":
         return Update(text=engine.detokenize(ids), finish_reason="stop")

@@ -26,6 +26,7 @@ _SETTINGS: dict[str, Callable[[str], Any]] = {
     "kv_cache_dtype": str,
     "batch_invariant": lambda text: text.lower() not in ("0", "false"),
     "max_wait": float,
+    "scheduling_policy": str,
     "threads": int,
 }
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 from remask.text.constraint import Constraint
 from remask.text.output_parser import OutputParser
@@ -16,6 +17,8 @@ from remask_export import Bundle
 LONGEST_FULL_CANVAS = 1024
 USUAL_FULL_CANVAS = 256
 CHARACTERS_A_TOKEN = 16  # far above the mean of any ordinary text
+_ALWAYS_COUNTED = 2**18  # tokens
+_PIECE = 2**15  # characters
 
 
 @dataclass
@@ -53,6 +56,26 @@ class Model:
         return min(
             self.context - 1, LONGEST_FULL_CANVAS if self.has_full_attention else self.context
         )
+
+    @property
+    def most_counted(self) -> int:
+        """The most tokens to encode or decode at once. Each takes some 200 bytes meanwhile."""
+        return max(_ALWAYS_COUNTED, 2 * self.context)
+
+    def refuse_uncountable(self, text: str) -> None:
+        """Counts in pieces, which takes little memory and is nearly exact."""
+        most = self.most_counted
+        if len(text.encode(errors="replace")) <= most:  # a token has at least a byte
+            return
+        pieces = (text[at : at + _PIECE] for at in range(0, len(text), _PIECE))
+        counts = accumulate(len(self.tokenizer.encode_suffix(piece)) for piece in pieces)
+        longest = most * CHARACTERS_A_TOKEN // 2
+        if len(text) > longest or any(count > most for count in counts):
+            raise ContextLengthExceeded(
+                f"the prompt is far longer than the context of {self.context} tokens "
+                f"({self.context_advice}), and too long to count: the limit is {most} tokens "
+                f"and {longest} characters"
+            )
 
     def refuse_far_too_long(self, characters: int) -> None:
         """A text that can't fit, however it is tokenised, is refused without that work."""

@@ -7,6 +7,7 @@ knowing that this is safe.
 import atexit
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -16,15 +17,21 @@ from queue import Empty, SimpleQueue
 import psutil
 
 from remask.text import grammar_worker
+from remask_client import InternalError
 
 MOST_SECONDS = 2.0  # of processor time, so that a busy machine gives the same result
 MOST_MB = 200  # of the whole child, which has about 20 when idle
 _POLL_SECONDS = 0.01
 _MOST_IDLE, _MOST_IDLE_MB = 2, 64
+_CRASHES = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL")  # any other signal came from outside
 
 
 class TrialFailed(Exception):
     """The message says what compiling the grammar would have done."""
+
+
+class _Killed(InternalError):
+    """The child was ended from outside, which says nothing about the grammar."""
 
 
 class _Child:
@@ -49,12 +56,16 @@ class _Child:
 
     def compile(self, lark: str) -> None:
         before, _ = self._usage()
-        self._process.stdin.write(json.dumps(lark).encode() + b"\n")
-        self._process.stdin.flush()
+        with suppress(BrokenPipeError):  # it has ended, which its replies show
+            self._process.stdin.write(json.dumps(lark).encode() + b"\n")
+            self._process.stdin.flush()
         while True:
             with suppress(Empty):
                 if self._replies.get(timeout=_POLL_SECONDS):
                     return
+                status = self._process.wait()
+                if status < 0 and signal.Signals(-status).name not in _CRASHES:
+                    raise _Killed("the process that checks grammars was killed: try again")
                 raise TrialFailed("it is nested too deeply to compile, as a long chain of $ref is")
             seconds, megabytes = self._usage()
             if megabytes > MOST_MB:
@@ -87,7 +98,13 @@ _idle: list[_Child] = []
 
 def try_compiling(lark: str) -> None:
     """Raises `TrialFailed` only for a crash or a runaway, and not for an invalid grammar."""
-    child = _take_child()
+    try:
+        _compile_in(_take_child(), lark)
+    except _Killed:
+        _compile_in(_Child(), lark)
+
+
+def _compile_in(child: _Child, lark: str) -> None:
     try:
         child.compile(lark)
     except BaseException:

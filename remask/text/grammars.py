@@ -47,7 +47,7 @@ class Grammars:
 
     def for_request(self, request: Request, form: CallForm) -> Grammar:
         shape = json.dumps([getattr(request, name) for name in _SHAPING])
-        key = hashlib.sha256(shape.encode()).digest(), form
+        key = request.cache_scope, hashlib.sha256(shape.encode()).digest(), form
         with self.compiler.for_one_request():
             matcher, warning = self._cache.get(key, lambda: self._as_far_as_possible(request, form))
         return Grammar(matcher.deep_copy(), warning)

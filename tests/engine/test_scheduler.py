@@ -16,7 +16,7 @@ def order_of_starts(engine, requests):
     posts = []
     with held(engine):
         sequences = [
-            engine.submit(Request.of(prompt=[1], **request), partial(posts.append, n))
+            engine.submit(Request.of(**{"prompt": [1]} | request), partial(posts.append, n))
             for n, request in enumerate(requests)
         ]
     for sequence in sequences:

@@ -63,7 +63,8 @@ class Ledger:
             marks = [id(sequence)] * forward_pass.end
         else:
             text = [*sequence.tokens[:context], *forward_pass.ids]
-            marks = [hash((sequence.table.grid, *text[: n + 1])) for n in range(len(text))]
+            kind = sequence.request.tenant, sequence.table.grid
+            marks = [hash((kind, *text[: n + 1])) for n in range(len(text))]
         assert self.slots[pages].ravel()[:context].tolist() == marks[:context]
         for slot in range(context, forward_pass.end):
             self.slots[pages[slot // PAGE_SIZE], slot % PAGE_SIZE] = marks[slot]
@@ -98,6 +99,7 @@ def machine_for(engine, seen, runs_ahead):
                     "strategy": st.sampled_from(strategies),
                     "block_size": st.sampled_from([4, 24]),
                     "user": st.sampled_from([None, "a", "b"]),
+                    "tenant": st.sampled_from([None, None, "a", "b"]),
                     "priority": st.sampled_from([0, 0, -1]),
                 }
             ),
@@ -165,6 +167,8 @@ def machine_for(engine, seen, runs_ahead):
             holders = Counter(page for each in sequences for page in each.table.pages)
             assert cache._references == [holders[page] for page in range(PAGES)]
             assert sorted([*holders, *cache._free, *cache._cached]) == list(range(PAGES))
+            held = {(each.tenant, page) for each in sequences for page in each.table.pages}
+            assert cache.pages_in_use == Counter(tenant for tenant, _ in held)
             assert not any(page in cache._prefixes for page in cache._free)
             assert {s for s in sequences if s.table.pages} == set(self.scheduler.running)
 

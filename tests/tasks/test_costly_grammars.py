@@ -7,7 +7,7 @@ import pytest
 
 from remask.text import grammar_cache, grammar_compiler, grammar_trial
 from remask.text.grammar_cache import GrammarCache
-from remask_client import InvalidRequest
+from remask_client import InternalError, InvalidRequest
 
 
 def chain(links, link=lambda reference: reference):
@@ -78,3 +78,19 @@ def test_the_cache_keeps_refusals_and_forgets_the_oldest(monkeypatch):
         with pytest.raises(InvalidRequest, match="no"):
             cache.get("x", refuse)
     assert made == ["a", "b", "c", "b", "no"]
+
+
+@pytest.mark.parametrize("kills", [1, 2])
+def test_a_killed_worker_is_not_the_grammars_fault(engine, monkeypatch, kills):
+    compile_, left = grammar_trial._Child.compile, iter(range(kills))
+
+    def killed_first(child, lark):
+        if next(left, None) is not None:
+            child._process.kill()
+        compile_(child, lark)
+
+    monkeypatch.setattr(grammar_trial._Child, "compile", killed_first)
+    if kills == 2:
+        with pytest.raises(InternalError, match="was killed"):
+            engine.generate("Hi", regex=f"x{kills}")
+    assert engine.generate("Hi", regex=f"x{kills}").text == f"x{kills}"
