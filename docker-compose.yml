@@ -40,6 +40,7 @@ services:
     environment:
       REMASK_API_KEYS:
       REMASK_CORS_ORIGINS:
+      REMASK_METRICS_KEY:
     ports:
       - 127.0.0.1:${REMASK_PORT:-8080}:8080
     depends_on:
@@ -64,6 +65,8 @@ services:
       - ./deploy/compose/prometheus.yml:/etc/prometheus/prometheus.yml:ro
       - ./deploy/remask/files/alerts.yml:/etc/prometheus/alerts.yml:ro
       - metrics:/prometheus
+    configs:
+      - {source: metrics-key, target: /etc/prometheus/metrics-key}
     healthcheck:
       test: [CMD, wget, -qO-, "http://127.0.0.1:9090/-/ready"]
 
@@ -99,6 +102,10 @@ services:
       - 127.0.0.1:8089:8089
     depends_on:
       gateway: {condition: service_healthy}
+
+configs:
+  metrics-key:  # a gateway with only one API key takes that too
+    content: ${REMASK_METRICS_KEY:-${REMASK_API_KEYS:-none}}
 
 volumes:
   data:

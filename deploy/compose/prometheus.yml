@@ -7,4 +7,5 @@ scrape_configs:
     static_configs: [{targets: ["triton:8002"]}]
   - job_name: remask-gateway
     params: {only: [gateway]}  # or Triton's series would be counted twice
+    authorization: {credentials_file: metrics-key}
     static_configs: [{targets: ["gateway:8080"]}]

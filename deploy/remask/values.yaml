@@ -10,6 +10,7 @@ model: nvidia/Nemotron-Labs-Diffusion-8B
 # A Secret with the key HF_TOKEN, for a gated model.
 hubTokenSecret: ""
 # A Secret with the key REMASK_API_KEYS, parted by commas. Without it no key is asked for.
+# With monitoring.enabled, it also needs REMASK_METRICS_KEY, which Prometheus sends.
 apiKeysSecret: ""
 
 triton:

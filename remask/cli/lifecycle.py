@@ -74,6 +74,12 @@ def add_gateway_flags(parser: argparse.ArgumentParser) -> None:
         help="these are always on",
     )
     group.add_argument(
+        "--metrics-key",
+        default=os.environ.get("REMASK_METRICS_KEY", ""),
+        metavar="KEY",
+        help="a key that opens /metrics and nothing else (default: REMASK_METRICS_KEY)",
+    )
+    group.add_argument(
         "--response-store-mb",
         type=options.number(float, 0),
         default=64,
@@ -104,7 +110,9 @@ def open_gateway(arguments: argparse.Namespace) -> "GatewayServer":
     given = arguments.cors_origin or _listed("REMASK_CORS_ORIGINS")
     origins = [origin.rstrip("/") for origin in given]
     sizes = arguments.max_body_mb, arguments.response_store_mb
-    settings = Settings(_keys(arguments), origins, *sizes)
+    settings = Settings(
+        _keys(arguments), origins, *sizes, metrics_key=arguments.metrics_key.strip()
+    )
     if len(settings.api_keys) > 1:  # so that a misspelt folder that was taken for a key shows
         log.info("The API takes %d keys", len(settings.api_keys))
     return GatewayServer(arguments.host, arguments.port, settings)

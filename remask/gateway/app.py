@@ -22,7 +22,7 @@ from remask.gateway.catalogue import Catalogue
 from remask.gateway.endpoints import ENDPOINTS, Endpoint
 from remask.gateway.errors import ApiError
 from remask.gateway.guard import Guard
-from remask.gateway.metrics import models_page
+from remask.gateway.metrics import check_scraper, models_page
 from remask.gateway.records import REGISTRY
 from remask.gateway.refusals import unsupported
 from remask.gateway.store import ResponseStore
@@ -39,6 +39,7 @@ class Settings:
     cors_origins: Sequence[str] = ()
     max_body_mb: float = 8
     response_store_mb: float = 64
+    metrics_key: str = ""
 
 
 def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
@@ -65,7 +66,9 @@ def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
         return FileResponse(_PLAYGROUND / "index.html", headers=_PAGE_HEADERS)
 
     @app.get("/metrics", include_in_schema=False)
-    async def metrics(only: str = "") -> Response:
+    async def metrics(request: Request, only: str = "") -> Response:
+        sent = request.headers.get("authorization", "")
+        check_scraper(sent, settings.metrics_key, settings.api_keys)
         models = b"" if only == "gateway" else await models_page(catalogue)
         return Response(generate_latest(REGISTRY) + models, media_type=CONTENT_TYPE_LATEST)
 

@@ -1,14 +1,28 @@
 """The page at `/metrics`: the gateway's own series, and those of every replica of every model."""
 
 import asyncio
-from collections.abc import Iterable
+import hmac
+from collections.abc import Iterable, Sequence
 
+from fastapi.security.utils import get_authorization_scheme_param
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from remask.gateway.catalogue import Catalogue
+from remask.gateway.errors import ApiError
+
+
+def check_scraper(authorization: str, metrics_key: str, api_keys: Sequence[str]) -> None:
+    """The totals show what every key does, so an API key reads them only if it is the only one."""
+    if not (metrics_key or api_keys):
+        return
+    allowed = [metrics_key, *(api_keys if len(set(api_keys)) == 1 else ())]
+    sent = get_authorization_scheme_param(authorization)[1].encode("latin-1")
+    if not any(key and hmac.compare_digest(sent, key.encode()) for key in allowed):
+        message = "send the server's --metrics-key, or its only API key: Authorization: Bearer KEY"
+        raise ApiError(401, message, "invalid_api_key")
 
 
 async def models_page(catalogue: Catalogue) -> bytes:

@@ -29,6 +29,7 @@ def test_prometheus_finds_every_metric_that_we_name(server, api, tmp_path):
     config = config.replace("triton:8002", f"127.0.0.1:{server.addresses.metrics}")
     config = config.replace("gateway:8080", f"127.0.0.1:{server.addresses.gateway}")
     (tmp_path / "prometheus.yml").write_text(config)
+    (tmp_path / "metrics-key").write_text("none")
     (tmp_path / "alerts.yml").write_text(alerts := (CHART / "files/alerts.yml").read_text())
     rules = yaml.safe_load(alerts)["groups"][0]["rules"]
     panels = json.loads((CHART / "files/dashboard.json").read_text())["panels"]

@@ -99,7 +99,6 @@ def machine_for(engine, seen, runs_ahead):
                     "strategy": st.sampled_from(strategies),
                     "block_size": st.sampled_from([4, 24]),
                     "user": st.sampled_from([None, "a", "b"]),
-                    "tenant": st.sampled_from([None, None, "a", "b"]),
                     "priority": st.sampled_from([0, 0, -1]),
                 }
             ),
@@ -107,6 +106,7 @@ def machine_for(engine, seen, runs_ahead):
         def submit(self, stem, length, own, copies, options):
             for copy in range(copies):
                 given = {"prompt": (*stem[:length], *own), "temperature": 0.7, "seed": copy}
+                given["tenant"] = "other" if copy == 1 else None
                 request = Request.of(**given, **options)
                 prepared, bytes_of = prepare(request, engine._model), engine.tokenizer.bytes_of
                 sequence = Sequence(request, prepared, self.strategies, bytes_of, Mailbox(), False)

@@ -8,8 +8,9 @@ import pytest
 
 from remask.engine import waiting
 from remask.serving.pools import FairPool
+from remask.tasks import model
 from remask.text import grammar_compiler
-from remask_client import Overloaded, Reply
+from remask_client import ContextLengthExceeded, InvalidRequest, Overloaded, Reply
 from tests import tiny
 from tests.engine.test_scheduler import LONG, SHORT, fill_with_long_answers, order_of_starts
 from tests.probe import held, start_together
@@ -136,3 +137,18 @@ def test_tenants_take_turns_for_a_thread():
     pool.shutdown()
     assert "".join(order) == "abcaba"
     assert isinstance(failing.exception(), ValueError)
+
+
+def test_a_text_too_long_to_count_is_never_encoded_whole(probed, monkeypatch):
+    engine, _ = probed(max_context=64)
+    monkeypatch.setattr(model, "_ALWAYS_COUNTED", 1000)
+    monkeypatch.setattr(model, "_PIECE", 100)
+    assert 64 < len(engine.tokenize("1 " * 400)) <= 1000
+    text, chat = "1 " * 2000, [{"role": "user", "content": "1 " * 2000}]
+    calls = [partial(each, text) for each in (engine.tokenize, engine.tokenize_bare)]
+    calls += [partial(each, messages=chat) for each in (engine.tokenize, engine.generate)]
+    for call in calls:
+        with pytest.raises(ContextLengthExceeded, match="the limit is 1000 tokens"):
+            call()
+    with pytest.raises(InvalidRequest, match="the limit is 1000"):
+        engine.detokenize([5] * 1001)

@@ -28,6 +28,12 @@ spec:
           env:
             - name: REMASK_API_KEYS
               valueFrom: {secretKeyRef: {name: {{ quote . }}, key: REMASK_API_KEYS}}
+            - name: REMASK_METRICS_KEY
+              valueFrom:
+                secretKeyRef:
+                  name: {{ quote . }}
+                  key: REMASK_METRICS_KEY
+                  optional: {{ not $.Values.monitoring.enabled }}
           {{- end }}
           ports:
             - {name: api, containerPort: 8080}

@@ -14,7 +14,13 @@ spec:
   endpoints:
     - {port: metrics, interval: 15s}
     # Each gateway would otherwise repeat the series of every Triton.
-    - {port: api, interval: 15s, params: {only: [gateway]}}
+    - port: api
+      interval: 15s
+      params: {only: [gateway]}
+      {{- with .Values.apiKeysSecret }}
+      authorization:
+        credentials: {name: {{ quote . }}, key: REMASK_METRICS_KEY}
+      {{- end }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
