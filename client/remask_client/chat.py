@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from remask_client.errors import InvalidRequest
+from remask_client.errors import ContextLengthExceeded, InvalidRequest
 from remask_client.values import brief, read_schema, read_text, read_word
 
 # `role` and `content`, and perhaps `reasoning_content`, `tool_calls`, `tool_call_id` and `name`.
@@ -14,7 +14,8 @@ Tool = dict[str, Any]
 
 MOST_MESSAGES = 4096
 MOST_CALLS = 8192  # in all of a chat's messages
-MOST_TOOLS = 128
+MOST_TOOLS = 1024
+LONGEST_NAME = 256  # of a function
 TOOL_MODES = ("auto", "required", "none")
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
@@ -22,14 +23,13 @@ _ROLES |= {"developer": "system", "function": "tool"}
 
 
 def read_messages(messages: Any) -> list[Message]:
-    if not isinstance(messages, list | tuple) or not 0 < len(messages) <= MOST_MESSAGES:
-        raise InvalidRequest(
-            f"messages must be a list of at least one {{role, content}} object, "
-            f"and at most {MOST_MESSAGES}"
-        )
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InvalidRequest("messages must be a list of at least one {role, content} object")
+    if len(messages) > MOST_MESSAGES:  # an agent shortens its history only for this error
+        raise ContextLengthExceeded(f"messages must be a list of at most {MOST_MESSAGES}")
     calls = (item.get("tool_calls") for item in messages if isinstance(item, Mapping))
     if sum(len(each) for each in calls if isinstance(each, list | tuple)) > MOST_CALLS:
-        raise InvalidRequest(f"messages can have at most {MOST_CALLS} tool calls together")
+        raise ContextLengthExceeded(f"messages can have at most {MOST_CALLS} tool calls together")
     chat = [_read_message(f"messages[{index}]", item) for index, item in enumerate(messages)]
     if not any(message["content"].strip() for message in chat):
         raise InvalidRequest("the prompt is empty")
@@ -93,6 +93,10 @@ def _read_message(name: str, given: Any) -> Message:
 
 
 def _read_call(name: str, call: Any) -> dict[str, Any]:
+    """Any name is taken: another model may have made the call, and made the name up."""
+    if isinstance(call, Mapping) and isinstance(custom := call.get("custom"), Mapping):
+        text = json.dumps({"input": read_text(name, custom.get("input"))}, ensure_ascii=False)
+        call = {"id": call.get("id"), "function": {"name": custom.get("name"), "arguments": text}}
     function = _function_of(name, call)
     arguments = function.get("arguments") or "{}"
     if isinstance(arguments, Mapping):
@@ -106,6 +110,10 @@ def _read_call(name: str, call: Any) -> dict[str, Any]:
 
 def _read_tool(name: str, tool: Any) -> Tool:
     given = _function_of(name, tool)
+    if not re.fullmatch(rf"[\w.:/-]{{1,{LONGEST_NAME}}}", given["name"]):
+        raise InvalidRequest(
+            f"{name}.name must be 1 to {LONGEST_NAME} letters, digits or any of _-.:/"
+        )
     function: dict[str, Any] = {"name": given["name"]}
     if given.get("description") is not None:
         function["description"] = read_text(f"{name}.description", given["description"])
@@ -113,13 +121,13 @@ def _read_tool(name: str, tool: Any) -> Tool:
     function["parameters"] = read_schema(f"{name}.parameters", parameters)
     if given.get("strict") is True:
         function["strict"] = True
-    return {"type": "function", "function": function}
+    barred = {"allowed": False} if tool.get("allowed") is False else {}  # shown, but not called
+    return {"type": "function", "function": function, **barred}
 
 
 def _function_of(name: str, given: Any) -> Mapping[str, Any]:
     function = given.get("function") if isinstance(given, Mapping) else None
     if not isinstance(function, Mapping) or given.get("type") not in ("function", None):
         raise InvalidRequest(f'{name} must be like {{"type": "function", "function": {{...}}}}')
-    if not re.fullmatch(r"[\w.:/-]{1,128}", read_text(f"{name}.name", function.get("name"))):
-        raise InvalidRequest(f"{name}.name must be 1 to 128 letters, digits or any of _-.:/")
+    read_text(f"{name}.name", function.get("name"))
     return function

@@ -361,7 +361,8 @@ class Request:
     @property
     def callable_tools(self) -> list[Tool]:
         if isinstance(self.tool_choice, str):
-            return [] if self.tool_choice == "none" else list(self.tools)
+            allowed = [tool for tool in self.tools if tool.get("allowed", True)]
+            return [] if self.tool_choice == "none" else allowed
         name = self.tool_choice["function"]["name"]
         return [tool for tool in self.tools if tool["function"]["name"] == name]
 

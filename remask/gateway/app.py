@@ -1,7 +1,6 @@
 """The gateway's routes."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from remask.gateway.endpoints import ENDPOINTS, Endpoint
 from remask.gateway.errors import ApiError
 from remask.gateway.guard import Guard
 from remask.gateway.metrics import check_scraper, models_page
+from remask.gateway.reading import read_json
 from remask.gateway.records import REGISTRY
 from remask.gateway.refusals import unsupported
 from remask.gateway.store import ResponseStore
@@ -99,7 +99,8 @@ def _add_listings(app: FastAPI, catalogue: Catalogue) -> None:
         found = [entry for entry in entries if isinstance(entry, dict)]
         if not found and isinstance(entries[0], BaseException):
             raise entries[0]
-        return {"object": "list", "data": found}
+        page = {"has_more": False, "first_id": found[0]["id"], "last_id": found[-1]["id"]}
+        return {"object": "list", "data": found, **page}
 
     for path in _MODEL_LISTS:
         app.get(path, summary="List the models")(list_models)
@@ -135,10 +136,7 @@ def _answerer(
     endpoint: Endpoint, catalogue: Catalogue, store: ResponseStore
 ) -> Callable[[Request], Awaitable[Response]]:
     async def answer(request: Request) -> Response:
-        try:  # whatever the content type says: `curl -d` calls it a form
-            given = json.loads(await request.body())
-        except (ValueError, RecursionError) as error:
-            raise ApiError(400, f"the body is not valid JSON: {error}") from None
+        given = read_json(await request.body())  # of any content type: `curl -d` calls it a form
         id_, api_key = request.scope["request_id"], request.scope["api_key"]
         return await endpoint.answer(Call(given, id_, api_key, catalogue, store))
 

@@ -1,20 +1,23 @@
 """The bodies that the routes take, and the engine's requests that they stand for.
 
-Unknown fields are ignored, unless `refusals` lists them, and null means the default.
+An unknown field gets a warning, unless `refusals` lists it, and null means the default.
 `Request` checks the values.
 """
 
 import json
+from dataclasses import replace
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AliasChoices, ConfigDict, Field, create_model, model_validator
 
 from remask.gateway.errors import ApiError
+from remask.gateway.parts import PartReader
 from remask.gateway.reading import member, objects
-from remask.gateway.refusals import EVERYWHERE, Harmless, refuse_fields, unsupported
+from remask.gateway.refusals import EVERYWHERE, UNREMARKED, Harmless, refuse_fields, unsupported
 from remask.gateway.users import queue_user
 from remask.serving.tenants import tenant_of
-from remask_client import Request
+from remask_client import Request, Update
 from remask_client.chat import read_content
 from remask_client.request import OPTIONS
 
@@ -34,6 +37,8 @@ _STRUCTURED = {"json": "guided_json", "regex": "regex", "choice": "choices"}
 
 _JSON_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _RANDOM_SEED = -1  # as in vLLM and llama-server
+_NO_LIMIT = -1  # llama-server's `max_tokens`
+_MOST_NAMED = 8  # fields, in a warning
 _WRAPPER_KEYS = {"name", "description", "strict", "type"}  # those beside a `schema`
 
 Object = dict[str, Any]
@@ -52,7 +57,7 @@ def _passed_through(name: str) -> Any:
 
 Options: Any = create_model(
     "Options",
-    __config__=ConfigDict(strict=True),
+    __config__=ConfigDict(strict=True, extra="allow"),
     **{name: _passed_through(name) for name, option in OPTIONS.items() if option.gateway},
 )
 
@@ -91,7 +96,29 @@ class Body(Options):
             given = given["extra_body"] | given
         refuse_fields(given, {**EVERYWHERE, **cls.refused})
         whole = {name: int(value) for name, value in given.items() if _is_whole_float(value)}
-        return given | whole | _structured_outputs(given.get("structured_outputs"))
+        given = given | whole | _structured_outputs(given.get("structured_outputs"))
+        if given.get("n_predict") is not None:  # as in llama-server, it overrides `max_tokens`
+            given["max_tokens"] = given["n_predict"]
+        return given
+
+    @cached_property
+    def parts(self) -> PartReader:
+        return PartReader()
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """The gateway's own. Whoever reads the body can add to them."""
+        known = {*UNREMARKED, *EVERYWHERE, *self.refused}
+        extra = self.model_extra.items()
+        ignored = [name[:40] for name, value in extra if value is not None and name not in known]
+        return [f"ignored fields: {', '.join(ignored[:_MOST_NAMED])}"] if ignored else []
+
+    def with_warnings(self, update: Update) -> Update:
+        """An answer's last update gets the gateway's warnings after the engine's."""
+        if not update.finish_reason:
+            return update
+        found = filter(None, [update.warning, *self.warnings, self.parts.warning])
+        return replace(update, warning="; ".join(found) or None)
 
     def shared_fields(self) -> Object:
         """Those that every route takes."""
@@ -100,6 +127,7 @@ class Body(Options):
     def as_chat(self, **translated: Any) -> "ChatBody":
         """For another dialect's body: its shared fields, with what its own fields translate to."""
         given = {name: value for name, value in translated.items() if value is not None}
+        self.parts.refuse_lone_question(given["messages"], bool(given["tools"]))
         return ChatBody.model_validate(self.shared_fields() | given)
 
     @property
@@ -111,8 +139,6 @@ class Body(Options):
         if self.diffusing and not self.stream:
             raise ApiError(400, "diffusing needs stream", "diffusing_not_supported", "diffusing")
         prompts, count = self._prompts(task), self.n or 1
-        if len(prompts) * count > MOST_CHOICES:
-            raise ApiError(400, f"at most {MOST_CHOICES} choices: n times the prompts", None, "n")
         shared = {name: getattr(self, name) for name in Options.model_fields} | {
             "stop": [s for s in self.stop if s]
             if isinstance(self.stop, list)
@@ -178,11 +204,14 @@ class ChatBody(Body):
         limit = (
             self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         )
-        own = ("messages", "logprobs", "top_logprobs", "parallel_tool_calls")
+        limit = None if limit == _NO_LIMIT else limit
+        messages = [self.parts.chat_message(*each) for each in objects("messages", self.messages)]
+        self.parts.refuse_lone_question(messages, bool(self.tools))
+        own = ("logprobs", "top_logprobs", "parallel_tool_calls")
         options: Object = {"task": task, "max_tokens": limit, "open_ended": limit is None}
         if not self.tools and self.tool_choice not in (None, "auto", "none"):
             raise ApiError(400, "tool_choice asks for a call, without tools", None, "tool_choice")
-        options["temperature"] = self._temperature(task)
+        options |= {"messages": messages, "temperature": self._temperature(task)}
         return [options | {name: getattr(self, name) for name in own} | self._allowed_tools()]
 
     def _allowed_tools(self) -> Object:
@@ -192,14 +221,15 @@ class ChatBody(Body):
         place = "tool_choice.allowed_tools"
         allowed = member(choice, place, dict)
         names = {_name_of(*each) for each in objects(f"{place}.tools", allowed.get("tools"))}
-        tools = [tool for at, tool in objects("tools", self.tools) if _name_of(at, tool) in names]
-        if not names or len(tools) < len(names):
+        given = objects("tools", self.tools)
+        tools = [tool | {"allowed": _name_of(at, tool) in names} for at, tool in given]
+        if not names or sum(tool["allowed"] for tool in tools) < len(names):
             raise ApiError(400, f"{place} must name functions in tools", None, "tool_choice")
         return {"tools": tools, "tool_choice": member(allowed, f"{place}.mode", str, "auto")}
 
 
 class TextBody(Body):
-    refused: ClassVar[Harmless] = {"tools": (), "add_special_tokens": (True,), "n_predict": ()}
+    refused: ClassVar[Harmless] = {"tools": (), "add_special_tokens": (True,)}
 
     prompt: str | ListOf[int] | ListOf[str] | ListOf[ListOf[int]]
     suffix: str | None = None
@@ -214,6 +244,8 @@ class TextBody(Body):
         return list(self.prompt) if is_many else [self.prompt]
 
     def _prompts(self, task: str | None) -> list[Object]:
+        if len(self.each_prompt) * (self.n or 1) > MOST_CHOICES:
+            raise ApiError(400, f"at most {MOST_CHOICES} choices: n times the prompts", None, "n")
         task = "fim" if self.suffix or (self.suffix == "" and self._is_text) else task
         scores = bool(self.echo) and self.logprobs is not None
         if scores and task:
@@ -222,7 +254,8 @@ class TextBody(Body):
         options = {
             "task": task,
             "suffix": self.suffix or None,
-            "max_tokens": usual if self.max_tokens is None else self.max_tokens,
+            "max_tokens": usual if self.max_tokens in (None, _NO_LIMIT) else self.max_tokens,
+            "open_ended": self.max_tokens == _NO_LIMIT and not task,
             "temperature": self._temperature(task),
             "logprobs": self.logprobs is not None,
             "top_logprobs": self.logprobs,

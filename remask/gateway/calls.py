@@ -1,6 +1,8 @@
 """What a route is given, and what it gives back: one JSON value, or a stream of events."""
 
+import asyncio
 import json
+import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any, NamedTuple
@@ -12,6 +14,8 @@ from remask.gateway.bodies import Object
 from remask.gateway.catalogue import Catalogue
 from remask.gateway.errors import ApiError
 from remask.gateway.store import ResponseStore
+
+_SILENCE_SECONDS = 15.0  # proxies and clients drop a stream that is silent for a minute or so
 
 
 class Call(NamedTuple):
@@ -28,35 +32,53 @@ def json_response(value: Any) -> Response:
 
 
 class EventStream(Response):
-    """Nothing is sent until the first chunk is there, so that a refusal still has its status."""
+    """The headers wait for the first chunk or heartbeat, so that a refusal still has its status."""
 
     def __init__(
         self,
         chunks: AsyncGenerator[list[Object], None],
         failure: Callable[[ApiError], Object],
         is_named: bool = False,
+        heartbeat: Callable[[], list[Object]] = list,
     ) -> None:
-        """With `is_named`, each event is named after its `type`, and no `[DONE]` follows."""
+        """With `is_named`, each event is named after its `type`, and no `[DONE]` follows.
+
+        `heartbeat` gives the events that break a long silence. With none, a comment does.
+        """
         self._chunks, self._failure, self._is_named = chunks, failure, is_named
+        self._heartbeat, self._has_begun, self._written = heartbeat, False, time.monotonic()
         self.status_code, self.media_type, self.background = 200, "text/event-stream", None
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def write(events: list[Object]) -> None:
-            body = "".join(map(self._spell, events)).encode()
-            await send({"type": "http.response.body", "body": body, "more_body": True})
-
-        async with aclosing(self._chunks) as chunks:
-            first = await anext(chunks)
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            await write(first)
-            try:
+        beating = asyncio.create_task(self._beat(send))
+        try:
+            async with aclosing(self._chunks) as chunks:
                 async for events in chunks:
-                    await write(events)
-            except Exception as error:
-                await write([self._failure(ApiError.of(error))])
+                    await self._write(send, "".join(map(self._spell, events)))
+        except Exception as error:
+            if not self._has_begun:
+                raise
+            await self._write(send, self._spell(self._failure(ApiError.of(error))))
+        finally:
+            beating.cancel()
         end = b"" if self._is_named else b"data: [DONE]\n\n"
         await send({"type": "http.response.body", "body": end})
+
+    async def _beat(self, send: Send) -> None:
+        while True:
+            if (left := self._written + _SILENCE_SECONDS - time.monotonic()) > 0:
+                await asyncio.sleep(left)
+            else:
+                events = "".join(map(self._spell, self._heartbeat()))
+                await self._write(send, events or ": keep-alive\n\n")
+
+    async def _write(self, send: Send, text: str) -> None:
+        self._written = time.monotonic()
+        if not self._has_begun:
+            self._has_begun = True
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
 
     def _spell(self, event: Object) -> str:
         # In ASCII: clients that split lines at U+2028 or U+0085 would cut an event in two.

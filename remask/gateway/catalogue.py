@@ -54,6 +54,13 @@ class Catalogue:
             "supported_features": ["tools", "json_mode", "structured_outputs"],
             "supported_endpoints": _ENDPOINTS,
             **{name: facts[name] for name in ("family", "strategies", "runtime", "precision")},
+            # Anthropic's clients read these.
+            "type": "model",
+            "display_name": id_,
+            "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._created)),
+            "lifecycle": "active",
+            "max_input_tokens": facts["max_context"],
+            "max_tokens": facts["max_output"],
         }
 
     def distinct(self) -> dict[str, Backend]:

@@ -12,7 +12,7 @@ from remask.gateway.errors import ApiError
 from remask.gateway.exchange import ROUTES, Exchange, Route
 from remask.gateway.infill import InfillBody, infill
 from remask.gateway.messages import MessagesBody, count_tokens, create_message
-from remask.gateway.responses import ResponsesBody, respond
+from remask.gateway.responses import ResponsesBody, compact, count_input_tokens, respond
 from remask.gateway.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 
 
@@ -34,6 +34,8 @@ ENDPOINTS = {
     for path, route in ROUTES.items()
 } | {
     "/v1/responses": Endpoint(ResponsesBody, respond, "Answer in OpenAI's Responses API"),
+    "/v1/responses/input_tokens": Endpoint(ResponsesBody, count_input_tokens, "Count an input"),
+    "/v1/responses/compact": Endpoint(ResponsesBody, compact, "Not supported"),
     "/v1/messages": Endpoint(MessagesBody, create_message, "Answer in Anthropic's Messages API"),
     "/v1/messages/count_tokens": Endpoint(MessagesBody, count_tokens, "Count a prompt's tokens"),
     "/tokenize": Endpoint(TokenizeBody, tokenize, "Give the token ids of a prompt or a chat"),

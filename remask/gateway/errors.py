@@ -27,6 +27,7 @@ _STATUSES = {
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
 _TOO_LONG = "context_length_exceeded"
+_CHARACTERS_A_TOKEN = 4  # in ordinary text
 _OPTION = re.compile(rf"(?:unsupported |a token id in |each )?({'|'.join(OPTIONS)})\b")
 
 
@@ -57,8 +58,7 @@ class ApiError(Exception):
 
     def anthropic_body(self, request_id: str) -> dict[str, Any]:
         usual = "invalid_request_error" if self.status < 500 else "api_error"
-        # Claude Code and LiteLLM know this error by its first words.
-        message = f"prompt is too long: {self.message}" if self.code == _TOO_LONG else self.message
+        message = _as_anthropics_overflow(self.message) if self.code == _TOO_LONG else self.message
         error = {"type": _ANTHROPIC_TYPES.get(self.status, usual), "message": message}
         return {"type": "error", "error": error, "request_id": request_id}
 
@@ -74,7 +74,20 @@ class ApiError(Exception):
 
     def response(self, scope: Scope) -> Response:
         """In the shape of the API that the path belongs to."""
-        is_anthropics = scope["path"].startswith("/v1/messages")
+        is_anthropics = scope["path"].startswith("/v1/messages") or (
+            scope["path"].startswith("/v1/models")
+            and b"anthropic-version" in dict(scope["headers"])
+        )
         body = self.anthropic_body(scope["request_id"]) if is_anthropics else self.body()
         headers = {"Retry-After": _RETRY_SECONDS} if self.status in (429, 503) else {}
         return Response(json.dumps(body), self.status, headers, "application/json")
+
+
+def _as_anthropics_overflow(message: str) -> str:
+    """LiteLLM knows this error by its first words, and Claude Code compacts by its numbers."""
+    if not (found := re.search(r"has (\d+) (tokens|characters),.* context of (\d+)", message)):
+        return f"prompt is too long: {message}"
+    size, context = int(found[1]), int(found[3])
+    if found[2] == "characters":  # it was too long to be worth counting
+        size = max(size // _CHARACTERS_A_TOKEN, context)
+    return f"prompt is too long: {size} tokens > {context - 1} maximum: {message}"

@@ -72,7 +72,8 @@ class Exchange:
                 form = self._format
                 if isinstance(form, TextFormat) and form.lacks_prompt(index):
                     form.prompts[index] = await self._prompt_text(index, update)
-                yield index, _without_answer(update) if only_echoes else update
+                update = self.body.with_warnings(update)
+                yield index, without_answer(update) if only_echoes else update
 
     async def _prompt_text(self, index: int, first: Update) -> str:
         prompt = self._requests[index].prompt
@@ -84,8 +85,10 @@ class Exchange:
         return (await self._backend.query(wire.detokenize_query(prompt) | own)).text
 
 
-def _without_answer(update: Update) -> Update:
+def without_answer(update: Update) -> Update:
+    """For `max_tokens: 0`. The engine writes at least one token."""
     empty: Object = {"text": "", "token_ids": [], "logprobs": [], "top_logprobs": []}
+    empty |= {"reasoning": "", "reasoning_tokens": 0, "tool_calls": []}
     reason: FinishReason | None = "length" if update.finish_reason else None
     return replace(update, **empty, completion_tokens=0, finish_reason=reason)
 

@@ -10,7 +10,7 @@ from pydantic import Field
 from starlette.responses import Response
 
 from remask.gateway.backends import Backend
-from remask.gateway.bodies import MOST_CHOICES, Body, Object, TextBody
+from remask.gateway.bodies import MOST_CHOICES, Body, ListOf, Object, TextBody
 from remask.gateway.calls import Call, json_response
 from remask.gateway.reading import member, objects
 from remask.gateway.refusals import Harmless
@@ -25,12 +25,12 @@ class InfillBody(Body):
     input_prefix: str = ""
     input_suffix: str = ""
     prompt: str | None = Field(None, description="The cursor's line, up to the cursor.")
-    input_extra: list[Object] | None = Field(None, description="Each has a filename and a text.")
+    input_extra: ListOf[Object] | None = Field(None, description="Each has a filename and a text.")
     n_predict: int | None = Field(None, ge=-1)
     n_cmpl: int | None = Field(None, ge=1, le=MOST_CHOICES)
     n_indent: int | None = Field(None, le=1024, description="0 and less turn it off.")
     t_max_predict_ms: float | None = None
-    response_fields: list[str] | None = None
+    response_fields: ListOf[str] | None = None
 
     def as_fim(self) -> TextBody:
         """Other files go first, so they stay cached, and are the first to go if room is short."""
@@ -82,6 +82,7 @@ async def _complete(body: InfillBody, backend: Backend, request: Request) -> Obj
         "tokens_predicted": last.completion_tokens,
         "tokens_cached": last.prompt_tokens + last.completion_tokens,
         "timings": timings,
+        "warning": body.with_warnings(last).warning,
     }
 
 

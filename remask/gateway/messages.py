@@ -1,6 +1,7 @@
 """Anthropic's Messages API, translated to and from the one request type."""
 
 import json
+import re
 import uuid
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, suppress
@@ -10,17 +11,22 @@ from pydantic import Field
 from starlette.responses import Response
 
 from remask.gateway.blocks import Block, Blocks, Change
-from remask.gateway.bodies import Body, Object
+from remask.gateway.bodies import Body, ListOf, Object
 from remask.gateway.calls import Call, EventStream, json_response
+from remask.gateway.exchange import without_answer
 from remask.gateway.history import History
-from remask.gateway.reading import member, objects, text_of, wrong_type
+from remask.gateway.parts import PartReader
+from remask.gateway.reading import member, objects, wrong_type
 from remask.gateway.refusals import Harmless, unsupported
 from remask_client import Request, Update, wire
 
 # Agents send these beside their own tools, whatever the provider.
 _SKIPPED_TOOLS = ("web_search", "tool_search")
-# Claude Code's first system block differs between requests, and would defeat the prefix cache.
-_BILLING_LINE = "x-anthropic-billing-header:"
+# Claude Code's system prompt starts with a line that differs between requests. It would defeat the
+# prefix cache.
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:(?: *[\w-]+=[^;\n]*;?)*\s*", re.MULTILINE)
+# Whether each type of `thinking` has the model think before it answers.
+_THINKS = {"enabled": True, "adaptive": True, "disabled": False, "between_tools": False}
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _MEDIUM_BUDGET, _HIGH_SHARE = 2048, 0.75  # the most that those efforts think
@@ -35,10 +41,10 @@ class MessagesBody(Body):
         "n": (1,),
     }
 
-    messages: list[Object] = Field(examples=[[{"role": "user", "content": "Hello!"}]])
-    system: str | list[Object] | None = None
-    stop_sequences: list[str] | None = None
-    tools: list[Object] | None = None
+    messages: ListOf[Object] = Field(examples=[[{"role": "user", "content": "Hello!"}]])
+    system: str | ListOf[Object] | None = None
+    stop_sequences: ListOf[str] | None = None
+    tools: ListOf[Object] | None = None
     tool_choice: Object | None = None
     thinking: Object | None = None
     output_config: Object | None = None
@@ -50,7 +56,12 @@ class MessagesBody(Body):
 async def create_message(call: Call) -> Response:
     answer = _Answer(call)
     if answer.body.stream:
-        return EventStream(answer.events(), lambda error: error.anthropic_body(call.id), True)
+        return EventStream(
+            answer.events(),
+            failure=lambda error: error.anthropic_body(call.id),
+            is_named=True,
+            heartbeat=lambda: [{"type": "ping"}],
+        )
     return json_response(await answer.whole())
 
 
@@ -72,6 +83,7 @@ def _request(body: MessagesBody, call: Call) -> Request:
         raise wrong_type("output_config.format", form, "use json_schema")
     chat = body.as_chat(
         messages=_messages(body),
+        max_tokens=1 if body.max_tokens == 0 else None,  # 0 only fills the prefix cache
         stop=body.stop_sequences,
         user=(body.metadata or {}).get("user_id"),
         response_format=form and {"type": "json_schema", "json_schema": form},
@@ -83,43 +95,41 @@ def _request(body: MessagesBody, call: Call) -> Request:
 
 
 def _messages(body: MessagesBody) -> list[Object]:
-    history, system = History(), body.system
-    if isinstance(system, list):
-        system = [part for part in system if not str(part.get("text")).startswith(_BILLING_LINE)]
-    if text := text_of("system", system, ["text"], "\n\n"):
-        history.say("system", text)
+    history = History()
+    blocks = [{"text": body.system}] if isinstance(body.system, str) else body.system or []
+    for at, block in objects("system", blocks):
+        if text := _BILLING_LINE.sub("", body.parts.part(at, block)):
+            history.say("system", text)
     for at, message in objects("messages", body.messages):
         role, content = member(message, f"{at}.role", str), message.get("content")
         if isinstance(content, str):
             history.say(role, content)
         else:
-            _add_blocks(history, role, objects(f"{at}.content", content))
-    return history.messages
+            _add_blocks(history, body.parts, role, objects(f"{at}.content", content))
+    return history.messages()
 
 
-def _add_blocks(history: History, role: str, blocks: Iterator[tuple[str, Object]]) -> None:
+def _add_blocks(
+    history: History, parts: PartReader, role: str, blocks: Iterator[tuple[str, Object]]
+) -> None:
     """A turn's text goes after its tool results, which templates want right after the calls."""
     texts = []
     for at, block in blocks:
         match block.get("type"), role:
-            case "text", _:
-                texts.append(member(block, f"{at}.text", str))
             case "thinking", "assistant":
                 history.think(member(block, f"{at}.thinking", str))
             case "redacted_thinking", "assistant":
                 pass  # only the model that wrote it can read it
             case "tool_use", "assistant":
                 id_, name = member(block, f"{at}.id", str), member(block, f"{at}.name", str)
-                history.call(id_, name, member(block, f"{at}.input", dict))
+                history.call(id_, name, json.dumps(block.get("input") or {}, ensure_ascii=False))
             case "tool_result", "user":
-                text = text_of(f"{at}.content", block.get("content"), ["text"], "\n")
-                text = f"Error: {text}" if block.get("is_error") else text
-                history.result(member(block, f"{at}.tool_use_id", str), text)
+                text = parts.text(f"{at}.content", block.get("content"))
+                has_failed = block.get("is_error") or block.get("status") == "failed"
+                id_ = member(block, f"{at}.tool_use_id", str)
+                history.result(id_, f"Error: {text}" if has_failed else text)
             case _:
-                advice = (
-                    "a user sends text and tool_result, an assistant also thinking and tool_use"
-                )
-                raise wrong_type(at, block, advice)
+                texts.append(parts.part(at, block))
     if texts:
         history.say(role, "\n\n".join(texts))
 
@@ -131,6 +141,10 @@ def _tool_fields(body: MessagesBody) -> Object:
         kind = member(tool, f"{at}.type", str, "custom")
         if kind == "custom":
             function = tool | {"parameters": member(tool, f"{at}.input_schema", dict)}
+            if examples := member(tool, f"{at}.input_examples", list, None):
+                about = member(tool, f"{at}.description", str, "")
+                shown = json.dumps(examples, ensure_ascii=False)
+                function["description"] = f"{about}\nExamples of its input: {shown}".lstrip()
             tools.append({"type": "function", "function": function})
         elif not (has_own and kind.startswith(_SKIPPED_TOOLS)):
             raise wrong_type(at, tool, "Remask hosts no tools, so give each an input_schema")
@@ -148,17 +162,18 @@ def _thinking_fields(body: MessagesBody, effort: str | None) -> Object:
     """As at Anthropic, a model thinks only if it is asked to."""
     thinking = body.thinking or {"type": "adaptive" if body.reasoning_effort else "disabled"}
     kind = member(thinking, "thinking.type", str)
-    if kind not in ("enabled", "adaptive", "disabled"):
-        raise wrong_type("thinking", thinking, "use enabled, adaptive or disabled")
+    if kind not in _THINKS:
+        raise wrong_type("thinking", thinking, f"use one of {', '.join(_THINKS)}")
     if kind == "enabled":  # the greatest effort that stays within the budget
         if (budget := member(thinking, "thinking.budget_tokens", int)) < 1024:
             raise unsupported("thinking", "thinking.budget_tokens must be at least 1024")
         effort = "medium" if budget >= _MEDIUM_BUDGET else "low"
-        if body.max_tokens and budget / _HIGH_SHARE >= body.max_tokens:
+        if 0 < (body.max_tokens or 0) * _HIGH_SHARE <= budget:
             effort = "high"
     variables = body.chat_template_kwargs or {}
     if isinstance(variables, dict):
-        variables = {"enable_thinking": kind != "disabled"} | variables
+        variables = {"enable_thinking": _THINKS[kind]} | variables
+    effort = effort if _THINKS[kind] else None  # ours would turn thinking on
     return {"reasoning_effort": effort, "chat_template_kwargs": variables}
 
 
@@ -172,26 +187,25 @@ class _Answer:
 
     async def whole(self) -> Object:
         reply = Update.join([each async for each in self._backend.call(self._request, False)])
-        done = [change.block for change in self._blocks.add(reply) if change.what == "stop"]
-        content = [_content(block) for block in done]
+        reply, changes = self._read(reply)
+        content = [_content(change.block) for change in changes if change.what == "stop"]
         ending = await self._ending(reply, reply.token_ids)
-        return {**self._head, "content": content, **ending, "usage": _usage(reply)}
+        return {**self._head, "content": content, **ending, **_totals(reply)}
 
     async def events(self) -> AsyncGenerator[list[Object], None]:
         ids: list[int] = []
         has_begun = False
         async with aclosing(self._backend.call(self._request, True)) as updates:
             async for update in updates:
+                update, changes = self._read(update)
                 events = [] if has_begun else [self._opening(update)]
                 has_begun = True
                 ids += update.token_ids
-                for change in self._blocks.add(update):
+                for change in changes:
                     events += _changed(change)
                 if update.finish_reason:
                     delta = await self._ending(update, ids)
-                    events.append(
-                        {"type": "message_delta", "delta": delta, "usage": _usage(update)}
-                    )
+                    events.append({"type": "message_delta", "delta": delta, **_totals(update)})
                     events.append({"type": "message_stop"})
                 if events:
                     yield events
@@ -200,14 +214,24 @@ class _Answer:
         empty: Object = {"content": [], "stop_reason": None, "stop_sequence": None}
         return {"type": "message_start", "message": self._head | empty | {"usage": _usage(first)}}
 
+    def _read(self, update: Update) -> tuple[Update, list[Change]]:
+        if self.body.max_tokens == 0:
+            return without_answer(update), []
+        return self.body.with_warnings(update), list(self._blocks.add(update))
+
     async def _ending(self, last: Update, ids: list[int]) -> Object:
         """An answer's ids still spell the stop string that its text leaves out."""
-        if last.finish_reason == "stop" and self._request.stop:
+        request, reason = self._request, _STOP_REASONS[last.finish_reason or "stop"]
+        if last.finish_reason == "stop" and request.stop and not request.is_structured:
             tail = ids[last.reasoning_tokens :][-_STOP_TOKENS:]
             text = (await self._backend.query(wire.detokenize_query(tail))).text
-            if found := [stop for stop in self._request.stop if stop in text]:
+            if found := [stop for stop in request.stop if stop in text]:
                 return {"stop_reason": "stop_sequence", "stop_sequence": min(found, key=text.find)}
-        return {"stop_reason": _STOP_REASONS[last.finish_reason or "stop"], "stop_sequence": None}
+        if last.finish_reason == "length" and last.completion_tokens != self.body.max_tokens:
+            context = (await self._backend.describe())["max_context"]
+            if last.prompt_tokens + last.completion_tokens >= context:
+                reason = "model_context_window_exceeded"
+        return {"stop_reason": reason, "stop_sequence": None}
 
 
 def _changed(change: Change) -> Iterator[Object]:
@@ -241,6 +265,10 @@ def _content(block: Block) -> Object:
     with suppress(ValueError):  # the call has only begun, or `max_tokens` has cut it
         arguments = json.loads(block.text)
     return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
+
+
+def _totals(last: Update) -> Object:
+    return {"usage": _usage(last)} | ({"warning": last.warning} if last.warning else {})
 
 
 def _usage(update: Update) -> Object:

@@ -1,7 +1,8 @@
 """Reads the nested objects of a body. An error names the place, as in `input[2].call_id`."""
 
+import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from remask.gateway.errors import ApiError
@@ -10,6 +11,22 @@ from remask_client.values import brief
 
 _NOUNS = {str: "a string", dict: "an object", list: "a list", int: "an integer", bool: "a boolean"}
 _REQUIRED: Any = object()
+_MOST_BRACKETS = 2**18  # an empty object takes 3 bytes in a body, and over 70 in memory
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]|\xed[\xa0-\xbf]")
+
+
+def read_json(body: bytes) -> Any:
+    """Half of a surrogate pair becomes U+FFFD. JavaScript leaves one where it cuts an emoji."""
+    if body.count(b"{") + body.count(b"[") > _MOST_BRACKETS:
+        message = f"the body has more than {_MOST_BRACKETS} of the characters {{ and ["
+        raise ApiError(413, message, "request_too_large")
+    try:
+        if not _SURROGATE.search(body):
+            return json.loads(body)
+        paired = json.dumps(json.loads(body), ensure_ascii=False)
+        return json.loads(re.sub("[\ud800-\udfff]", "\ufffd", paired))
+    except (ValueError, RecursionError) as error:
+        raise ApiError(400, f"the body is not valid JSON: {error}") from None
 
 
 def member(given: Mapping[str, Any], place: str, kind: type, default: Any = _REQUIRED) -> Any:
@@ -27,18 +44,6 @@ def objects(place: str, given: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     if not isinstance(given, list) or not all(isinstance(item, dict) for item in given):
         raise ApiError(400, f"{place} must be a list of objects", None, _of(place))
     return ((f"{place}[{index}]", item) for index, item in enumerate(given))
-
-
-def text_of(place: str, content: Any, kinds: Collection[str], between: str = "") -> str:
-    """A string, or the text of parts whose types are among `kinds`."""
-    if content is None or isinstance(content, str):
-        return content or ""
-    texts = []
-    for at, part in objects(place, content):
-        if member(part, f"{at}.type", str) not in kinds:
-            raise wrong_type(at, part, "Remask serves text only")
-        texts.append(member(part, f"{at}.text", str))
-    return between.join(texts)
 
 
 def wrong_type(place: str, given: Mapping[str, Any], advice: str) -> ApiError:

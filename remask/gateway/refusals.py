@@ -12,14 +12,13 @@ _OPENAI: Harmless = {
     **dict.fromkeys(["functions", "audio", "moderation"], ()),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
-    "verbosity": ("medium",),
 }
 _VLLM: Harmless = {
     **dict.fromkeys(["allowed_token_ids", "bad_words", "chat_template", "documents"], ()),
     **dict.fromkeys(["guided_grammar", "guided_whitespace_pattern", "structural_tag"], ()),
     **dict.fromkeys(["logits_processors", "prompt_embeds", "truncate_prompt_tokens"], ()),
     **dict.fromkeys(["thinking_token_budget", "repetition_detection", "vllm_xargs"], ()),
-    **dict.fromkeys(["prompt_logprobs", "use_beam_search", "return_token_ids"], (False,)),
+    **dict.fromkeys(["use_beam_search", "return_token_ids"], (False,)),
     **dict.fromkeys(["include_stop_str_in_output", "return_tokens_as_token_ids"], (False,)),
     **dict.fromkeys(["skip_special_tokens", "include_reasoning"], (True,)),
     "length_penalty": (1,),
@@ -33,6 +32,14 @@ _LLAMA_SERVER: Harmless = {
 }
 EVERYWHERE: Harmless = {**_OPENAI, **_VLLM, **_LLAMA_SERVER}
 
+# These change no answer, or are read before the body is. Any other unknown field gets a warning.
+UNREMARKED = {
+    *("store", "metadata", "client_metadata", "service_tier", "safety_identifier", "request_id"),
+    *("prompt_cache_key", "prompt_cache_retention", "cache_control", "cache_prompt", "id_slot"),
+    *("realtime", "nextEdit", "reasoning_summary", "reasoning_summary_wait", "t_max_prompt_ms"),
+    *("extra_body", "structured_outputs", "n_predict", "best_of", "prompt_logprobs"),
+}
+
 
 def unsupported(param: str, message: str = "") -> ApiError:
     return ApiError(400, message or f"{param} is not supported", "unsupported_parameter", param)
@@ -44,5 +51,8 @@ def refuse_fields(given: Mapping[str, Any], fields: Harmless) -> None:
             raise unsupported(name)
     if given.get("web_search_options") is not None:  # an empty object turns it on
         raise unsupported("web_search_options")
+    if type(given.get("prompt_logprobs")) is int or given.get("prompt_logprobs"):  # 0 asks too
+        advice = "use echo with logprobs on /v1/completions"
+        raise unsupported("prompt_logprobs", f"prompt_logprobs is not supported: {advice}")
     if given.get("best_of") not in (None, 1, given.get("n")):
         raise unsupported("best_of", "best_of is not supported, unless it equals n")

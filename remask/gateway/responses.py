@@ -5,119 +5,144 @@ import uuid
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from itertools import count
-from typing import ClassVar
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 from starlette.responses import Response
 
 from remask.gateway.blocks import Block, Blocks, Change
-from remask.gateway.bodies import Body, ChatBody, Object
+from remask.gateway.bodies import Body, ListOf, Object
 from remask.gateway.calls import Call, EventStream, json_response
 from remask.gateway.errors import ApiError
 from remask.gateway.history import History
-from remask.gateway.reading import member, objects, text_of, wrong_type
-from remask.gateway.refusals import Harmless, refuse_fields, unsupported
-from remask_client import Update
+from remask.gateway.reading import member, wrong_type
+from remask.gateway.refusals import Harmless, unsupported
+from remask.gateway.response_input import InputReader, item_id
+from remask.gateway.response_tools import SEARCH, Toolbox, custom_input
+from remask_client import ContextLengthExceeded, Request, Update, wire
 
-# Codex CLI sends these beside its functions, whatever the provider.
-_SKIPPED_TOOLS = ("web_search", "image_generation", "tool_search")
-_TEXT_PARTS = ("input_text", "output_text", "text")
-_THOUGHT_PARTS = ("reasoning_text", "summary_text", "text")
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "function": "fc", "custom": "ctc", SEARCH: "tsc"}
+_ANSWER_SHARE = 0.25  # the most of the context that truncation frees for the answer
 
 
 class ResponsesBody(Body):
     refused: ClassVar[Harmless] = {
         **dict.fromkeys(["conversation", "prompt", "context_management", "image"], ()),
         **dict.fromkeys(["background", "diffusing", "top_logprobs"], (False,)),
-        "truncation": ("disabled",),
         "n": (1,),
     }
 
-    input: str | list[Object] | None = Field(None, examples=["Hello!"])
+    input: str | ListOf[Object] | None = Field(None, examples=["Hello!"])
     instructions: str | None = None
     previous_response_id: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: list[Object] | None = None
+    truncation: Literal["auto", "disabled"] | None = None
+    tools: ListOf[Object] | None = None
     tool_choice: str | Object | None = None
     parallel_tool_calls: bool | None = None
     text: Object | None = None
     reasoning: Object | None = None
-    include: list[str] | None = None
+    include: ListOf[str] | None = None
     store: bool | None = None
-    metadata: dict[str, str] | None = None
+    metadata: Annotated[dict[str, str], Field(fail_fast=True)] | None = None
 
 
 async def respond(call: Call) -> Response:
     answer = _Answer(call)
     if answer.body.stream:
-        return EventStream(answer.events(), answer.failure, is_named=True)
+        return EventStream(answer.stream(), answer.failure, True, answer.progress)
     batches = [events async for events in answer.events()]
     return json_response(batches[-1][-1]["response"])
 
 
-def _add_items(history: History, items: str | list[Object] | None) -> None:
-    if isinstance(items, str):
-        return history.say("user", items)
-    for at, item in objects("input", items or []):
-        match item.get("type") or "message":
-            case "message":
-                role = member(item, f"{at}.role", str)
-                text = text_of(f"{at}.content", item.get("content"), _TEXT_PARTS)
-                history.say("system" if role == "developer" else role, text)
-            case "reasoning":
-                key = "content" if item.get("content") else "summary"
-                history.think(text_of(f"{at}.{key}", item.get(key), _THOUGHT_PARTS))
-            case "function_call":
-                id_ = member(item, f"{at}.call_id", str)
-                history.call(id_, _full_name(at, item), member(item, f"{at}.arguments", str))
-            case "function_call_output":
-                text = text_of(f"{at}.output", item.get("output"), _TEXT_PARTS, "\n")
-                history.result(member(item, f"{at}.call_id", str), text)
-            case _:
-                raise wrong_type(at, item, "send messages, reasoning and function calls in full")
+async def count_input_tokens(call: Call) -> Response:
+    prompt = _Prompt(call)
+    tokens = await prompt.count(await prompt.request())
+    return json_response({"object": "response.input_tokens", "input_tokens": tokens})
 
 
-def _full_name(at: str, given: Object) -> str:
-    space, name = member(given, f"{at}.namespace", str, ""), member(given, f"{at}.name", str)
-    return f"{space}.{name}" if space else name
+async def compact(call: Call) -> Response:
+    advice = 'ask the model for a summary, or send truncation: "auto"'
+    raise ApiError(400, f"Remask can't compact a conversation: {advice}", "unsupported_route")
 
 
-def _functions(tools: list[Object]) -> dict[str, Object]:
-    """By the name that the model sees, which starts with the function's namespace."""
-    functions: dict[str, Object] = {}
-    has_own = any(tool.get("type") in ("function", "namespace") for tool in tools)
-    for place, tool in objects("tools", tools):
-        kind, members = member(tool, f"{place}.type", str), [(place, tool)]
-        if has_own and kind.startswith(_SKIPPED_TOOLS):
-            continue
-        if kind == "namespace":
-            space = {"namespace": member(tool, f"{place}.name", str)}
-            members = [(at, f | space) for at, f in objects(f"{place}.tools", tool.get("tools"))]
-        for at, function in members:
-            if function.get("type") != "function":
-                raise wrong_type(at, function, "Remask hosts no tools, and calls only functions")
-            if (name := _full_name(at, function)) in functions:
-                raise ApiError(400, "two tools have the same name", None, "tools")
-            functions[name] = function
-    return functions
+class _Prompt:
+    """The request that a body stands for."""
 
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self.body = body = ResponsesBody.model_validate(call.given)
+        self.model, self.backend = call.catalogue.find(body.model)
+        if "message.output_text.logprobs" in (body.include or ()):
+            raise unsupported("include", "logprobs are served by /v1/chat/completions only")
+        if (body.text or {}).get("verbosity") not in (None, "medium"):
+            body.warnings.append("ignored fields: text.verbosity")
+        self.history = History()
+        if previous := body.previous_response_id:
+            _, earlier = call.store.get(call.api_key, previous, "previous_response_id")
+            self.history = History(*earlier)
+        self.tools = Toolbox(body.warnings)
+        self.tools.add("tools", body.tools or [])
+        self.reader = InputReader(call, self.history, body.parts, self.tools)
+        self.reader.add(body.input)
 
-def _tool_fields(functions: dict[str, Object], choice: str | Object | None) -> Object:
-    names = list(functions)
-    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
-        allowed = {_full_name(*each) for each in objects("tool_choice.tools", choice.get("tools"))}
-        names = [name for name in names if name in allowed]
-        choice = member(choice, "tool_choice.mode", str, "auto")
-    elif isinstance(choice, dict):
-        if choice.get("type") != "function":
-            raise wrong_type("tool_choice", choice, "name a function")
-        choice = {"type": "function", "function": {"name": _full_name("tool_choice", choice)}}
-    tools = [{"type": "function", "function": functions[name] | {"name": name}} for name in names]
-    return {"tools": tools, "tool_choice": choice}
+    async def request(self) -> Request:
+        """The instructions are not part of the history, so a later response has only its own."""
+        if not (messages := self.history.messages()):
+            raise ApiError(400, "input is empty", None, "input")
+        texts = [self.body.instructions]
+        if messages[0]["role"] == "system":
+            texts.append(messages.pop(0)["content"])
+        content = "\n\n".join(filter(None, texts))
+        system = [{"role": "system", "content": content}] if content else []
+        if self.body.truncation == "auto":
+            messages = await self._newest_that_fit(system, messages)
+        return self._request_for(system + messages)
+
+    async def count(self, request: Request) -> int:
+        return len((await self.backend.query(wire.tokenize_query(request))).token_ids)
+
+    async def _newest_that_fit(self, system: list[Object], messages: list[Object]) -> list[Object]:
+        """A call's results go with it, and the last turn always stays."""
+        context = (await self.backend.describe())["max_context"]
+        room = context - min(self.body.max_output_tokens or context, _ANSWER_SHARE * context)
+        starts = [n for n, message in enumerate(messages) if n == 0 or message["role"] != "tool"]
+
+        async def fits(start: int) -> bool:
+            try:
+                return await self.count(self._request_for(system + messages[start:])) <= room
+            except ContextLengthExceeded:
+                return False
+
+        if len(starts) < 2 or await fits(0):
+            return messages
+        too_early, late_enough = 0, len(starts) - 1
+        while late_enough - too_early > 1:
+            middle = (too_early + late_enough) // 2
+            if await fits(starts[middle]):
+                late_enough = middle
+            else:
+                too_early = middle
+        return messages[starts[late_enough] :]
+
+    def _request_for(self, messages: list[Object]) -> Request:
+        body = self.body
+        chat = body.as_chat(
+            messages=messages,
+            max_tokens=body.max_output_tokens,
+            continue_final_message=None
+            if self.reader.is_open
+            else bool(body.continue_final_message),
+            parallel_tool_calls=body.parallel_tool_calls,
+            response_format=_response_format(body.text or {}),
+            reasoning_effort=(body.reasoning or {}).get("effort"),
+            **self.tools.fields(body.tool_choice),
+        )
+        (request,) = chat.requests(None, self._call.id, self._call.api_key)
+        return request
 
 
 def _response_format(text: Object) -> Object | None:
-    refuse_fields(text, {"verbosity": ("medium",)})
     form = member(text, "text.format", dict, None)
     if form and form.get("type") not in ("text", "json_object", "json_schema"):
         raise wrong_type("text.format", form, "use text, json_object or json_schema")
@@ -126,83 +151,70 @@ def _response_format(text: Object) -> Object | None:
 
 class _Answer:
     def __init__(self, call: Call) -> None:
-        self._call = call
-        self.body = body = ResponsesBody.model_validate(call.given)
-        model, self._backend = call.catalogue.find(body.model)
-        if "message.output_text.logprobs" in (body.include or ()):
-            raise unsupported("include", "logprobs are served by /v1/chat/completions only")
-        self._history = History()
-        if previous := body.previous_response_id:
-            _, earlier = call.store.get(call.api_key, previous, "previous_response_id")
-            self._history = History(*earlier)
-        _add_items(self._history, body.input)
-        if not self._history.messages:
-            raise ApiError(400, "input is empty", None, "input")
-        self._functions = _functions(body.tools or [])
-        (self._request,) = self._as_chat().requests(None, call.id, call.api_key)
-        self._blocks, self._numbers = Blocks(), count()
+        self._call, self._prompt = call, _Prompt(call)
+        self.body = body = self._prompt.body
+        self._tools, self._blocks, self._numbers = self._prompt.tools, Blocks(), count()
+        self._has_begun = False
+        self._sent_input = 0  # characters, of the open call of a custom tool
         self._response: Object = {
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": model,
+            "model": self._prompt.model,
             "status": "in_progress",
             "output": [],
             **dict.fromkeys(["error", "incomplete_details", "usage"]),
             "instructions": body.instructions,
             "previous_response_id": body.previous_response_id,
             "max_output_tokens": body.max_output_tokens,
-            "temperature": self._request.temperature,
-            "top_p": self._request.top_p,
+            "temperature": body.temperature,
+            "top_p": body.top_p,
             "tools": body.tools or [],
             "tool_choice": body.tool_choice or "auto",
-            "parallel_tool_calls": self._request.parallel_tool_calls,
+            "parallel_tool_calls": body.parallel_tool_calls is not False,
             "text": {"format": {"type": "text"}} | (body.text or {}),
             "reasoning": body.reasoning,
-            "truncation": "disabled",
+            "truncation": body.truncation or "disabled",
             "store": body.store is not False,
             "metadata": body.metadata or {},
         }
 
+    async def stream(self) -> AsyncGenerator[list[Object], None]:
+        """Codex knows a full context only by an event, and not by status 400."""
+        try:
+            async with aclosing(self.events()) as batches:
+                async for events in batches:
+                    yield events
+        except ContextLengthExceeded as error:
+            yield [*self.progress(), self.failure(ApiError.of(error))]
+
     async def events(self) -> AsyncGenerator[list[Object], None]:
         """Those that are ready together, as a list. The very last has the whole response."""
-        has_begun = False
-        async with aclosing(self._backend.call(self._request, bool(self.body.stream))) as updates:
+        request = await self._prompt.request()
+        self._response |= {"temperature": request.temperature, "top_p": request.top_p}
+        async with aclosing(self._prompt.backend.call(request, bool(self.body.stream))) as updates:
             async for update in updates:
-                opening = () if has_begun else ("created", "in_progress")
-                events = [self._event(name, response=self._response) for name in opening]
-                has_begun = True
+                events = [] if self._has_begun else self.progress()
                 for change in self._blocks.add(update):
                     events += self._changed(change)
                 if update.finish_reason:
-                    response = self._finish(update)
+                    response = self._finish(self.body.with_warnings(update))
                     events.append(self._event(response["status"], response=response))
                 if events:
                     yield events
 
+    def progress(self) -> list[Object]:
+        """The events that open the stream, and later those that show that it lives."""
+        names = ["in_progress"] if self._has_begun else ["created", "in_progress"]
+        self._has_begun = True
+        return [self._event(name, response=self._response) for name in names]
+
     def failure(self, error: ApiError) -> Object:
         code = "rate_limit_exceeded" if error.status == 429 else "server_error"
-        failed = {"status": "failed", "error": {"code": code, "message": error.message}}
-        return self._event("failed", response=self._response | failed)
-
-    def _as_chat(self) -> ChatBody:
-        """The instructions are not part of the history, so a later response has only its own."""
-        body, chat = self.body, History()
-        first, *rest = self._history.messages
-        if body.instructions:
-            chat.say("system", body.instructions)
-        if first["role"] == "system":
-            chat.say("system", first["content"])
-        else:
-            chat.messages.append(first)
-        return body.as_chat(
-            messages=chat.messages + rest,
-            max_tokens=body.max_output_tokens,
-            parallel_tool_calls=body.parallel_tool_calls,
-            response_format=_response_format(body.text or {}),
-            reasoning_effort=(body.reasoning or {}).get("effort"),
-            **_tool_fields(self._functions, body.tool_choice),
-        )
+        if error.code == ContextLengthExceeded.code:
+            code = ContextLengthExceeded.code
+        cause = {"code": code, "message": error.body()["error"]["message"]}
+        return self._event("failed", response=self._response | {"status": "failed", "error": cause})
 
     def _finish(self, last: Update) -> Object:
         is_cut = last.finish_reason == "length"
@@ -222,52 +234,71 @@ class _Answer:
                 "total_tokens": last.prompt_tokens + last.completion_tokens,
             },
         }
+        if last.warning:
+            response["warning"] = last.warning
         if response["store"]:
-            _add_items(self._history, response["output"])
-            self._call.store.put(self._call.api_key, response, self._history.messages)
+            self._prompt.reader.add(response["output"])
+            self._call.store.put(self._call.api_key, response, self._prompt.history.messages())
         return response
 
     def _changed(self, change: Change) -> Iterator[Object]:
-        block, is_call = change.block, change.block.kind == "call"
-        place: Object = {"output_index": block.index, "item_id": _id(block)}
-        place |= {} if is_call else {"content_index": 0}
-        stem = "function_call_arguments" if is_call else _part(block)["type"]
-        more: Object = {"logprobs": []} if block.kind == "text" else {}
-        if change.what == "delta":
-            yield self._event(f"{stem}.delta", **place, delta=change.text, **more)
-        elif change.what == "start":
+        block = change.block
+        if change.what == "start":
             item = self._item(block, is_done=False)
             yield self._event("output_item.added", output_index=block.index, item=item)
-            if not is_call:
-                yield self._event("content_part.added", **place, part=_part(block))
+        place: Object = {"output_index": block.index, "item_id": self._id(block)}
+        if block.kind == "call":
+            yield from self._call_events(change, place)
         else:
+            yield from self._text_events(change, place | {"content_index": 0})
+        if change.what == "stop":
             item = self._item(block, is_done=True)
-            if is_call:
-                yield self._event(f"{stem}.done", **place, name=item["name"], arguments=block.text)
-            else:
-                yield self._event(f"{stem}.done", **place, text=block.text, **more)
-                yield self._event("content_part.done", **place, part=_part(block))
             yield self._event("output_item.done", output_index=block.index, item=item)
+
+    def _text_events(self, change: Change, place: Object) -> Iterator[Object]:
+        block, part = change.block, _part(change.block)
+        more: Object = {"logprobs": []} if block.kind == "text" else {}
+        if change.what == "start":
+            yield self._event("content_part.added", **place, part=part)
+        elif change.what == "delta":
+            yield self._event(f"{part['type']}.delta", **place, delta=change.text, **more)
+        else:
+            yield self._event(f"{part['type']}.done", **place, text=block.text, **more)
+            yield self._event("content_part.done", **place, part=part)
+
+    def _call_events(self, change: Change, place: Object) -> Iterator[Object]:
+        block = change.block
+        match self._tools.kind_of(block.name), change.what:
+            case "function", "delta":
+                yield self._event("function_call_arguments.delta", **place, delta=change.text)
+            case "function", "stop":
+                done = {"name": self._item(block, is_done=True)["name"], "arguments": block.text}
+                yield self._event("function_call_arguments.done", **place, **done)
+            case "custom", "delta":
+                if new := custom_input(block.text)[self._sent_input :]:
+                    self._sent_input += len(new)
+                    yield self._event("custom_tool_call_input.delta", **place, delta=new)
+            case "custom", "stop":
+                self._sent_input, whole = 0, custom_input(block.text)
+                yield self._event("custom_tool_call_input.done", **place, input=whole)
 
     def _item(self, block: Block, is_done: bool) -> Object:
         status = ("incomplete" if block.is_cut else "completed") if is_done else "in_progress"
-        item: Object = {"id": _id(block), "status": status}
+        item: Object = {"id": self._id(block), "status": status}
         if block.kind == "call":
-            function = self._functions.get(block.name, {"name": block.name})
-            item |= {key: function[key] for key in ("name", "namespace") if key in function}
-            call = {"call_id": f"call_{block.id}", "arguments": block.text}
-            return item | {"type": "function_call"} | call
+            item["call_id"] = f"call_{block.id}"
+            return item | self._tools.call_item(block.name, block.text)
         item["content"] = [_part(block)] if is_done else []
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": []}
         return item | {"type": "message", "role": "assistant"}
 
+    def _id(self, block: Block) -> str:
+        kind = self._tools.kind_of(block.name) if block.kind == "call" else block.kind
+        return item_id(_ID_PREFIXES[kind], self._response["id"], block.index)
+
     def _event(self, event: str, /, **fields: object) -> Object:
         return {"type": f"response.{event}", "sequence_number": next(self._numbers), **fields}
-
-
-def _id(block: Block) -> str:
-    return {"reasoning": "rs_", "text": "msg_", "call": "fc_"}[block.kind] + block.id
 
 
 def _part(block: Block) -> Object:

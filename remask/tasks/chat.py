@@ -55,9 +55,8 @@ def prepare_chat(request: Request, model: Model) -> PreparedPrompt:
 
 
 def encode_chat_request(request: Request, model: Model) -> tuple[list[int], CallForm, Ending]:
-    messages = list(request.messages or ())
-    # Also when one is named, all tools are shown, so that the prefix stays cached.
-    tools = request.tools if request.callable_tools else ()
+    # All tools are shown whatever `tool_choice` allows, so that the prefix stays cached.
+    messages, tools = list(request.messages or ()), request.tools
     variables = _variables(request, model)
     model.refuse_far_too_long(sum(map(_size, messages)))
     model.refuse_far_too_long(len(json.dumps(tools, ensure_ascii=False)))
@@ -114,11 +113,15 @@ def _constrained(
             matcher = past_prefill(matcher, prefill, request, tokenizer)
         prepared.warning = "; ".join(filter(None, (prepared.warning, warning))) or None
         prepared.stop_ids = model.bundle.stop_ids  # the grammar allows these only at its end
+    elif request.tools and tokenizer.follows_grammars:
+        matcher = tokenizer.grammars.without_calls(request.tools, form)
+        prepared.stop_ids = model.bundle.stop_ids
     if matcher or thinking:
         prepared.constraint = Constraint(
             tokenizer.size, prepared.stop_ids, matcher, thinking, as_text=as_text
         )
-        is_json = request.json_schema is not None or request.tool_choice != "auto"
+        must_call = request.tool_choice not in ("auto", "none")
+        is_json = request.json_schema is not None or must_call
         if matcher and is_json and request.regex is None:
             prompt = "".join(map(chr, prepared.prompt))
             prepared.constraint.repetition = RepetitionGuard(

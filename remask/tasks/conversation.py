@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from remask.tasks.roles import arrangements
 from remask.tasks.tools import presentations
 from remask.text.call_forms import CallForm
 from remask.text.escaping import Escaper
@@ -40,22 +41,30 @@ def encode_conversation(
 
 
 def _as_shown(tool: Tool) -> Tool:
-    return tool | {"function": {k: v for k, v in tool["function"].items() if k != "strict"}}
+    function = {key: value for key, value in tool["function"].items() if key != "strict"}
+    return {"type": "function", "function": function}
 
 
 def _with_names(messages: Sequence[Message], ending: Ending) -> list[Message]:
     """Puts the speaker's name before a message's text.
 
-    A lone assistant's name tells the model nothing, and it would start its answers with it.
+    A model would copy that from its own turns. So a lone assistant's name is told once, at the end
+    of the message before its first turn, if there is such a message.
     """
-    has_several = len({m["name"] for m in messages if m["role"] == "assistant" and "name" in m}) > 1
-    roles = ("system", "user", "assistant") if has_several else ("system", "user")
-    whole = len(messages) - (ending == "continued" and messages[-1]["role"] == "assistant")
+    chat = list(messages)
+    named = [n for n, m in enumerate(chat) if m["role"] == "assistant" and m.get("name")]
+    roles = ["system", "user", "assistant"]
+    if len({chat[n]["name"] for n in named}) == 1 and named[0] > 0:
+        name, before = chat[named[0]]["name"], chat[named[0] - 1]
+        told = f"{before['content']}\n\n(The assistant's name is {name}.)"
+        chat[named[0] - 1] = before | {"content": told}
+        roles.remove("assistant")
+    whole = len(chat) - (ending == "continued" and chat[-1]["role"] == "assistant")
     return [
         m | {"content": f"{m['name']}: {m['content']}"}
         if n < whole and m["role"] in roles and m.get("name") and m["content"]
         else m
-        for n, m in enumerate(messages)
+        for n, m in enumerate(chat)
     ]
 
 
@@ -74,13 +83,30 @@ def _render(
     settings = escaper.hide(variables or {}) | {"add_generation_prompt": ending == "new turn"}
     refusals = []
     for shown in presentations(tokenizer, chat, escaper.hide(tools), escaper):
-        try:
-            text = tokenizer.render(shown.messages, settings | {"tools": shown.tools or None})
-        except InvalidRequest as error:
-            refusals.append(escaper.restore(str(error)))
-            continue
-        return _up_to(end, text) if ending == "continued" else text, shown.form
+        given = settings | {"tools": shown.tools or None}
+        for arranged in arrangements(shown.messages):
+            try:
+                text = tokenizer.render(arranged, given)
+                _check_system_messages(tokenizer, arranged, given)
+            except InvalidRequest as error:
+                refusals.append(escaper.restore(str(error)))
+                continue
+            return _up_to(end, text) if ending == "continued" else text, shown.form
     raise InvalidRequest(refusals[0])
+
+
+def _check_system_messages(
+    tokenizer: Tokenizer, messages: list[Message], variables: Mapping[str, Any]
+) -> None:
+    """Some templates skip a system message without a word. Marks in their place show that."""
+    mark, marked = secrets.token_hex(16), list(messages)
+    places = [n for n, m in enumerate(messages) if m["role"] == "system" and m["content"]]
+    for n in places:
+        marked[n] = messages[n] | {"content": f"{mark}{n}."}
+    if places:
+        shown = set(re.findall(rf"{mark}(\d+)", tokenizer.render(marked, variables)))
+        if len(shown) < len(places):
+            raise InvalidRequest("the chat template drops a system message")
 
 
 def _hidden(message: Message, escaper: Escaper, tokenizer: Tokenizer) -> Message:

@@ -3,9 +3,9 @@
 import hashlib
 import json
 import re
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 from remask.text.call_forms import HERMES, ID_LENGTH, ID_PATTERN, CallForm
@@ -92,21 +92,22 @@ def _with_short_ids(message: Message) -> Message:
 
 def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     """Parallel calls become turns of their own, each followed by its result."""
-    chat, rest = [], list(messages)
+    chat, rest = [], deque(messages)
     while rest:
-        message = rest.pop(0)
+        message = rest.popleft()
         if len(calls := message.get("tool_calls", ())) < 2:
             chat.append(message)
             continue
-        results = list(takewhile(lambda each: each["role"] == "tool", rest))
-        del rest[: len(results)]
+        results: dict[str, list[Message]] = defaultdict(list)
+        while rest and rest[0]["role"] == "tool":
+            result = rest.popleft()
+            results[result.get("tool_call_id", "")].append(result)
         for call in calls:
             chat.append(message | {"tool_calls": [call]})
             message = {"role": "assistant", "content": ""}
-            ids = [result.get("tool_call_id", "") for result in results]
-            if call["id"] in ids:
-                chat.append(results.pop(ids.index(call["id"])))
-        chat += results
+            if results[call["id"]]:
+                chat.append(results[call["id"]].pop(0))
+        chat += [result for unmatched in results.values() for result in unmatched]
     return chat
 
 
@@ -121,15 +122,16 @@ def _calls_as_text(messages: Sequence[Message], form: CallForm) -> list[Message]
 
 def _results_as_text(messages: Sequence[Message]) -> list[Message]:
     """Results and a user's message after them share a turn, since some templates must alternate."""
-    chat: list[Message] = []
+    turns: list[list[Message]] = []
     for before, message in zip([{}, *messages], messages, strict=False):
         if message["role"] == "tool":
             content = f"<tool_response>\n{message['content']}\n</tool_response>"
             message = {"role": "user", "content": content}
         if message["role"] == "user" and before.get("role") == "tool":
-            message = message | {"content": f"{chat.pop()['content']}\n{message['content']}"}
-        chat.append(message)
-    return chat
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+    return [turn[-1] | {"content": "\n".join(each["content"] for each in turn)} for turn in turns]
 
 
 def _with_instructions(chat: list[Message], tools: Sequence[Tool]) -> list[Message]:

@@ -37,6 +37,12 @@ class Grammars:
         self._spellings = any_of(self._special)
         self._cache = GrammarCache[Grammar]()
 
+    def without_calls(self, tools: Sequence[Tool], form: CallForm) -> LLMatcher:
+        """Any text that starts no call, for a model that sees tools which it may not use."""
+        heads = (quote(form.opening + tool["function"]["name"] + form.middle) for tool in tools)
+        no_call = without(form.tag) if form.tag else f"~(({' | '.join(heads)}) {ANY})"
+        return self.compiler.compile_own("tools", f"start: TEXT?\nTEXT: /(?s:.+)/ & {no_call}")
+
     def starting_with(self, lead: str) -> LLMatcher:
         lark = f"start: TEXT\nTEXT: {quote(lead)} {ANY}"
         return self.compiler.compile_own("the prompt's end", lark)

@@ -7,9 +7,6 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import Field, TypeAdapter
 
-from remask.gateway.history import History
-from remask.gateway.messages import MessagesBody, _messages
-from remask.gateway.responses import _add_items
 from remask_client import ToolCall, Unavailable, Update
 from tests.gateway.calls import FRANCE, user
 from tests.gateway.scripted import Scripted, named_events
@@ -66,10 +63,15 @@ def test_every_event_of_a_message_is_the_sdks():
 
 
 def test_an_answer_sent_back_is_one_assistants_turn_with_its_reasoning():
-    gateway, history = Scripted(*ANSWER), History()
-    _add_items(history, gateway.post(RESPONSES, json=BODIES[RESPONSES]).json()["output"])
+    gateway = Scripted(*ANSWER)
+    output = gateway.post(RESPONSES, json=BODIES[RESPONSES]).json()["output"]
     message = gateway.post(MESSAGES, json=BODIES[MESSAGES]).json()
-    for (turn,) in (history.messages, _messages(MessagesBody(messages=[message]))):
+    references = [{"type": "item_reference", "id": item["id"]} for item in output]
+    for items in (output, references):
+        gateway.post(RESPONSES, json={"input": items})
+    gateway.post(MESSAGES, json={"messages": [message]})
+    assert len(gateway.requests) == 5
+    for (turn,) in (request.messages for request in gateway.requests[2:]):
         assert (turn["reasoning_content"], turn["content"].strip()) == ("Let me see.", "Looking.")
         assert [call["function"]["name"] for call in turn["tool_calls"]] == ["ls", "fs.cat"]
 
@@ -123,11 +125,9 @@ def test_what_claude_code_adds_to_a_request():
         (RESPONSES, {"tools": [{"type": "web_search"}]}, "web_search"),
         (RESPONSES, {"tools": [LS], "tool_choice": {"type": "web_search"}}, "web_search"),
         (RESPONSES, {"input": user([{"type": "input_image"}])}, "input_image"),
-        (RESPONSES, {"input": [{"type": "item_reference"}]}, "item_reference"),
+        (RESPONSES, {"input": [{"type": "item_reference"}]}, "input[0].id"),
         (RESPONSES, {"input": [{"type": "function_call"}]}, "input[0].call_id"),
         (RESPONSES, {"background": True}, "background"),
-        (RESPONSES, {"truncation": "auto"}, "truncation"),
-        (RESPONSES, {"text": {"verbosity": "low"}}, "verbosity"),
         (MESSAGES, {"tools": [{"type": "bash_20250124"}]}, "bash_20250124"),
         (MESSAGES, {"messages": user([{"type": "image"}])}, "image"),
         (MESSAGES, {"messages": user(7)}, "messages[0].content"),

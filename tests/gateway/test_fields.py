@@ -6,7 +6,7 @@ import pytest
 from pydantic import ValidationError
 
 from remask.gateway import guard
-from remask.gateway.bodies import TextBody
+from remask.gateway.endpoints import ENDPOINTS
 from remask_client import InvalidRequest, Unavailable, Update, wire
 from tests.gateway.calls import CHAT, FRANCE, events
 from tests.gateway.scripted import Scripted
@@ -49,13 +49,31 @@ def test_whole_floats_are_integers_and_minus_one_is_no_seed():
     assert (request.max_tokens, request.top_k, request.seed) == (3, 5, None)
 
 
+def test_llama_servers_limits_on_the_answer():
+    for path, body in [(CHAT, {}), (TEXT, {"prompt": "a"})]:
+        assert request_for(path, n_predict=2, **body).max_tokens == 2
+        assert request_for(path, max_tokens=-1, **body).open_ended
+        assert request_for(path, n_predict=-1, **body).open_ended
+
+
+def test_no_field_is_dropped_in_silence():
+    def reply(**fields):
+        return Scripted(DONE).post(CHAT, json={"messages": FRANCE} | fields).json()
+
+    assert reply(prompt_logprobs=0)["error"]["param"] == "prompt_logprobs"
+    assert reply(max_output_tokens=2, top_a=1)["warning"].endswith("max_output_tokens, top_a")
+    neutral = {"store": True, "mirostat": 0, "top_a": None, "repeat_penalty": 1.1}
+    assert reply(prompt_logprobs=False, **neutral)["warning"] is None
+
+
 def test_allowed_tools_narrow_the_choice():
     choice = {
         "type": "allowed_tools",
         "allowed_tools": {"mode": "required", "tools": [function("b")]},
     }
     request = request_for(tools=[function("a"), function("b")], tool_choice=choice)
-    assert [tool["function"]["name"] for tool in request.tools] == ["b"]
+    assert [tool["function"]["name"] for tool in request.callable_tools] == ["b"]
+    assert len(request.tools) == 2
     assert request.tool_choice == "required"
     body = {"messages": FRANCE, "tools": [function("a")], "tool_choice": choice}
     assert Scripted(DONE).post(CHAT, json=body).json()["error"]["param"] == "tool_choice"
@@ -73,10 +91,18 @@ def test_everything_in_the_history_reaches_the_model():
     assert read[3]["tool_calls"][0]["function"] == {"name": "tide", "arguments": "{}"}
 
 
-def test_a_long_list_is_refused_at_its_first_wrong_item():
-    with pytest.raises(ValidationError) as refusal:
-        TextBody.model_validate({"prompt": [1.5] * 1000, "choices": [1] * 1000})
-    assert refusal.value.error_count() < 10
+@pytest.mark.parametrize("path", ENDPOINTS)
+def test_a_long_list_is_refused_at_its_first_wrong_item(path):
+    body = ENDPOINTS[path].body
+    names = body.model_fields.keys() - getattr(body, "refused", {}).keys()
+    for wrong in ([1.5] * 1000, dict.fromkeys(map(str, range(1000)), 1.5)):
+        with pytest.raises(ValidationError) as refusal:
+            body.model_validate(dict.fromkeys(names, wrong))
+        assert refusal.value.error_count() < 200
+
+
+def test_a_body_of_countless_objects_is_refused_unread():
+    assert Scripted().post(CHAT, json={"messages": [{}] * 2**18}).status_code == 413
 
 
 def test_a_body_that_stops_arriving_is_dropped(monkeypatch):

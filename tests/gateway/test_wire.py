@@ -105,7 +105,6 @@ def test_a_hang_up_ends_the_work(server, stream):
         ({"messages": []}, "messages"),
         ({"messages": "Hi"}, "messages"),
         ({"messages": user([{"type": "image_url"}])}, "messages"),
-        ({"messages": user("\ud800")}, "messages"),
         ({"temperature": 3}, "temperature"),
         ({"top_p": float("nan")}, "top_p"),
         ({"max_tokens": 0}, "max_tokens"),

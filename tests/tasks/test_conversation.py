@@ -7,7 +7,7 @@ from remask.tasks import prepare, prompt_ids
 from remask.text.tokenizer import Tokenizer
 from remask_client import InvalidRequest, Request
 from tests import tiny
-from tests.tasks.templates import FORMATS, model_with, reply_to
+from tests.tasks.templates import FORMATS, NotAllowedError, model_with, reply_to
 
 ASK = [{"role": "user", "content": "Hi"}]
 STARTED = [*ASK, {"role": "assistant", "content": "Well "}]
@@ -134,7 +134,8 @@ def test_a_speakers_name_reaches_the_model_once(tiny_bundle):
         return model.tokenizer.spell(prompt_ids(Request(messages=[*chat, *ASK]), model))
 
     plain = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
-    assert prompt(plain, "ann", "bot", "bot") == "[ann: Hi][Hi][Hi][Hi]"
+    told = "(The assistant's name is bot.)"
+    assert prompt(plain, "ann", "bot", "bot") == f"[ann: Hi\n\n{told}][Hi][Hi][Hi]"
     assert prompt(plain, "ann", "bot", "critic") == "[ann: Hi][bot: Hi][critic: Hi][Hi]"
     naming = plain.replace("[", "[{{ m.name }}|")
     assert prompt(naming, "ann", "bot", None) == "[ann|Hi][bot|Hi][|Hi][|Hi]"
@@ -145,3 +146,40 @@ def test_a_speakers_name_reaches_the_model_once(tiny_bundle):
 def test_a_stop_string_matches_special_tokens(engine, given, stop, count):
     reply = engine.generate(**given, stop=stop, logit_bias={tiny.START: 100})
     assert (reply.text, reply.finish_reason, reply.completion_tokens) == ("", "stop", count)
+
+
+NO = "{{ raise_exception('No.') }}"
+LATE = "m.role == 'system' and not loop.first"
+
+
+@pytest.mark.parametrize(
+    ("condition", "action", "prompt"),
+    [
+        ("false", "", "[s:A][u:B][u:C][a:D][s:E][u:F]"),
+        (LATE, NO, "[s:A][u:B C][a:D][u:E F]"),
+        (LATE, "{% continue %}", "[s:A][u:B C][a:D][u:E F]"),
+        ("m.role == (loop.previtem or {}).role", NO, "[s:A][u:B C][a:D][u:E F]"),
+        ("m.role == 'system'", NO, "[u:A B C][a:D][u:E F]"),
+        ("m.role == 'system'", "{% continue %}", "[u:A B C][a:D][u:E F]"),
+    ],
+)
+def test_a_strict_template_loses_no_message(tiny_bundle, condition, action, prompt):
+    each = "{% if " + condition + " %}" + action + "{% endif %}[{{ m.role[0] }}:{{ m.content }}]"
+    model = model_with("{% for m in messages %}" + each + "{% endfor %}", tiny_bundle)
+    roles = ("system", "user", "user", "assistant", "system", "user")
+    chat = [{"role": role, "content": text} for role, text in zip(roles, "ABCDEF", strict=True)]
+    spelt = model.tokenizer.spell(prompt_ids(Request(messages=chat), model))
+    assert spelt.replace("\n\n", " ") == prompt
+
+
+@pytest.mark.parametrize(
+    ("form", "call"),
+    [("hermes", "<tool_call>"), ("llama", '{"name": "wave", "parameters": {}}')],
+)
+def test_forbidden_tools_stay_in_the_prompt_and_cant_be_called(tiny_bundle, form, call):
+    model, options = model_with(FORMATS[form], tiny_bundle), {"messages": ASK, "tools": TOOLS}
+    barred = options | {"tools": [TOOLS[0] | {"allowed": False}], "tool_choice": "none"}
+    assert prompt_ids(Request(**barred), model) == prompt_ids(Request(**options), model)
+    assert reply_to(model, '{"name": "Ann"}', **barred).text == '{"name": "Ann"}'
+    with pytest.raises(NotAllowedError):
+        reply_to(model, call, **barred)
