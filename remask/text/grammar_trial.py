@@ -63,7 +63,7 @@ class _Child:
             with suppress(Empty):
                 if self._replies.get(timeout=_POLL_SECONDS):
                     return
-                status = self._process.wait()
+                status = self._process.wait() or 0
                 if status < 0 and signal.Signals(-status).name not in _CRASHES:
                     raise _Killed("the process that checks grammars was killed: try again")
                 raise TrialFailed("it is nested too deeply to compile, as a long chain of $ref is")
