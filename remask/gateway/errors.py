@@ -85,9 +85,11 @@ class ApiError(Exception):
 
 def _as_anthropics_overflow(message: str) -> str:
     """LiteLLM knows this error by its first words, and Claude Code compacts by its numbers."""
-    if not (found := re.search(r"has (\d+) (tokens|characters),.* context of (\d+)", message)):
+    context = re.search(r"context of (\d+)", message)
+    found = re.search(r"(?:has|limit is) (\d+) (tokens|characters)", message)
+    if not (context and found):
         return f"prompt is too long: {message}"
-    size, context = int(found[1]), int(found[3])
+    size, most = int(found[1]), int(context[1]) - 1
     if found[2] == "characters":  # it was too long to be worth counting
-        size = max(size // _CHARACTERS_A_TOKEN, context)
-    return f"prompt is too long: {size} tokens > {context - 1} maximum: {message}"
+        size = max(size // _CHARACTERS_A_TOKEN, most + 1)
+    return f"prompt is too long: {size} tokens > {most} maximum: {message}"

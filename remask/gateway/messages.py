@@ -3,7 +3,7 @@
 import json
 import re
 import uuid
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing, suppress
 from typing import ClassVar
 
@@ -18,6 +18,7 @@ from remask.gateway.history import History
 from remask.gateway.parts import PartReader
 from remask.gateway.reading import member, objects, wrong_type
 from remask.gateway.refusals import Harmless, unsupported
+from remask.serving.tenants import tenant_input
 from remask_client import Request, Update, wire
 
 # Agents send these beside their own tools, whatever the provider.
@@ -214,17 +215,19 @@ class _Answer:
         empty: Object = {"content": [], "stop_reason": None, "stop_sequence": None}
         return {"type": "message_start", "message": self._head | empty | {"usage": _usage(first)}}
 
-    def _read(self, update: Update) -> tuple[Update, list[Change]]:
+    def _read(self, update: Update) -> tuple[Update, Iterable[Change]]:
+        """The changes come lazily, since a block must still be empty at its start event."""
         if self.body.max_tokens == 0:
             return without_answer(update), []
-        return self.body.with_warnings(update), list(self._blocks.add(update))
+        return self.body.with_warnings(update), self._blocks.add(update)
 
     async def _ending(self, last: Update, ids: list[int]) -> Object:
         """An answer's ids still spell the stop string that its text leaves out."""
         request, reason = self._request, _STOP_REASONS[last.finish_reason or "stop"]
         if last.finish_reason == "stop" and request.stop and not request.is_structured:
             tail = ids[last.reasoning_tokens :][-_STOP_TOKENS:]
-            text = (await self._backend.query(wire.detokenize_query(tail))).text
+            query = wire.detokenize_query(tail) | tenant_input(request.tenant)
+            text = (await self._backend.query(query)).text
             if found := [stop for stop in request.stop if stop in text]:
                 return {"stop_reason": "stop_sequence", "stop_sequence": min(found, key=text.find)}
         if last.finish_reason == "length" and last.completion_tokens != self.body.max_tokens:

@@ -56,6 +56,8 @@ def test_every_event_of_a_message_is_the_sdks():
     assert (events[0].type, events[-1].type) == ("message_start", "message_stop")
     edges = [event.index for event in events[1:-2] if event.type != "content_block_delta"]
     assert edges == [0, 0, 1, 1, 2, 2, 3, 3]
+    starts = [each["content_block"] for each in found if each["type"] == "content_block_start"]
+    assert not any(block.get(key) for block in starts for key in ("thinking", "text", "input"))
     whole = anthropic.types.Message(**gateway.post(MESSAGES, json=BODIES[MESSAGES]).json())
     assert [block.type for block in whole.content] == ["thinking", "text", "tool_use", "tool_use"]
     assert (whole.content[2].input, whole.stop_reason) == ({"path": "."}, "tool_use")

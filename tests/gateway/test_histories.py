@@ -183,6 +183,9 @@ def test_each_agent_can_read_that_the_context_is_full(small):
     size = small.post(f"{MESSAGES}/count_tokens", json=body).json()["input_tokens"]
     message = small.post(MESSAGES, json=body).json()["error"]["message"]
     assert message.startswith(f"prompt is too long: {size} tokens > 127 maximum")
+    for length in (10_000, 3_000_000):  # these are refused without an exact count
+        error = small.post(MESSAGES, json={"messages": user("a" * length)}).json()["error"]
+        assert re.match(r"prompt is too long: \d{4,} tokens > 127 maximum", error["message"])
     body = {"input": "a" * 200}
     assert small.post(f"{RESPONSES}/input_tokens", json=body).json()["input_tokens"] == size
     first, *_, last = named_events(small.post(RESPONSES, json=body | {"stream": True}))
