@@ -5,7 +5,7 @@ services:
     image: remask-triton-gpu
     command: >-
       serve ${REMASK_MODEL:-nvidia/Nemotron-Labs-Diffusion-8B}
-      --no-gateway --host=0.0.0.0 --device=cuda ${REMASK_FLAGS:-}
+      --no-gateway --host=0.0.0.0 --metrics-host=0.0.0.0 --check-host --device=cuda ${REMASK_FLAGS:-}
     ulimits:
       memlock: -1
     deploy:
@@ -15,4 +15,6 @@ services:
             - {driver: nvidia, count: all, capabilities: [gpu]}
 
   gateway:
-    command: gateway ${REMASK_MODEL:-nvidia/Nemotron-Labs-Diffusion-8B}=triton:8001 --host=0.0.0.0
+    command: >-
+      gateway ${REMASK_MODEL:-nvidia/Nemotron-Labs-Diffusion-8B}=triton:8001
+      --host=0.0.0.0 --check-host ${REMASK_GATEWAY_FLAGS:-}

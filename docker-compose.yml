@@ -18,9 +18,12 @@ services:
     <<: *remask
     command: >-
       serve ${REMASK_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
-      --no-gateway --host=0.0.0.0 ${REMASK_FLAGS:-}
+      --no-gateway --host=0.0.0.0 --metrics-host=0.0.0.0 --check-host ${REMASK_FLAGS:-}
     environment:
       HF_TOKEN:
+      REMASK_API_KEY:
+      REMASK_API_KEYS:
+      REMASK_CORS_ORIGINS:
     ports:
       - 127.0.0.1:${REMASK_HTTP_PORT:-8000}:8000
       - 127.0.0.1:${REMASK_GRPC_PORT:-8001}:8001
@@ -36,8 +39,10 @@ services:
   gateway:
     <<: *remask
     command: >-
-      gateway ${REMASK_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}=triton:8001 --host=0.0.0.0
+      gateway ${REMASK_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}=triton:8001
+      --host=0.0.0.0 --check-host ${REMASK_GATEWAY_FLAGS:-}
     environment:
+      REMASK_API_KEY:
       REMASK_API_KEYS:
       REMASK_CORS_ORIGINS:
       REMASK_METRICS_KEY:

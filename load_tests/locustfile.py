@@ -42,7 +42,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add: Any = parser.add_argument
     add("--grpc-url", default="grpc://127.0.0.1:8001", env_var="LOCUST_GRPC_URL")
     add("--http-url", default="http://127.0.0.1:8000", env_var="LOCUST_HTTP_URL")
-    add("--api-key", default="", env_var="REMASK_API_KEY", is_secret=True, help="the gateway's")
+    add("--api-key", default="", env_var="REMASK_API_KEY", is_secret=True, help="for every port")
     add("--mix", choices=list(mixes.MIXES), default="all")
     add("--max-tokens", type=int, default=128)
     add("--think", type=float, default=1, help="a user's mean pause, in seconds")

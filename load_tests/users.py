@@ -46,7 +46,7 @@ class RemaskUser(User):
 
     @classmethod
     def connect(cls, options: Any) -> Client | GatewayClient:
-        return Client(getattr(options, f"{cls.via}_url"))
+        return Client(getattr(options, f"{cls.via}_url"), api_key=options.api_key)
 
     def on_start(self) -> None:
         self._options: Any = self.environment.parsed_options

@@ -29,8 +29,9 @@ class Engine(EngineCore):
     def load(cls, model: str | Path | None = None, **options: Any) -> Self:
         """Load a hub id, a folder or a bundle, exporting it if need be; or the default model.
 
-        The options are `precision`, `runtime`, `device`, `revision`, `family`, `adapter` (a path,
-        or False for none), `drafter` (a hub id, a folder, or False), and the fields of `Limits`.
+        The options are `precision`, `runtime`, `device`, `revision`, `family`, `hf_overrides`,
+        `adapter` (a path, or False for none), `drafter` (a hub id, a folder, or False), and the
+        fields of `Limits`.
         """
         setup = choose(model, **options)
         latency = LatencyModel.measure(setup.runtime, setup.bundle.architecture)

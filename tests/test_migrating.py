@@ -1,5 +1,6 @@
 """What someone who comes from vLLM or llama-server types first."""
 
+import os
 import shutil
 
 import huggingface_hub
@@ -8,6 +9,7 @@ import pytest
 from remask import Engine
 from remask.cli import main, make_parser, options
 from remask.loading.models import prepare_bundle
+from remask_export import ModelError
 from tests.goldens import ROOT
 
 
@@ -20,6 +22,7 @@ from tests.goldens import ROOT
         ("--quantization fp8 --dtype bfloat16", {"precision": "fp8"}),
         ("--dtype auto --enable-auto-tool-choice --tool-call-parser hermes", {}),
         ("--no-enable-prefix-caching -md small", {"prefix_cache_mb": 0, "drafter": "small"}),
+        ("--max_num_batched_tokens 2K", {"max_num_batched_tokens": 2048}),
         ("--gpu-memory-utilization 0.5", {"gpu_memory_utilization": 0.5}),
     ],
 )
@@ -80,3 +83,32 @@ def test_models_are_fetched_listed_and_removed(downloaded, capsys, tmp_path):
     run("remove", "some/tuned", "--download")
     assert not downloaded.exists()
     assert (ROOT / "sdar" / "config.json").exists()
+
+
+def test_download_dir_is_where_hub_models_are_kept(downloaded, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HUB_CACHE", "restored afterwards")
+    moved = (tmp_path / "hub").rename(tmp_path / "elsewhere")
+    assert main(["export", "some/tuned"]) == 1
+    assert main(["export", "some/tuned", f"--download-dir={moved}"]) == 0
+    assert os.environ["HF_HUB_CACHE"] == str(moved)
+
+
+def test_overrides_give_a_bundle_of_their_own(downloaded):
+    overrides = {"rope_theta": 123.0, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
+    changed, plain = (prepare_bundle("some/tuned", hf_overrides=o) for o in (overrides, None))
+    rope = changed.architecture.rope
+    assert (rope["rope_theta"], rope["rope_type"]) == (123, "linear")
+    assert plain.architecture.rope["rope_type"] == "default"
+    assert prepare_bundle("some/tuned", hf_overrides=overrides).path == changed.path != plain.path
+    with pytest.raises(ModelError, match="name the checkpoint"):
+        prepare_bundle(plain.path, hf_overrides=overrides)
+
+
+def test_max_num_batched_tokens_bounds_a_step_and_keeps_the_text(probed):
+    prompt, answers = [1 + n % 200 for n in range(600)], []
+    for budget in (8, 512):
+        engine, runtime = probed(max_num_batched_tokens=budget)
+        runtime.batches.clear()
+        answers.append(engine.generate(prompt, max_tokens=6, strategy="autoregressive").token_ids)
+        assert max(len(batch.input_ids) for batch in runtime.batches) == budget
+    assert answers[0] == answers[1]

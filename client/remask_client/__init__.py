@@ -9,6 +9,7 @@ from remask_client.errors import (
     InvalidRequest,
     Overloaded,
     RemaskError,
+    Unauthenticated,
     Unavailable,
 )
 from remask_client.reply import Reply, Span, ToolCall, Update
@@ -28,6 +29,7 @@ __all__ = [
     "Request",
     "Span",
     "ToolCall",
+    "Unauthenticated",
     "Unavailable",
     "Update",
 ]

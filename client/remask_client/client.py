@@ -1,6 +1,7 @@
 """The clients: `generate` and `stream`, with the options of `Request`."""
 
 import json
+import os
 from collections.abc import AsyncGenerator, Generator, Sequence
 from contextlib import aclosing, closing
 from typing import TYPE_CHECKING, Any, Self
@@ -25,11 +26,18 @@ _CUT_SHORT = "the server closed the stream before the answer ended"
 class Client:
     """Thread-safe. `url` is grpc://, grpcs://, http:// or https://, with Triton's port.
 
-    `timeout` is the deadline in seconds of each request that doesn't give its own.
+    `timeout` is the deadline in seconds of each request that doesn't give its own. `api_key` is
+    REMASK_API_KEY by default.
     """
 
-    def __init__(self, url: str = DEFAULT_URL, *, timeout: float = DEFAULT_TIMEOUT) -> None:
-        self._timeout = timeout
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        api_key: str | None = None,
+    ) -> None:
+        self._timeout, self._api_key = timeout, _checked_key(api_key)
         self._transport: GrpcTransport | HttpTransport
         parts = _split(url)
         self._must_stream = _misses_disconnects(parts)
@@ -67,7 +75,7 @@ class Client:
 
     def _call(self, values: dict[str, Any]) -> Generator[Update, None, None]:
         finished = False
-        with closing(self._transport.call(values, values["timeout"])) as responses:
+        with closing(self._transport.call(values, values["timeout"], self._api_key)) as responses:
             for update in map(wire.decode_update, responses):
                 finished = update.finish_reason is not None
                 yield update
@@ -84,8 +92,14 @@ class Client:
 class AsyncClient:
     """`Client` for asyncio. Cancelling a task cancels its request."""
 
-    def __init__(self, url: str = DEFAULT_URL, *, timeout: float = DEFAULT_TIMEOUT) -> None:
-        self._timeout = timeout
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        api_key: str | None = None,
+    ) -> None:
+        self._timeout, self._api_key = timeout, _checked_key(api_key)
         self._transport: AsyncGrpcTransport | AsyncHttpTransport
         parts = _split(url)
         self._must_stream = _misses_disconnects(parts)
@@ -122,10 +136,10 @@ class AsyncClient:
         updates = [update async for update in self.call(wire.PROBE | {"timeout": timeout})]
         return json.loads(updates[0].text)
 
-    async def call(self, values: dict[str, Any]) -> AsyncGenerator[Update, None]:
-        """Send a request that `wire` has encoded, with its `timeout`."""
-        finished = False
-        async with aclosing(self._transport.call(values, values["timeout"])) as responses:
+    async def call(self, values: dict[str, Any], api_key: str = "") -> AsyncGenerator[Update, None]:
+        """Send a request that `wire` has encoded, with its `timeout`, and maybe another key."""
+        finished, key = False, api_key or self._api_key
+        async with aclosing(self._transport.call(values, values["timeout"], key)) as responses:
             async for response in responses:
                 update = wire.decode_update(response)
                 finished = update.finish_reason is not None
@@ -155,6 +169,13 @@ def _split(url: str) -> SplitResult:
     except ValueError:
         pass
     raise InvalidRequest(f"{url} is not a URL like {DEFAULT_URL} or http://127.0.0.1:8000")
+
+
+def _checked_key(given: str | None) -> str:
+    key = (os.environ.get("REMASK_API_KEY", "") if given is None else given).strip()
+    if not (key.isascii() and key.isprintable()):
+        raise InvalidRequest("the API key has a character that a header can't carry: use ASCII")
+    return key
 
 
 def _misses_disconnects(parts: SplitResult) -> bool:

@@ -23,6 +23,12 @@ class ContextLengthExceeded(InvalidRequest):
     code = "context_length_exceeded"
 
 
+class Unauthenticated(RemaskError):
+    """The server asks for an API key, and got none or a wrong one."""
+
+    code = "unauthenticated"
+
+
 class Overloaded(RemaskError):
     """The wait for a free row would be too long. Try again later."""
 
@@ -56,6 +62,7 @@ _BY_CODE = {
     for kind in (
         InvalidRequest,
         ContextLengthExceeded,
+        Unauthenticated,
         Overloaded,
         DeadlineExceeded,
         Cancelled,

@@ -13,6 +13,8 @@ from remask_client import errors, wire
 
 Values = dict[str, Any]
 
+STREAM_METHOD = "/inference.GRPCInferenceService/ModelStreamInfer"
+
 _OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1000),  # or a restarted server could wait two minutes
     # For a host that has vanished: the time for a connection, and for a write to be acknowledged.
@@ -24,6 +26,7 @@ _OPTIONS = [
 ]
 _ERRORS = {
     grpc.StatusCode.DEADLINE_EXCEEDED: errors.DeadlineExceeded,
+    grpc.StatusCode.UNAUTHENTICATED: errors.Unauthenticated,
     grpc.StatusCode.UNAVAILABLE: errors.Unavailable,
     grpc.StatusCode.CANCELLED: errors.Unavailable,  # our own cancellations are never read
 }
@@ -31,11 +34,14 @@ _ERRORS = {
 
 class GrpcTransport:
     def __init__(self, address: str, secure: bool) -> None:
-        self._channel = _open_channel(grpc, address, secure)
+        self._channel = open_channel(grpc, address, secure)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
-    def call(self, values: Values, timeout: float) -> Generator[Values, None, None]:
-        call = self._stub.ModelStreamInfer(iter([_to_message(values)]), timeout=timeout)
+    def call(
+        self, values: Values, timeout: float, api_key: str = ""
+    ) -> Generator[Values, None, None]:
+        messages, metadata = iter([_to_message(values)]), tuple(wire.key_header(api_key).items())
+        call = self._stub.ModelStreamInfer(messages, timeout=timeout, metadata=metadata)
         try:
             yield from map(_from_message, call)
         except grpc.RpcError as error:
@@ -52,11 +58,20 @@ class AsyncGrpcTransport:
         self._target = address, secure
         self._channel: Any = None  # opened on first use, inside the caller's event loop
 
-    async def call(self, values: Values, timeout: float | None) -> AsyncGenerator[Values, None]:
+    async def call(
+        self, values: Values, timeout: float | None, api_key: str = ""
+    ) -> AsyncGenerator[Values, None]:
         if self._channel is None:
-            self._channel = _open_channel(grpc.aio, *self._target)
-        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel := self._channel)
-        call = stub.ModelStreamInfer(iter([_to_message(values)]), timeout=timeout)
+            self._channel = open_channel(grpc.aio, *self._target)
+        # On the wire this is a stream of one request. With an iterator of requests, a refusal that
+        # comes before the write has ended would lose its status.
+        infer = (channel := self._channel).unary_stream(
+            STREAM_METHOD,
+            service_pb2.ModelInferRequest.SerializeToString,
+            service_pb2.ModelStreamInferResponse.FromString,
+        )
+        metadata = tuple(wire.key_header(api_key).items())
+        call = infer(_to_message(values), timeout=timeout, metadata=metadata)
         try:
             async for message in call:
                 yield _from_message(message)
@@ -77,7 +92,7 @@ class AsyncGrpcTransport:
             await channel.close()
 
 
-def _open_channel(api: Any, address: str, secure: bool) -> Any:
+def open_channel(api: Any, address: str, secure: bool) -> Any:
     if secure:
         return api.secure_channel(address, grpc.ssl_channel_credentials(), _OPTIONS)
     return api.insecure_channel(address, _OPTIONS)

@@ -24,11 +24,18 @@ class HttpTransport:
         self._url = base_url + _PATH
         self._pool = urllib3.PoolManager(maxsize=32, retries=False)
 
-    def call(self, values: Values, timeout: float) -> Generator[Values, None, None]:
+    def call(
+        self, values: Values, timeout: float, api_key: str = ""
+    ) -> Generator[Values, None, None]:
         deadline = time.monotonic() + timeout
         try:
             response = self._pool.request(
-                "POST", self._url, json=values, timeout=timeout, preload_content=False
+                "POST",
+                self._url,
+                json=values,
+                headers=wire.key_header(api_key),
+                timeout=timeout,
+                preload_content=False,
             )
             with response:
                 if response.status != 200:
@@ -53,12 +60,16 @@ class AsyncHttpTransport:
         self._session: aiohttp.ClientSession | None = None  # made inside the caller's event loop
         self._responses: set[aiohttp.ClientResponse] = set()
 
-    async def call(self, values: Values, timeout: float) -> AsyncGenerator[Values, None]:
+    async def call(
+        self, values: Values, timeout: float, api_key: str = ""
+    ) -> AsyncGenerator[Values, None]:
         if self._session is None:
             self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
-        limit = aiohttp.ClientTimeout(total=timeout)
+        limit, headers = aiohttp.ClientTimeout(total=timeout), wire.key_header(api_key)
         try:
-            async with self._session.post(self._url, json=values, timeout=limit) as response:
+            async with self._session.post(
+                self._url, json=values, headers=headers, timeout=limit
+            ) as response:
                 if response.status != 200:
                     raise _refusal(response.status, await response.read())
                 events = _Events()

@@ -17,6 +17,7 @@ from remask_client.values import REQUEST_ID, read_ids, read_word
 
 STREAMING_MODEL = "generator"
 UNARY_MODEL = "generator_unary"
+KEY_HEADER = "authorization"  # it reaches the models as a request parameter of this name
 
 _DTYPES = {
     "BYTES": np.object_,
@@ -66,6 +67,7 @@ QUERIES = (
     "tokenize_bare",  # `token_ids` has `text_input`, with no template and no added special token
     "detokenize",  # `text_output` spells `input_ids`
     "token_strings",  # `token_bytes` spells each of `input_ids`
+    "chat_template",  # `text_output` has the template's source, if there is one
     "metrics",  # `text_output` has the page of Triton's metrics port
 )
 
@@ -116,6 +118,11 @@ def encode_request(request: Request, stream: bool) -> dict[str, Any]:
     if not isinstance(values.get("suffix", ""), str):
         values["suffix_ids"] = values.pop("suffix")
     return values | {"stream": stream}
+
+
+def key_header(api_key: str) -> dict[str, str]:
+    """For HTTP's headers, and gRPC's metadata."""
+    return {KEY_HEADER: f"Bearer {api_key}"} if api_key else {}
 
 
 def tokenize_query(request: Request) -> dict[str, Any]:

@@ -30,7 +30,7 @@ triton:
   runtimeClassName: ""
   nodeSelector: {}
   tolerations: []
-  # A Service for Triton's own gRPC and HTTP clients. It asks for no key.
+  # A Service for Triton's own gRPC and HTTP clients. It asks for the gateway's keys.
   direct:
     enabled: false
     # NetworkPolicy peers. By default, every pod of this namespace.
@@ -39,6 +39,8 @@ triton:
 gateway:
   replicas: 2
   corsOrigins: []
+  # More flags for `remask gateway`, such as --temp=0.2 or --otlp-traces-endpoint=URL.
+  flags: []
   resources:
     requests: {cpu: 250m, memory: 256Mi}
     limits: {memory: 1Gi}
@@ -66,8 +68,10 @@ autoscaling:
 
 networkPolicy:
   enabled: true
-  # Who may scrape Triton's metrics port.
-  metricsFrom: [{namespaceSelector: {}}]
+  # Who may scrape Triton's metrics port, which asks for no key.
+  metricsFrom:
+    - namespaceSelector: {}
+      podSelector: {matchLabels: {app.kubernetes.io/name: prometheus}}
 
 ingress:
   enabled: false

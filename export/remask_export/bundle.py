@@ -60,6 +60,11 @@ class Recipe:
     adapter: str | None  # the digest of its file
     named_family: str | None  # if the user named one
     wants_adapter: bool  # False leaves out even the checkpoint's own draft LoRA
+    overrides: str | None = None  # of config.json, as JSON with sorted keys
+
+    def stored(self) -> dict[str, Any]:
+        """For the manifest, which names overrides only if there are any."""
+        return {key: value for key, value in asdict(self).items() if value or key != "overrides"}
 
 
 @dataclass(frozen=True)
@@ -274,7 +279,7 @@ def write_manifest(
     manifest = {
         "format_version": FORMAT_VERSION,
         "exporter_version": EXPORTER_VERSION,
-        "recipe": asdict(recipe),
+        "recipe": recipe.stored(),
         "family": checkpoint.family.name,
         "architecture": asdict(checkpoint.architecture),
         "decoding": asdict(checkpoint.decoding),

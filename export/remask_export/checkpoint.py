@@ -2,9 +2,10 @@
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from remask_export.architecture import Architecture
 from remask_export.errors import ModelError
@@ -42,11 +43,12 @@ class Checkpoint:
         family: str | None = None,
         vet: Callable[[Recognised], None] = lambda recognised: None,
         vet_download: VetDownload = lambda recognised, download: None,
+        overrides: Mapping[str, Any] | None = None,
     ) -> "Checkpoint":
         """Both `vet`s can refuse the model, by raising, before any weights are downloaded."""
 
         def inspect(small_files: Path, name: str) -> Recognised:
-            vet(recognised := recognise(small_files, name, family))
+            vet(recognised := recognise(small_files, name, family, overrides))
             return recognised
 
         return cls._read(*locate(model, revision, inspect, vet_download))

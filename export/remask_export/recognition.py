@@ -11,6 +11,7 @@ from remask_export.errors import ModelError
 from remask_export.families import CAUSAL, CAUSAL_LAYOUTS, FAMILIES, Family
 from remask_export.files import read_json
 from remask_export.linear import PRECISIONS, keeps_packed
+from remask_export.overrides import overridden
 from remask_export.quantised_checkpoints import Quantisation, read_quantisation
 
 FAMILY_KEY = "remask_family"  # in the config of a fine-tuned model, whose name may not say
@@ -40,9 +41,11 @@ class Recognised(NamedTuple):
         return (a.parameters - ends) * self.quantisation.bytes_a_weight + ends * size
 
 
-def recognise(folder: Path, model: str, family: str | None = None) -> Recognised:
+def recognise(
+    folder: Path, model: str, family: str | None = None, overrides: Mapping[str, Any] | None = None
+) -> Recognised:
     """`model` is the name that the user gave, and `family` overrides what the files suggest."""
-    config = read_json(folder / "config.json")
+    config = overridden(read_json(folder / "config.json"), overrides or {})
     if is_head(config):
         raise IsDraftHead(model)
     names = config.get("architectures")

@@ -1,10 +1,12 @@
 """Finds a model's bundle under `REMASK_HOME`, and exports it if it isn't there."""
 
 import hashlib
+import json
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import astuple
 from pathlib import Path
+from typing import Any
 
 from remask_export.adapter import Adapter
 from remask_export.bundle import (
@@ -40,6 +42,7 @@ def export(
     output: Path | None = None,
     calibrate: Calibrate | None = None,
     with_engines: bool = False,
+    overrides: Mapping[str, Any] | None = None,
 ) -> Bundle:
     """Return the bundle of a hub id or a folder, from the cache or in `output`.
 
@@ -47,6 +50,7 @@ def export(
     branch or a tag is always looked up, which is the way to update. A bundle from an older
     exporter is exported again, and is used as it is only if that fails. `vet` can refuse a model
     before its weights are downloaded. `with_engines` has the disk check count TensorRT's engines.
+    `overrides` change config.json, and so give a bundle of their own.
     """
     if precision not in PRECISIONS:
         raise ModelError(f"unknown precision {precision}: use {' or '.join(PRECISIONS)}")
@@ -55,9 +59,9 @@ def export(
 
     def recipe_for(origin: Origin) -> Recipe:
         adapter = adapter_for(origin)
-        return Recipe(
-            origin, precision, adapter.digest() if adapter else None, family, wants_adapter
-        )
+        changes = json.dumps(overrides, sort_keys=True) if overrides else None
+        digest = adapter.digest() if adapter else None
+        return Recipe(origin, precision, digest, family, wants_adapter, changes)
 
     def write(revision: str | None, folder: Path | None = None) -> Bundle:
         def check_disk(recognised: Recognised, download: Mapping[Path, int]) -> None:
@@ -65,7 +69,7 @@ def export(
                 needs = first_start_needs(recognised, precision, download, with_engines, folder)
                 check_room(str(model), needs)
 
-        checkpoint = Checkpoint.open(model, revision, family, vet, check_disk)
+        checkpoint = Checkpoint.open(model, revision, family, vet, check_disk, overrides)
         recipe = recipe_for(checkpoint.origin)
         if recipe.adapter and checkpoint.family.name != CAUSAL.name:
             kind = (
@@ -102,7 +106,8 @@ def bundles_home() -> Path:
 
 
 def _cached(recipe: Recipe) -> Path:
-    key = hashlib.sha256(repr((EXPORTER_VERSION, astuple(recipe))).encode()).hexdigest()[:12]
+    parts = astuple(recipe) if recipe.overrides else astuple(recipe)[:-1]
+    key = hashlib.sha256(repr((EXPORTER_VERSION, parts)).encode()).hexdigest()[:12]
     return bundles_home() / f"{slug(recipe.origin.model)}-{recipe.precision}-{key}"
 
 

@@ -1,6 +1,7 @@
 """The `remask` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -44,13 +45,20 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     prefer_own_numpy()
-    from remask.logs import as_logged, show_our_log
+    from remask.cli.options import use_download_dir
+    from remask.cli.sources import unused_variables
+    from remask.logs import LogStyle, as_logged, show_our_log
     from remask.serving.installation import ServerError
     from remask_client import RemaskError
     from remask_export import ModelError
 
     arguments = make_parser().parse_args(argv)
-    show_our_log()
+    is_server = hasattr(arguments, "log_format")
+    show_our_log(LogStyle(arguments.log_level, arguments.log_format) if is_server else None)
+    for warning in arguments.warnings if is_server else unused_variables(None):
+        logging.getLogger(__name__).warning("%s", warning)
+    if folder := getattr(arguments, "download_dir", None):
+        use_download_dir(folder)
     try:
         arguments.run(arguments)
     except BrokenPipeError:  # the reader has gone, as `head` does

@@ -18,6 +18,7 @@ def add_flags(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--url", help="a server's Triton, such as grpc://127.0.0.1:8001")
     where.add_argument("--model", help=options.MODEL_HELP)
+    parser.add_argument("--api-key", metavar="KEY", help="for --url (default: REMASK_API_KEY)")
     add_shared_flags(parser, **defaults)
 
 
@@ -60,7 +61,7 @@ def open_source(arguments: argparse.Namespace, is_alone: bool = True) -> Engine 
     """With `is_alone`, there is one request at a time."""
     if arguments.url:
         options.refuse_loading_flags(arguments)
-        return Client(arguments.url)
+        return Client(arguments.url, api_key=arguments.api_key)
     loading = options.loading_options(arguments)
     if is_alone and not gpus_for(arguments.device):  # a GPU's engines are built for max_batch
         loading.setdefault("max_batch", 1)

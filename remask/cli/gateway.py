@@ -3,7 +3,14 @@
 import argparse
 import re
 
-from remask.cli.lifecycle import Signals, add_gateway_flags, open_gateway, say, start_log
+from remask.cli.lifecycle import (
+    Signals,
+    add_gateway_flags,
+    describe_access,
+    open_gateway,
+    read_access,
+    say,
+)
 from remask_client import InvalidRequest
 
 
@@ -22,16 +29,17 @@ def run(arguments: argparse.Namespace) -> None:
     from remask.gateway.backends import TritonBackend
     from remask.gateway.catalogue import Catalogue
 
-    start_log(arguments)
+    access = read_access(arguments)
     signals, backends = Signals(arguments.drain_timeout), {}
     for given in arguments.models:
         id_, _, address = given.rpartition("=")
         if not id_ or id_ in backends or re.search("https?://", address):
             raise InvalidRequest(f"{given}: give each id once, with gRPC's port: chat=host:8001")
         urls = (each if "://" in each else f"grpc://{each}" for each in address.split(","))
-        backends[id_] = TritonBackend(*urls, drops_silent=True)
-    with open_gateway(arguments) as gateway:
+        backends[id_] = TritonBackend(*urls, drops_silent=True, keys=access.keys)
+    with open_gateway(arguments, access) as gateway:
         gateway.start(Catalogue(backends))
         signals.arm()
         say(f"Ready at {gateway.url}, for {', '.join(backends)}. Ctrl-C stops it.")
+        say(describe_access(arguments.host, access))
         gateway.finish(signals.wait(gateway.check_alive))

@@ -3,17 +3,19 @@
 import argparse
 import json
 import logging
-import os
 import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from remask.cli import options
-from remask.logs import FORMATS, LEVELS, LogStyle, as_logged, show_our_log
+from remask.cli import options, request_defaults
+from remask.cli.keys import server_keys
+from remask.logs import FORMATS, LEVELS, as_logged
+from remask.serving.access import Sites
 from remask.serving.installation import ServerError
+from remask.serving.tls import Certificate
 
 if TYPE_CHECKING:
     from remask.gateway.server import GatewayServer
@@ -24,6 +26,8 @@ _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 
 
 def add_gateway_flags(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Each flag can also be a variable, as REMASK_MAX_BODY_MB for --max-body-mb."
+    parser.add_argument("--config", type=Path, metavar="FILE", help="flags in a YAML file")
     parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     parser.add_argument(
         "--drain-timeout",
@@ -37,19 +41,26 @@ def add_gateway_flags(parser: argparse.ArgumentParser) -> None:
         "--uvicorn-log-level",
         type=str.lower,
         choices=LEVELS,
-        help="default: REMASK_LOG_LEVEL, or info",
+        default="info",
+        help="default: %(default)s",
     )
-    parser.add_argument("--log-format", choices=FORMATS, help="default: REMASK_LOG_FORMAT, or text")
-    group = parser.add_argument_group("gateway")
-    group.add_argument("--port", type=options.PORT, default=8080, help="default: %(default)s")
+    parser.add_argument(
+        "--log-format", type=str.lower, choices=FORMATS, default="text", help="default: %(default)s"
+    )
+    group = parser.add_argument_group("access, on every port")
     group.add_argument(
         "--api-key",
         action="append",
         metavar="KEY",
         help="one or more keys; can be repeated "
-        "(default: REMASK_API_KEYS, parted by commas; or no key is asked for)",
+        "(default: REMASK_API_KEYS, parted by commas, and REMASK_API_KEY; or no key is asked for)",
     )
-    group.add_argument("--api-key-file", type=Path, metavar="PATH", help="more keys, one a line")
+    group.add_argument(
+        "--api-key-file",
+        type=Path,
+        metavar="PATH",
+        help="more keys, one a line; # starts a comment",
+    )
     group.add_argument(
         "--cors-origin",
         action="append",
@@ -66,6 +77,30 @@ def add_gateway_flags(parser: argparse.ArgumentParser) -> None:
         help="--cors-origin, as a JSON list",
     )
     group.add_argument(
+        "--check-host",
+        action="store_true",
+        help="refuse a foreign Host header on every address, and not only on loopback: "
+        "for a container whose ports are published on loopback",
+    )
+    group.add_argument(
+        "--ssl-certfile", "--ssl-cert-file", type=Path, metavar="PEM", help="turns TLS on"
+    )
+    group.add_argument(
+        "--ssl-keyfile", "--ssl-key-file", type=Path, metavar="PEM", help="the certificate's key"
+    )
+    request_defaults.add_flags(parser)
+    group = parser.add_argument_group("gateway")
+    group.add_argument("--port", type=options.PORT, default=8080, help="default: %(default)s")
+    group.add_argument(
+        "--root-path",
+        "--api-prefix",
+        metavar="PATH",
+        help="the prefix under which a proxy serves the gateway, such as /llm",
+    )
+    group.add_argument(
+        "--otlp-traces-endpoint", metavar="URL", help="an OpenTelemetry collector, for traces"
+    )
+    group.add_argument(
         "--metrics",
         "--enable-prompt-tokens-details",
         "--enable-request-id-headers",
@@ -75,7 +110,7 @@ def add_gateway_flags(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--metrics-key",
-        default=os.environ.get("REMASK_METRICS_KEY", ""),
+        default="",
         metavar="KEY",
         help="a key that opens /metrics and nothing else (default: REMASK_METRICS_KEY)",
     )
@@ -95,27 +130,51 @@ def add_gateway_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def start_log(arguments: argparse.Namespace) -> None:
-    try:
-        usual = LogStyle.from_environment()
-    except ValueError as error:
-        raise ServerError(str(error)) from None
-    show_our_log(LogStyle(arguments.log_level or usual.level, arguments.log_format or usual.format))
+class Access(NamedTuple):
+    keys: list[str]
+    sites: Sites
+    tls: Certificate | None
 
 
-def open_gateway(arguments: argparse.Namespace) -> "GatewayServer":
+def read_access(arguments: argparse.Namespace) -> Access:
+    keys = server_keys(arguments)
+    if len(keys) > 1:  # so that a misspelt folder that was taken for a key shows
+        log.info("The API takes %d keys", len(keys))
+    certfile, keyfile = arguments.ssl_certfile, arguments.ssl_keyfile
+    if keyfile and not certfile:
+        raise ServerError("--ssl-keyfile needs --ssl-certfile")
+    origins = [origin.rstrip("/") for origin in arguments.cors_origin or ()]
+    tls = Certificate(certfile, keyfile) if certfile else None
+    return Access(keys, Sites(origins, arguments.check_host), tls)
+
+
+def open_gateway(arguments: argparse.Namespace, access: Access) -> "GatewayServer":
     from remask.gateway.app import Settings  # on use, since FastAPI would slow every command
     from remask.gateway.server import GatewayServer
 
-    given = arguments.cors_origin or _listed("REMASK_CORS_ORIGINS")
-    origins = [origin.rstrip("/") for origin in given]
-    sizes = arguments.max_body_mb, arguments.response_store_mb
+    tracer = None
+    if arguments.otlp_traces_endpoint:
+        from remask.gateway.tracing import open_tracer
+
+        tracer = open_tracer(arguments.otlp_traces_endpoint)
     settings = Settings(
-        _keys(arguments), origins, *sizes, metrics_key=arguments.metrics_key.strip()
+        api_keys=access.keys,
+        cors_origins=access.sites.origins,
+        max_body_mb=arguments.max_body_mb,
+        response_store_mb=arguments.response_store_mb,
+        metrics_key=arguments.metrics_key.strip(),
+        checks_every_host=access.sites.checks_every_host,
+        root_path=f"/{(arguments.root_path or '').strip('/')}".rstrip("/"),
+        defaults=request_defaults.read(arguments),
+        tracer=tracer,
     )
-    if len(settings.api_keys) > 1:  # so that a misspelt folder that was taken for a key shows
-        log.info("The API takes %d keys", len(settings.api_keys))
-    return GatewayServer(arguments.host, arguments.port, settings)
+    return GatewayServer(arguments.host, arguments.port, settings, access.tls)
+
+
+def describe_access(host: str, access: Access) -> str:
+    """For the banner, whose URLs are those for this machine."""
+    where = f"{host}, which is every address of this machine" if host == "0.0.0.0" else host
+    return f"It listens on {where}, and asks for {'an' if access.keys else 'no'} API key."
 
 
 class Signals:
@@ -166,25 +225,11 @@ def _handle(handler: Any) -> None:
             signal.signal(number, handler)
 
 
-def _keys(arguments: argparse.Namespace) -> list[str]:
-    keys = list(arguments.api_key or ())
-    if arguments.api_key_file:
-        if not (filed := arguments.api_key_file.read_text("utf-8", "replace").split()):
-            raise ServerError(f"--api-key-file {arguments.api_key_file} has no key")
-        keys += filed
-    if not all(key.strip() for key in keys):
-        raise ServerError("--api-key is empty")
-    # A server that takes over vLLM's or llama-server's environment must not come up open.
-    return keys or _listed("REMASK_API_KEYS") or _listed("VLLM_API_KEY") or _listed("LLAMA_API_KEY")
-
-
 def _json_list(text: str) -> list[str]:
+    if not text.lstrip().startswith("["):  # an item of a list in --config
+        return [text]
     with suppress(ValueError):
         listed = json.loads(text)
         if isinstance(listed, list) and all(isinstance(each, str) for each in listed):
             return listed
     raise argparse.ArgumentTypeError('must be a JSON list of strings, such as ["*"]')
-
-
-def _listed(variable: str) -> list[str]:
-    return os.environ.get(variable, "").replace(",", " ").split()

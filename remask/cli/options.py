@@ -1,9 +1,12 @@
 """Flags that several commands share."""
 
 import argparse
+import json
 import math
+import os
 from collections.abc import Callable
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from remask.cli import other_servers
@@ -31,6 +34,16 @@ def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], 
 PORT = number(int, 1, 65535)
 
 
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError('must be a JSON object, such as {"name": 1}')
+    return value
+
+
 def add_family_flag(group: argparse._ActionsContainer) -> None:
     group.add_argument(
         "--family",
@@ -50,6 +63,18 @@ def add_bundle_flags(parser: argparse.ArgumentParser) -> None:
     other_servers.add_precision_aliases(group)
     group.add_argument("--revision", help=REVISION_HELP)
     add_family_flag(group)
+    group.add_argument(
+        "--hf-overrides",
+        type=json_object,
+        metavar="JSON",
+        help="changes to the model's config.json",
+    )
+    group.add_argument(
+        "--download-dir",
+        type=Path,
+        metavar="FOLDER",
+        help="where hub models are kept (default: HF_HUB_CACHE, or Hugging Face's usual cache)",
+    )
     either = group.add_mutually_exclusive_group()
     either.add_argument(
         "--adapter", metavar="PATH", help="default: the one that was made for these weights"
@@ -59,10 +84,17 @@ def add_bundle_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def use_download_dir(folder: Path) -> None:
+    """For this process, where the hub's library may have read the variable, and its children."""
+    from huggingface_hub import constants
+
+    constants.HF_HUB_CACHE = os.environ["HF_HUB_CACHE"] = str(folder.expanduser().absolute())
+
+
 def bundle_options(arguments: argparse.Namespace) -> dict[str, Any]:
     adapter = arguments.adapter or not arguments.no_adapter
-    named = {name: getattr(arguments, name) for name in ("precision", "revision", "family")}
-    return named | {"adapter": adapter}
+    names = ("precision", "revision", "family", "hf_overrides")
+    return {name: getattr(arguments, name) for name in names} | {"adapter": adapter}
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, runtime: bool = True) -> None:
@@ -109,6 +141,18 @@ def add_engine_flags(parser: argparse.ArgumentParser, runtime: bool = True) -> N
         help=f"running requests (default: {limits.CPU.batch}, or {limits.GPU.batch} on a GPU)",
     )
     group.add_argument(
+        "--max-num-batched-tokens",
+        type=other_servers.tokens,
+        metavar="TOKENS",
+        help=f"a step's token budget (default: {limits.CPU.token_budget}, "
+        f"or {limits.GPU.token_budget} on a GPU, where that is also the most)",
+    )
+    group.add_argument(
+        "--enforce-eager",
+        action=argparse.BooleanOptionalAction,
+        help="on a GPU, capture no CUDA graphs",
+    )
+    group.add_argument(
         "--max-wait",
         type=number(float, 0),
         metavar="SECONDS",
@@ -149,7 +193,7 @@ def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
         "gpu_memory_utilization",
         *(field.name for field in fields(limits.Limits)),
     ]
-    drafter = arguments.drafter or not arguments.no_drafter
+    drafter = arguments.drafter != "none" and (arguments.drafter or not arguments.no_drafter)
     return {name: getattr(arguments, name, None) for name in names} | {"drafter": drafter}
 
 

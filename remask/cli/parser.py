@@ -1,10 +1,17 @@
-"""Lets `--api-key` take several keys, as in vLLM, although a model may follow it too."""
+"""Parses a server's flags as vLLM does.
+
+They can also come from a file and from variables, and `--api-key` takes several keys, although a
+model may follow it too.
+"""
 
 import argparse
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+
+from remask.cli import sources
 
 _FLAG = "--api-key"
 _ADDRESS = re.compile(r".+=[^=]+")  # a key in base64 can only end in `=`
@@ -12,13 +19,65 @@ _ADDRESS = re.compile(r".+=[^=]+")  # a key in base64 can only end in `=`
 _KEY = re.compile(r"[A-Za-z0-9/]+|sk[-_].*")
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 
+# Flags that set the same thing, by their `dest`.
+_SAME_SETTING = {"no_adapter": "adapter", "no_drafter": "drafter", "api_key_file": "api_key"}
+
 
 class Parser(argparse.ArgumentParser):
+    _place = ""  # of the entry that is being checked
+
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
         # A client's `--api-key`, such as that of `remask eval`, takes one key.
         flag = self._option_string_actions.get(_FLAG)
         if args is None or not isinstance(flag, argparse._AppendAction):
             return super().parse_known_args(args, namespace)
+        words = list(map(self._with_hyphens, args))
+        try:
+            more, warnings = self._from_other_sources(words)
+        except (OSError, ValueError) as error:
+            self.error(str(error))
+        arguments, rest = self._parse([*more, *words], namespace)
+        arguments.warnings = warnings
+        return arguments, rest
+
+    def error(self, message: str) -> NoReturn:
+        if self._place:
+            self.exit(2, f"{self.prog}: error: {self._place}: {message}\n")
+        super().error(message)
+
+    def _with_hyphens(self, word: str) -> str:
+        name, equals, value = word.partition("=")
+        flag = name.replace("_", "-")
+        return f"{flag}{equals}{value}" if flag in self._option_string_actions else word
+
+    def _from_other_sources(self, words: list[str]) -> tuple[list[str], list[str]]:
+        """More words, and warnings. A typed flag wins over the file, and that over a variable."""
+        flags, (given, _) = self._option_string_actions, self._parse(words)
+        named = (word.partition("=")[0] for word in words)
+        taken = {self._setting(flag) for flag in named if flag in flags}
+        if getattr(given, "model", None):
+            taken.add("model_flag")
+        path = given.config or os.environ.get("REMASK_CONFIG")
+        filed = sources.from_file(Path(path).expanduser(), flags) if path else []
+        more: list[str] = []
+        warnings = list(sources.unused_variables(flags))
+        for entries in (filed, sources.from_variables(flags)):
+            for entry in entries:
+                if self._setting(entry.flag) not in taken:
+                    self._place = entry.place
+                    more += entry.words(flags)
+                    self._parse([*more, *words])
+                    self._place = ""
+                elif entries is not filed:
+                    warnings.append(f"{entry.place} is ignored: a flag or --config replaces it")
+            taken |= {self._setting(entry.flag) for entry in entries}
+        return more, warnings
+
+    def _setting(self, flag: str) -> str:
+        dest = self._option_string_actions[flag].dest
+        return flag if dest == "unused" else _SAME_SETTING.get(dest, dest)
+
+    def _parse(self, args: list[str], namespace: Any = None) -> Any:
         takes_model = any(action.dest == "model_flag" for action in self._actions)
         words, further = _spread_keys(args, keeps_addresses=not takes_model)
         arguments, rest = super().parse_known_args(words, namespace)

@@ -3,20 +3,33 @@
 import argparse
 import json
 import time
-from contextlib import ExitStack
-from typing import Any
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Any
 
 from remask.api import Engine
-from remask.cli import options
+from remask.cli import options, request_defaults
 from remask.cli.display import summarise
-from remask.cli.lifecycle import Signals, add_gateway_flags, open_gateway, say, start_log
+from remask.cli.lifecycle import (
+    Access,
+    Signals,
+    add_gateway_flags,
+    describe_access,
+    open_gateway,
+    read_access,
+    say,
+)
 from remask.serving.addresses import Addresses
+from remask.serving.background import BackgroundLoop
 from remask.serving.installation import TritonMissing
 from remask.serving.launch import plan_launch
 from remask.serving.server import TritonServer
 from remask.serving.supervisor import Supervisor
 from remask_client import Client, InvalidRequest, wire
 
+if TYPE_CHECKING:
+    from remask.serving.proxy import TritonProxy
+
+_GATEWAYS_OWN = (*request_defaults.NAMES, "root_path", "otlp_traces_endpoint")
 _SAMPLE = "Write a Python function that checks whether a number is prime."
 _QUESTION = "What is the capital of France?"
 
@@ -45,6 +58,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help="default: %(default)s",
         )
     group.add_argument(
+        "--metrics-host",
+        metavar="HOST",
+        help="for the metrics port, which asks for no key (default: --host; with keys, 127.0.0.1)",
+    )
+    group.add_argument(
         "--hang-timeout",
         type=options.number(float, 1),
         metavar="SECONDS",
@@ -56,47 +74,73 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    start_log(arguments)
-    signals = Signals(arguments.drain_timeout)
+    from remask.serving.proxy import TritonProxy  # on use, since aiohttp would slow every command
+
+    signals, access = Signals(arguments.drain_timeout), read_access(arguments)
     ports = arguments.http_port, arguments.grpc_port, arguments.metrics_port
     wanted = options.bundle_options(arguments) | options.engine_options(arguments)
-    if arguments.port in ports and not arguments.no_gateway:
+    if arguments.no_gateway:
+        _refuse_gateway_flags(arguments)
+    elif arguments.port in ports:
         raise InvalidRequest("--port is the gateway's, and must differ from Triton's ports")
-    try:
-        triton = TritonServer(Addresses(arguments.host, *ports))
-    except TritonMissing as error:
-        if arguments.no_gateway:
-            raise
-        say(f"{error}.\nSo the model runs in this process, behind the gateway alone.")
-        _serve_in_process(arguments, wanted, signals)
-    else:
-        with triton:
-            _serve_on_triton(triton, arguments, wanted, signals)
+    metrics_host = arguments.metrics_host or ("127.0.0.1" if access.keys else None)
+    public = Addresses(arguments.host, *ports, metrics_host=metrics_host)
+    with TritonProxy(public, *access) as proxy:
+        try:
+            triton = TritonServer(proxy.private, keys=access.keys)
+        except TritonMissing as error:
+            if arguments.no_gateway:
+                raise
+            say(f"{error}.\nSo the model runs in this process, behind the gateway alone.")
+            _serve_in_process(arguments, access, wanted, signals)
+        else:
+            with triton:
+                public.check_free()
+                _serve_on_triton(triton, proxy, arguments, access, wanted, signals)
+
+
+def _refuse_gateway_flags(arguments: argparse.Namespace) -> None:
+    for name in _GATEWAYS_OWN:
+        if getattr(arguments, name) is not None:
+            raise InvalidRequest(
+                f"{name.replace('_', '-')} is a setting of the gateway: "
+                "with --no-gateway, give it to `remask gateway`"
+            )
 
 
 def _serve_on_triton(
-    triton: TritonServer, arguments: argparse.Namespace, wanted: dict[str, Any], signals: Signals
+    triton: TritonServer,
+    proxy: "TritonProxy",
+    arguments: argparse.Namespace,
+    access: Access,
+    wanted: dict[str, Any],
+    signals: Signals,
 ) -> None:
     from remask.gateway.backends import TritonBackend
     from remask.gateway.catalogue import Catalogue
 
     addresses = triton.addresses
     with ExitStack() as stack:
-        gateway = None if arguments.no_gateway else stack.enter_context(open_gateway(arguments))
+        gateway = None
+        if not arguments.no_gateway:
+            gateway = stack.enter_context(open_gateway(arguments, access))
+        loop = gateway.loop if gateway else stack.enter_context(closing(BackgroundLoop()))
         launch = plan_launch(arguments.model, wanted)
         say(f"Starting Triton with {launch.description}")
         supervisor = Supervisor(triton, launch, arguments.hang_timeout)
         supervisor.start()
         stack.callback(supervisor.stop_watching)
-        with Client(addresses.url("grpc")) as client:
+        stack.callback(proxy.stop)
+        proxy.start(loop, triton.unlock)
+        with triton.client() as client:
             facts = client.describe()
             if gateway:
-                backend = TritonBackend(addresses.url("grpc"))
+                backend = TritonBackend(addresses.url("grpc"), keys=access.keys)
                 gateway.start(Catalogue(dict.fromkeys(_names(arguments, facts), backend)))
             signals.arm()
             if arguments.sample:
                 _show_sample(client)
-        _announce(facts, gateway.url if gateway else None, addresses)
+        _announce(facts, arguments.host, access, gateway.url if gateway else None, proxy.public)
 
         checks = [lambda: supervisor.check(signals.has_come)]
         is_late = signals.wait(*checks, *([gateway.check_alive] if gateway else []))
@@ -114,18 +158,21 @@ def _serve_on_triton(
 
 
 def _serve_in_process(
-    arguments: argparse.Namespace, wanted: dict[str, Any], signals: Signals
+    arguments: argparse.Namespace, access: Access, wanted: dict[str, Any], signals: Signals
 ) -> None:
     from remask.gateway.backends import LocalBackend
     from remask.gateway.catalogue import Catalogue
 
-    with open_gateway(arguments) as gateway, Engine.load(arguments.model, **wanted) as engine:
+    with (
+        open_gateway(arguments, access) as gateway,
+        Engine.load(arguments.model, **wanted) as engine,
+    ):
         facts = engine.describe()
         gateway.start(Catalogue(dict.fromkeys(_names(arguments, facts), LocalBackend(engine))))
         signals.arm()
         if arguments.sample:
             _show_sample(engine)
-        _announce(facts, gateway.url, None)
+        _announce(facts, arguments.host, access, gateway.url, None)
         gateway.finish(signals.wait(gateway.check_alive))
 
 
@@ -145,19 +192,22 @@ def _show_sample(source: Client | Engine) -> None:
     say(f"\n> {_SAMPLE}\n\n{reply.text}\n\n{summarise(reply, time.monotonic() - began)}\n")
 
 
-def _announce(facts: dict[str, Any], gateway: str | None, triton: Addresses | None) -> None:
+def _announce(
+    facts: dict[str, Any], host: str, access: Access, gateway: str | None, triton: Addresses | None
+) -> None:
     lines = [
         f"Ready for {facts['max_batch']} requests at once, of up to {facts['max_context']} tokens. "
-        "Ctrl-C stops it."
+        "Ctrl-C stops it.",
+        describe_access(host, access),
     ]
+    curl = 'curl -H "Authorization: Bearer $REMASK_API_KEY"' if access.keys else "curl"
     if gateway:
         body = json.dumps({"messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 64})
         lines.append(f"\nPlayground at {gateway}, and OpenAI's and Mercury's API:")
-        lines.append(f"  curl {gateway}/v1/chat/completions -d '{body}'")
+        lines.append(f"  {curl} {gateway}/v1/chat/completions -d '{body}'")
     if triton:
         body = json.dumps({"text_input": _QUESTION, "max_tokens": 64})
-        lines.append(f"\nTriton at {triton.url('grpc')}, and over HTTP:")
-        lines.append(
-            f"  curl {triton.url('http')}/v2/models/{wire.STREAMING_MODEL}/generate -d '{body}'"
-        )
+        grpc, http = (triton.url(each, bool(access.tls)) for each in ("grpc", "http"))
+        lines.append(f"\nTriton at {grpc}, and over HTTP:")
+        lines.append(f"  {curl} {http}/v2/models/{wire.STREAMING_MODEL}/generate -d '{body}'")
     say("\n".join(lines))

@@ -53,13 +53,15 @@ class EngineCore:
         )
         advice = limits.context_advice(bundle)
         self._model = Model(bundle, self.tokenizer, limits.max_context, advice)
+        budget = limits.max_num_batched_tokens or runtime.limits.token_budget
+        self._step_limits = runtime.limits._replace(token_budget=budget)
         self._slowest_step = self._predict_slowest_step()
         self._cache = KVCache(runtime, runtime.limits.pages, limits.most_cached_pages(bundle))
         self._draft_model = self._open_draft_model(drafter) if drafter else None
         self._scheduler = Scheduler(
             self._cache,
             costs,
-            runtime.limits,
+            self._step_limits,
             limits.max_wait,
             self._draft_model,
             limits.scheduling_policy,
@@ -209,7 +211,7 @@ class EngineCore:
             raise Unavailable(self.fault or "the engine is closed")
 
     def _predict_slowest_step(self) -> float:
-        limits = self._runtime.limits
+        limits = self._step_limits
         widest = limits.widest_pass if self._model.has_full_attention else limits.token_budget
         context = min(limits.pages * PAGE_SIZE, limits.sequences * limits.slots)
         return self._latency.predict(Workload(widest, context, widest * limits.slots))

@@ -43,6 +43,8 @@ class Limits:
     kv_cache_dtype: str = "auto"  # that of the activations, or "fp8"
     batch_invariant: bool = False  # logits don't depend on the batch; a GPU's default is True
     scheduling_policy: str = "fair"  # with "priority", `priority` and `user` count across tenants
+    max_num_batched_tokens: int | None = None  # a step's token budget; None: the runtime's own
+    enforce_eager: bool = False  # no CUDA graphs are captured
 
     @classmethod
     def plan(
@@ -59,6 +61,8 @@ class Limits:
         kv_cache_dtype: str | None = None,
         batch_invariant: bool | None = None,
         scheduling_policy: str | None = None,
+        max_num_batched_tokens: int | None = None,
+        enforce_eager: bool | None = None,
         runtime: str | None = None,
         drafter: Bundle | None = None,
         taken: int | None = None,
@@ -79,6 +83,7 @@ class Limits:
                 f"max_context is {context}, but the model's limit is {a.max_positions}"
             )
         batch = _given("max_batch", max_batch, usual.batch, least=1)
+        _given("max_num_batched_tokens", max_num_batched_tokens, usual.token_budget, least=2)
         prefix_mb = _given("prefix_cache_mb", prefix_cache_mb, 0.0, least=0)
         memory = usable_memory() if gpu_memory is None else gpu_memory
         runtime = runtime or ("native" if is_cpu else "tensorrt")
@@ -129,6 +134,8 @@ class Limits:
             dtype,
             bool(batch_invariant),
             policy,
+            max_num_batched_tokens,
+            bool(enforce_eager),
         )
 
     def for_runtime(self, bundle: Bundle, token_budget: int) -> RuntimeLimits:

@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fastapi import FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
@@ -18,15 +19,22 @@ from starlette.exceptions import HTTPException
 from remask.gateway.bodies import Object
 from remask.gateway.calls import Call, json_response
 from remask.gateway.catalogue import Catalogue
+from remask.gateway.defaults import Defaults, WithDefaults
 from remask.gateway.endpoints import ENDPOINTS, Endpoint
 from remask.gateway.errors import ApiError
 from remask.gateway.guard import Guard
 from remask.gateway.metrics import check_scraper, models_page
+from remask.gateway.paths import no_route
+from remask.gateway.props import props
 from remask.gateway.reading import read_json
 from remask.gateway.records import REGISTRY
 from remask.gateway.refusals import unsupported
 from remask.gateway.store import ResponseStore
+from remask.serving.access import Sites
 from remask_client import RemaskError
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer
 
 _PLAYGROUND = Path(__file__).parent / "playground"
 _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src 'self' data:"}
@@ -40,9 +48,15 @@ class Settings:
     max_body_mb: float = 8
     response_store_mb: float = 64
     metrics_key: str = ""
+    checks_every_host: bool = False
+    root_path: str = ""
+    defaults: Defaults = field(default_factory=Defaults)
+    tracer: "Tracer | None" = None
 
 
 def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
+    catalogue = _wrapped(catalogue, settings)
+
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
@@ -52,12 +66,13 @@ def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
     app = FastAPI(
         title="Remask", version=version("remask"), lifespan=lifespan, docs_url=None, redoc_url=None
     )
+    app.servers = [{"url": settings.root_path}] if settings.root_path else []
     store = ResponseStore(int(settings.response_store_mb * 2**20))
     for path, endpoint in ENDPOINTS.items():
         content = {"application/json": {"schema": endpoint.body.model_json_schema()}}
         described = {"requestBody": {"required": True, "content": content}}
         add = app.post(path, summary=endpoint.summary, openapi_extra=described)
-        add(_answerer(endpoint, catalogue, store))
+        add(_answerer(endpoint, catalogue, store, settings.defaults))
     _add_stored_responses(app, store)
     _add_listings(app, catalogue)
 
@@ -72,6 +87,10 @@ def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
         models = b"" if only == "gateway" else await models_page(catalogue)
         return Response(generate_latest(REGISTRY) + models, media_type=CONTENT_TYPE_LATEST)
 
+    @app.get("/props", summary="A model's settings, in llama-server's API")
+    async def show_props(model: str | None = None) -> Object:
+        return await props(catalogue, settings.defaults, model)
+
     @app.get("/version", summary="Remask's version")
     async def show_version() -> Object:
         return {"version": app.version}
@@ -79,7 +98,13 @@ def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
     app.mount("/playground", StaticFiles(directory=_PLAYGROUND))
     for kind in (ApiError, RemaskError, HTTPException, ValidationError):
         app.add_exception_handler(kind, _refuse)
-    app.add_middleware(Guard, settings.api_keys, int(settings.max_body_mb * 2**20))
+    if settings.tracer:
+        from remask.gateway.tracing import JoinTraces
+
+        app.add_middleware(JoinTraces)
+    sites = Sites(settings.cors_origins, settings.checks_every_host)
+    most_bytes = int(settings.max_body_mb * 2**20)
+    app.add_middleware(Guard, settings.api_keys, most_bytes, sites, settings.root_path)
     if settings.cors_origins:  # outside the guard, since a browser's preflight has no key
         app.add_middleware(
             CORSMiddleware,
@@ -89,6 +114,19 @@ def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
             expose_headers=["x-request-id", "request-id", "retry-after"],
         )
     return app
+
+
+def _wrapped(catalogue: Catalogue, settings: Settings) -> Catalogue:
+    """Names that share a backend still do."""
+    wrapped = {}
+    for name, backend in catalogue.distinct().items():
+        inner = backend
+        if settings.tracer:
+            from remask.gateway.tracing import Traced  # on use, since the SDK is slow to import
+
+            inner = Traced(backend, name, settings.tracer)
+        wrapped[id(backend)] = WithDefaults(inner, settings.defaults)
+    return Catalogue({name: wrapped[id(each)] for name, each in catalogue.backends.items()})
 
 
 def _add_listings(app: FastAPI, catalogue: Catalogue) -> None:
@@ -109,6 +147,8 @@ def _add_listings(app: FastAPI, catalogue: Catalogue) -> None:
     async def describe_model(model: str) -> Object:
         return await catalogue.entry(model)
 
+    @app.get("/ping", summary="/health, under SageMaker's name")
+    @app.post("/ping", summary="/health, under SageMaker's name")
     @app.get("/health", summary="Whether a model's loop answers")
     async def health() -> Object:
         await list_models()
@@ -133,17 +173,20 @@ def _add_stored_responses(app: FastAPI, store: ResponseStore) -> None:
 
 
 def _answerer(
-    endpoint: Endpoint, catalogue: Catalogue, store: ResponseStore
+    endpoint: Endpoint, catalogue: Catalogue, store: ResponseStore, defaults: Defaults
 ) -> Callable[[Request], Awaitable[Response]]:
     async def answer(request: Request) -> Response:
         given = read_json(await request.body())  # of any content type: `curl -d` calls it a form
         id_, api_key = request.scope["request_id"], request.scope["api_key"]
-        return await endpoint.answer(Call(given, id_, api_key, catalogue, store))
+        return await endpoint.answer(Call(defaults.fill(given), id_, api_key, catalogue, store))
 
     return answer
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    response = ApiError.of(error).response(request.scope)
+    refusal = ApiError.of(error)
+    if isinstance(error, HTTPException) and refusal.status in (404, 405):
+        refusal = no_route(request.method, request.scope["path"], refusal.status)
+    response = refusal.response(request.scope)
     response.headers.update(getattr(error, "headers", None) or {})
     return response

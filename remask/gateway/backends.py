@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING, Any, Protocol
@@ -13,10 +13,12 @@ from remask.gateway.local_metrics import LocalRegistry
 from remask.gateway.prefixes import prefix_keys
 from remask.gateway.replica import Replica
 from remask.gateway.replicas import Replicas
+from remask.serving.access import proof_of_all
 from remask.serving.metrics import Metrics
 from remask.serving.pools import Pools
 from remask.serving.queries import answer_query
 from remask.serving.settings import STOPPED
+from remask.serving.tenants import tenant_of
 from remask_client import Cancelled, Overloaded, RemaskError, Request, Unavailable, Update, wire
 
 if TYPE_CHECKING:
@@ -46,10 +48,37 @@ class Backend(Protocol):
         """Calls in flight end with `Unavailable`."""
 
 
+class Wrapper:
+    """A backend that passes its calls on to another. A subclass changes some of them."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def call(self, request: Request, stream: bool) -> AsyncGenerator[Update, None]:
+        return self._backend.call(request, stream)
+
+    async def describe(self) -> dict[str, Any]:
+        return await self._backend.describe()
+
+    async def query(self, values: dict[str, Any]) -> Update:
+        return await self._backend.query(values)
+
+    async def metrics(self) -> dict[str, str | None]:
+        return await self._backend.metrics()
+
+    async def close(self) -> None:
+        await self._backend.close()
+
+
 class TritonBackend:
-    def __init__(self, *urls: str, drops_silent: bool = False) -> None:
-        """With `drops_silent`, replicas are probed, and one that stops answering is dropped."""
-        self._replicas = Replicas(urls, drops_silent)
+    def __init__(self, *urls: str, drops_silent: bool = False, keys: Sequence[str] = ()) -> None:
+        """With `drops_silent`, replicas are probed, and one that stops answering is dropped.
+
+        A call presents the one of `keys` that its tenant stands for, and other calls the first.
+        """
+        self._replicas = Replicas(urls, drops_silent, keys[0] if keys else None)
+        self._keys = {tenant_of(key.encode()): key for key in keys}
+        self._metrics_query = {"query": "metrics", "text_input": proof_of_all(keys)}
 
     def call(self, request: Request, stream: bool) -> AsyncGenerator[Update, None]:
         return self._send({"timeout": _TIMEOUT} | wire.encode_request(request, stream), request)
@@ -64,7 +93,7 @@ class TritonBackend:
     async def metrics(self) -> dict[str, str | None]:
         async def scrape(replica: Replica) -> str | None:
             try:
-                updates = replica.call({"query": "metrics", "timeout": _SCRAPE_TIMEOUT})
+                updates = replica.call(self._metrics_query | {"timeout": _SCRAPE_TIMEOUT})
                 return Update.join([each async for each in updates]).text
             except RemaskError:
                 return None
@@ -81,11 +110,12 @@ class TritonBackend:
     ) -> AsyncGenerator[Update, None]:
         """Until its first update has been passed on, a request can still go to another replica."""
         keys = prefix_keys(request) if request and len(await self._replicas.live()) > 1 else []
+        api_key = self._keys.get(values.get("tenant", ""), "")
         refusals: list[RemaskError] = []
         for replica in (await self._replicas.ranked(keys))[:_TRIES]:
             has_begun = False
             try:
-                async with aclosing(replica.call(values)) as updates:
+                async with aclosing(replica.call(values, api_key)) as updates:
                     async for update in updates:
                         if not has_begun:
                             replica.prefixes.add(keys)

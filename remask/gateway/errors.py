@@ -20,11 +20,12 @@ _RETRY_SECONDS = "1"
 _STATUSES = {
     "invalid_request": (400, None),
     "context_length_exceeded": (400, "context_length_exceeded"),
+    "unauthenticated": (401, "invalid_api_key"),
     "overloaded": (429, "rate_limit_reached"),
     "unavailable": (503, "service_unavailable"),
     "deadline_exceeded": (504, "timeout"),
 }
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
 _TOO_LONG = "context_length_exceeded"
 _CHARACTERS_A_TOKEN = 4  # in ordinary text

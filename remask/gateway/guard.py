@@ -1,37 +1,37 @@
 """What every request goes through: its id, its key, the body's limit, and a watch for hang-ups."""
 
 import asyncio
-import hmac
 import time
 import uuid
 from collections.abc import Sequence
 
 from starlette.datastructures import Headers
+from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from remask.gateway.endpoints import ENDPOINTS
 from remask.gateway.errors import ApiError
+from remask.gateway.paths import canonical, is_public
 from remask.gateway.records import HUNG_UP, record
+from remask.serving.access import Sites, check_key
 from remask_client.values import REQUEST_ID
 
 _SILENCE_SECONDS = 60  # of a client in the middle of its body
 _LEAST_BYTES_A_SECOND = 1024  # of a body that takes longer than that
 
 
-def _sent_keys(headers: Headers) -> list[bytes]:
-    """OpenAI's clients send a bearer token, and Anthropic's that, `x-api-key`, or both."""
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    keys = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-    return [key.strip().encode("latin-1") for key in keys if key.strip()]
-
-
 class Guard:
-    def __init__(self, app: ASGIApp, keys: Sequence[str], most_bytes: int) -> None:
-        self._app, self._keys, self._most_bytes = app, [key.encode() for key in keys], most_bytes
+    def __init__(
+        self, app: ASGIApp, keys: Sequence[str], most_bytes: int, sites: Sites, root_path: str
+    ) -> None:
+        self._app, self._keys, self._most_bytes = app, keys, most_bytes
+        self._sites, self._root_path = sites, root_path
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        if scope["path"] == self._root_path:  # the playground's links are relative
+            return await RedirectResponse(f"{self._root_path}/")(scope, receive, send)
+        scope["path"] = canonical(scope["path"], self._root_path)
         headers, began, status = Headers(scope=scope), time.monotonic(), HUNG_UP
         given = headers.get("x-request-id", "")
         scope["request_id"] = id_ = given if REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
@@ -45,23 +45,16 @@ class Guard:
             await send(message)
 
         try:
-            if scope["path"].startswith("/v1") or scope["path"] in ENDPOINTS:
-                scope["api_key"] = self._check_key(headers)
+            if refusal := self._sites.refusal(headers, scope["server"][0]):
+                raise ApiError(403, refusal, "forbidden_site")
+            if not is_public(scope["path"]):
+                scope["api_key"] = check_key(self._keys, headers).encode("latin-1")
             if (body := await self._read(headers, receive)) is not None:
                 await self._run_until_hang_up(scope, body, receive, send_with_id)
         except Exception as error:
             await ApiError.of(error).response(scope)(scope, receive, send_with_id)
         finally:
             record(id_, scope["path"], status, time.monotonic() - began)
-
-    def _check_key(self, headers: Headers) -> bytes:
-        """The caller's key, which is empty if none was sent and none is needed."""
-        sent = _sent_keys(headers)
-        for given in sent or [b""]:
-            if not self._keys or any([hmac.compare_digest(given, key) for key in self._keys]):  # noqa: C419
-                return given
-        advice = "send a key: Authorization: Bearer KEY, or x-api-key: KEY"
-        raise ApiError(401, "the API key is wrong" if sent else advice, "invalid_api_key")
 
     async def _read(self, headers: Headers, receive: Receive) -> bytes | None:
         """None if the client has gone."""

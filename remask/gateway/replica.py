@@ -12,11 +12,20 @@ import grpc
 
 from remask.gateway.prefixes import Prefixes
 from remask.serving.settings import STOPPED
-from remask_client import AsyncClient, DeadlineExceeded, RemaskError, Unavailable, Update
+from remask_client import (
+    AsyncClient,
+    DeadlineExceeded,
+    InternalError,
+    RemaskError,
+    Unauthenticated,
+    Unavailable,
+    Update,
+)
 
 log = logging.getLogger(__name__)
 
 _AWAY = "the model's server is not available: it may be starting or restarting. Try again shortly"
+_OTHER_KEYS = "the model's server refuses the gateway's API key: give both the same keys"
 _PROBE_EVERY_SECONDS = 1.0
 _SILENT_SECONDS = 7.0  # after which a replica is dropped
 _MARGIN = 2  # times the slowest step that its engine expects, if that is longer
@@ -25,11 +34,11 @@ _SILENT = "the model's server has stopped answering"
 
 
 class Replica:
-    def __init__(self, url: str, is_watched: bool = False) -> None:
+    def __init__(self, url: str, is_watched: bool = False, api_key: str | None = None) -> None:
         self.url, self.prefixes = url, Prefixes()
         self.in_flight = 0
         self.places = math.inf  # its `--max-batch`, once a probe has told
-        self._client = AsyncClient(url)
+        self._client = AsyncClient(url, api_key=api_key)
         self._failed, self._heard = -math.inf, time.monotonic()
         self._is_silent = self._is_closed = False
         self._reads: set[asyncio.Timeout] = set()
@@ -39,10 +48,10 @@ class Replica:
     def is_shunned(self) -> bool:
         return self._is_silent or time.monotonic() - self._failed < _SHUN_SECONDS
 
-    async def call(self, values: dict[str, Any]) -> AsyncGenerator[Update, None]:
+    async def call(self, values: dict[str, Any], api_key: str = "") -> AsyncGenerator[Update, None]:
         self.in_flight += 1
         try:
-            async with aclosing(self._client.call(values)) as updates:
+            async with aclosing(self._client.call(values, api_key)) as updates:
                 while update := await self._read(updates):
                     self._heard = time.monotonic()
                     yield update
@@ -59,6 +68,8 @@ class Replica:
 
     def _in_plain_words(self, error: RemaskError) -> RemaskError:
         """gRPC's and Triton's own messages name addresses, so they go to the log alone."""
+        if isinstance(error, Unauthenticated):
+            return InternalError(_OTHER_KEYS)
         is_grpcs = isinstance(error.__cause__, grpc.RpcError)
         if is_grpcs and isinstance(error, DeadlineExceeded):
             return DeadlineExceeded("the model's server did not finish the answer in time")

@@ -17,12 +17,14 @@ _LEAST_LEAD = 4  # requests in flight beyond the idlest replica's, before a pref
 
 
 class Replicas:
-    def __init__(self, urls: Sequence[str], are_watched: bool = False) -> None:
+    def __init__(
+        self, urls: Sequence[str], are_watched: bool = False, api_key: str | None = None
+    ) -> None:
         for url in urls:
             AsyncClient(url)  # refuses what is no URL
         self._found: dict[str, list[str]] = {url: [] for url in urls}
         self._replicas: dict[str, Replica] = {}
-        self._are_watched = are_watched
+        self._are_watched, self._api_key = are_watched, api_key
         self._look_up: asyncio.Task[None] | None = None
         self._looked = -math.inf
 
@@ -63,7 +65,7 @@ class Replicas:
             with suppress(OSError, UnicodeError):
                 urls = await _resolve(name)
                 for url in set(urls) - self._replicas.keys():
-                    self._replicas[url] = Replica(url, self._are_watched)
+                    self._replicas[url] = Replica(url, self._are_watched, self._api_key)
                 self._found[name] = urls
         for url, replica in list(self._replicas.items()):
             if not replica.in_flight and replica not in self._live():

@@ -1,9 +1,10 @@
-"""Runs the gateway on a thread of its own, so that signals stay with the command."""
+"""Runs the gateway in the background."""
 
 import asyncio
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from typing import Self
 
 import uvicorn
@@ -12,19 +13,23 @@ from remask.gateway.app import Settings, create_app
 from remask.gateway.catalogue import Catalogue
 from remask.gateway.protocol import LimitedProtocol
 from remask.serving.addresses import listen, local_host
+from remask.serving.background import BackgroundLoop
 from remask.serving.installation import ServerError
+from remask.serving.tls import Certificate
 
 _KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep theirs, so that they close first
 _ABORT_SECONDS = 1
 
 
 class GatewayServer:
-    def __init__(self, host: str, port: int, settings: Settings) -> None:
+    def __init__(
+        self, host: str, port: int, settings: Settings, tls: Certificate | None = None
+    ) -> None:
         listen(host, port, "--port").close()  # a busy port shows before a model is loaded
-        self._host, self._port, self._settings = host, port, settings
-        self.url = f"http://{local_host(host)}:{port}"
-        self._server: uvicorn.Server | None = None
-        self._thread = threading.Thread()
+        self._host, self._port, self._settings, self._tls = host, port, settings, tls
+        self.url = f"{'https' if tls else 'http'}://{local_host(host)}:{port}"
+        self.loop = BackgroundLoop()
+        self._running: tuple[uvicorn.Server, Future[None]] | None = None
         self._aborts = threading.Event()
 
     def start(self, catalogue: Catalogue) -> None:
@@ -38,9 +43,10 @@ class GatewayServer:
             access_log=False,
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            ssl_certfile=self._tls.certfile if self._tls else None,
+            ssl_keyfile=self._tls.keyfile if self._tls else None,
         )
-        self._server = server = uvicorn.Server(config)
-        sockets = [listen(self._host, self._port, "--port")]
+        server, sockets = uvicorn.Server(config), [listen(self._host, self._port, "--port")]
 
         async def serve() -> None:
             serving = asyncio.create_task(server.serve(sockets))
@@ -50,28 +56,32 @@ class GatewayServer:
                 await catalogue.close()
             await serving
 
-        self._thread = threading.Thread(target=lambda: asyncio.run(serve()), daemon=True)
-        self._thread.start()
+        self._running = server, self.loop.submit(serve())
         while not server.started:
             self.check_alive()
             time.sleep(0.01)
 
     def check_alive(self) -> None:
-        if self._server and not self._thread.is_alive():
+        if self._running and (serving := self._running[1]).done():
+            cause = "it was cancelled" if serving.cancelled() else repr(serving.exception())
+            raise ServerError(f"the gateway has ended: {cause}")
+        if not self.loop.is_alive():
             raise ServerError("the gateway has ended")
 
     def finish(self, give_up: Callable[[], bool]) -> None:
         """Stop listening, and wait for the requests in flight. Those given up on get an error."""
-        if self._server:
-            self._server.should_exit = True
-            while self._thread.is_alive() and not give_up():
-                self._thread.join(0.05)
+        if self._running:
+            server, serving = self._running
+            server.should_exit = True
+            while not serving.done() and not give_up():
+                wait([serving], 0.05)
             self._aborts.set()
-            self._thread.join(_ABORT_SECONDS)
-            self._server = None
+            wait([serving], _ABORT_SECONDS)
+            self._running = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.finish(lambda: True)
+        self.loop.close()

@@ -1,8 +1,11 @@
 """From what a user names (nothing, a hub id, a folder or a bundle) to a bundle."""
 
+import json
 import logging
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from remask_export import Adapter, Bundle, ModelError, Origin, export
 from remask_export.adapter import ADAPTER_FILE
@@ -64,6 +67,7 @@ def prepare_bundle(
     precision: str | None = None,
     adapter: str | Path | bool = True,
     family: str | None = None,
+    hf_overrides: Mapping[str, Any] | None = None,
     output: Path | None = None,
     memory: int | None = None,
     calibrate: Calibrate | None = None,
@@ -83,6 +87,8 @@ def prepare_bundle(
         if bundle.family == DFLASH:
             raise IsDraftHead(model)
         agrees = precision in (None, bundle.recipe.precision) and family in (None, bundle.family)
+        if hf_overrides and hf_overrides != json.loads(bundle.recipe.overrides or "{}"):
+            agrees = False
         if revision or output or adapter is not True or not agrees:
             raise ModelError(
                 f"{model} is a finished {bundle.recipe.precision} bundle: "
@@ -95,6 +101,7 @@ def prepare_bundle(
             model,
             revision=pinned(model, revision),
             family=family,
+            overrides=hf_overrides,
             wants_adapter=adapter is not False,
             calibrate=calibrate,
             adapter_for=find_adapter if adapter is True else lambda origin: named,

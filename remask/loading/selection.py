@@ -123,7 +123,7 @@ class Setup:
         runtimes = list(opened)
         if self.drafter and self.drafter.taps:
             runtimes[0] = PairedRuntime(opened[0], cast("HeadRuntime", opened[1]))
-        if self.choice.gpu:
+        if self.choice.gpu and not self.limits.enforce_eager:
             began = time.perf_counter()
             if count := sum(runtime.capture_graphs() for runtime in opened):
                 log.info("Captured %d CUDA graphs in %.1f s", count, time.perf_counter() - began)
@@ -269,6 +269,9 @@ def _set_up(
         budget = min(free, int(share * gpu.memory))
     if runtime not in _CPU_RUNTIMES:
         options = options | {"may_quantise": False}
+        if (limits["max_num_batched_tokens"] or 0) > (most := GPU.token_budget):
+            log.warning("--max-num-batched-tokens is lowered to %d, the most for %s", most, runtime)
+            limits["max_num_batched_tokens"] = most
     try:
         memory, with_engines = budget or usable_memory(), runtime == "tensorrt"
         bundle = prepare_calibrated(
@@ -287,7 +290,8 @@ def _set_up(
     if limits["kv_cache_dtype"] == "fp8" and (scales := gated_cache_scales(bundle, gpu)) is None:
         limits["kv_cache_dtype"] = "auto"
     plan = partial(Limits.plan, bundle, budget, runtime=runtime, drafter=draft_bundle, **limits)
-    if free is None or runtime == "onnxruntime-gpu":  # which takes its memory as it runs
+    # Without graphs, a pass takes its memory as it runs, so that must be estimated.
+    if free is None or runtime == "onnxruntime-gpu" or limits["enforce_eager"]:
         setup = Setup(choice, bundle, plan(), rebuild, draft_bundle, scales)
     else:
         weights = sum(weight_bytes(each, runtime) for each in (bundle, draft_bundle) if each)

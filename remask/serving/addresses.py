@@ -5,7 +5,7 @@ import os
 import re
 import socket
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException
 
 import psutil
@@ -39,16 +39,19 @@ class Addresses:
     http: int = 8000
     grpc: int = 8001
     metrics: int = 8002
+    metrics_host: str | None = field(default=None, kw_only=True)  # if it is not `host`
 
     @classmethod
     def of_parent(cls) -> "Addresses":
         """For a model's process: read from the command line of `tritonserver`, its parent."""
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         parser.add_argument("--grpc-address", default=cls.host)
+        parser.add_argument("--metrics-address", default=cls.host)
         for protocol, port in cls().ports.items():
             parser.add_argument(f"--{protocol}-port", type=int, default=port)
         flags, _ = parser.parse_known_args(psutil.Process(os.getppid()).cmdline()[1:])
-        return cls(flags.grpc_address, flags.http_port, flags.grpc_port, flags.metrics_port)
+        ports = flags.http_port, flags.grpc_port, flags.metrics_port
+        return cls(flags.grpc_address, *ports, metrics_host=flags.metrics_address)
 
     @property
     def ports(self) -> dict[str, int]:
@@ -58,31 +61,35 @@ class Addresses:
     def local_host(self) -> str:
         return local_host(self.host)
 
-    def url(self, protocol: str) -> str:
-        scheme = "grpc" if protocol == "grpc" else "http"
-        return f"{scheme}://{self.local_host}:{self.ports[protocol]}"
+    def host_of(self, protocol: str) -> str:
+        return self.metrics_host if protocol == "metrics" and self.metrics_host else self.host
+
+    def url(self, protocol: str, is_secure: bool = False) -> str:
+        scheme = ("grpc" if protocol == "grpc" else "http") + "s" * is_secure
+        return f"{scheme}://{local_host(self.host_of(protocol))}:{self.ports[protocol]}"
 
     def check_free(self) -> None:
         if len(set(self.ports.values())) < len(self.ports):
             raise ServerError("--http-port, --grpc-port and --metrics-port must differ")
         for protocol, port in self.ports.items():
-            listen(self.host, port, f"--{protocol}-port").close()
+            listen(self.host_of(protocol), port, f"--{protocol}-port").close()
 
     def is_ready(self) -> bool:
         models = (wire.STREAMING_MODEL, wire.UNARY_MODEL)
-        return all(self._get(self.http, f"/v2/models/{name}/ready") is not None for name in models)
+        return all(self._get("http", f"/v2/models/{name}/ready") is not None for name in models)
 
     def scrape(self) -> str | None:
-        return self._get(self.metrics, "/metrics")
+        return self._get("metrics", "/metrics")
 
     def in_flight(self) -> int:
         metrics = self.scrape() or ""
         match = re.search(rf"^{IN_FLIGHT_METRIC}\S* (\d+)", metrics, re.MULTILINE)
         return int(match[1]) if match else 0
 
-    def _get(self, port: int, path: str) -> str | None:
+    def _get(self, protocol: str, path: str) -> str | None:
+        host, port = local_host(self.host_of(protocol)), self.ports[protocol]
         try:
-            with closing(HTTPConnection(self.local_host, port, timeout=10)) as connection:
+            with closing(HTTPConnection(host, port, timeout=10)) as connection:
                 connection.request("GET", path)
                 response = connection.getresponse()
                 return response.read().decode() if response.status == 200 else None

@@ -1,6 +1,7 @@
 """The streaming model: `execute` queues requests, and a thread of its own sends the answers."""
 
 import gc
+import hmac
 import logging
 import os
 import threading
@@ -17,6 +18,7 @@ from remask.api import Engine
 from remask.engine import Mailbox
 from remask.logs import LogStyle, show_our_log
 from remask.serving import settings
+from remask.serving.access import model_keys, proof_of_all
 from remask.serving.addresses import Addresses
 from remask.serving.instances import Instance
 from remask.serving.metrics import Metrics
@@ -24,7 +26,7 @@ from remask.serving.pools import Pools, is_quick
 from remask.serving.queries import answer_query
 from remask.serving.tensors import read_inputs, send, send_error
 from remask.serving.triton_metrics import TritonRegistry
-from remask_client import Cancelled, InternalError, Unavailable, Update, wire
+from remask_client import Cancelled, InternalError, Unauthenticated, Unavailable, Update, wire
 from remask_client.values import REQUEST_ID
 
 log = logging.getLogger(__name__)
@@ -53,7 +55,7 @@ class Generator:
         if not np.__version__.startswith("1."):
             raise RuntimeError("Triton's Python backend misreads inputs under NumPy 2: use numpy<2")
         show_our_log(LogStyle.from_environment())
-        self._engine = self._load_engine(args)
+        self._engine, self._keys = self._load_engine(args), model_keys()
         gc.freeze()  # or each full collection walks all of PyTorch's objects, and stalls a step
         drain_file = os.environ.get(settings.DRAIN_FILE)
         self._drain_file = Path(drain_file) if drain_file else None
@@ -70,7 +72,7 @@ class Generator:
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             try:
-                values, fault = read_inputs(request), None
+                (values, _), fault = read_inputs(request, self._keys), None
             except Exception as error:
                 values, fault = {}, error
             id_ = str(values.get("request_id") or request.request_id())
@@ -108,6 +110,8 @@ class Generator:
         try:
             if wire.read_query(values) != "metrics":
                 update = answer_query(self._engine, values)
+            elif not self._may_see_metrics(str(values.get("text_input"))):
+                raise Unauthenticated("the metrics show all keys' use, so one key can't read them")
             elif page := Addresses.of_parent().scrape():
                 update = Update(text=page, finish_reason="stop")
             else:
@@ -115,6 +119,10 @@ class Generator:
             send(sender, wire.encode_update(update), final=True)
         except Exception as error:
             send_error(sender, error, id_)
+
+    def _may_see_metrics(self, proof: str) -> bool:
+        expected = proof_of_all(self._keys)
+        return len(self._keys) < 2 or hmac.compare_digest(proof.encode(), expected.encode())
 
     def _take_in_if_wanted(self, values: dict[str, Any], call: _Call) -> None:
         if call.sender.is_cancelled():

@@ -17,6 +17,8 @@ def answer_query(engine: Engine, values: Mapping[str, Any]) -> Update:
     if query == "tokenize_bare":
         text = read_text("text_input", values.get("text_input"))
         return _tokens(engine.tokenize_bare(text))
+    if query == "chat_template":
+        return Update(text=engine.tokenizer.template_source or "", finish_reason="stop")
     ids = list(read_ids("input_ids", values.get("input_ids", ())))
     if query == "detokenize":
         return Update(text=engine.detokenize(ids), finish_reason="stop")

@@ -1,5 +1,6 @@
 """Runs Triton as a child process: start, wait until ready, drain, and leave nothing behind."""
 
+import json
 import os
 import re
 import secrets
@@ -23,11 +24,13 @@ from remask.serving import settings
 from remask.serving.addresses import Addresses
 from remask.serving.installation import ServerError, copy_models, find_triton, model_repository
 from remask.serving.instances import reported_fault
+from remask_client import Client, wire
 
 _START_SECONDS = 600
 _EXIT_SECONDS = 3  # Triton would wait 30 for idle connections, and for ever for idle streams
 _ABORT_SECONDS = 1
 _ADMINISTRATION = "model-repository,shared-memory,trace,logging"
+_PROXY_HEADER = "remask-proxy"
 # Sets PR_SET_PDEATHSIG to SIGKILL. A `preexec_fn` could deadlock among gRPC's threads.
 _END_WITH_PARENT = (
     "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execv(sys.argv[1], sys.argv[1:])"
@@ -35,10 +38,17 @@ _END_WITH_PARENT = (
 
 
 class TritonServer:
-    """Use it in a `with`, from a thread that lives as long as the server should."""
+    """Use it in a `with`, from a thread that lives as long as the server should.
 
-    def __init__(self, addresses: Addresses, repository: Path | None = None) -> None:
+    The models ask for one of `keys`, if there are any. The HTTP port is for the proxy alone: its
+    inference routes ask for the headers in `unlock`, which no web page can know.
+    """
+
+    def __init__(
+        self, addresses: Addresses, repository: Path | None = None, keys: Sequence[str] = ()
+    ) -> None:
         self.addresses, self._repository = addresses, repository or model_repository()
+        self.keys, self.unlock = keys, {_PROXY_HEADER: secrets.token_hex(16)}
         self._scratch = Path(tempfile.mkdtemp(prefix="remask-"))
         self._instances = self._scratch
         self._process: subprocess.Popen[str] | None = None
@@ -65,12 +75,15 @@ class TritonServer:
         """
         copy_models(self._repository, self._scratch / "models", gpus)
         self._instances = Path(tempfile.mkdtemp(dir=self._scratch))
+        # In a folder that only this user can read, unlike a command line.
+        (keys_file := self._scratch / "keys.json").write_text(json.dumps(self.keys), "utf-8")
         environment = {
             **os.environ,
             **self._triton.environment,
             **settings.to_environment(engine_settings),
             **(log_style() or LogStyle()).to_environment(),
             settings.DRAIN_FILE: str(self._scratch / "drain"),
+            settings.SERVER_KEYS_FILE: str(keys_file),
             settings.INSTANCES_FOLDER: str(self._instances),
         }
         self._log.clear()
@@ -95,6 +108,10 @@ class TritonServer:
             time.sleep(0.1)
         self._backends = psutil.Process(self._process.pid).children()
         self._echoes = True
+
+    def client(self) -> Client:
+        """For our own calls, over gRPC."""
+        return Client(self.addresses.url("grpc"), api_key=self.keys[0] if self.keys else "")
 
     def fault(self) -> str | None:
         """Which process has ended, or whose GPU has failed, if any."""
@@ -158,12 +175,16 @@ class TritonServer:
             "--disable-auto-complete-config",
             "--log-info=false",
             f"--http-restricted-api={lock}",
+            f"--http-restricted-api=inference:{_PROXY_HEADER}={self.unlock[_PROXY_HEADER]}",
             f"--grpc-restricted-protocol={lock}",
+            f"--http-header-forward-pattern=^{wire.KEY_HEADER}$",
+            f"--grpc-header-forward-pattern=^{wire.KEY_HEADER}$",
             f"--exit-timeout-secs={_EXIT_SECONDS}",
             f"--backend-config=python,shm-region-prefix-name={self._scratch.name}",
         ]
         for protocol, port in self.addresses.ports.items():
-            flags += [f"--{protocol}-address={self.addresses.host}", f"--{protocol}-port={port}"]
+            host = self.addresses.host_of(protocol)
+            flags += [f"--{protocol}-address={host}", f"--{protocol}-port={port}"]
         return flags
 
     def _cause(self) -> str:

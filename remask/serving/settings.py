@@ -11,7 +11,15 @@ from remask_export import ModelError
 DRAIN_FILE = "REMASK_DRAIN_FILE"
 STOPPED = "the server was stopped before the answer ended"
 INSTANCES_FOLDER = "REMASK_INSTANCES_FOLDER"  # see instances.py
+SERVER_KEYS_FILE = "REMASK_SERVER_KEYS_FILE"  # a JSON list, which `remask serve` writes
 IN_FLIGHT_METRIC = "remask_requests_in_flight"
+
+
+def is_true(text: str) -> bool:
+    if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError(f"must be true or false, not {text!r}")
+    return text.lower() in ("1", "true", "yes", "on")
+
 
 _SETTINGS: dict[str, Callable[[str], Any]] = {
     "model": str,
@@ -24,7 +32,9 @@ _SETTINGS: dict[str, Callable[[str], Any]] = {
     "prefix_cache_mb": float,
     "kv_cache_mb": float,
     "kv_cache_dtype": str,
-    "batch_invariant": lambda text: text.lower() not in ("0", "false"),
+    "batch_invariant": is_true,
+    "enforce_eager": is_true,
+    "max_num_batched_tokens": int,
     "max_wait": float,
     "scheduling_policy": str,
     "threads": int,
@@ -34,7 +44,8 @@ _SETTINGS: dict[str, Callable[[str], Any]] = {
 def to_environment(settings: Mapping[str, Any]) -> dict[str, str]:
     if settings.get("drafter") is False:
         settings = {**settings, "drafter": "none"}
-    return {f"REMASK_{name.upper()}": str(settings.get(name, "")) for name in _SETTINGS}
+    given = {name: str(value) for name, value in settings.items() if value is not None}
+    return {f"REMASK_{name.upper()}": given.get(name, "") for name in _SETTINGS}
 
 
 def from_environment() -> dict[str, Any]:

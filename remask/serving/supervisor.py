@@ -28,7 +28,7 @@ class Supervisor:
     def start(self, give_up: Callable[[], bool] = lambda: False) -> None:
         launch = self._launch
         self._triton.start(launch.settings, launch.gpus, give_up, launch.seconds)
-        self._watch = _Watch(self._triton.addresses.url("grpc"), self._hang_timeout)
+        self._watch = _Watch(self._triton.client(), self._hang_timeout)
 
     def check(self, give_up: Callable[[], bool]) -> None:
         """Restart Triton if it needs that. Killing it is what fails the requests in flight."""
@@ -59,14 +59,14 @@ class Supervisor:
 class _Watch:
     """Asks the model's loop for an answer, again and again."""
 
-    def __init__(self, url: str, hang_timeout: float | None) -> None:
+    def __init__(self, client: Client, hang_timeout: float | None) -> None:
         self.fault: str | None = None
         self.stopped = threading.Event()
-        threading.Thread(target=self._run, args=[url, hang_timeout], daemon=True).start()
+        threading.Thread(target=self._run, args=[client, hang_timeout], daemon=True).start()
 
-    def _run(self, url: str, hang_timeout: float | None) -> None:
+    def _run(self, client: Client, hang_timeout: float | None) -> None:
         patience = hang_timeout or _LEAST_HANG_SECONDS
-        with Client(url) as client:
+        with client:
             try:
                 while not self.stopped.is_set():
                     slowest = client.describe(patience)["slowest_step"]

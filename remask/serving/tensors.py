@@ -2,11 +2,13 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from remask.serving.access import check_key
+from remask.serving.tenants import tenant_of
 from remask_client import InternalError, RemaskError, wire
 
 log = logging.getLogger(__name__)
@@ -16,20 +18,27 @@ log = logging.getLogger(__name__)
 _STATUSES = {
     "invalid_request": "INVALID_ARG",
     "context_length_exceeded": "INVALID_ARG",
+    "unauthenticated": "INVALID_ARG",
     "overloaded": "UNAVAILABLE",
     "unavailable": "UNAVAILABLE",
     "cancelled": "CANCELLED",
 }
 
 
-def read_inputs(request: Any) -> dict[str, Any]:
-    """Inputs and request parameters alike. Triton files a misspelt JSON key under the latter."""
+def read_inputs(request: Any, keys: Sequence[str]) -> tuple[dict[str, Any], str]:
+    """Inputs and request parameters alike, and the caller's key, which decides the `tenant`.
+
+    Triton files a misspelt JSON key under the parameters.
+    """
     parameters = json.loads(request.parameters() or "{}")
+    key = check_key(keys, {wire.KEY_HEADER: str(parameters.pop(wire.KEY_HEADER, ""))})
     values = {name: v for name, v in parameters.items() if not name.startswith("triton_")}
     for tensor in request.inputs():
         name = tensor.name()
         values[name] = wire.from_array(name, wire.INPUTS[name], tensor.as_numpy())
-    return values
+    if key:
+        values["tenant"] = tenant_of(key.encode())
+    return values, key
 
 
 def send(sender: Any, values: Mapping[str, Any], final: bool) -> None:

@@ -8,6 +8,7 @@ import asyncio
 import threading
 from typing import Any
 
+from remask.serving.access import model_keys
 from remask.serving.addresses import Addresses
 from remask.serving.tensors import read_inputs, send, send_error
 from remask_client import Cancelled, Unavailable, wire
@@ -19,7 +20,7 @@ _POLL_SECONDS = 0.05  # between looks at whether a client has gone
 
 class Unary:
     def initialize(self, args: dict[str, str]) -> None:
-        own = Addresses.of_parent()
+        own, self._keys = Addresses.of_parent(), model_keys()
         self._transport = AsyncGrpcTransport(f"{own.local_host}:{own.grpc}", secure=False)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="remask-unary")
@@ -30,22 +31,22 @@ class Unary:
         for request in requests:
             sender = request.get_response_sender()
             try:
-                values = read_inputs(request)
+                values, key = read_inputs(request, self._keys)
                 if REQUEST_ID.fullmatch(request.request_id()):
                     values.setdefault("request_id", request.request_id())
                 values = _forwardable(values)
             except Exception as error:
                 send_error(sender, error)
             else:
-                asyncio.run_coroutine_threadsafe(self._answer(values, sender), self._loop)
+                asyncio.run_coroutine_threadsafe(self._answer(values, key, sender), self._loop)
 
     def finalize(self) -> None:
         asyncio.run_coroutine_threadsafe(self._transport.close(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
 
-    async def _answer(self, values: dict[str, Any], sender: Any) -> None:
-        call = asyncio.create_task(self._ask(values))
+    async def _answer(self, values: dict[str, Any], key: str, sender: Any) -> None:
+        call = asyncio.create_task(self._ask(values, key))
         try:
             while not (await asyncio.wait([call], timeout=_POLL_SECONDS))[0]:
                 if sender.is_cancelled():
@@ -55,8 +56,8 @@ class Unary:
             call.cancel()
             send_error(sender, error)
 
-    async def _ask(self, values: dict[str, Any]) -> dict[str, Any]:
-        responses = [response async for response in self._transport.call(values, timeout=None)]
+    async def _ask(self, values: dict[str, Any], key: str) -> dict[str, Any]:
+        responses = [response async for response in self._transport.call(values, None, key)]
         if not responses:
             raise Unavailable("the server is shutting down")
         return responses[0]

@@ -41,6 +41,7 @@ class Tokenizer:
         """`logits` is the model's number of them, which can be more than there are tokens."""
         self._vocabulary = vocabulary
         self._encoder = Encoder(vocabulary.tokenizer_json)
+        self.template_source = vocabulary.chat_template
         self._template, self._tool_template = (
             ChatTemplate(source, vocabulary.template_variables) if source else None
             for source in (vocabulary.chat_template, vocabulary.tool_template)

@@ -50,7 +50,8 @@ def deployed(commands, folder, entrypoint, command_for):
         lines = {(*command_for(program), *rest) for program, *rest in moved}
         return {subprocess.run(line, capture_output=True).returncode for line in lines}
 
-    with serving(folder, *serve[1:], "--host=127.0.0.1", verb=serve[0], **launch) as triton:
+    local = ["--host=127.0.0.1", "--metrics-host=127.0.0.1"]
+    with serving(folder, *serve[1:], *local, verb=serve[0], **launch) as triton:
         words = [re.sub(r"[\w-]+:8001", triton.url("grpc"), word) for word in gateway[1:]]
         with serving(folder, *words, "--host=127.0.0.1", verb=gateway[0], **launch) as front:
             assert statuses() == {0}

@@ -83,6 +83,13 @@ def test_gpu_pods_can_name_their_runtime_class():
     assert 'runtimeClassName: "nvidia"' in render("--set=triton.runtimeClassName=nvidia")
 
 
-def test_the_cpu_images_triton_is_never_opened_to_clients():
-    refusal = helm("template", CHART, *CPU, "--set=triton.direct.enabled=true")
-    assert "needs NVIDIA's image" in refusal.stderr
+def test_triton_gets_the_keys_that_the_gateway_gets():
+    found = objects(*CPU, "--set=apiKeysSecret=keys,triton.direct.enabled=true")
+    services = compose(REMASK_API_KEYS="a,b", REMASK_API_KEY="c")
+    for name in ("triton", "gateway"):
+        (container,) = found["Deployment", f"demo-{name}"]["spec"]["template"]["spec"]["containers"]
+        variables = {each["name"]: each["valueFrom"] for each in container["env"]}
+        assert variables["REMASK_API_KEYS"]["secretKeyRef"]["name"] == "keys"
+        keys = {"REMASK_API_KEYS": "a,b", "REMASK_API_KEY": "c"}
+        assert services[name]["environment"].items() >= keys.items()
+        assert "--check-host" in services[name]["command"]

@@ -238,3 +238,11 @@ def test_doctor_reports_the_gpu(gpus, monkeypatch, capsys):
         "First choice: torch in fp8, or with --no-batch-invariant TensorRT 11.4.0.106"
         in capsys.readouterr().out
     )
+
+
+def test_enforce_eager_captures_no_graph_and_a_step_fits_the_buffers(gpus, tiny_model):
+    options = {"precision": "bf16", "enforce_eager": True, "max_num_batched_tokens": 8192}
+    with Engine.load(tiny_model, runtime="torch", **SMALL | options) as engine:
+        assert engine.generate([1, 2], max_tokens=3, ignore_eos=True).completion_tokens == 3
+        assert engine._runtime.device.counts["captures"] == 0
+        assert engine.limits.max_num_batched_tokens == engine._runtime.limits.token_budget

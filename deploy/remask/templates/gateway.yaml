@@ -24,6 +24,9 @@ spec:
             {{- range .Values.gateway.corsOrigins }}
             - "--cors-origin={{ . }}"
             {{- end }}
+            {{- range .Values.gateway.flags }}
+            - {{ quote . }}
+            {{- end }}
           {{- with .Values.apiKeysSecret }}
           env:
             - name: REMASK_API_KEYS

@@ -1,6 +1,6 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $this := list . "triton" }}
-# Triton asks for no key, so only the gateway may reach it.
+# Only the gateway, Prometheus and the peers of triton.direct may reach Triton.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {{- include "remask.metadata" $this | nindent 2 }}

@@ -47,16 +47,21 @@ spec:
             - {{ quote .Values.model }}
             - --no-gateway
             - --host=0.0.0.0
+            - --metrics-host=0.0.0.0
             - --device={{ if $triton.gpus }}cuda{{ else }}cpu{{ end }}
             - --drain-timeout={{ .Values.drainSeconds }}
             {{- range $triton.flags }}
             - {{ quote . }}
             {{- end }}
-          {{- with .Values.hubTokenSecret }}
           env:
+            {{- with .Values.apiKeysSecret }}
+            - name: REMASK_API_KEYS
+              valueFrom: {secretKeyRef: {name: {{ quote . }}, key: REMASK_API_KEYS}}
+            {{- end }}
+            {{- with .Values.hubTokenSecret }}
             - name: HF_TOKEN
               valueFrom: {secretKeyRef: {name: {{ quote . }}, key: HF_TOKEN}}
-          {{- end }}
+            {{- end }}
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
@@ -101,9 +106,6 @@ spec:
     - {name: grpc, port: 8001}
     - {name: metrics, port: 8002}
 {{- if $triton.direct.enabled }}
-{{- if not $triton.gpus }}
-{{- fail "triton.direct needs NVIDIA's image: any client can crash the CPU image's older Triton" }}
-{{- end }}
 ---
 apiVersion: v1
 kind: Service
