@@ -110,7 +110,7 @@ services:
 
 configs:
   metrics-key:  # a gateway with only one API key takes that too
-    content: ${REMASK_METRICS_KEY:-${REMASK_API_KEYS:-none}}
+    content: ${REMASK_METRICS_KEY:-${REMASK_API_KEYS:-${REMASK_API_KEY:-none}}}
 
 volumes:
   data:

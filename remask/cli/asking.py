@@ -7,7 +7,7 @@ from remask.api import Engine
 from remask.cli import options
 from remask.decoding.strategies import STRATEGIES
 from remask.loading.devices import gpus_for
-from remask_client import Client, Request
+from remask_client import Client, InvalidRequest, Request
 from remask_client.request import OPTIONS
 
 _FLAGS = {name: option for name, option in OPTIONS.items() if option.cli}
@@ -62,6 +62,8 @@ def open_source(arguments: argparse.Namespace, is_alone: bool = True) -> Engine 
     if arguments.url:
         options.refuse_loading_flags(arguments)
         return Client(arguments.url, api_key=arguments.api_key)
+    if arguments.api_key:
+        raise InvalidRequest("--api-key goes with --url")
     loading = options.loading_options(arguments)
     if is_alone and not gpus_for(arguments.device):  # a GPU's engines are built for max_batch
         loading.setdefault("max_batch", 1)

@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="rows in flight (default: as many as the model runs at once)",
     )
     add("--url", help="a gateway, such as http://127.0.0.1:8080/v1, or a Triton")
-    add("--api-key", metavar="KEY", help="the gateway's (default: REMASK_API_KEY)")
+    add("--api-key", metavar="KEY", help="for --url (default: REMASK_API_KEY)")
     add("--model", help=f"{options.MODEL_HELP}; with a gateway's --url, its id there")
     asking.add_shared_flags(parser)
 
@@ -92,16 +92,19 @@ def _open(arguments: argparse.Namespace) -> Iterator[_Server]:
         try:
             gateway = asyncio.run(_describe(HttpCaller(url, key, arguments.model)))
         except Unavailable:  # Triton's HTTP port lists no models
-            if arguments.api_key or arguments.model or url.rstrip("/").endswith("/v1"):
+            if arguments.model or url.rstrip("/").endswith("/v1"):
                 raise
         else:
             yield gateway
             return
-    if arguments.api_key or (url and arguments.model):
-        raise InvalidRequest("--api-key, and --model beside --url, need a gateway's http:// URL")
+    if url and arguments.model:
+        raise InvalidRequest("--model beside --url needs a gateway's http:// URL")
     with asking.open_source(arguments, is_alone=False) as source:
         facts = source.describe()
-        backend = LocalBackend(source) if isinstance(source, Engine) else TritonBackend(url)
+        keys = [arguments.api_key] if arguments.api_key else []
+        backend = (
+            LocalBackend(source) if isinstance(source, Engine) else TritonBackend(url, keys=keys)
+        )
         caller = DirectCaller(Catalogue({facts["model"]: backend}))
         yield _Server(caller, facts["model"], facts["max_batch"])
 
