@@ -58,6 +58,7 @@ def test_a_flag_wins_over_the_config_and_that_over_a_variable(parse):
         ),
         ({"config": "host: a\nport: many"}, "line 2: argument --port"),
         ({"config": "api-key: #secret"}, "api-key has no value"),
+        ({"config": "hf-overrides:\n  rope_theta:"}, "hf-overrides has no value"),
         ({"config": "port: 1\nport: 2"}, "port is set twice"),
         ({"config": "port: [1, 2]"}, "--port takes one value"),
         ({"config": "api-key: 'secret"}, "not valid YAML"),

@@ -10,7 +10,7 @@ from remask_client import InvalidRequest, Request
 if TYPE_CHECKING:
     from remask.gateway.defaults import Defaults
 
-_SAMPLING_FLAGS = {
+_SAMPLING_FLAGS: dict[str, tuple[type, *tuple[str, ...]]] = {
     "temperature": (float, "--temp", "--temperature"),
     "top_k": (int, "--top-k"),
     "top_p": (float, "--top-p"),

@@ -56,7 +56,7 @@ def from_file(path: Path, flags: Flags) -> list[Entry]:
             if flag in entries:
                 raise ValueError(f"{place}: {flag[2:]} is set twice")
             items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-            if not items or any(item.tag == _YAML_NULL for item in items):
+            if not items or any(map(_is_blank, items)):
                 raise ValueError(f"{place}: {flag[2:]} has no value")
             entries[flag] = Entry(place, flag, list(map(_text_of, items)))
     except yaml.YAMLError as error:
@@ -101,6 +101,14 @@ def _is_link(variable: str) -> bool:
 
 def _hint(flag: str, flags: Flags) -> str:
     return "".join(f" (did you mean {match}?)" for match in get_close_matches(flag, flags, 1, 0.8))
+
+
+def _is_blank(node: Any) -> bool:
+    """Inside an object, a null that is spelled out is a value."""
+    if isinstance(node.value, list):
+        inner = (pair[1] for pair in node.value if isinstance(pair, tuple))
+        return any(_is_blank(each) for each in inner if each.value not in ("null", "~"))
+    return bool(node.tag == _YAML_NULL)
 
 
 def _text_of(node: Any) -> str:

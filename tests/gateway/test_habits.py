@@ -1,8 +1,6 @@
 """The gateway's flags and routes that come from vLLM and llama-server, and web pages' calls."""
 
 import socket
-import ssl
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -40,10 +38,10 @@ def start(engine, monkeypatch):
     monkeypatch.setattr(engine, "submit", lambda r, *rest: seen.append(r) or submit(r, *rest))
 
     @contextmanager
-    def run(*flags, verify=False):
+    def run(*flags):
         with opened(*flags) as gateway:
             gateway.start(Catalogue({"tiny": LocalBackend(engine)}))
-            with httpx.Client(base_url=gateway.url, verify=verify, trust_env=False) as client:
+            with httpx.Client(base_url=gateway.url, trust_env=False) as client:
                 client.seen = seen
                 yield client
 
@@ -136,16 +134,6 @@ def test_a_seed_repeats_a_run_whose_answers_still_differ(start):
     first = answers()
     assert first == answers()
     assert first[0] != first[1]
-
-
-def test_tls(start, tmp_path):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    more = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
-    subprocess.run([*command.split(), *more], check=True, capture_output=True)
-    trust = ssl.create_default_context(cafile=cert)
-    with start(f"--ssl-certfile={cert}", f"--ssl-keyfile={key}", verify=trust) as client:
-        assert (client.base_url.scheme, client.post(CHAT, json=ASK).status_code) == ("https", 200)
 
 
 @contextmanager

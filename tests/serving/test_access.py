@@ -2,7 +2,10 @@
 
 import asyncio
 import os
+import ssl
+import subprocess
 
+import grpc
 import httpx
 import numpy as np
 import pytest
@@ -121,3 +124,22 @@ def test_the_banner_shows_the_header_and_the_log_a_misspelt_variable(locked):
     curls = [line for line in locked.output().splitlines() if "curl" in line]
     assert [line.count("Authorization: Bearer $REMASK_API_KEY") for line in curls] == [1, 1]
     assert "REMASK_MAX_BACH is ignored" in locked.output()
+
+
+def test_a_certificate_puts_every_port_on_tls(tmp_path, tiny_bundle, monkeypatch):
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    more = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
+    subprocess.run([*command.split(), *more], check=True, capture_output=True)
+    trusting = grpc.ssl_channel_credentials(cert.read_bytes())  # gRPC reads its variable only once
+    monkeypatch.setattr(grpc, "ssl_channel_credentials", lambda: trusting)
+    flags = f"--ssl-certfile={cert}", f"--ssl-keyfile={key}"
+    with serving(tmp_path, tiny_bundle.path, *flags) as server:
+        monkeypatch.setenv("SSL_CERT_FILE", str(cert))
+        for url in (server.url(protocol, is_secure=True) for protocol in ("grpc", "http")):
+            assert url in server.output()
+            with Client(url) as client:
+                assert client.generate("Hi", max_tokens=2).completion_tokens == 2
+        health = f"{server.gateway.replace('http', 'https')}/health"
+        trust = ssl.create_default_context(cafile=cert)
+        assert httpx.get(health, verify=trust, trust_env=False).status_code == 200
