@@ -1,13 +1,16 @@
-"""Writes grammars that hold a call's arguments to their schema, in XML and in Gemma's syntax."""
+"""Writes grammars that hold a call's arguments to their schema, where llguidance can't.
+
+It knows neither XML nor Gemma's syntax, and in JSON it rounds a fixed integer beyond 2^53.
+"""
 
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from remask.text.call_forms import XML_END, XML_KEY, XML_VALUE, CallForm
+from remask.text.call_forms import XML_END, XML_KEY, XML_SHORT_END, XML_VALUE, CallForm
 from remask.text.lark import ANY, json_rule, pattern, quote, search, without
 from remask.text.schema_cases import cases_of
-from remask.text.schemas import Schema, fit_schema, moved
+from remask.text.schemas import Schema, fit_schema, moved, wide_constants
 from remask_client import InvalidRequest
 
 _MOST_RULES = 20_000
@@ -41,9 +44,14 @@ _FORMATS = {
 
 def argument_rules(name: str, schema: Schema, form: CallForm, literal: Callable[[str], str]) -> str:
     """The rule `name` and those that it needs. `literal` spells text with special tokens."""
-    if form.syntax == "json":
+    if form.syntax == "json" and not wide_constants(schema):
         return f"{name}: {json_rule(schema)}"
-    writer = _XmlWriter if form.syntax == "xml" else _GemmaWriter
+    writers: dict[str, type[_Writer]] = {
+        "json": _JsonWriter,
+        "xml": _XmlWriter,
+        "gemma": _GemmaWriter,
+    }
+    writer = writers[form.syntax]
     return writer(name, fit_schema(schema), form, literal).write()
 
 
@@ -57,7 +65,12 @@ class _Writer(ABC):
         self._pending: list[tuple[str, Schema | bool]] = []
 
     def write(self) -> str:
-        start = " | ".join(map(self._object, cases_of(self._root, self._root)))
+        return self._with_rules(" | ".join(map(self._object, cases_of(self._root, self._root))))
+
+    def write_value(self, case: Schema) -> str:
+        return self._with_rules(self._case(case))
+
+    def _with_rules(self, start: str) -> str:
         while self._pending:
             name, schema = self._pending.pop()
             if not (cases := cases_of(schema, self._root)):
@@ -70,6 +83,9 @@ class _Writer(ABC):
 
     @abstractmethod
     def _case(self, case: Schema) -> str: ...
+
+    def _spell_key(self, key: str) -> str:
+        return key
 
     def _value(self, schema: Schema | bool) -> str:
         if (key := json.dumps(schema)) not in self._values:
@@ -99,7 +115,7 @@ class _Writer(ABC):
             if after in key or key.startswith("}"):
                 raise InvalidRequest(f"the key {key!r:.80} can't be written in this model's calls")
             if cases_of(schema, self._root):
-                rule = f"{quote(before + key + after)} {self._value(schema)}"
+                rule = f"{quote(before + self._spell_key(key) + after)} {self._value(schema)}"
                 members[key] = rule, key in required
         if other is False:
             return members, ""
@@ -120,30 +136,91 @@ class _XmlWriter(_Writer):
             values = [None] if kind == "null" else [True, False]
             values = [case["const"]] if "const" in case else values
             words = [spell(value) for value in values for spell in (str, json.dumps)]
-            return " | ".join(quote(word + XML_END) for word in words)
+            return " | ".join(map(_closed, words))
         if "const" in case:
             value = case["const"]
-            text = value if kind == "string" else json.dumps(value, ensure_ascii=False)
-            return quote(text + XML_END)
+            return _closed(value if kind == "string" else json.dumps(value, ensure_ascii=False))
         if kind == "string":
-            return self._rule(f"({_string(case, XML_END.rstrip())}) {quote(XML_END)}", True)
+            # The newline before the tag is no part of the value, so one that ends it needs another.
+            body = _string(case, XML_SHORT_END.rstrip())
+            lines = f'({body}) "\\n" | ({body} & ~({ANY} "\\n"))'
+            return self._rule(f"({lines}) {quote(XML_SHORT_END)}", True)
+        return f"{self._json(case)} ({_closed('')})"
+
+    def _json(self, case: Schema) -> str:
+        if wide_constants(self._root):
+            name = f"{self._name}_json{len(self._rules)}"
+            writer = _JsonWriter(name, self._root, self._form, self._literal)
+            self._rules.append(writer.write_value(case))
+            return name
         schema = moved(case, "/$defs/root")
         if "$ref" in json.dumps(case):
             schema["$defs"] = {"root": moved(self._root, "/$defs/root")}
-        return f"{self._rule(json_rule(schema))} {quote(XML_END)}"
+        return self._rule(json_rule(schema))
 
 
-class _GemmaWriter(_Writer):
+class _BracketWriter(_Writer):
+    """For the syntaxes that have objects in braces and arrays in brackets."""
+
+    _comma: str
+
+    def _braces(self, members: list[tuple[str, bool]], free: str) -> str:
+        # `first` starts at a key with no comma before it, and `later` with one.
+        later = self._rule(f"({self._comma} {free})*" if free else '""')
+        first = self._rule(f"({free} {later})?" if free else '""')
+        for rule, is_required in reversed(members):
+            first = self._rule(f"{rule} {later}" + ("" if is_required else f" | {first}"))
+            later = self._rule(f"({self._comma} {rule}){'' if is_required else '?'} {later}")
+        return f'"{{" {first} "}}"'
+
+    def _array(self, case: Schema) -> str:
+        fixed, other = case.get("prefixItems", []), case.get("items", True)
+        if isinstance(other, list):
+            fixed, other = other, case.get("additionalItems", True)
+        least, most = int(case.get("minItems", 0)), case.get("maxItems")
+        if other is False:
+            most = len(fixed) if most is None else min(most, len(fixed))
+        if most == 0:
+            return '"[" "]"'
+        fixed = (fixed or [other])[: most and int(most)]
+        items = ""
+        if most is None or most > len(fixed):
+            times = f"{max(least - len(fixed), 0)},{'' if most is None else int(most) - len(fixed)}"
+            items = f"({self._comma} {self._value(other)}){{{times}}}"
+        for n, schema in reversed(list(enumerate(fixed))):
+            comma = f"{self._comma} " if n else ""
+            items = self._rule(f"({comma}{self._value(schema)} {items}){'?' * (n >= least)}")
+        return f'"[" {items} "]"'
+
+
+class _JsonWriter(_BracketWriter):
+    _comma = '", "'
+
+    def _spell_key(self, key: str) -> str:
+        return json.dumps(key, ensure_ascii=False)[1:-1]
+
+    def _object(self, case: Schema) -> str:
+        members, free = self._members(case, '"', '": ')
+        return self._braces(list(members.values()), free)
+
+    def _case(self, case: Schema) -> str:
+        if "const" in case:
+            return quote(json.dumps(case["const"], ensure_ascii=False))
+        if not (wide_constants(case) or "$ref" in json.dumps(case)):
+            return self._rule(json_rule(case))
+        if case["type"] in ("object", "array"):
+            return self._object(case) if case["type"] == "object" else self._array(case)
+        # The other types of a schema such as ["array", "null"] have no use for these.
+        nesting = ("properties", "additionalProperties", "items", "prefixItems")
+        return self._rule(json_rule({k: v for k, v in case.items() if k not in nesting}))
+
+
+class _GemmaWriter(_BracketWriter):
+    _comma = '","'
+
     def _object(self, case: Schema) -> str:
         members, free = self._members(case, "", ":")
-        # `first` starts at a key with no comma before it, and `later` with one.
-        later = self._rule(f'("," {free})*' if free else '""')
-        first = self._rule(f"({free} {later})?" if free else '""')
-        for key in sorted(members, key=str.lower, reverse=True):
-            rule, is_required = members[key]
-            first = self._rule(f"{rule} {later}" + ("" if is_required else f" | {first}"))
-            later = self._rule(f'("," {rule}){"" if is_required else "?"} {later}')
-        return f'"{{" {first} "}}"'
+        return self._braces([members[key] for key in sorted(members, key=str.lower)], free)
 
     def _case(self, case: Schema) -> str:
         kind, mark = case["type"], self._literal(self._form.quote)
@@ -162,24 +239,11 @@ class _GemmaWriter(_Writer):
         words = {"boolean": '"true" | "false"', "null": '"null"'}
         return words.get(kind) or self._rule(json_rule(case))
 
-    def _array(self, case: Schema) -> str:
-        fixed, other = case.get("prefixItems", []), case.get("items", True)
-        if isinstance(other, list):
-            fixed, other = other, case.get("additionalItems", True)
-        least, most = int(case.get("minItems", 0)), case.get("maxItems")
-        if other is False:
-            most = len(fixed) if most is None else min(most, len(fixed))
-        if most == 0:
-            return '"[" "]"'
-        fixed = (fixed or [other])[: most and int(most)]
-        items = ""
-        if most is None or most > len(fixed):
-            times = f"{max(least - len(fixed), 0)},{'' if most is None else int(most) - len(fixed)}"
-            items = f'("," {self._value(other)}){{{times}}}'
-        for n, schema in reversed(list(enumerate(fixed))):
-            comma = '"," ' if n else ""
-            items = self._rule(f"({comma}{self._value(schema)} {items}){'?' * (n >= least)}")
-        return f'"[" {items} "]"'
+
+def _closed(text: str) -> str:
+    """A fixed value in XML, with its closing tag."""
+    ends = [XML_END] if text.endswith("\n") else [XML_END, XML_SHORT_END]
+    return " | ".join(quote(text + end) for end in ends)
 
 
 def _string(case: Schema, end: str) -> str:

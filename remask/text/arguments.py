@@ -7,9 +7,9 @@ import json
 import re
 from typing import NamedTuple, Protocol
 
-from remask.text.call_forms import XML_END, XML_KEY, XML_VALUE, CallForm
+from remask.text.call_forms import XML_END, XML_KEY, XML_SHORT_END, XML_VALUE, CallForm
 from remask.text.schema_cases import cases_of, type_of
-from remask.text.schemas import Schema
+from remask.text.schemas import Schema, without_dangling_references
 from remask.text.stages import start_of_partial
 
 _FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}
@@ -62,7 +62,7 @@ class _XmlReader:
     """Strings are bare, so only the schema says whether `2` is a number."""
 
     def __init__(self, parameters: Schema) -> None:
-        self._parameters, self._has_keys = parameters, False
+        self._parameters, self._has_keys = without_dangling_references(parameters), False
         self._cases: list[Schema] | None = None  # of the value that is open
         self._streams_as = ""  # "string" or "json", once the value's start has settled it
 
@@ -77,8 +77,11 @@ class _XmlReader:
                     return Progress(out, text, False)
                 out += f'{", " if self._has_keys else "{"}"{_escaped(key)}": '
                 text, self._cases, self._has_keys = rest, self._cases_for(key), True
-            body, found, rest = text.partition(XML_END)
-            body = body if found else text[: start_of_partial(text, [XML_END])]
+            body, found, rest = text.partition(XML_SHORT_END)
+            if found:
+                body = body.removesuffix("\n")
+            else:
+                body = text[: start_of_partial(text, [XML_END, XML_SHORT_END])]
             if not self._streams_as:
                 self._streams_as = _settle(body, self._cases, is_whole=bool(found))
                 if not self._streams_as:

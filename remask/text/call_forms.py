@@ -15,6 +15,7 @@ ID_LENGTH = 9  # Mistral's templates take no other
 CALL_ID = "\0" * ID_LENGTH  # stands in a form where the model writes a call's id
 ID_PATTERN = f"[a-zA-Z0-9]{{{ID_LENGTH}}}"
 XML_KEY, XML_VALUE, XML_END = "<parameter=", ">\n", "\n</parameter>\n"
+XML_SHORT_END = XML_END.lstrip()  # a model may close a value on the value's own line
 
 _TAG = r"<[^<>\s]+>|\[[A-Z_]+\]"
 _NAMES, _IDS = ("FirstName", "OtherName"), ("FirstId01", "OtherId02")

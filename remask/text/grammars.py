@@ -15,7 +15,14 @@ from remask.text.grammar_cache import GrammarCache
 from remask.text.grammar_compiler import GrammarCompiler, TooCostly
 from remask.text.lark import ANY, json_rule, pattern, quote, without
 from remask.text.loosening import loosened
-from remask.text.schemas import Schema, fit_schema, moved, without_spent_patterns
+from remask.text.schemas import (
+    Schema,
+    fit_schema,
+    moved,
+    wide_constants,
+    without_spent_patterns,
+    without_wide_constants,
+)
 from remask_client import InvalidRequest, Request
 from remask_client.chat import Tool
 
@@ -82,8 +89,8 @@ class Grammars:
         if not tools:
             return self.compiler.compile(name, f"start: answer\nanswer: {answer}")
         has_choice = request.tool_choice == "auto"
-        if form.syntax != "json":
-            for tool in tools:
+        for tool in tools:
+            if form.syntax != "json" or wide_constants(_schema(tool)):  # we write their rules
                 self._check_schema(tool)
         if has_choice and request.json_schema is not None and not form.tag:
             start = json_rule(_answer_or_call(request.json_schema, tools, form))
@@ -121,7 +128,8 @@ class Grammars:
 
     def _check_schema(self, tool: Tool) -> None:
         """Refuses one that is invalid, or can't be enforced in any syntax."""
-        self.compiler.compile(_parameters_of(tool), f"start: {json_rule(_schema(tool))}")
+        rule = json_rule(without_wide_constants(_schema(tool)))
+        self.compiler.compile(_parameters_of(tool), f"start: {rule}")
 
     def _only_calls(self, form: CallForm) -> str:
         lead = f"{quote(form.lead)}? " if form.lead and form.tag else ""

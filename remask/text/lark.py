@@ -6,12 +6,15 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from remask.text.schemas import check_patterns, fit_schema
+from remask.text.schemas import check_patterns, fit_schema, wide_constants
+from remask_client import InvalidRequest
 
 ANY = "/(?s:.*)/"
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
+    for _, key in wide_constants(schema):
+        raise InvalidRequest(f"a schema's {key} can't have an integer beyond 2^53: use a string")
     return f"%json {json.dumps(fit_schema(schema))}"
 
 

@@ -3,12 +3,13 @@
 import copy
 from collections.abc import Callable, Iterator
 
-from remask.text.schemas import Schema, has_inexact, subschemas
+from remask.text.schemas import Schema, dangles, in_place_of_property_names, subschemas
 
 _NEVER_ENFORCED = {"uniqueItems", "contains", "minContains", "maxContains", "propertyNames"}
 _NEVER_ENFORCED |= {"not", "if", "then", "else", "unevaluatedItems", "unevaluatedProperties"}
 _NEVER_ENFORCED |= {"dependencies", "dependentRequired", "dependentSchemas"}
 _SOMETIMES_ENFORCED = {"patternProperties", "minProperties", "maxProperties", "multipleOf"}
+_SOMETIMES_ENFORCED |= {"propertyNames"}
 
 
 def loosened(given: Schema, can_match: Callable[[str], bool]) -> Iterator[tuple[Schema, set[str]]]:
@@ -16,7 +17,7 @@ def loosened(given: Schema, can_match: Callable[[str], bool]) -> Iterator[tuple[
 
     def never_enforced(node: Schema) -> set[str]:
         found = {key for key in node.keys() & _NEVER_ENFORCED if not _is_harmless(node, key)}
-        found |= {key for key in ("const", "enum") if has_inexact(node.get(key))}
+        found |= {"$ref"} if dangles(node, schema) else set()
         is_too_hard = isinstance(node.get("pattern"), str) and not can_match(node["pattern"])
         return found | ({"pattern"} if is_too_hard else set())
 
@@ -36,4 +37,6 @@ def loosened(given: Schema, can_match: Callable[[str], bool]) -> Iterator[tuple[
 
 def _is_harmless(node: Schema, key: str) -> bool:
     """`fit_schema` has an exact equivalent for these."""
+    if key == "propertyNames":
+        return in_place_of_property_names(node) is not None
     return (key, node[key]) in (("uniqueItems", False), ("not", {}), ("not", True))

@@ -23,6 +23,10 @@ _OPEN = {"additionalProperties", "patternProperties", "minProperties"}
 # A mask costs the square of their number, outside llguidance's own limits: 4,000 take 0.2 s.
 MOST_OPERATORS = 4000
 _EXACT = 2**53 - 1  # llguidance holds numbers as floats
+_BOUNDS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}
+_WIDEST_NUMBER = 10**18  # llguidance reads a bound's whole part as an int64
+_ANY_DOUBLE = 1e308  # a bound from here on only says that the number is a double
+_NO_LIMIT = 2**24 - 1  # characters, items or keys: no answer has that many
 
 # One spelling of whitespace, so that keys and punctuation are forced and cost no pass.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -39,7 +43,10 @@ def fit_schema(given: Mapping[str, Any]) -> Schema:
         if node.get("not") in ({}, True):  # nothing matches: Zod's way to write `undefined`
             node.clear()
             node["enum"] = []
-        _fit_integers(node)
+        if (equivalent := in_place_of_property_names(node)) is not None:
+            del node["propertyNames"]
+            node |= equivalent
+        _fit_bounds(node)
     check_patterns(regex for node in nodes for regex in _patterns_of(node))
     # A model that may invent keys seldom stops. But parts that combine must stay open.
     if not any(map(_combines, nodes)):
@@ -130,22 +137,74 @@ def _patterns_of(node: Schema) -> list[str]:
     return [regex for regex in found if isinstance(regex, str)]
 
 
-def _fit_integers(node: Schema) -> None:
-    """A bound beyond `_EXACT` is narrowed to it. A fixed value beyond it would be rounded."""
-    for key in ("const", "enum"):
-        if has_inexact(node.get(key)):
-            raise InvalidRequest(
-                f"a schema's {key} can't have an integer beyond 2^53: use a string"
-            )
-    for keys, sign in ((("maximum", "exclusiveMaximum"), 1), (("minimum", "exclusiveMinimum"), -1)):
-        for key in keys if node.get("type") == "integer" else ():
-            if isinstance(node.get(key), int | float) and sign * node[key] > _EXACT:
-                node[key] = sign * _EXACT
+def in_place_of_property_names(node: Schema) -> Schema | None:
+    """Keywords that llguidance knows and that say the same, for what `z.record()` writes."""
+    names = {} if node.get("propertyNames") is True else node.get("propertyNames")
+    if not isinstance(names, dict) or names.get("type", "string") != "string":
+        return None
+    if not (rules := names.keys() - {"type", "title", "description"}):
+        return {}
+    if node.keys() & {"properties", "patternProperties"}:
+        return None
+    values, closed = node.get("additionalProperties", True), {"additionalProperties": False}
+    if rules == {"enum"} and isinstance(names["enum"], list):
+        return {"properties": {k: values for k in names["enum"] if isinstance(k, str)}, **closed}
+    if rules == {"pattern"} and isinstance(names["pattern"], str):
+        return {"patternProperties": {names["pattern"]: values}, **closed}
+    if rules <= {"minLength", "maxLength"}:
+        length = f"{names.get('minLength', 0)},{names.get('maxLength', '')}"
+        return {"patternProperties": {f"^(?s:.){{{length}}}$": values}, **closed}
+    return None
 
 
-def has_inexact(value: Any) -> bool:
+def _fit_bounds(node: Schema) -> None:
+    """Drops the bounds that limit nothing, and narrows those too wide for llguidance."""
+    for key in ("maxLength", "maxItems", "maxProperties"):
+        if isinstance(node.get(key), int | float) and node[key] >= _NO_LIMIT:
+            del node[key]
+    types = node["type"] if isinstance(node.get("type"), list) else [node.get("type")]
+    widest = _EXACT if "integer" in types and "number" not in types else _WIDEST_NUMBER
+    for key, sign in _BOUNDS.items():
+        if isinstance(node.get(key), int | float) and sign * node[key] > widest:
+            if sign * node[key] >= _ANY_DOUBLE:
+                del node[key]
+            else:
+                node[key] = sign * widest
+
+
+def wide_constants(schema: Mapping[str, Any]) -> list[tuple[Schema, str]]:
+    """Each `const` or `enum`, with its node, that has an integer which llguidance would round."""
+    nodes = subschemas(schema)
+    return [(n, key) for n in nodes for key in ("const", "enum") if _has_inexact(n.get(key))]
+
+
+def without_wide_constants(given: Schema) -> Schema:
+    schema = copy.deepcopy(given)
+    for node, key in wide_constants(schema):
+        del node[key]
+    return schema
+
+
+def dangles(node: Schema, root: Schema) -> bool:
+    """Whether the node has a `$ref` that leads to nothing in `root`."""
+    try:
+        resolve(str(node.get("$ref", "#")), root)
+    except InvalidRequest:
+        return True
+    return False
+
+
+def without_dangling_references(given: Schema) -> Schema:
+    schema = copy.deepcopy(given)
+    for node in subschemas(schema):
+        if dangles(node, schema):
+            del node["$ref"]
+    return schema
+
+
+def _has_inexact(value: Any) -> bool:
     if isinstance(value, dict | list):
-        return any(map(has_inexact, value.values() if isinstance(value, dict) else value))
+        return any(map(_has_inexact, value.values() if isinstance(value, dict) else value))
     return isinstance(value, int) and abs(value) > _EXACT + 1
 
 

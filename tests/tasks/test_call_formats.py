@@ -138,16 +138,62 @@ def test_whatever_the_grammar_allows_parses_to_valid_arguments(name, tiny_bundle
 @pytest.mark.parametrize("schema", [{"type": "array", "uniqueItems": True}, {"$ref": "far.json"}])
 def test_a_schema_that_cannot_be_enforced_names_its_tool(model, schema):
     odd = tool("odd", {"x": schema})
-    if "uniqueItems" in schema:
-        assert (
-            "uniqueItems in parameters of odd"
-            in prepare(Request(messages=ASK, tools=[odd]), model).warning
-        )
-        odd["function"]["strict"] = True
+    warning = prepare(Request(messages=ASK, tools=[odd]), model).warning
+    assert f"{list(schema)[-1]} in parameters of odd" in warning
+    call = ("odd", {"x": [1]})
+    assert calls_of(reply_to(model, written(model, call), messages=ASK, tools=[odd])) == [call]
+    odd["function"]["strict"] = True
     request = Request.of(messages=ASK, tools=[*TOOLS, odd])
     with pytest.raises(InvalidRequest, match="parameters of odd"):
         prepare(request, model)
     assert prompt_ids(request, model)  # which compiles no grammar
+
+
+def test_a_fixed_integer_beyond_a_floats_digits_is_exact(model):
+    big = 2**53 + 1
+    items = {"type": "array", "items": {"properties": {"n": {"enum": [1, -big]}}}}
+    properties = {"id": {"const": big}, "more": items, "size": {"type": "number"}, "stop": STOP}
+    options = {"messages": ASK, "tools": [tool("f", properties, required=["id"])]}
+    right = {"id": big, "more": [{"n": -big}, {"n": 1}], "size": 1.5, "stop": {"at": "x"}}
+    assert calls_of(reply_to(model, written(model, ("f", right)), **options)) == [("f", right)]
+    for wrong in ({"id": big - 1}, {"id": big, "more": [{"n": 1 - big}]}):
+        with pytest.raises(NotAllowedError):
+            answer(model, written(model, ("f", wrong)), **options)
+
+
+def record(**names):
+    keys = {"type": "string", **names}
+    return {"type": "object", "propertyNames": keys, "additionalProperties": {"type": "boolean"}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "right", "wrong"),
+    [
+        ({"type": "number", "minimum": -1.7976931348623157e308}, -2.5, "x"),
+        ({"type": "number", "minimum": 0, "maximum": 3.4028235e38}, 2.5, -1),
+        ({"type": "number", "minimum": -(2**63), "maximum": 2**63}, -2.5, "x"),
+        ({"type": ["integer", "null"], "minimum": -(2**63), "maximum": 2**63 - 1}, -7, 1.5),
+        ({"type": "string", "maxLength": 2**53 - 1}, "x", 1),
+        ({"type": "array", "maxItems": 2**31 - 1}, [1], 1),
+        (record(), {"a": True}, {"a": 1}),
+        (record(enum=["a", "b"]), {"b": True}, {"c": True}),
+        (record(pattern="^a+$"), {"aa": True}, {"b": True}),
+        (record(minLength=2), {"ab": True}, {"a": True}),
+    ],
+)
+def test_what_schema_generators_write_is_enforced(schema, right, wrong, tiny_bundle):
+    model = model_with(FORMATS["hermes"], tiny_bundle)
+    options = {"messages": ASK, "json_schema": {"properties": {"x": schema}}}
+    assert json.loads(reply_to(model, json.dumps({"x": right}), **options).text) == {"x": right}
+    with pytest.raises(NotAllowedError):
+        answer(model, json.dumps({"x": wrong}), **options)
+
+
+@pytest.mark.parametrize("text", ["north", ""])
+def test_an_xml_value_may_be_closed_on_its_own_line(text, tiny_bundle):
+    model, call = model_with(FORMATS["xml"], tiny_bundle), ("send", VALUES | {"text": text})
+    closed = written(model, call).replace("\n</parameter>", "</parameter>")
+    assert calls_of(reply_to(model, closed, messages=ASK, tools=TOOLS)) == [call]
 
 
 def test_an_answer_in_json_is_no_call(model):

@@ -88,7 +88,7 @@ def test_auto_may_answer_in_text_and_none_must(model):
 
 def test_a_tool_with_a_bad_schema_is_named(engine):
     with pytest.raises(InvalidRequest, match="parameters of odd"):
-        engine.generate(messages=ASK, tools=[*TOOLS, tool("odd", x={"$ref": "far.json"})])
+        engine.generate(messages=ASK, tools=[*TOOLS, tool("odd", x={"type": "thing"})])
 
 
 def test_calls_read_the_same_however_the_text_is_cut():
