@@ -106,10 +106,20 @@ class _Events:
         *lines, self._rest = (self._rest + chunk).split(b"\n")
         for line in lines:
             if line.startswith(b"data:"):
-                event = json.loads(line.removeprefix(b"data:"))
-                if "error" in event:
-                    raise errors.from_wire(event["error"])
-                yield event
+                yield _event(line.removeprefix(b"data:"))
+
+
+def _event(data: bytes) -> Values:
+    try:
+        event = json.loads(data)
+    except (ValueError, RecursionError):
+        event = None
+    if not isinstance(event, dict):
+        text = data.decode(errors="replace").strip()
+        raise errors.Unavailable(f"the stream has an event that isn't a JSON object: {text[:80]!r}")
+    if "error" in event:
+        raise errors.from_wire(str(event["error"]))
+    return event
 
 
 def _refusal(status: int, body: bytes) -> errors.RemaskError:

@@ -14,6 +14,7 @@ class OutputProcessor:
     ) -> None:
         self._state, self._prepared, self._bytes_of = state, prepared, bytes_of
         self._parser = prepared.parser
+        self._parser.use_token_bytes(bytes_of)
         self._parsed = self._reported = state.prompt_length  # both count the sequence's tokens
         self._reported_text = self._reported_reasoning = 0
         self._scored_prompt = list(prepared.prompt) if state.request.prompt_logprobs else []

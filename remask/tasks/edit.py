@@ -38,11 +38,13 @@ def prepare_edit(request: Request, model: Model) -> PreparedPrompt:
     above, anchor = _split_anchor(above.rpartition("<|current_file_content|>")[2])
     below = below.partition("<|/current_file_content|>")[0]
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", anchor + code))])
+    seen, edits = (
+        _section("recently_viewed_code_snippets", text),
+        _section("edit_diff_history", text),
+    )
     sections = {
-        "Code seen lately": last_tokens(
-            tokenizer, _section("recently_viewed_code_snippets", text), share
-        ),
-        "The latest edits": last_tokens(tokenizer, _section("edit_diff_history", text), 2 * share),
+        "Code seen lately": last_tokens(tokenizer, seen, share),
+        "The latest edits": last_tokens(tokenizer, edits, 2 * share),
         "Above the region": last_tokens(tokenizer, above, 4 * share),
         "Below it": first_tokens(tokenizer, below, share),
     }
@@ -56,6 +58,9 @@ def prepare_edit(request: Request, model: Model) -> PreparedPrompt:
         constraint,
     )
     prepared.prediction = tokenizer.encode_literal(f"{lead}{code}\n{fence}")
+    if list(sections.values()) != [seen, edits, above, below]:
+        cut = f"some of the region's context was left out, to fit {model.context} tokens"
+        prepared.warning = "; ".join(filter(None, (prepared.warning, cut)))
     return prepared
 
 

@@ -57,8 +57,12 @@ def prepare_fim(request: Request, model: Model) -> PreparedPrompt:
         *prepared.stop_ids,
         *(tokenizer.added_ids[m] for m in marks if m in tokenizer.added_ids),
     }
-    if prefix != whole_prefix:
-        prepared.warning = f"the prompt's start was left out, to fit {model.context} tokens"
+    cuts = {
+        "the prompt's start": prefix != whole_prefix,
+        "the suffix's end": suffix != whole_suffix,
+    }
+    notes = [f"{part} was left out, to fit {model.context} tokens" for part in cuts if cuts[part]]
+    prepared.warning = "; ".join(filter(None, (prepared.warning, *notes))) or None
     return prepared
 
 

@@ -1,6 +1,6 @@
 """Detokenizes an answer, and splits its thinking and tool calls from its text."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from remask.text.stages import Stage
 from remask.text.stream import Decode, TextStream
@@ -33,6 +33,10 @@ class OutputParser:
     @property
     def has_calls(self) -> bool:
         return bool(self._calls and self._calls.count)
+
+    def use_token_bytes(self, bytes_of: Callable[[int], bytes]) -> None:
+        """Without them, a final U+FFFD is taken for a character that was cut off."""
+        self._answer.bytes_of = self._thought.bytes_of = bytes_of
 
     def take_calls(self) -> list[ToolCall]:
         return self._calls.take() if self._calls else []

@@ -73,7 +73,11 @@ def test_a_file_too_long_is_trimmed_and_stays_cached_while_typing(probed):
         engine.generate(code + "total"[:n], suffix=f"\n{code}", task="fim", max_tokens=4)
         for n in range(1, 6)
     ]
-    assert "left out" in replies[0].warning
+    assert "prompt's start was left out" in replies[0].warning
+    assert "suffix's end" in engine.generate("x", suffix=code, task="fim", max_tokens=1).warning
+    assert not engine.generate("x", suffix="y", task="fim", max_tokens=1).warning
+    edit = user(f"{code}<|code_to_edit|>x<|/code_to_edit|>")
+    assert "left out" in engine.generate(messages=edit, task="edit", max_tokens=1).warning
     assert sum(reply.prompt_tokens - reply.cached_tokens < 8 for reply in replies) >= 3
 
 

@@ -97,3 +97,10 @@ def test_a_continuation_keeps_the_space_that_sentencepiece_would_drop():
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     stream = TextStream(tokenizer.decode, before=[0])
     assert [stream.push([token]) for token in (1, 0, 1)] == [" two", " one", " two"]
+
+
+def test_a_final_replacement_character_is_text_unless_it_is_a_cut_character(engine):
+    ask = {"messages": user("?"), "reasoning_effort": "instant"}
+    assert engine.generate(choices=["ok \ufffd"], **ask).text == "ok \ufffd"
+    assert engine.generate(choices=["\ufffd你"], max_tokens=5, **ask).text == "\ufffd"
+    assert engine.generate(choices=["\ufffd 你"], max_tokens=5, **ask).text == "\ufffd "
