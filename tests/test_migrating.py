@@ -10,6 +10,7 @@ from remask import Engine
 from remask.cli import main, make_parser, options
 from remask.loading.models import prepare_bundle
 from remask_export import ModelError
+from remask_export.files import unique_slug
 from tests.goldens import ROOT
 
 
@@ -59,6 +60,20 @@ def downloaded(tmp_path, monkeypatch, tiny_model, tiny_adapter):
 
 def test_a_downloaded_model_starts_offline_and_keeps_its_adapter(downloaded):
     assert prepare_bundle("some/tuned").masks == 3
+
+
+def test_removing_a_model_leaves_its_namesakes_engines(tmp_path, monkeypatch):
+    monkeypatch.setenv("REMASK_HOME", str(tmp_path / "home"))
+    models = [str(shutil.copytree(ROOT / "sdar", tmp_path / owner / "m")) for owner in "ab"]
+    for model in models:
+        prepare_bundle(model)
+    (engines := tmp_path / "home" / "engines").mkdir()
+    names = [f"{prefix}-fp32-{'0' * 16}.engine" for prefix in (*map(unique_slug, models), "m")]
+    for name in names:
+        (engines / name).touch()
+    for model, left in zip(models, (names[1:], []), strict=True):
+        assert main(["models", "remove", model]) == 0
+        assert {path.name for path in engines.iterdir()} == set(left)
 
 
 def test_models_are_fetched_listed_and_removed(downloaded, capsys, tmp_path):

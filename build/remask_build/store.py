@@ -17,7 +17,7 @@ from remask_build.profiles import DECODE, PREFILL, Profiles
 from remask_export import Bundle
 from remask_export.checksums import checksum, is_intact
 from remask_export.disk import check_room
-from remask_export.files import home, move_durably, replacing, slug
+from remask_export.files import home, move_durably, replacing, unique_slug
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,8 @@ def ensure_engine(
     # The graph holds no weights, so the recipe and the exporter's version stand for them.
     key = _digest(machine, graph, bundle.recipe, bundle.exporter_version, bounds, _CHECK_VERSION)
     folder = home() / "engines"
-    path = folder / f"{slug(bundle.recipe.origin.model)}-{bundle.recipe.precision}-{key}.engine"
+    name = unique_slug(bundle.recipe.origin.model)
+    path = folder / f"{name}-{bundle.recipe.precision}-{key}.engine"
     partial, verdict = path.with_suffix(".partial"), path.with_suffix(".rejected")
     summed = path.with_suffix(".checksum")
     with FileLock(folder / "lock"):  # one build at a time: they share the timing cache and the GPU

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from remask_export.bodies import DEFAULTS, read_body
 from remask_export.errors import ModelError
 from remask_export.experts import Experts, read_experts
+from remask_export.rope import scaled_context
 
 
 class Heads(NamedTuple):
@@ -70,7 +71,7 @@ class Architecture:
             "head_dim": size("head_dim", hidden // heads),
             "mlp": size("intermediate_size", all_sparse),
             "vocab": size("vocab_size"),
-            "max_positions": size("max_position_embeddings"),
+            "max_positions": scaled_context(config, size("max_position_embeddings")),
             "eps": float(config.get("rms_norm_eps") or 1e-6),
             "tied": bool(config.get("tie_word_embeddings")),
             "experts": experts,

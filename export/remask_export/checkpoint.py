@@ -13,7 +13,7 @@ from remask_export.families import Decoding, Family
 from remask_export.file_list import check_files, gguf_refusal
 from remask_export.files import read_json
 from remask_export.hub import VetDownload, download
-from remask_export.recognition import Recognised, recognise, short_name
+from remask_export.recognition import BASE_NAME_KEY, Recognised, recognise, short_name
 from remask_export.vocabulary import Vocabulary
 from remask_export.weights import Weights
 
@@ -58,9 +58,10 @@ class Checkpoint:
         family, architecture, config = recognised
         weights = Weights(folder, family, architecture)
         vocabulary = Vocabulary.from_checkpoint(folder, recognised)
-        block_size = config.get("block_size") or _block_size_in(name, family)
+        base_name = str(config.get(BASE_NAME_KEY) or name)
+        block_size = config.get("block_size") or _block_size_in(base_name, family)
         decoding = replace(family.decoding, block_size=block_size, mask_id=vocabulary.mask_id)
-        decoding = _with_own_defaults(decoding, family, folder, name)
+        decoding = _with_own_defaults(decoding, family, folder, base_name)
         lora = folder / family.draft_lora if family.draft_lora else None
         origin = Origin(name, revision, weights.fingerprint())
         lora = lora if lora and lora.is_dir() else None

@@ -1,5 +1,6 @@
 """Where Remask keeps its files, and how it reads and replaces them."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -17,6 +18,11 @@ def home() -> Path:
 def slug(model: str) -> str:
     """A readable folder name for a hub id or a path."""
     return Path(model).name.lower()
+
+
+def unique_slug(model: str) -> str:
+    """Unlike `slug`, it differs between a/model and b/model."""
+    return f"{slug(model)}-{hashlib.sha256(os.fsencode(model)).hexdigest()[:8]}"
 
 
 def read_text(path: Path) -> str:

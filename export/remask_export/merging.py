@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 from remask_export.checkpoint import Checkpoint
 from remask_export.files import read_json, replacing
-from remask_export.recognition import FAMILY_KEY
+from remask_export.recognition import BASE_NAME_KEY, FAMILY_KEY, short_name
 from remask_export.stored_tensors import open_safetensors, shard_names
 
 CONFIG_FILE = "config.json"
@@ -44,5 +44,6 @@ def write_merged(checkpoint: Checkpoint, lora: Mapping[str, np.ndarray], folder:
             draft, folder / draft.name, copy_function=shutil.copyfile, dirs_exist_ok=True
         )
     config = read_json(source / CONFIG_FILE) | {FAMILY_KEY: checkpoint.family.name}
+    config.setdefault(BASE_NAME_KEY, short_name(checkpoint.origin.model))
     with replacing(folder / CONFIG_FILE) as partial:
         partial.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

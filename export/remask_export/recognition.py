@@ -15,6 +15,7 @@ from remask_export.overrides import overridden
 from remask_export.quantised_checkpoints import Quantisation, read_quantisation
 
 FAMILY_KEY = "remask_family"  # in the config of a fine-tuned model, whose name may not say
+BASE_NAME_KEY = "remask_base_name"  # there too: the name that gives its block size and strategy
 LOOPED_MODEL_FILE = "alodlm_config.json"  # its config.json claims to be a plain Qwen3
 QUANTISATION_KEY = "remask_quantisation"
 

@@ -12,9 +12,7 @@ Rope = Mapping[str, Any]
 
 
 def read_rope(config: Mapping[str, Any], may_be_partial: bool = False) -> dict[str, Any]:
-    """Merge the spellings of transformers 4 (`rope_scaling`) and 5 (`rope_parameters`)."""
-    given = {**(config.get("rope_scaling") or {}), **(config.get("rope_parameters") or {})}
-    rope = {key: value for key, value in given.items() if value is not None}
+    rope = _given(config)
     rope.setdefault("rope_theta", config.get("rope_theta") or 10000.0)
     rope.setdefault("rope_type", rope.pop("type", "default"))
     rope.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))
@@ -32,6 +30,23 @@ def read_rope(config: Mapping[str, Any], may_be_partial: bool = False) -> dict[s
     except (KeyError, TypeError) as error:
         raise ModelError(f"config.json has incomplete rope settings: {error}") from None
     return rope
+
+
+def scaled_context(config: Mapping[str, Any], stated: int) -> int:
+    """YaRN lengthens the context even where `max_position_embeddings` is left as it was."""
+    rope = _given(config)
+    factor = rope.get("factor")
+    original = rope.get("original_max_position_embeddings", stated)
+    is_yarn = rope.get("rope_type", rope.get("type")) == "yarn"
+    if is_yarn and isinstance(factor, int | float) and isinstance(original, int):
+        return max(stated, int(factor * original))
+    return stated
+
+
+def _given(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge the spellings of transformers 4 (`rope_scaling`) and 5 (`rope_parameters`)."""
+    given = {**(config.get("rope_scaling") or {}), **(config.get("rope_parameters") or {})}
+    return {key: value for key, value in given.items() if value is not None}
 
 
 def rope_tables(

@@ -53,13 +53,13 @@ def _fetch(arguments: argparse.Namespace) -> None:
 
 
 def _remove(arguments: argparse.Namespace) -> None:
-    models, wanted = (
-        cached_models(),
-        {arguments.model.lower(), str(Path(arguments.model).resolve()).lower()},
-    )
-    if not (found := [model for name, model in models.items() if name.lower() in wanted]):
-        raise ModelError(f"{arguments.model} is not cached: `remask models` lists what is")
-    for model in found:
+    models, given = cached_models(), arguments.model
+    # A hub id may be in any case. A folder may not, since another folder can differ only in that.
+    on_hub = [n for n in models if n.lower() == given.lower() and not Path(n).is_absolute()]
+    folder = str(Path(given).resolve())
+    if not (names := on_hub or [name for name in models if name in (given, folder)]):
+        raise ModelError(f"{given} is not cached: `remask models` lists what is")
+    for model in (models[name] for name in names):
         freed, download = model.size, model.download
         model.remove()
         if download and arguments.download:

@@ -1,5 +1,6 @@
 """What is cached for each model: its bundles, what was made of them, and its download."""
 
+import re
 import shutil
 from collections import defaultdict
 from contextlib import suppress
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from remask_export import ModelError
 from remask_export.bundle import open_intact
-from remask_export.files import home, read_json, slug
+from remask_export.files import home, read_json, slug, unique_slug
 from remask_export.graph import WEIGHTS_FILE
 from remask_export.hub import snapshots_of
 
@@ -46,11 +47,21 @@ def cached_models() -> dict[str, CachedModel]:
     for bundle in filter(None, (open_intact(folder, verify=False) for folder in folders)):
         name, precision = bundle.recipe.origin.model, bundle.recipe.precision
         model = models[name]
-        engines = home().glob(f"engines/{slug(name)}-{precision}-*")
-        found = [bundle.path, *packed[str(bundle.path / WEIGHTS_FILE)], *engines]
+        found = [bundle.path, *packed[str(bundle.path / WEIGHTS_FILE)]]
         model.name, model.paths = name, list(dict.fromkeys([*model.paths, *found]))
         model.precisions.add(precision)
+    for name, model in models.items():
+        model.paths += _engines(unique_slug(name))
+        # Release 0.1 named engines without the model's owner, so they may be a namesake's.
+        if sum(slug(other) == slug(name) for other in models) == 1:
+            model.paths += _engines(slug(name))
     return dict(sorted(models.items()))
+
+
+def _engines(prefix: str) -> list[Path]:
+    """With their checksums and verdicts. A name goes on with a precision and a digest."""
+    name = re.compile(rf"{re.escape(prefix)}-\w+-[0-9a-f]+\.\w+")
+    return [path for path in home().glob("engines/*") if name.fullmatch(path.name)]
 
 
 def size_of(path: Path) -> int:
