@@ -47,10 +47,12 @@ def _is_usable(path: Path, summed: Path) -> bool:
         return False
 
 
-def read(path: Path, convert: Callable[[Row], T], limit: int | None) -> list[T]:
+def read(
+    path: Path, convert: Callable[[Row], T], limit: int | None, encoding: str | None = None
+) -> list[T]:
     """Every row is checked. With a `limit`, those that are kept are spread over the file."""
     converted = []
-    for row in read_rows(path):
+    for row in read_rows(path, encoding):
         try:
             if row.fault or not isinstance(row.value, dict):
                 raise InvalidRequest(row.fault or "expected a JSON object")

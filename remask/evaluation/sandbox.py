@@ -1,47 +1,42 @@
-"""Runs a generated program, with limits on time and memory. It does not confine the program."""
+"""Runs a generated program in a process that can reach neither the user's files nor the network."""
 
-import os
 import secrets
-import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 SECONDS = 10
 MEMORY_BYTES = 1 << 30
 
-# The program must run to its end: an early `exit(0)` leaves no mark.
-_RUNNER = """
-import resource, sys
-seconds, memory, mark = int(sys.argv[1]), int(sys.argv[2]), sys.argv.pop()
-for kind, most in (("CPU", seconds), ("AS", memory), ("FSIZE", 1 << 24), ("CORE", 0)):
-    _, hard = resource.getrlimit(limit := getattr(resource, "RLIMIT_" + kind))
-    if not 0 <= hard <= most and (kind, sys.platform) != ("AS", "darwin"):
-        resource.setrlimit(limit, (most, most))
-exec(compile(open("program.py", "rb").read(), "program.py", "exec"), {"__name__": "program"})
-open(mark, "w").close()
-"""
+_SCRIPT = Path(__file__).with_name("confinement.py")
 
 
 def passes(program: str, seconds: int = SECONDS) -> bool:
+    """Whether the program runs to its end. If it can't be confined, it doesn't start."""
+    return _fault(program, seconds, subprocess.DEVNULL) is None
+
+
+def why_unavailable() -> str | None:
+    return _fault("", SECONDS, subprocess.PIPE)
+
+
+def _fault(program: str, seconds: int, stderr: int) -> str | None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         mark = Path(folder, secrets.token_hex(8))
         Path(folder, "program.py").write_bytes(program.encode(errors="replace"))
-        with subprocess.Popen(
-            [sys.executable, "-Ic", _RUNNER, str(seconds), str(MEMORY_BYTES), mark],
-            cwd=folder,
-            env={"OMP_NUM_THREADS": "1"},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        ) as process:
-            try:
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(seconds)
-            finally:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)  # and whatever it has started
-        return mark.exists()
+        try:
+            said = subprocess.run(
+                [sys.executable, "-IB", _SCRIPT, str(seconds), str(MEMORY_BYTES), mark],
+                cwd=folder,
+                env={"OMP_NUM_THREADS": "1", "TMPDIR": folder},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=stderr,
+                start_new_session=True,
+                timeout=seconds,
+            ).stderr
+        except subprocess.TimeoutExpired:
+            said = b"it ran out of time"
+        last_line = (said or b"it failed").decode(errors="replace").strip().rpartition("\n")[2]
+        return None if mark.exists() else last_line

@@ -29,16 +29,23 @@ _SOURCES = {
 WITH_DATA = (*_SOURCES, "custom")
 
 
-def load(name: str, path: Path | None, limit: int | None, match: str, may_run: bool) -> Task:
+def load(
+    name: str,
+    path: Path | None,
+    limit: int | None,
+    match: str,
+    may_run: bool,
+    encoding: str | None = None,
+) -> Task:
     if name == "custom":
         if path is None:
             raise InvalidRequest("custom needs --data: rows with `prompt` and `answer`")
-        return Task(path.stem, data.read(path, partial(answers.own, match=match), limit))
+        return Task(path.stem, data.read(path, partial(answers.own, match=match), limit, encoding))
     source = _SOURCES[name]
     if source.runs_code and not may_run:
-        raise InvalidRequest(
-            f"{name} runs the model's code on this machine, with your rights: pass --run-code"
-        )
-    if source.runs_code and not sandbox.passes(""):
-        raise InvalidRequest(f"{name} can't run even an empty program under limits on this system")
-    return Task(name, data.read(path or data.download(source.published), source.convert, limit))
+        raise InvalidRequest(f"{name} runs the model's code here, in a sandbox: pass --run-code")
+    if source.runs_code and (reason := sandbox.why_unavailable()):
+        raise InvalidRequest(f"{name} runs code only in a sandbox, which can't start: {reason}")
+    if path is None:
+        path, encoding = data.download(source.published), None
+    return Task(name, data.read(path, source.convert, limit, encoding))

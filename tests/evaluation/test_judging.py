@@ -1,19 +1,18 @@
 import os
+import socket
 from decimal import Decimal
 from pathlib import Path
 
-import psutil
 import pytest
 from scipy.stats import binomtest
 
-from remask.evaluation import answers, programs
+from remask.evaluation import answers, programs, sandbox, tasks
 from remask.evaluation.report import wilson
 from remask.evaluation.sandbox import passes
 from remask.evaluation.sweep import settings_of
 from remask.text.prompt_file import read_rows
 from remask.text.rows import Row
 from remask_client import InvalidRequest
-from tests.servers import is_gone, wait_until
 
 DOUBLE = {
     "prompt": 'import math\n\n\ndef double(x):\n    """Twice x."""\n',
@@ -103,16 +102,63 @@ def test_programs_are_judged_by_their_tests():
         assert not (completion(wrong) or instructed(wrong) or infill(wrong))
 
 
-def test_a_program_is_held_to_its_limits_and_leaves_nothing(tmp_path, monkeypatch):
+def test_a_program_is_held_to_its_limits(monkeypatch):
     monkeypatch.setenv("SECRET", "1")
     assert passes("import os; assert 'SECRET' not in os.environ; print('x' * 10**7)")
     assert not passes("x = bytearray(2 << 30)")
     assert not passes("input()")
-    child = "subprocess.Popen(['/bin/sleep', '99']).pid"
-    child = f"open({str(tmp_path / 'pid')!r}, 'w').write(str({child}))"
-    assert not passes(f"import subprocess, time\n{child}\ntime.sleep(99)", seconds=2)
-    pid = int((tmp_path / "pid").read_text())
-    wait_until(lambda: not psutil.pid_exists(pid) or is_gone(psutil.Process(pid)), 5)
+    assert not passes("import time; time.sleep(99)", seconds=1)
+
+
+def test_a_program_reaches_neither_files_nor_the_network(tmp_path):
+    (notes := tmp_path / "notes").write_text("mine")
+    before = notes.stat()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        attempts = [
+            "open(notes).read()",
+            "open(notes, 'a')",
+            "os.truncate(notes, 0)",
+            "os.chmod(notes, 0)",
+            "os.remove(notes)",
+            "os.rename(notes, 'taken')",
+            "os.listdir(os.path.dirname(notes))",
+            f"socket.create_connection({listener.getsockname()})",
+            "socket.socket(type=socket.SOCK_DGRAM)",
+            "socket.socket(socket.AF_UNIX)",
+            "os.fork()",
+            "os.kill(os.getpid(), 0)",
+        ]
+        assert passes(f"""
+import os, socket
+notes = {str(notes)!r}
+for attempt in {attempts!r}:
+    try:
+        eval(attempt)
+    except OSError:
+        continue
+    exit()
+""")
+    assert (notes.read_text(), notes.stat().st_ctime_ns) == ("mine", before.st_ctime_ns)
+
+
+def test_a_program_has_libraries_threads_and_its_own_files():
+    assert passes("""
+import hashlib, numpy, random, tempfile, threading
+with tempfile.TemporaryDirectory() as folder:
+    thread = threading.Thread(target=lambda: open(f"{folder}/a", "w").close())
+    thread.start()
+    thread.join()
+    open(f"{folder}/a").close()
+assert numpy.ones(3).sum() == 3
+""")
+
+
+def test_no_code_runs_without_the_sandbox(tmp_path, monkeypatch):
+    script = sandbox._SCRIPT.read_text().replace("libseccomp.so.2", "libabsent.so")
+    (path := tmp_path / "confinement.py").write_text(script)
+    monkeypatch.setattr(sandbox, "_SCRIPT", path)
+    with pytest.raises(InvalidRequest, match=r"only in a sandbox.*libabsent"):
+        tasks.load("humaneval", None, None, "contains", may_run=True)
 
 
 @pytest.mark.skipif("REMASK_TEST_HUMANEVAL" not in os.environ, reason="it names HumanEval's file")
