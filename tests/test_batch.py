@@ -1,9 +1,14 @@
+import csv
 import json
+import os
 import subprocess
 
+import openpyxl
 import pytest
 
 from remask.batch.items import read_items
+from remask.batch.spreadsheet import write_spreadsheet
+from remask.batch.template import Template
 from remask.cli import main
 from remask.gateway.app import Settings
 from remask.gateway.backends import LocalBackend
@@ -11,6 +16,7 @@ from remask.gateway.catalogue import Catalogue
 from remask.gateway.server import GatewayServer
 from remask.text.prompt_file import read_rows
 from remask.text.rows import Row
+from remask_client import InvalidRequest
 from tests.servers import REMASK, free_addresses, wait_until
 
 PROMPTS = ["Hello", "你好 🙂", "Hello", 'Say "hi", twice']
@@ -122,6 +128,82 @@ def test_other_results_and_other_files_are_never_overwritten(batch, tmp_path, ca
 def test_a_run_resumes_with_another_user_and_priority(batch):
     _, rows = batch('{"prompt": "one"}', "--priority=5")
     assert batch('{"prompt": "one"}', "--priority=-1", "--user=alice") == (0, rows)
+
+
+def test_responses_rows_and_urls_without_v1_are_answered(batch, tmp_path):
+    chat = {"url": "/chat/completions", "body": {"messages": [{"role": "user", "content": "Hi"}]}}
+    response = {"url": "/v1/responses", "body": {"model": "gpt-4.1", "input": "Hi"}}
+    status, rows = batch(jsonl([chat, response]), "--system=Be brief.")
+    first, second = (row["response"]["body"] for row in rows)
+    assert (status, first["object"], second["object"]) == (0, "chat.completion", "response")
+    assert second["usage"]["total_tokens"] == first["usage"]["total_tokens"]
+    write_spreadsheet(table := tmp_path / "out.csv", read_rows(tmp_path / "in.jsonl"), rows)
+    answers = [row.value["answer"] for row in read_rows(table, columns=["answer"])]
+    assert answers[0] == answers[1]
+
+
+def test_a_template_takes_columns_as_data(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes(
+        "Review Text;temperature\nCafé {x};37\n;2".encode("cp1252")
+    )
+    template = Template('{review text} as {"a": {"b": 1}}')
+    rows = read_rows(path, "cp1252", template.columns)
+    good, empty = read_items(rows, "m", {}, template, "Be brief.")
+    assert [m["content"] for m in good.body["messages"]] == [
+        "Be brief.",
+        'Café {x} as {"a": {"b": 1}}',
+    ]
+    assert "temperature" not in good.body
+    assert "nothing in a column named review_text" in empty.fault
+    assert Template("{{x}} {temperature}").fill(rows[0]) == "{x} 37"
+    others = [(Template("{review text}"), "Be brief."), (template, None)]
+    assert good.id not in [read_items(rows, "m", {}, *each)[0].id for each in others]
+    with pytest.raises(InvalidRequest, match="columns are review_text, temperature"):
+        Template("{review text} {stars}").check(rows)
+
+
+def test_a_spreadsheet_comes_back_with_text_answers_and_resumes(tmp_path, tiny_bundle, capsys):
+    book, path = openpyxl.Workbook(), tmp_path / "in.xlsx"
+    answers = ["=1+1", "007", "-5"]
+    book.active.append(["ID", "prompt", "choices", "answer"])
+    for number, answer in enumerate(answers):
+        book.active.append([number, "Café?", json.dumps([answer]), "mine"])
+    book.save(path)
+
+    def run(name):
+        return main(["batch", str(path), f"--model={tiny_bundle.path}", f"-o={tmp_path / name}"])
+
+    assert run("out.xlsx") == 0
+    header, *rows = openpyxl.load_workbook(tmp_path / "out.xlsx").active.iter_rows()
+    assert [cell.value for cell in header[:5]] == [
+        "ID",
+        "prompt",
+        "choices",
+        "answer",
+        "model_answer",
+    ]
+    found = [(row[0].value, row[4].value, row[4].data_type) for row in rows]
+    assert found == [(number, answer, "s") for number, answer in enumerate(answers)]
+
+    (tmp_path / "out.xlsx.jsonl").rename(tmp_path / "out.csv")  # as release 0.1 left it
+    assert run("out.csv") == 0
+    assert "3 answered (3 by an earlier run)" in capsys.readouterr().out
+    rows = list(csv.DictReader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines()))
+    assert [row["model_answer"] for row in rows] == ["'=1+1", "007", "-5"]
+
+    assert run("out.xlsx") == 1  # without its results, it could be anybody's file
+    (tmp_path / "out.csv").write_text("my notes")
+    os.utime(tmp_path / "out.csv.jsonl", (0, 0))
+    assert run("out.csv") == run("out.csv") == 0
+    assert [each.read_text() for each in tmp_path.glob("out.edited-*")] == ["my notes"]
+
+
+def test_a_workbook_holds_any_text_or_says_that_it_was_cut(tmp_path):
+    prompts = ["bell\x07 _x0041_", "x" * 40_000]
+    write_spreadsheet(path := tmp_path / "a.xlsx", [Row(1, p) for p in prompts], [None, None])
+    odd, long = (row.value for row in read_rows(path))
+    assert odd == {"prompt": prompts[0], "error": "not answered yet"}
+    assert "was cut" in long["warning"]
 
 
 def test_a_run_through_a_gateway_with_a_key(batch, engine, tmp_path, capsys):

@@ -6,13 +6,15 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from remask.batch.template import Template
 from remask.gateway.bodies import Object
 from remask.gateway.exchange import ROUTES
 from remask.text.prompt_file import as_messages
 from remask.text.rows import Row
 from remask_client import InvalidRequest
 
-_CHAT = "/v1/chat/completions"
+_CHAT, _RESPONSES = "/v1/chat/completions", "/v1/responses"
+_URLS = (*ROUTES, _RESPONSES)
 # JSON that was converted from a table has these as strings.
 _NUMBERS = ("max_tokens", "max_completion_tokens", "temperature", "top_p", "seed")
 # A plain row's other keys are left alone: a data set's `steps` or `user` are no options.
@@ -30,9 +32,18 @@ class Item(NamedTuple):
     fault: str | None = None
 
 
-def read_items(rows: Sequence[Row], model: str, defaults: Object) -> list[Item]:
+def read_items(
+    rows: Sequence[Row],
+    model: str,
+    defaults: Object,
+    template: Template | None = None,
+    system: str | None = None,
+) -> list[Item]:
+    """With a `template`, a row's columns are only data: none of them is an option."""
     items, copies, first_lines = [], Counter[str](), dict[str, int]()
     settings = {name: value for name, value in defaults.items() if name not in _SCHEDULING}
+    settings |= {"template": template.text} if template else {}
+    settings |= {"system": system} if system else {}
     for row in rows:
         content = json.dumps([row.value, model, settings], sort_keys=True)
         copies[content] += 1
@@ -40,17 +51,37 @@ def read_items(rows: Sequence[Row], model: str, defaults: Object) -> list[Item]:
         fields = row.value if isinstance(row.value, dict) else {}
         item = Item(f"batch_req_{digest}", fields.get("custom_id", fields.get("id")), row.line)
         try:
-            url, body = _request(row, fields)
+            url, body = _filled(template, row) if template else _request(row, fields)
             quoted = [name for name in _NUMBERS if isinstance(body.get(name), str)]
             body |= {name: _from_text(name, body[name]) for name in quoted}
             if (name := fields.get("custom_id")) is not None:
                 if first := first_lines.get(repr(name)):
                     raise InvalidRequest(f"line {first} has the same custom_id")
                 first_lines[repr(name)] = row.line
-            items.append(item._replace(url=url, body=defaults | body | {"stream": False}))
+            body = _with_defaults(url, body, defaults, system) | {"stream": False}
+            items.append(item._replace(url=url, body=body))
         except InvalidRequest as error:
             items.append(item._replace(fault=str(error)))
     return items
+
+
+def _with_defaults(url: str, body: Object, defaults: Object, system: str | None) -> Object:
+    if url == _RESPONSES:
+        own = {
+            "store": False,
+            "instructions": system,
+            "max_output_tokens": defaults.get("max_tokens"),
+        }
+        return _without_nulls(defaults | own | {"max_tokens": None}) | body
+    if system and url == _CHAT and isinstance(messages := body.get("messages"), list):
+        roles = [each.get("role") for each in messages if isinstance(each, dict)]
+        if "system" not in roles and "developer" not in roles:
+            body = body | {"messages": [{"role": "system", "content": system}, *messages]}
+    return defaults | body
+
+
+def _filled(template: Template, row: Row) -> tuple[str, Object]:
+    return _CHAT, {"messages": [{"role": "user", "content": template.fill(row)}]}
 
 
 def _request(row: Row, fields: Object) -> tuple[str, Object]:
@@ -63,9 +94,9 @@ def _request(row: Row, fields: Object) -> tuple[str, Object]:
             return "/v1/fim/completions", options | {k: fields.get(k) for k in ("prompt", "suffix")}
         system = [{"role": "system", "content": fields["system"]}] if fields.get("system") else []
         return _CHAT, {"messages": [*system, *as_messages(row)], **options}
-    url, method = fields.get("url", _CHAT), str(fields.get("method", "POST")).strip().upper()
-    if not isinstance(url, str) or url not in ROUTES or method != "POST":
-        raise InvalidRequest(f"the method must be POST, and the url one of {', '.join(ROUTES)}")
+    url = "/v1/" + str(fields.get("url", _CHAT)).strip(" /").removeprefix("v1/")  # Azure has no v1
+    if url not in _URLS or str(fields.get("method", "POST")).strip().upper() != "POST":
+        raise InvalidRequest(f"the method must be POST, and the url one of {', '.join(_URLS)}")
     if not isinstance(fields["body"], dict):
         raise InvalidRequest("body must be an object")
     return url, _without_nulls(fields["body"])

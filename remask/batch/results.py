@@ -73,6 +73,11 @@ def claimed(path: Path) -> Iterator[None]:
         lock.unlink(missing_ok=True)
 
 
+def holds_results(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_START)) == _START
+
+
 def _read(path: Path) -> Iterator[Object]:
     lines = path.read_bytes().split(b"\n") if path.exists() else []
     for number, line in enumerate(lines, 1):

@@ -51,6 +51,7 @@ async def _answer(item: Item, caller: Caller) -> tuple[int, Object]:
             break
         await asyncio.sleep(_PAUSE_SECONDS)
     fields = reply if isinstance(reply, dict) else {}
-    if "choices" in fields or (isinstance(e := fields.get("error"), dict) and "message" in e):
+    is_error = isinstance(error_field := fields.get("error"), dict) and "message" in error_field
+    if is_error or "choices" in fields or "output" in fields:
         return status, fields
     return status, ApiError(status, f"status {status}: {message_of(reply)}").body()  # a proxy's

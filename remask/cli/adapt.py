@@ -28,6 +28,7 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--threads", type=options.number(int, 1), metavar="N", help="use 1 beside other busy work"
     )
+    options.add_encoding_flag(parser)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -87,7 +88,7 @@ def open_for_training(arguments: argparse.Namespace, **how: Any) -> Checkpoint:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    prompts = read_prompts(arguments.prompts) if arguments.prompts else None
+    prompts = read_prompts(arguments.prompts, arguments.encoding) if arguments.prompts else None
     if arguments.drafter:
         _train_head(arguments, prompts)
     else:

@@ -5,13 +5,14 @@ import asyncio
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from remask.api import Engine
+from remask.batch.template import Template
 from remask.cli import asking, display, options
-from remask.text.prompt_file import read_rows
+from remask.text.prompt_file import PROMPT_COLUMNS, read_rows
 from remask_client import InvalidRequest, Unavailable
 
 if TYPE_CHECKING:
@@ -28,10 +29,17 @@ class _Server(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", type=Path, metavar="FILE", help="JSON Lines, CSV, or a prompt a line")
+    add("file", type=Path, metavar="FILE", help="JSON Lines, CSV, .xlsx, or a prompt a line")
     add(
-        "-o", "--output", type=Path, metavar="FILE", help="default: NAME.results.jsonl, beside FILE"
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="JSON Lines, or a .csv, .tsv or .xlsx (default: NAME.results.jsonl, beside FILE)",
     )
+    add("--template", metavar="TEXT", help='a prompt made of columns, as in "Classify: {review}"')
+    add("--system", metavar="TEXT", help="the system message of each chat that has none")
+    options.add_encoding_flag(parser)
     add(
         "--concurrency",
         type=options.number(int, 1, 1024),
@@ -49,21 +57,35 @@ def run(arguments: argparse.Namespace) -> None:
     from remask.batch.items import Item, read_items
     from remask.batch.results import Results, claimed
     from remask.batch.runner import answer_all
+    from remask.batch.spreadsheet import protect_existing, results_path, write_spreadsheet
 
-    rows, defaults = read_rows(arguments.file), asking.decoding_options(arguments)
-    path = (arguments.output or arguments.file.with_suffix(".results.jsonl")).resolve()
-    if path == arguments.file.resolve():
+    template = None if arguments.template is None else Template(arguments.template)
+    columns = template.columns if template else PROMPT_COLUMNS
+    rows = read_rows(arguments.file, arguments.encoding, columns)
+    if template:
+        template.check(rows)
+    defaults = asking.decoding_options(arguments)
+    output = (arguments.output or arguments.file.with_suffix(".results.jsonl")).resolve()
+    path = results_path(output)
+    if arguments.file.resolve() in (output, path):
         raise InvalidRequest("--output is the input file")
-    with claimed(path), _open(arguments) as server:
-        items = read_items(rows, server.model, defaults)
+    with claimed(path), ExitStack() as stack:
+        if output != path:
+            protect_existing(output)
+        server = stack.enter_context(_open(arguments))
+        items = read_items(rows, server.model, defaults, template, arguments.system)
         results = Results(path, items)
+        if output != path:  # also if the run is interrupted
+            stack.callback(
+                lambda: write_spreadsheet(output, rows, [results.rows.get(i.id) for i in items])
+            )
         waiting = [item for item in items if item.id not in results.rows]
         at_once = arguments.concurrency or server.max_batch
         with display.progress() as show:
 
             def keep(item: Item, status: int, body: dict[str, Any]) -> None:
                 results.add(item, status, body)
-                if "error" in body:
+                if body.get("error"):
                     place = f"{arguments.file}, line {item.line}"
                     print(f"{place}: {body['error']['message']}", file=sys.stderr)
                 show(len(results.rows), len(items), f"{len(results.rows)} of {len(items)} rows")
@@ -73,7 +95,7 @@ def run(arguments: argparse.Namespace) -> None:
     kept = len(items) - len(waiting)
     print(
         f"{len(items) - results.failures} answered ({kept} by an earlier run), "
-        f"{results.failures} failed: {path}"
+        f"{results.failures} failed: {output}"
     )
     if results.failures:
         raise InvalidRequest("not every row was answered: fix those above, and run it again")

@@ -29,8 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("tasks", nargs="+", metavar="TASK[=FILE]", help=f"{', '.join(_TASKS)}; with its data")
     add("--data", type=Path, metavar="FILE", help="the data of tasks that name no file")
+    options.add_encoding_flag(parser)
     add("--limit", type=_COUNT, metavar="N", help="problems of each task, spread over its file")
-    add("--run-code", action="store_true", help="let the model's programs run on this machine")
+    add("--run-code", action="store_true", help="let the model's programs run, in a sandbox")
     add("--match", choices=MATCHES, default=MATCHES[0], help="for custom (default: %(default)s)")
     add(
         "--lengths",
@@ -108,7 +109,9 @@ def _load(given: str, arguments: argparse.Namespace) -> Task | None:
         raise InvalidRequest(f"there is no task {given}: use {', '.join(_TASKS)}")
     if name in tasks.WITH_DATA:
         path = Path(file).expanduser() if file else arguments.data
-        return tasks.load(name, path, arguments.limit, arguments.match, arguments.run_code)
+        return tasks.load(
+            name, path, arguments.limit, arguments.match, arguments.run_code, arguments.encoding
+        )
     return synthetic.repeatability() if name == "repeatability" else None
 
 

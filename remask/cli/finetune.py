@@ -55,9 +55,11 @@ def run(arguments: argparse.Namespace) -> None:
 
     tokenizer = Tokenizer(checkpoint.vocabulary)
     longest = min(arguments.max_length, checkpoint.architecture.max_positions)
-    rows = read_dataset(arguments.data, tokenizer, longest, arguments.raw)
+    rows = read_dataset(arguments.data, tokenizer, longest, arguments.raw, arguments.encoding)
     if arguments.validation:
-        others = read_dataset(arguments.validation, tokenizer, longest, arguments.raw)
+        others = read_dataset(
+            arguments.validation, tokenizer, longest, arguments.raw, arguments.encoding
+        )
         training, validation = list(chain(*rows)), list(chain(*others))
     else:
         training, validation = hold_out(rows)

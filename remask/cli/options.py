@@ -207,3 +207,19 @@ def loading_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def refuse_loading_flags(arguments: argparse.Namespace) -> None:
     for name in loading_options(arguments):
         raise InvalidRequest(f"--{name.replace('_', '-')} is the server's to set, with --url")
+
+
+def add_encoding_flag(parser: argparse.ArgumentParser) -> None:
+    def encoding(name: str) -> str:
+        try:
+            "?".encode(name)
+        except LookupError:
+            raise argparse.ArgumentTypeError(f"there is no text encoding named {name}") from None
+        return name
+
+    parser.add_argument(
+        "--encoding",
+        type=encoding,
+        metavar="NAME",
+        help="of the input file, such as cp1252 (default: UTF-8, UTF-16 or UTF-32)",
+    )

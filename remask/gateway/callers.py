@@ -6,9 +6,11 @@ from typing import Any, Protocol
 import aiohttp
 
 from remask.gateway.bodies import Object
+from remask.gateway.calls import Call
 from remask.gateway.catalogue import Catalogue
+from remask.gateway.endpoints import ENDPOINTS
 from remask.gateway.errors import ApiError
-from remask.gateway.exchange import ROUTES, Exchange
+from remask.gateway.store import ResponseStore
 from remask_client import InvalidRequest, Unavailable
 
 _TIMEOUT = aiohttp.ClientTimeout(total=3600, sock_connect=10)
@@ -27,7 +29,8 @@ class DirectCaller:
 
     async def post(self, route: str, body: Object, id_: str) -> tuple[int, Any]:
         try:
-            return 200, await Exchange(ROUTES[route], body, self._catalogue, id_).reply()
+            call = Call(body, id_, b"", self._catalogue, ResponseStore(0))
+            return 200, json.loads(bytes((await ENDPOINTS[route].answer(call)).body))
         except Exception as error:
             refusal = ApiError.of(error)
             return refusal.status, refusal.body()

@@ -5,16 +5,19 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from remask.text.rows import LineError, Row
-from remask.text.tables import table_rows
+from remask.text.tables import delimited_rows
 from remask_client.chat import Message, read_messages
 from remask_client.errors import InvalidRequest
 
+PROMPT_COLUMNS = ("prompt", "question")
+
+_GZIP, _ZIP, _OLD_EXCEL = b"\x1f\x8b", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 _BETWEEN_ROWS = re.compile(r"[\s,\[\]\ufeff]*")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*("|\n)')
 # JSON whose rows span lines, perhaps after comments or a Markdown fence.
@@ -26,28 +29,28 @@ class Prompt(NamedTuple):
     messages: list[Message]
 
 
-def read_rows(path: Path) -> list[Row]:
-    """In JSON Lines and in a table, a bad row spoils no other."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+def read_rows(
+    path: Path, encoding: str | None = None, columns: Collection[str] = PROMPT_COLUMNS
+) -> list[Row]:
+    """A table must have one of `columns`. There and in JSON Lines, a bad row spoils no other."""
     try:
-        text = _read_text(path)
-        if suffix in (".json", ".jsonl", ".ndjson") or _starts_as_json(text):
-            rows = _json_rows(text)
-        elif suffix in (".csv", ".tsv") and (table := table_rows(text)) is not None:
-            rows = table
-        else:
-            rows = [Row(number, line) for number, line in _lines(text)]
+        data = path.read_bytes()
+        data = gzip.decompress(data) if data.startswith(_GZIP) else data
+        rows = _rows(data, Path(path.name.lower().removesuffix(".gz")).suffix, encoding, columns)
     except LineError as error:
         raise InvalidRequest("{}, line {}: {}".format(path, *error.args)) from None
+    except (OSError, EOFError, zlib.error, InvalidRequest) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InvalidRequest(f"can't read {path}: {reason}") from None
     if not rows:
         raise InvalidRequest(f"{path} holds no prompts")
     return rows
 
 
-def read_prompts(path: Path) -> list[Prompt]:
+def read_prompts(path: Path, encoding: str | None = None) -> list[Prompt]:
     """A prompt a line, or rows with `prompt` or `messages`."""
     prompts = []
-    for row in read_rows(path):
+    for row in read_rows(path, encoding):
         try:
             prompts.append(Prompt(row.line, as_messages(row)))
         except InvalidRequest as error:
@@ -70,22 +73,33 @@ def as_messages(row: Row) -> list[Message]:
     return read_messages([{"role": "user", "content": prompt}])
 
 
-def _read_text(path: Path) -> str:
-    """Decoded as `json.loads` decodes bytes: UTF-8, UTF-16 or UTF-32."""
+def _rows(data: bytes, suffix: str, encoding: str | None, columns: Collection[str]) -> list[Row]:
+    if data.startswith(_OLD_EXCEL):
+        raise InvalidRequest("it is an .xls workbook, or has a password: save it as a plain .xlsx")
+    if data.startswith(_ZIP):
+        from remask.text.workbooks import workbook_rows  # on use: openpyxl would slow every command
+
+        return workbook_rows(data, columns)
+    text = _decoded(data, encoding or json.detect_encoding(data))
+    if suffix in (".json", ".jsonl", ".ndjson") or _starts_as_json(text):
+        return _json_rows(text)
+    if (table := delimited_rows(text, suffix, columns)) is not None:
+        return table
+    return [Row(number, line) for number, line in _lines(text)]
+
+
+def _decoded(data: bytes, encoding: str) -> str:
+    fault = (
+        f"not {encoding.upper().removesuffix('-SIG')} text: save the file as UTF-8, "
+        "or name its encoding, as in --encoding cp1252"
+    )
     try:
-        data = path.read_bytes()
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-    except (OSError, EOFError, zlib.error) as error:
-        raise InvalidRequest(
-            f"can't read {path}: {getattr(error, 'strerror', 0) or error}"
-        ) from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise LineError(line, "not UTF-8; save the file as UTF-8") from None
+        text = io.TextIOWrapper(io.BytesIO(data), encoding).read()
+    except UnicodeError as error:
+        raise LineError(data.count(b"\n", 0, getattr(error, "start", 0)) + 1, fault) from None
     if "\0" in text:
-        raise InvalidRequest(f"{path} is not a text file in UTF-8")
-    return text.removesuffix("\x1a")
+        raise InvalidRequest(fault)
+    return text.lstrip("\ufeff").removesuffix("\x1a")
 
 
 def _lines(text: str) -> list[tuple[int, str]]:
@@ -121,7 +135,11 @@ def _json_rows(text: str) -> list[Row]:
 def _json_values(text: str) -> Iterator[Row]:
     """An array's items, or values that follow each other."""
     decoder, line, counted, end = json.JSONDecoder(), 1, 0, 0
-    while (gap := _BETWEEN_ROWS.match(text, end)) and (start := gap.end()) < len(text):
+    open_arrays = 0
+    while gap := _BETWEEN_ROWS.match(text, end):
+        open_arrays += gap[0].count("[") - gap[0].count("]")
+        if (start := gap.end()) == len(text):
+            break
         line, counted = line + text.count("\n", counted, start), start
         try:
             value, end = decoder.raw_decode(text, start)
@@ -130,3 +148,6 @@ def _json_values(text: str) -> Iterator[Row]:
         except (ValueError, RecursionError):
             raise LineError(line, "not valid JSON (too big)") from None
         yield Row(line, value)
+    if open_arrays > 0:
+        last = text.rstrip().count("\n") + 1
+        raise LineError(last, "not valid JSON (the array has no closing ], so it may be cut off)")

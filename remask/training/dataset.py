@@ -16,10 +16,12 @@ from remask_client.values import read_text
 _FAULTS_SHOWN = 20
 
 
-def read_dataset(path: Path, tokenizer: Tokenizer, longest: int, raw: bool) -> list[list[Example]]:
+def read_dataset(
+    path: Path, tokenizer: Tokenizer, longest: int, raw: bool, encoding: str | None = None
+) -> list[list[Example]]:
     """For each row, an example of each of its answers. Bad rows are all named at once."""
     rows, faults = [], []
-    for row in read_rows(path):
+    for row in read_rows(path, encoding):
         try:
             rows.append(examples := list(_examples(row, tokenizer, raw)))
             if not examples:

@@ -1,5 +1,7 @@
 import json
+from datetime import date
 
+import openpyxl
 import pytest
 
 from remask.text.prompt_file import read_prompts, read_rows
@@ -27,8 +29,11 @@ FORMS = {
     "array.json": json.dumps(ROWS, indent=2),
     "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "commas.jsonl": lines(ROWS).replace("}", "},"),
-    "table.csv": "Export\n\nKind, Prompt \n" + "".join(f'chat,"{p}"\n,\n' for p in PROMPTS),
+    "table.csv": "\n\nKind, Prompt \n" + "".join(f'chat,"{p}"\n,\n' for p in PROMPTS),
     "table.tsv": "prompt\tkind\n" + "".join(f"{p}\tchat\n" for p in PROMPTS),
+    "unicode-text.txt": "id\tPrompt\n" + "".join(f'1\t"{p}"\n' for p in PROMPTS),
+    "one-column.txt": "prompt\n" + "\n".join(PROMPTS),
+    "commas.txt": "id,prompt\n" + "".join(f'1,"{p}"\n' for p in PROMPTS),
     "strings.json": json.dumps(PROMPTS),
 }
 
@@ -79,8 +84,9 @@ def test_a_tables_faults_are_named_by_line(tmp_path):
     ("name", "text", "values"),
     [
         ("a.csv", 'prompt,suffix\n"f:\n  ", x\n', [{"prompt": "f:\n  ", "suffix": " x"}]),
-        ("a.tsv", 'prompt\tid\n"Emma" is by?\t', [{"prompt": '"Emma" is by?'}]),
-        ("a.csv", "Hello, you\nprompt\nBye", ["Hello, you", "prompt", "Bye"]),
+        ("a.txt", "Fix:\tx = 1\nHi\nBye", ["Fix:\tx = 1", "Hi", "Bye"]),
+        ("a.txt", "Hi, you\nBye, you", ["Hi, you", "Bye, you"]),
+        ("a.txt", "Hello, you\nprompt\nBye", ["Hello, you", "prompt", "Bye"]),
         ("a.csv", '{"prompt": "a"}\n{"prompt": "b"}', [{"prompt": "a"}, {"prompt": "b"}]),
         ("a.txt", '{"a": 1\nWhat is wrong above?', ['{"a": 1', "What is wrong above?"]),
     ],
@@ -93,9 +99,19 @@ def test_text_stays_as_it_was_written(tmp_path, name, text, values):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.csv", "text,label\nHi,greeting\nWhy?,question\nBye,end", "line 1: a CSV file needs"),
+        (
+            "a.csv",
+            "text,label\nHi,greeting\nWhy?,question\nBye,end",
+            "line 1: .* column named prompt",
+        ),
+        ("a.csv", "Export\nid,prompt\n1,Hi", "line 1: .* rows above the header"),
+        ("a.txt", "id\treview\n1\tGood", "line 1: .* has 'id, review'"),
+        ("a.tsv", 'prompt\tid\n"Emma" is by?\t', "line 2: not valid CSV"),
+        ("a.json", '[\n{"prompt": "a"},\n{"prompt": "b"},\n', "line 3: .* cut off"),
+        ("a.txt", '[\n{"prompt": "a"},\n{"prompt": "b"}', "line 3: .* cut off"),
+        ("a.xlsx", "PK\x03\x04", "cut off, or is not an .xlsx"),
         ("a.json", '// mine\n[\n"Hi",\n"Bye"\n]', "line 1: not valid JSON"),
-        ("a.csv", "text\nHi\nBye", "line 1: a CSV file needs"),
+        ("a.csv", "text\nHi\nBye", "line 1: .* column named prompt"),
         (
             "a.jsonl",
             '{"prompt": "a",\n "stop": [\n"END"\n]}\n{"prompt": "b" "x"}',
@@ -107,3 +123,31 @@ def test_what_could_be_misread_is_refused(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(InvalidRequest, match=message):
         read_rows(tmp_path / name)
+
+
+def test_a_repeated_header_is_a_bad_row(tmp_path):
+    (path := tmp_path / "a.csv").write_text("id,prompt\n1,Hi\nid,prompt\n2,Bye")
+    assert [bool(row.fault) for row in read_rows(path)] == [False, True, False]
+
+
+def test_a_workbooks_cells_read_as_they_look(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
+    book.active.append(["Read me first"])
+    sheet = book.create_sheet("Data")
+    sheet.append([])
+    sheet.append(["Prompt", "zip", "share", "day", "ok", "sum"])
+    sheet.append(["a_x000D_\nb", 501, 0.07, date(2024, 2, 1), True, 0.1 + 0.2, "a note"])
+    sheet["B3"].number_format, sheet["C3"].number_format = "00000", "0%"
+    book.save(path)
+    (row,) = read_rows(path)
+    texts = ["a\nb", "00501", "7%", "2024-02-01", "TRUE", "0.3", "a note"]
+    assert (row.line, list(row.value.values())) == (3, texts)
+
+    sheet["A3"] = "=B3"
+    book.save(path)
+    with pytest.raises(InvalidRequest, match="formula in A3 has no saved value"):
+        read_rows(path)
+    book.active["A1"] = "prompt"
+    book.save(path)
+    with pytest.raises(InvalidRequest, match="sheets Sheet, Data could each be meant"):
+        read_rows(path)
