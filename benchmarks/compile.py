@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.random_checkpoint import SHAPES, write_random_bundle
+from remask.bundle.bundle import Bundle
 from remask.engine.limits import GPU, Limits
-from remask.runtimes.tensorrt import profiles_for
+from remask.runtimes.gpu.tensorrt import profiles_for
 from remask_build import BuildReport, Profiles, compile_bundle, compile_pieces
-from remask_export import Bundle
 
 
 def compile_without_a_gpu(

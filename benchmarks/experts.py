@@ -8,34 +8,38 @@ import argparse
 import statistics
 import tempfile
 import time
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.random_checkpoint import SHAPES, write_random_checkpoint
+from benchmarks.random_checkpoint import write_random_checkpoint
+from remask.bundle.bundle import Bundle
 from remask.engine.latency import dummy_pass
 from remask.engine.limits import CPU, Limits
 from remask.forward import ForwardBatch
+from remask.models.architecture import Architecture
 from remask.runtimes.machine import usable_cores
 from remask.runtimes.native.runtime import NativeRuntime
 from remask_client import Request
-from remask_export import Architecture, Bundle, export
+from remask_export.checkpoint.detect import recognise
+from remask_export.exporter import export
 
 _VOCAB = 1024
 
 
 def dense_twin(a: Architecture) -> dict[str, Any]:
-    assert a.experts
-    sparse = a.experts.shared_width + a.experts.chosen * a.experts.width
-    widths = [sparse if a.is_sparse(layer) else a.mlp for layer in range(a.layers)]
+    """With the MLP weights that a position of the sparse model uses, spread over all layers."""
+    mlps = sum(prod(shape) for name, shape in a.layer_matrices.items() if name.endswith(".down"))
+    active = mlps - a.program.idle_parameters // 3
     return {
         "architectures": ["Qwen3ForCausalLM"],
         "hidden_size": a.hidden,
         "num_attention_heads": a.heads,
         "num_key_value_heads": a.kv_heads,
         "head_dim": a.head_dim,
-        "intermediate_size": sum(widths) // a.layers,
+        "intermediate_size": active // (a.layers * a.hidden),
     }
 
 
@@ -65,7 +69,7 @@ def main() -> None:
     print("| Precision | Positions | ms a pass | Dense | Ratio |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         sparse = write_random_checkpoint(Path(name), arguments.shape, **small)
-        twin = dense_twin(Architecture.from_config(SHAPES[arguments.shape] | small))
+        twin = dense_twin(recognise(sparse, sparse.name).architecture)
         dense = write_random_checkpoint(Path(name), "sdar-1.7b", **small, **twin)
         for precision in arguments.precisions:
             bundles = [

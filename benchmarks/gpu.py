@@ -7,8 +7,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
 
+from remask.bundle.precisions import PRECISIONS
+from remask.program.caches import PAGE_SIZE
+
 from benchmarks.accept.bandwidth import measure_bandwidth
 from remask import Engine
+from remask.bundle.bundle import Bundle
 from remask.engine.draft_model import DraftSetup
 from remask.engine.latency import LatencyModel
 from remask.engine.limits import page_bytes
@@ -18,8 +22,6 @@ from remask.logs import show_our_log
 from remask.runtimes.base import AheadRuntime, Runtime
 from remask.sampling import SamplingRequest, SamplingResult
 from remask_client import Reply
-from remask_export import PRECISIONS, Bundle
-from remask_export.attention import PAGE_SIZE
 
 _TASKS = (
     "Write a Python function that finds the {}th prime, with tests.",

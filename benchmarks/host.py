@@ -15,7 +15,7 @@ from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
-from benchmarks.instant import instant_engine
+from benchmarks.support.instant import instant_engine
 from remask import Engine
 from remask.loading.drafters import prepare_drafter
 from remask.loading.models import prepare_bundle
@@ -39,7 +39,7 @@ _STREAMS, _RUNS = (1, 32), 3
 
 _MODEL_PY = """
 import os
-from benchmarks.instant import instant_engine
+from benchmarks.support.instant import instant_engine
 from remask.serving.generator import Generator
 from remask_export import Bundle
 

@@ -19,8 +19,10 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import create_function_from_signature
 
 from benchmarks.random_checkpoint import SHAPES
-from remask.runtimes import packed
-from remask.runtimes.kernels import common, triton_kernels
+from remask.models.architecture import Architecture
+from remask.runtimes.gpu.products import COUNTERS, Matrix, Products
+from remask.runtimes.gpu.step_inputs import StepShape, views_of
+from remask.runtimes.kernels import common, results, triton_kernels
 from remask.runtimes.kernels.arguments import (
     FP8,
     GATED_BLOCK,
@@ -32,10 +34,7 @@ from remask.runtimes.kernels.arguments import (
     Router,
     Weights,
 )
-from remask.runtimes.matrices import COUNTERS, Matrix, Products
-from remask.runtimes.step_inputs import StepShape, views_of
-from remask_export import Architecture
-from remask_export.recognition import recognise
+from remask_export.checkpoint.detect import recognise
 
 _FORMS = ("bf16", "fp8", "4-bit")  # of the weights
 _GROUP = 128  # 4-bit weights that share a scale
@@ -88,7 +87,7 @@ def launches(shape: str, form: str, count: int) -> list[Launch]:
         if form == "bf16":
             logits = products.plain(residual, _new(a.vocab, a.hidden))
             kernels.resolve(inputs, inputs.heap, a.vocab)
-            table = _new(count, packed.SOFT_EMBEDDING, dtype=torch.float32)
+            table = _new(count, results.SOFT_EMBEDDING, dtype=torch.float32)
             kernels.sampling(logits, inputs.by_row, inputs.heap, table)
             kernels.accept(inputs, inputs.heap, table)
         if shape == "nemotron-8b":  # it has no experts, so those of another model stand in

@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.peers.workloads import OWN_PROMPTS
 from remask import Engine, engine
 from remask.forward import ForwardBatch
-from remask.text.prompt_file import read_prompts
+from remask.text.input_files.prompt_file import read_prompts
 from remask_client import Request
 
 

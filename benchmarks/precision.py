@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from remask.engine.limits import GPU
-from remask.loading.calibration import answer_for_comparison, gate_limits, prepare_calibrated
 from remask.loading.devices import gpus_for, open_device
-from remask.loading.fp8_cache import plan_fp8_cache
+from remask.loading.fp8.cache import plan_fp8_cache
+from remask.loading.fp8.gate import answer_for_comparison, gate_limits, prepare_calibrated
 from remask.loading.parity import Recorder
 from remask.logs import show_our_log
-from remask.runtimes.pytorch import TorchRuntime
+from remask.runtimes.gpu.ops import TorchRuntime
 
 # Other tasks than those that FP8's matrices are ranked and gated on.
 _TASKS = (

@@ -6,6 +6,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
+from dataclasses import replace
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,13 +16,16 @@ import numpy as np
 import onnx_ir as ir
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from remask_export import Bundle, export
-from remask_export.bundle import Fp8Plan
-from remask_export.linear import FP8_MAX
-from remask_export.recognition import recognise
-from remask_export.stored_tensors import SINGLE_FILE
-from remask_export.weights import expected_weights
+from remask.bundle.bundle import Bundle
+from remask.bundle.files import read_json
+from remask.bundle.precisions import FP8_MAX
+from remask.program.ops import Attention
+from remask_export.checkpoint.detect import recognise
+from remask_export.checkpoint.tensors import SINGLE_FILE
+from remask_export.checkpoint.weights import tensors_of
+from remask_export.exporter import export
 from remask_export.weights_writer import WeightsWriter
+from remask_export.writer import Fp8Plan
 
 if TYPE_CHECKING:
     import torch
@@ -177,20 +181,16 @@ class _RandomWriter(WeightsWriter):
         self._normal = self._chance.standard_normal(_BLOCK, np.float32)
         self._blocks: dict[ir.DataType, np.ndarray] = {}
 
-    def __getitem__(self, name: str) -> ir.TensorProtocol:
-        (matrix, _, kind), shapes = name.rpartition("."), self._weights.shapes
-        if kind == "codes":
-            fp8 = ir.DataType.FLOAT8E4M3FN
-            return self._write(name, shapes[matrix], self._repeated(shapes[matrix], fp8), fp8)
-        if kind == "scales":
-            scales = self._chance.uniform(0.5, 1.5, shapes[matrix][0]) * _WEIGHT_STD / _CODE_STD
-            return self._write(name, scales.shape, [scales], ir.DataType.BFLOAT16)
-        if name not in shapes:
-            return super().__getitem__(name)
-        shape, dtype = shapes[name], self._stored_dtype(name)
-        if len(shape) == 1:
-            return self._write(name, shape, [self._chance.normal(1, _WEIGHT_STD, shape)], dtype)
-        return self._write(name, shape, self._repeated(shape, dtype), dtype)
+    def _write_fp8(self, name: str) -> None:
+        shape, fp8 = self._weights.shapes[name], ir.DataType.FLOAT8E4M3FN
+        self.write(f"{name}.codes", shape, self._repeated(shape, fp8), fp8)
+        scales = self._chance.uniform(0.5, 1.5, shape[0]) * _WEIGHT_STD / _CODE_STD
+        self.write(f"{name}.scales", scales.shape, [scales], ir.DataType.BFLOAT16)
+
+    def _write_plain(self, name: str, dtype: ir.DataType) -> None:
+        shape = self._weights.shapes[name]
+        gains = [self._chance.normal(1, _WEIGHT_STD, shape)] if len(shape) == 1 else None
+        self.write(name, shape, gains or self._repeated(shape, dtype), dtype)
 
     def _repeated(self, shape: tuple[int, ...], dtype: ir.DataType) -> Iterator[np.ndarray]:
         if dtype not in self._blocks:
@@ -213,7 +213,7 @@ def write_random_bundle(
     with tempfile.TemporaryDirectory(dir=parent) as scratch:
         folder = _write_settings(Path(scratch), shape, layers)
         _write_zeros(folder / SINGLE_FILE, _tensor_shapes(folder))
-        with mock.patch("remask_export.bundle.WeightsWriter", _RandomWriter):
+        with mock.patch("remask_export.writer.WeightsWriter", _RandomWriter):
             output = output or parent / "bundle"
             return export(folder, precision=precision, output=output, calibrate=Fp8Plan)
 
@@ -284,16 +284,18 @@ def _filled(shape: tuple[int, ...], block: "torch.Tensor") -> "torch.Tensor":
 
 
 def _tensor_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
-    family, a, config = recognise(folder, folder.name)
-    has_qk_norms = bool(a.experts) or config.get("model_type") == "qwen3"
+    family, a, _ = recognise(folder, folder.name)
+    if a.experts or read_json(folder / "config.json").get("model_type") == "qwen3":
+        a = replace(a, optional=["q_norm.weight", "k_norm.weight"])
+    attentions = {op.cache.layer: op for op in a.program.ops if isinstance(op, Attention)}
     shapes: dict[str, tuple[int, ...]] = {}
-    for name, parts, (rows, *others), is_required in expected_weights(family, a):
-        if is_required or (has_qk_norms and name.endswith("_norm.weight")):
-            sizes = [rows // len(parts)] * len(parts)
-            if ".qkv." in name and len(parts) == 3:
-                kv_heads, size, _ = a.heads_of(int(name.split(".")[1]))
-                sizes = [heads * size for heads in (a.heads, kv_heads, kv_heads)]
-            shapes |= {part: (size, *others) for part, size in zip(parts, sizes, strict=True)}
+    for name, weight in a.program.weights.items():
+        parts, (rows, *others) = tensors_of(family, name, weight), weight.shape
+        sizes = [rows // len(parts)] * len(parts)
+        if ".qkv." in name and len(parts) == 3:
+            op = attentions[weight.numbers[0]]
+            sizes = [op.out.width, op.cache.width, op.cache.width]
+        shapes |= {part: (size, *others) for part, size in zip(parts, sizes, strict=True)}
     return shapes
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import jsonschema
 
 from remask import Engine
-from remask.text.prompt_file import read_rows
+from remask.text.input_files.prompt_file import read_rows
 from remask_client import InvalidRequest
 
 Row = dict[str, Any]

@@ -15,20 +15,20 @@ from typing import Any
 from unittest import mock
 
 import torch
+from remask.program.caches import PAGE_SIZE
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import interpreter_builder
 
 from benchmarks.accept.passes import decoding_batch
 from benchmarks.gpu import least_bytes
-from benchmarks.shaped_bundle import FORMS, ShapedBundle, UncopiedWeights
-from remask.engine.kv_cache import pages_for
+from benchmarks.support.shaped_bundle import FORMS, ShapedBundle, UncopiedWeights
+from remask.engine.cache.manager import pages_for
 from remask.forward import ForwardBatch
 from remask.runtimes.base import RuntimeLimits
-from remask.runtimes.device import Device
+from remask.runtimes.gpu.device import Device
+from remask.runtimes.gpu.ops import TorchRuntime
 from remask.runtimes.kernels import common
-from remask.runtimes.pytorch import TorchRuntime
-from remask_export.attention import PAGE_SIZE
 
 # What the engines replace of the `torch` runtime's step. They leave RoPE to a kernel of its own.
 _IN_ENGINES = {"norm", "matmul", "index_select"}

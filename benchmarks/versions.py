@@ -88,7 +88,7 @@ def compare(name: str, ours: Worker, others: list[Worker], loads: list[tuple[Any
 
 
 def main() -> None:
-    from remask.text.prompt_file import read_prompts
+    from remask.text.input_files.prompt_file import read_prompts
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--other", type=Path, required=True, help="a checkout of release 0.1")

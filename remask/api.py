@@ -12,7 +12,6 @@ from remask.engine.latency import LatencyModel
 from remask.engine.sequence import Sequence
 from remask.loading.selection import choose
 from remask.tasks import prompt_ids
-from remask.text.tokenizer import Tokenizer
 from remask_client import InvalidRequest, Reply, Request, Update
 from remask_client.chat import Message
 from remask_client.typed_options import Options
@@ -43,11 +42,6 @@ class Engine(EngineCore):
         engine = cls(setup.bundle, setup.limits, setup.runtime, latency, drafter)
         engine.tokenizer.warm_up()
         return engine
-
-    @property
-    def codec(self) -> Tokenizer:
-        """The name that `tokenizer` was released under."""
-        return self.tokenizer
 
     @overload
     def generate(

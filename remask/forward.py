@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from remask.program.caches import PAGE_SIZE
 from remask.sampling import Sampler, SamplingRequest, SamplingResult
-from remask_export.graph import PAGE_SIZE
 
 MAX_DRAFT_WIDTH = 32  # positions in a pass that verifies a draft
 VISIBLE_BITS = 64
@@ -218,7 +218,7 @@ class ForwardBatch:
     input_ids: np.ndarray
     positions: np.ndarray  # for rope
     window_ends: np.ndarray  # the same, but in DiffusionGemma's canvas
-    slots: np.ndarray  # where its key and value go in the pool: page * PAGE_SIZE + place
+    slots: np.ndarray  # [groups, positions]: where it goes in the pool, page * PAGE_SIZE + place
     sequence: np.ndarray  # its index among the batch's sequences, whose positions are adjacent
     visible_until: np.ndarray
     visible_bits: np.ndarray
@@ -227,14 +227,17 @@ class ForwardBatch:
     # For each sequence:
     starts: np.ndarray  # its first position in the batch; one more entry ends the last sequence
     lengths: np.ndarray  # its slots in use, the new ones included
-    block_tables: np.ndarray  # [sequences, pages], padded with the sequence's own first page
+    block_tables: np.ndarray  # [groups, sequences, pages], padded with each table's first page
     logit_indices: np.ndarray  # the positions whose logits come out, sequence by sequence
     samplings: Sequence[SamplingRequest] = ()  # for a runtime that samples inside the pass's graph
     conditioning: np.ndarray | None = None  # [positions, hidden] in fp32, if any pass has some
 
     @classmethod
-    def of(cls, passes: Sequence[ForwardPass], tables: Sequence[Sequence[int]]) -> "ForwardBatch":
-        """`tables` has each pass's block table, which must reach its end."""
+    def of(
+        cls, passes: Sequence[ForwardPass], tables: Sequence[Sequence[int]], groups: int = 1
+    ) -> "ForwardBatch":
+        """`tables` has each pass's pages, which must reach its end: for each `PAGE_SIZE` slots, a
+        page of each of the cache layout's `groups`."""
         ids, logit_indices, pages = array("q"), array("q"), array("q")
         starts, ends = [0], []
         for each in passes:
@@ -245,9 +248,9 @@ class ForwardBatch:
         width = -(-max(ends) // PAGE_SIZE)
         for table, end in zip(tables, ends, strict=True):
             used = -(-end // PAGE_SIZE)
-            pages.extend(table[:used])
-            pages += array("q", table[:1]) * (width - used)
-        block_tables = np.frombuffer(pages, np.int64).reshape(len(passes), width)
+            pages.extend(table[: used * groups])
+            pages += array("q", table[:groups]) * (width - used)
+        by_group = np.frombuffer(pages, np.int64).reshape(-1, groups).T.copy()
 
         first_positions, lengths = np.array(starts, np.int64), np.array(ends, np.int64)
         counts = first_positions[1:] - first_positions[:-1]
@@ -262,7 +265,7 @@ class ForwardBatch:
             np.frombuffer(ids, np.int64),
             layout[POSITION],
             layout[WINDOW_END],
-            block_tables.take(places // PAGE_SIZE) * PAGE_SIZE + (places & PAGE_SIZE - 1),
+            by_group.take(places // PAGE_SIZE, 1) * PAGE_SIZE + (places & PAGE_SIZE - 1),
             sequence,
             layout[VISIBLE_UNTIL],
             layout[BITS],
@@ -270,7 +273,7 @@ class ForwardBatch:
             flags[1],
             first_positions,
             lengths,
-            block_tables,
+            by_group.reshape(groups, len(passes), width),
             np.frombuffer(logit_indices, np.int64),
             [each.sampling for each in passes],
             _conditioning_of(passes, starts),

@@ -14,10 +14,11 @@ import pytest
 import torch
 
 from remask import Engine
-from remask.loading import calibration, selection
+from remask.loading import selection
+from remask.loading.fp8 import gate
 from remask.loading.models import prepare_bundle
 from remask.runtimes.gpus import find_gpus
-from remask_export.bundle import Fp8Plan
+from remask_export.writer import Fp8Plan
 from tests import tiny
 from tests.cases import skip_extra_cases
 from tests.interpreter import import_interpreted_kernels
@@ -63,7 +64,7 @@ def interpreted(monkeypatch):
 @pytest.fixture
 def ungated(monkeypatch):
     """All matrices, and a cache if asked, go to FP8. Random weights would fail the slow gates."""
-    monkeypatch.setattr(calibration, "plan_fp8", lambda bundle, gpu: Fp8Plan())
+    monkeypatch.setattr(gate, "plan_fp8", lambda bundle, gpu: Fp8Plan())
 
     def cache_scales(bundle, gpu):
         return np.full((bundle.architecture.layers, bundle.architecture.heads, 2), 0.25, np.float32)

@@ -28,5 +28,5 @@ def draft_pass(context, ids, masks):
     return forward_pass(context, every, draft_layout(len(ids), tuple(masks)), rows)
 
 
-def batch_of(*passes, tables=TABLES):
-    return ForwardBatch.of(passes, tables[: len(passes)])
+def batch_of(*passes, tables=TABLES, groups=1):
+    return ForwardBatch.of(passes, tables[: len(passes)], groups)

@@ -8,8 +8,8 @@ from remask.engine.draft_model import DraftSetup
 from remask.engine.latency import LatencyModel
 from remask.engine.limits import MB, Limits, page_bytes
 from remask.loading.selection import Choice, Setup
+from remask.models.families import CAUSAL
 from remask.runtimes.native.runtime import NativeRuntime
-from remask_export.families import CAUSAL
 from tests import tiny
 from tests.passes import LIMITS
 

@@ -11,11 +11,11 @@ from remask.batch.spreadsheet import write_spreadsheet
 from remask.batch.template import Template
 from remask.cli import main
 from remask.gateway.app import Settings
-from remask.gateway.backends import LocalBackend
-from remask.gateway.catalogue import Catalogue
+from remask.gateway.routing.backends import LocalBackend
+from remask.gateway.routing.models import Catalogue
 from remask.gateway.server import GatewayServer
-from remask.text.prompt_file import read_rows
-from remask.text.rows import Row
+from remask.text.input_files.prompt_file import read_rows
+from remask.text.input_files.rows import Row
 from remask_client import InvalidRequest
 from tests.servers import REMASK, free_addresses, wait_until
 

@@ -7,10 +7,11 @@ import huggingface_hub
 import pytest
 
 from remask import Engine
-from remask.cli import main, make_parser, options
+from remask.bundle.files import unique_slug
+from remask.cli import flags as options
+from remask.cli import main, make_parser
+from remask.errors import ModelError
 from remask.loading.models import prepare_bundle
-from remask_export import ModelError
-from remask_export.files import unique_slug
 from tests.goldens import ROOT
 
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from remask.cli import asking, main, make_parser
-from remask.gateway.bodies import ChatBody, TextBody
+from remask.cli import main, make_parser, request_flags
+from remask.gateway.apis.openai_requests import ChatBody, TextBody
 from remask_client import InvalidRequest, Request, wire
 from remask_client.request import OPTIONS
 from scripts.sync_options import generated_files
@@ -37,7 +37,7 @@ def test_a_flag_sets_its_option(name):
     else:
         words = [f"--{flag}", str(value[0] if isinstance(value, list) else value)]
     arguments = make_parser().parse_args(["batch", "prompts.txt", *words])
-    assert asking.decoding_options(arguments) == {name: value}
+    assert request_flags.decoding_options(arguments) == {name: value}
 
 
 def test_the_help_is_the_declared_one(capsys):

@@ -5,8 +5,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from remask_export import Adapter, Checkpoint
-from remask_export.adapter import ADAPTER_FILE, adapter_shapes
+from remask_export.adapter import ADAPTER_FILE, Adapter, adapter_shapes
+from remask_export.checkpoint.checkpoint import Checkpoint
 
 VOCAB = 258
 START, END = 256, 257

@@ -10,8 +10,9 @@ from pathlib import Path
 from benchmarks.accept.goldens import GOLDENS
 from benchmarks.accept.runner import Part, Runner
 from benchmarks.random_checkpoint import PRECISIONS, SHAPES
+from remask.bundle.bundle import Bundle
+from remask.errors import ModelError
 from remask.loading.devices import gpus_for
-from remask_export import Bundle, ModelError
 
 PARTS = ("kernels", "goldens", "layers", "passes", "tokens", "seeds", "tensorrt", "real")
 _USERS_OF_THE_BUNDLE = {"passes", "tokens", "seeds", "tensorrt"}

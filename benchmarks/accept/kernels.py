@@ -14,9 +14,12 @@ from torch import Tensor
 from benchmarks.accept.random_batches import attention_batch, sampling_batch, step_inputs_of
 from remask.forward import ForwardBatch
 from remask.loading.devices import gpus_for, open_device
-from remask.runtimes import host_sampling, packed
-from remask.runtimes.device import Device
+from remask.program.caches import PAGE_SIZE
+from remask.program.ops import Routing
+from remask.runtimes import host_sampling
+from remask.runtimes.gpu.device import Device
 from remask.runtimes.kernels import Kernels, quantise_reference, reference_kernels
+from remask.runtimes.kernels import results as packed
 from remask.runtimes.kernels.arguments import (
     FP8,
     Activations,
@@ -31,8 +34,6 @@ from remask.runtimes.kernels.arguments import (
     Weights,
 )
 from remask.runtimes.kernels.quantise_reference import to_fp8
-from remask_export.attention import PAGE_SIZE
-from remask_export.experts import Experts
 
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2, FP8: 0.13}
 _PAGES = 64
@@ -184,9 +185,7 @@ def random_router(case: Case) -> Router:
     chance = case.chance
     groups, size = chance.choice([1, 1, 3, 8]), chance.choice([4, 6, 32])
     flags = chance.random() < 0.5, chance.random() < 0.5
-    experts = Experts(
-        groups * size, chance.randint(1, 4), 0, 0, (), *flags, 2.5, groups, -(-groups // 2)
-    )
+    experts = Routing(groups * size, chance.randint(1, 4), 0, *flags, 2.5, groups, -(-groups // 2))
     bias, gains = (chance.choice([None, case.normal(experts.count).float() / 9]) for _ in "ab")
     return Router(experts, bias, gains)
 
@@ -255,7 +254,7 @@ def check_attention(case: Case) -> None:
     (heads, kv_heads, size), batch = case.heads(), attention_batch(case.chance, _PAGES)
     cache, padding = case.cache(kv_heads, size), case.chance.randrange(9)
     is_stale = np.ones(_PAGES * PAGE_SIZE, bool)
-    for table, length in zip(batch.block_tables, batch.lengths, strict=True):
+    for table, length in zip(batch.block_tables[0], batch.lengths, strict=True):
         is_stale[(table[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()[:length]] = False
     for each in (cache.keys, cache.values):
         each.view(torch.uint8)[case.device.upload(is_stale)] = 0xFF  # NaN in every type

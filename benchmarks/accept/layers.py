@@ -13,21 +13,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from remask.program.caches import PAGE_SIZE
 from torch import Tensor
 
 from benchmarks.random_checkpoint import SHAPES, write_random_bundle
-from remask.engine.kv_cache import pages_for
+from remask.bundle.bundle import Bundle
+from remask.engine.cache.manager import pages_for
 from remask.engine.latency import dummy_pass
 from remask.engine.limits import GPU, page_bytes
 from remask.forward import ForwardBatch, block_layout
 from remask.loading.devices import gpus_for, open_device
 from remask.runtimes.base import RuntimeLimits
+from remask.runtimes.gpu.ops import TorchRuntime
 from remask.runtimes.gpus import FP8_CAPABILITY, Gpu
 from remask.runtimes.kernels import reference_kernels
-from remask.runtimes.pytorch import TorchRuntime
 from remask_client import Request
-from remask_export import Bundle
-from remask_export.attention import PAGE_SIZE
 
 # The new positions of each stream, step by step. Most steps have an odd number of rows.
 _STEPS = [[601], [1], [3], [32], [1, 64, 66], [5, 7, 5], [1] * 33, [31] * 33]

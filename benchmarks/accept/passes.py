@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.accept.bandwidth import measure_bandwidth
 from benchmarks.gpu import add_flags, floor_seconds, set_up
-from remask.engine.kv_cache import pages_for
+from remask.engine.cache.manager import pages_for
 from remask.engine.latency import dummy_pass
 from remask.forward import ForwardBatch
 from remask.loading.selection import Setup

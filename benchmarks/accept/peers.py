@@ -18,7 +18,7 @@ import httpx
 from benchmarks.peers import workloads
 from benchmarks.peers.client import ask, ask_together, decoding_rate, total_rate
 from remask.text.tokenizer import Tokenizer
-from remask_export import Checkpoint
+from remask_export.checkpoint.checkpoint import Checkpoint
 
 _PORT, _STREAMS, _START_SECONDS = 18080, 32, 3600
 _URL = f"http://127.0.0.1:{_PORT}"

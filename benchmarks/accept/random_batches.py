@@ -5,16 +5,16 @@ from typing import Protocol
 
 import numpy as np
 import torch
+from remask.program.caches import PAGE_SIZE
 
 from remask import forward
 from remask.forward import ForwardBatch, ForwardPass
-from remask.runtimes import step_inputs
-from remask.runtimes.attention_plan import AttentionPlanner
-from remask.runtimes.device import Device
+from remask.runtimes.gpu import step_inputs
+from remask.runtimes.gpu.attention_plan import AttentionPlanner
+from remask.runtimes.gpu.device import Device
 from remask.runtimes.kernels.arguments import StepInputs
 from remask.sampling import Sampler
 from remask_client import Request
-from remask_export.attention import PAGE_SIZE
 
 
 class Source(Protocol):

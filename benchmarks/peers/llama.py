@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 
 from remask.loading.models import pinned
-from remask_export import Checkpoint
+from remask_export.checkpoint.checkpoint import Checkpoint
 
 BUILD = Path(__file__).parents[2] / ".tools" / "llama.cpp"
 QUANTISATIONS = {"int8": "Q8_0", "int4": "Q4_0"}

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import log_softmax
 
 from benchmarks.peers import llama, workloads
-from remask.engine.kv_cache import pages_for
+from remask.engine.cache.manager import pages_for
 from remask.engine.latency import dummy_pass
 from remask.engine.limits import CPU, Limits
 from remask.forward import ForwardBatch

@@ -12,14 +12,14 @@ from contextlib import AbstractContextManager, ExitStack
 from os.path import commonprefix
 from pathlib import Path
 
-from benchmarks.launch import GATEWAY, serving
 from benchmarks.peers import llama, workloads
 from benchmarks.peers.client import Answer, Body, ask, ask_together, decoding_rate, total_rate
+from benchmarks.support.launch import GATEWAY, serving
 from remask.loading.drafters import KNOWN_DRAFTERS
 from remask.loading.models import DEFAULT_MODEL, pinned
 from remask.runtimes.machine import usable_cores
 from remask.text.tokenizer import Tokenizer
-from remask_export import Checkpoint
+from remask_export.checkpoint.checkpoint import Checkpoint
 
 OURS, PLAIN, PREDICTED = "Remask", "Remask, autoregressive", "Remask, with prediction"
 PEER, PEER_BEST = "llama-server", "llama-server, speculative"

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-from remask.text.prompt_file import read_prompts
+from remask.text.input_files.prompt_file import read_prompts
 from remask.text.tokenizer import Tokenizer
 
 OWN_PROMPTS = Path(__file__).parents[1] / "prompts.txt"

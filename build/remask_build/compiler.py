@@ -9,13 +9,13 @@ from typing import IO, Any, NamedTuple
 
 import onnx_ir as ir
 
+from remask.bundle.bundle import GRAPH_FILE, Bundle
+from remask.bundle.files import replacing
 from remask_build.errors import BuildError
 from remask_build.messages import logger_for, progress_monitor
 from remask_build.pieces import cut, writing_pieces
 from remask_build.profiles import DECODE, PREFILL, Bounds, Profiles
-from remask_export import Bundle
-from remask_export.files import replacing
-from remask_export.graph import GRAPH_FILE
+from remask_export.onnx.graph import graph_of
 
 
 class BuildReport(NamedTuple):
@@ -46,7 +46,7 @@ def compile_pieces(
         progress(f"Engine {number} of {count}. {status}")
 
     with writing_pieces(path) as open_next:
-        for number, piece in enumerate(cut(bundle.graph(), layers), 1):
+        for number, piece in enumerate(cut(graph_of(bundle), layers), 1):
             report = compiler.compile(piece, open_next, partial(show, number))
             scratch = max(scratch, report.scratch_bytes)
     return BuildReport(scratch, fused_attention=False)
@@ -67,7 +67,7 @@ def compile_bundle(
     Remask does not serve it, because TensorRT cannot update a paged KV cache in place.
     """
     compiler = _Compiler(trt, bundle, profiles.bounds, timing_cache, configure)
-    return compiler.compile(bundle.graph(), lambda: path.open("wb"), progress)
+    return compiler.compile(graph_of(bundle), lambda: path.open("wb"), progress)
 
 
 @dataclass(frozen=True)

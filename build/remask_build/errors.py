@@ -1,4 +1,4 @@
-from remask_export import ModelError
+from remask.errors import ModelError
 
 
 class BuildError(ModelError):

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from remask_export.attention import PAGE_SIZE, TILE_GROUPS
+from remask.program.caches import PAGE_SIZE
+
+from remask_export.onnx.attention import TILE_GROUPS
 
 DECODE, PREFILL = 0, 1
 

@@ -11,13 +11,14 @@ from typing import Any
 import onnx_ir as ir
 from filelock import FileLock
 
+from remask.bundle.bundle import Bundle
+from remask.bundle.checksums import checksum, is_intact
+from remask.bundle.files import home, move_durably, replacing, unique_slug
 from remask_build.compiler import compile_pieces
 from remask_build.errors import BuildError
 from remask_build.profiles import DECODE, PREFILL, Profiles
-from remask_export import Bundle
-from remask_export.checksums import checksum, is_intact
-from remask_export.disk import check_room
-from remask_export.files import home, move_durably, replacing, unique_slug
+from remask_export.checkpoint.disk import check_room
+from remask_export.onnx.graph import graph_of
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ def ensure_engine(
     may not recur, and are not remembered.
     """
     machine = (trt.__version__, gpu, platform.machine())
-    graph = hashlib.sha256(ir.to_proto(bundle.graph()).SerializeToString()).hexdigest()
+    graph = hashlib.sha256(ir.to_proto(graph_of(bundle)).SerializeToString()).hexdigest()
     bounds = [profiles.piece_bounds(index) for index in (DECODE, PREFILL)]
     # The graph holds no weights, so the recipe and the exporter's version stand for them.
     key = _digest(machine, graph, bundle.recipe, bundle.exporter_version, bounds, _CHECK_VERSION)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from remask_client.kinds import Kind
+from remask_client.option_types import Kind
 
 
 @dataclass(frozen=True)

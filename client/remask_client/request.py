@@ -13,11 +13,11 @@ from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from typing import Any
 
-from remask_client import kinds
+from remask_client import option_types
 from remask_client.chat import Message, Tool
 from remask_client.errors import InvalidRequest
-from remask_client.kinds import FLAG, TEXT, integer, number, one_of, short_text, texts
 from remask_client.option import Option, option
+from remask_client.option_types import FLAG, TEXT, integer, number, one_of, short_text, texts
 
 EFFORTS = ("instant", "low", "medium", "high")
 TASKS = ("fim", "edit", "apply")
@@ -35,16 +35,16 @@ class Request:
 
     prompt: str | Sequence[int] | None = option(
         None,
-        kinds.TEXT_OR_IDS,
+        option_types.TEXT_OR_IDS,
         "The text to continue, with no chat template. Special tokens in it are parsed.",
     )
     messages: Sequence[Message] | None = option(
         None,
-        kinds.MESSAGES,
+        option_types.MESSAGES,
         "A chat, in place of a prompt. A special token's spelling in a message stays text.",
     )
     chat_template_kwargs: Mapping[str, Any] | None = option(
-        None, kinds.VARIABLES, "More variables for the chat template.", gateway=True
+        None, option_types.VARIABLES, "More variables for the chat template.", gateway=True
     )
     add_generation_prompt: bool | None = option(
         None,
@@ -62,7 +62,7 @@ class Request:
     )
     suffix: str | Sequence[int] | None = option(
         None,
-        kinds.TEXT_OR_IDS,
+        option_types.TEXT_OR_IDS,
         "The text after the gap that the answer fills. Token ids need a full-attention model.",
     )
     task: str | None = option(
@@ -111,7 +111,7 @@ class Request:
         gateway=True,
     )
     logit_bias: Mapping[int, float] | None = option(
-        None, kinds.LOGIT_BIAS, "Numbers to add to the logits of some tokens.", gateway=True
+        None, option_types.LOGIT_BIAS, "Numbers to add to the logits of some tokens.", gateway=True
     )
     presence_penalty: float = option(
         0.0,
@@ -144,7 +144,7 @@ class Request:
         cli=True,
     )
     stop_ids: Sequence[int] = option(
-        (), kinds.TOKEN_IDS, "Tokens that end the answer, besides the model's own."
+        (), option_types.TOKEN_IDS, "Tokens that end the answer, besides the model's own."
     )
     logprobs: bool = option(
         False, FLAG, "Returns each token's log probability, before the temperature and penalties."
@@ -158,7 +158,7 @@ class Request:
         "Returns the prompt's logprobs too, with `top_logprobs`. It needs causal attention.",
     )
     json_schema: Mapping[str, Any] | None = option(
-        None, kinds.SCHEMA, "The answer is JSON that matches this schema.", see=_STRUCTURED
+        None, option_types.SCHEMA, "The answer is JSON that matches this schema.", see=_STRUCTURED
     )
     regex: str | None = option(
         None, TEXT, "The answer matches this regular expression.", gateway=True
@@ -167,10 +167,10 @@ class Request:
         (), texts(1024, 4096), "The answer is one of these strings.", gateway=True
     )
     tools: Sequence[Tool] = option(
-        (), kinds.TOOLS, "The tools that the model may call.", see=_TOOLS
+        (), option_types.TOOLS, "The tools that the model may call.", see=_TOOLS
     )
     tool_choice: str | Tool = option(
-        "auto", kinds.TOOL_CHOICE, "Whether the model must call a tool, and which."
+        "auto", option_types.TOOL_CHOICE, "Whether the model must call a tool, and which."
     )
     parallel_tool_calls: bool = option(True, FLAG, "Allows several tool calls in one answer.")
     reasoning_effort: str | None = option(
@@ -291,7 +291,7 @@ class Request:
     )
     request_id: str | None = option(
         None,
-        kinds.IDENTIFIER,
+        option_types.IDENTIFIER,
         "Names the request in the server's log.",
         unset="Triton's `id`, or random",
     )

@@ -9,11 +9,11 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from remask_export.architecture import Architecture
-from remask_export.checkpoint import Origin
-from remask_export.errors import ModelError
-from remask_export.files import replacing
-from remask_export.stored_tensors import open_safetensors
+from remask.bundle.bundle import Origin
+from remask.bundle.files import replacing
+from remask.errors import ModelError
+from remask.models.architecture import Architecture
+from remask_export.checkpoint.tensors import open_safetensors
 
 ADAPTER_FILE = "adapter.safetensors"
 FORMAT_VERSION = 1
@@ -72,8 +72,6 @@ class Adapter:
 
 def adapter_shapes(architecture: Architecture, rank: int) -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {"mask_embedding": (architecture.hidden,)}
-    for layer in range(architecture.layers):
-        for name, (outputs, inputs) in architecture.projections.items():
-            shapes[f"layers.{layer}.{name}.a"] = (rank, inputs)
-            shapes[f"layers.{layer}.{name}.b"] = (outputs, rank)
+    for name, (outputs, inputs) in architecture.layer_matrices.items():
+        shapes[f"{name}.a"], shapes[f"{name}.b"] = (rank, inputs), (outputs, rank)
     return shapes

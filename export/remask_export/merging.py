@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from remask_export.checkpoint import Checkpoint
-from remask_export.files import read_json, replacing
-from remask_export.recognition import BASE_NAME_KEY, FAMILY_KEY, short_name
-from remask_export.stored_tensors import open_safetensors, shard_names
+from remask.bundle.files import read_json, replacing
+from remask_export.checkpoint.checkpoint import Checkpoint
+from remask_export.checkpoint.detect import BASE_NAME_KEY, FAMILY_KEY, short_name
+from remask_export.checkpoint.tensors import open_safetensors, shard_names
 
 CONFIG_FILE = "config.json"
 

@@ -9,8 +9,7 @@ from functools import partial
 
 import ml_dtypes
 import numpy as np
-
-from remask_export.linear import BLOCK
+from remask.bundle.precisions import BLOCK
 
 # A block's largest weight gets each of these codes in turn, and the best fit is kept.
 _EXTREME_CODES = {8: (-128.0, -127.0, -126.0), 4: (-8.0, -7.3, -8.6)}

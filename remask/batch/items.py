@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from remask.batch.template import Template
-from remask.gateway.bodies import Object
-from remask.gateway.exchange import ROUTES
-from remask.text.prompt_file import as_messages
-from remask.text.rows import Row
+from remask.gateway.apis.handler import ROUTES
+from remask.gateway.apis.openai_requests import Object
+from remask.text.input_files.prompt_file import as_messages
+from remask.text.input_files.rows import Row
 from remask_client import InvalidRequest
 
 _CHAT, _RESPONSES = "/v1/chat/completions", "/v1/responses"

@@ -11,10 +11,10 @@ from openpyxl.cell import WriteOnlyCell
 
 from remask.batch.results import holds_results
 from remask.batch.template import as_text
-from remask.gateway.bodies import Object
-from remask.text.rows import Cell, Row, column_name
+from remask.bundle.files import replacing
+from remask.gateway.apis.openai_requests import Object
+from remask.text.input_files.rows import Cell, Row, column_name
 from remask_client import InvalidRequest
-from remask_export.files import replacing
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from remask.text.rows import Row, column_name
+from remask.text.input_files.rows import Row, column_name
 from remask_client import InvalidRequest
 
 # Braces around anything with a double quote are text, so a template can show JSON as it is.

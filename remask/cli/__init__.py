@@ -45,12 +45,12 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     prefer_own_numpy()
-    from remask.cli.options import use_download_dir
-    from remask.cli.sources import unused_variables
+    from remask.cli.config_file import unused_variables
+    from remask.cli.flags import use_download_dir
+    from remask.errors import ModelError
     from remask.logs import LogStyle, as_logged, show_our_log
     from remask.serving.installation import ServerError
     from remask_client import RemaskError
-    from remask_export import ModelError
 
     arguments = make_parser().parse_args(argv)
     is_server = hasattr(arguments, "log_format")

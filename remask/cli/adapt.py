@@ -8,34 +8,36 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from remask.cli import display, options
+from remask.bundle.bundle import Bundle
+from remask.cli import display, flags
+from remask.errors import ModelError
 from remask.loading.models import adapter_home, head_home, pinned
-from remask.text.prompt_file import Prompt, read_prompts
-from remask_export import Bundle, Checkpoint, ModelError
-from remask_export.families import CAUSAL
-from remask_export.recognition import Recognised
+from remask.models.families import CAUSAL
+from remask.text.input_files.prompt_file import Prompt, read_prompts
+from remask_export.checkpoint.checkpoint import Checkpoint
+from remask_export.checkpoint.detect import Recognised
 
 
 def add_training_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub id, or a checkpoint's folder")
-    parser.add_argument("--revision", help=options.REVISION_HELP)
+    parser.add_argument("--revision", help=flags.REVISION_HELP)
     parser.add_argument(
         "--rank",
-        type=options.number(int, 1, 256),
+        type=flags.number(int, 1, 256),
         default=16,
         help="of the trained weights (default: %(default)s)",
     )
     parser.add_argument(
-        "--threads", type=options.number(int, 1), metavar="N", help="use 1 beside other busy work"
+        "--threads", type=flags.number(int, 1), metavar="N", help="use 1 beside other busy work"
     )
-    options.add_encoding_flag(parser)
+    flags.add_encoding_flag(parser)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_training_flags(parser)
     parser.add_argument(
         "--minutes",
-        type=options.number(float, 0.01),
+        type=flags.number(float, 0.01),
         default=30,
         help="the time budget, over all runs into one folder (default: %(default)s)",
     )
@@ -55,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--masks",
-        type=options.number(int, 1, 16),
+        type=flags.number(int, 1, 16),
         default=4,
         help="the most masks in a block (default: %(default)s)",
     )
@@ -63,13 +65,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     head.add_argument("--drafter", action="store_true", help="train a DFlash head")
     head.add_argument(
         "--layers",
-        type=options.number(int, 1, 16),
+        type=flags.number(int, 1, 16),
         default=2,
         help="of the head (default: %(default)s)",
     )
     head.add_argument(
         "--block-size",
-        type=options.number(int, 2, 32),
+        type=flags.number(int, 2, 32),
         default=8,
         help="the last token and the head's draft tokens (default: %(default)s)",
     )

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from remask.api import Engine
 from remask.batch.template import Template
-from remask.cli import asking, display, options
-from remask.text.prompt_file import PROMPT_COLUMNS, read_rows
+from remask.cli import display, flags, request_flags
+from remask.text.input_files.prompt_file import PROMPT_COLUMNS, read_rows
 from remask_client import InvalidRequest, Unavailable
 
 if TYPE_CHECKING:
@@ -39,17 +39,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--template", metavar="TEXT", help='a prompt made of columns, as in "Classify: {review}"')
     add("--system", metavar="TEXT", help="the system message of each chat that has none")
-    options.add_encoding_flag(parser)
+    flags.add_encoding_flag(parser)
     add(
         "--concurrency",
-        type=options.number(int, 1, 1024),
+        type=flags.number(int, 1, 1024),
         metavar="N",
         help="rows in flight (default: as many as the model runs at once)",
     )
     add("--url", help="a gateway, such as http://127.0.0.1:8080/v1, or a Triton")
     add("--api-key", metavar="KEY", help="for --url (default: REMASK_API_KEY)")
-    add("--model", help=f"{options.MODEL_HELP}; with a gateway's --url, its id there")
-    asking.add_shared_flags(parser)
+    add("--model", help=f"{flags.MODEL_HELP}; with a gateway's --url, its id there")
+    request_flags.add_shared_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> None:
     rows = read_rows(arguments.file, arguments.encoding, columns)
     if template:
         template.check(rows)
-    defaults = asking.decoding_options(arguments)
+    defaults = request_flags.decoding_options(arguments)
     output = (arguments.output or arguments.file.with_suffix(".results.jsonl")).resolve()
     path = results_path(output)
     if arguments.file.resolve() in (output, path):
@@ -103,13 +103,13 @@ def run(arguments: argparse.Namespace) -> None:
 
 @contextmanager
 def _open(arguments: argparse.Namespace) -> Iterator[_Server]:
-    from remask.gateway.backends import LocalBackend, TritonBackend
     from remask.gateway.callers import DirectCaller, HttpCaller
-    from remask.gateway.catalogue import Catalogue
+    from remask.gateway.routing.backends import LocalBackend, TritonBackend
+    from remask.gateway.routing.models import Catalogue
 
     url = arguments.url or ""
     if url.startswith(("http://", "https://")):
-        options.refuse_loading_flags(arguments)
+        flags.refuse_loading_flags(arguments)
         key = arguments.api_key or os.environ.get("REMASK_API_KEY")
         try:
             gateway = asyncio.run(_describe(HttpCaller(url, key, arguments.model)))
@@ -121,7 +121,7 @@ def _open(arguments: argparse.Namespace) -> Iterator[_Server]:
             return
     if url and arguments.model:
         raise InvalidRequest("--model beside --url needs a gateway's http:// URL")
-    with asking.open_source(arguments, is_alone=False) as source:
+    with request_flags.open_source(arguments, is_alone=False) as source:
         facts = source.describe()
         keys = [arguments.api_key] if arguments.api_key else []
         backend = (

@@ -2,19 +2,19 @@
 
 import argparse
 
-from remask.cli import options
+from remask.cli import flags
 from remask.loading.selection import choose
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", metavar="MODEL", help=options.MODEL_HELP)
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=flags.MODEL_HELP)
     parser.add_argument("--rebuild", action="store_true", help="even if it was built or rejected")
-    options.add_bundle_flags(parser)
-    options.add_engine_flags(parser, runtime=False)
+    flags.add_bundle_flags(parser)
+    flags.add_engine_flags(parser, runtime=False)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    wanted = options.bundle_options(arguments) | options.engine_options(arguments)
+    wanted = flags.bundle_options(arguments) | flags.engine_options(arguments)
     wanted["runtime"] = "tensorrt"
     setup = choose(arguments.model, rebuild=arguments.rebuild, **wanted)
     print(f"{setup.choice}, for {setup.limits.max_batch} x {setup.limits.max_context} tokens")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from remask.api import Engine
-from remask.cli import asking, display
+from remask.cli import display, request_flags
 from remask_client import Client, ContextLengthExceeded, RemaskError
 from remask_client.chat import Message
 
@@ -21,14 +21,14 @@ _LEAST_ANSWER = 128  # tokens of context that old turns must leave
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument("--watch", action="store_true", help="show the masks filling in")
-    asking.add_flags(parser, temperature=0)
+    request_flags.add_flags(parser, temperature=0)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options = asking.decoding_options(arguments)
+    options = request_flags.decoding_options(arguments)
     options |= {"diffusing": arguments.watch, "open_ended": "max_tokens" not in options}
     system = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    with asking.open_source(arguments) as source:
+    with request_flags.open_source(arguments) as source:
         facts = source.describe()
         _note(f"{facts['model']}. {_HELP}")
         turns: list[Message] = []

@@ -6,15 +6,15 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from remask.cli import options
+from remask.bundle.files import home
+from remask.cli import flags
+from remask.errors import ModelError
 from remask.loading.devices import open_device, require
-from remask.loading.verdict import verdict_on
+from remask.loading.preflight import verdict_on
 from remask.runtimes.gpus import Gpu, find_gpus
 from remask.runtimes.machine import usable_cores, usable_memory
 from remask.runtimes.native.library import load_library
 from remask.serving.installation import ServerError, find_triton
-from remask_export import ModelError
-from remask_export.files import home
 
 _LIBRARIES = (
     "remask",
@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", nargs="?", metavar="MODEL", help="none of its weights is downloaded"
     )
-    parser.add_argument("--revision", help=options.REVISION_HELP)
-    options.add_family_flag(parser)
+    parser.add_argument("--revision", help=flags.REVISION_HELP)
+    flags.add_family_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

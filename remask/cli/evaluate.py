@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from remask.api import Engine
-from remask.cli import display, options
+from remask.cli import display, flags
 from remask.evaluation import synthetic, tasks
 from remask.evaluation.answers import MATCHES
 from remask.evaluation.problems import Problem, Task
@@ -22,14 +22,14 @@ if TYPE_CHECKING:
     from remask.evaluation.targets import Target
 
 _TASKS = (*tasks.WITH_DATA, "needle", "repeatability")
-_COUNT = options.number(int, 1)
+_COUNT = flags.number(int, 1)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("tasks", nargs="+", metavar="TASK[=FILE]", help=f"{', '.join(_TASKS)}; with its data")
     add("--data", type=Path, metavar="FILE", help="the data of tasks that name no file")
-    options.add_encoding_flag(parser)
+    flags.add_encoding_flag(parser)
     add("--limit", type=_COUNT, metavar="N", help="problems of each task, spread over its file")
     add("--run-code", action="store_true", help="let the model's programs run, in a sandbox")
     add("--match", choices=MATCHES, default=MATCHES[0], help="for custom (default: %(default)s)")
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="default: ./%(default)s",
     )
-    add("--model", help=f"{options.MODEL_HELP}; with --url, the server's id for it")
+    add("--model", help=f"{flags.MODEL_HELP}; with --url, the server's id for it")
     add("--url", help="a base URL, such as http://127.0.0.1:8080/v1")
     add("--api-key", metavar="KEY", help="for --url (default: REMASK_API_KEY)")
     add(
@@ -62,13 +62,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--strategies", type=_listed(str), default=[], help="default: the model's own")
     add(
         "--thresholds",
-        type=_listed(options.number(float, 0, 1)),
+        type=_listed(flags.number(float, 0, 1)),
         default=[],
         help="confidences to trust unverified",
     )
     add("--steps", type=_listed(_COUNT), default=[], help="passes for a block")
-    options.add_bundle_flags(parser)
-    options.add_engine_flags(parser)
+    flags.add_bundle_flags(parser)
+    flags.add_engine_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -81,7 +81,7 @@ def run(arguments: argparse.Namespace) -> None:
         target: Target
         if arguments.url:
             key = arguments.api_key or os.environ.get("REMASK_API_KEY")
-            options.refuse_loading_flags(arguments)
+            flags.refuse_loading_flags(arguments)
             target = Remote(arguments.url, arguments.model, key)
         else:
             target = Local(stack.enter_context(Engine.load(arguments.model, **_loading(arguments))))
@@ -120,7 +120,7 @@ def _loading(arguments: argparse.Namespace) -> dict[str, Any]:
     usual: dict[str, Any] = {"prefix_cache_mb": 0, "max_wait": 86400}
     if "needle" in arguments.tasks and max(arguments.lengths) > 2048:
         usual["max_context"] = max(arguments.lengths)
-    return usual | options.loading_options(arguments)
+    return usual | flags.loading_options(arguments)
 
 
 async def _sweep(

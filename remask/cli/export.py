@@ -4,24 +4,24 @@ import argparse
 import logging
 from pathlib import Path
 
-from remask.cli import options
-from remask.loading.calibration import fp8_shortfall, prepare_calibrated
+from remask.cli import flags
+from remask.loading.fp8.gate import fp8_shortfall, prepare_calibrated
 from remask.loading.models import mention_adapt
 
 log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", metavar="MODEL", help=options.MODEL_HELP)
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=flags.MODEL_HELP)
     parser.add_argument(
         "-o", "--output", type=Path, metavar="FOLDER", help="default: the cache in REMASK_HOME"
     )
-    options.add_bundle_flags(parser)
+    flags.add_bundle_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     bundle = prepare_calibrated(
-        arguments.model, output=arguments.output, **options.bundle_options(arguments)
+        arguments.model, output=arguments.output, **flags.bundle_options(arguments)
     )
     mention_adapt(bundle)
     if shortfall := fp8_shortfall(bundle):

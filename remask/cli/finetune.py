@@ -5,17 +5,18 @@ import shlex
 from itertools import chain
 from pathlib import Path
 
-from remask.cli import display, options
+from remask.bundle.files import slug
+from remask.cli import display, flags
 from remask.cli.adapt import add_training_flags, budget_progress, open_for_training
+from remask.errors import ModelError
 from remask.loading.models import OWN_ADAPTER, find_adapter
 from remask.text.tokenizer import Tokenizer
-from remask_export import Checkpoint, ModelError
-from remask_export.files import slug
+from remask_export.checkpoint.checkpoint import Checkpoint
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_training_flags(parser)
-    add, count = parser.add_argument, options.number(int, 1)
+    add, count = parser.add_argument, flags.number(int, 1)
     add(
         "data",
         type=Path,
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--raw", action="store_true", help="put no chat template around a `prompt`")
     add("--epochs", type=count, default=3, metavar="N", help="default: %(default)s")
     add("--batch-size", type=count, default=8, metavar="N", help="default: %(default)s")
-    add("--learning-rate", type=options.number(float, 1e-9, 1), help="default: 0.6 / hidden size")
+    add("--learning-rate", type=flags.number(float, 1e-9, 1), help="default: 0.6 / hidden size")
     add(
         "--max-length",
         type=count,
@@ -37,12 +38,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--denoiser-minutes",
-        type=options.number(float, 0),
+        type=flags.number(float, 0),
         default=10,
         metavar="MINUTES",
         help="for an adapted model: the budget for its adapter, afterwards (default: %(default)s)",
     )
-    options.add_family_flag(parser)
+    flags.add_family_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

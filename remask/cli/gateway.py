@@ -26,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from remask.gateway.backends import TritonBackend
-    from remask.gateway.catalogue import Catalogue
+    from remask.gateway.routing.backends import TritonBackend
+    from remask.gateway.routing.models import Catalogue
 
     access = read_access(arguments)
     signals, backends = Signals(arguments.drain_timeout), {}

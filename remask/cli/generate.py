@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from remask.api import Engine
-from remask.cli import asking, display
+from remask.cli import display, request_flags
 from remask_client import Request
 
 
@@ -20,13 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--watch", action="store_true", help="show the masks filling in")
     output.add_argument("--json", action="store_true", help="print the whole reply, with logprobs")
-    asking.add_flags(parser, max_tokens=Request.max_tokens, temperature=0)
+    request_flags.add_flags(parser, max_tokens=Request.max_tokens, temperature=0)
 
 
 def run(arguments: argparse.Namespace) -> None:
     request = _request(arguments)
     Request.of(**request)
-    with asking.open_source(arguments) as source:
+    with request_flags.open_source(arguments) as source:
         if isinstance(source, Engine) and not source.tokenizer.can_chat and not arguments.system:
             request = _as_raw(request)
         if arguments.json:
@@ -41,7 +41,7 @@ def _request(arguments: argparse.Namespace) -> dict[str, Any]:
     if text == "-":
         text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
     system = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    request = asking.decoding_options(arguments) | {"suffix": arguments.suffix}
+    request = request_flags.decoding_options(arguments) | {"suffix": arguments.suffix}
     request |= {"diffusing": arguments.watch, "logprobs": arguments.json}
     request["messages"] = [*system, {"role": "user", "content": text}]
     return _as_raw(request) if arguments.raw or arguments.suffix is not None else request

@@ -4,9 +4,9 @@ import argparse
 import re
 from pathlib import Path
 
+from remask.bundle.files import read_text
 from remask.serving.access import listed
 from remask.serving.installation import ServerError
-from remask_export.files import read_text
 
 _COMMENT = re.compile(r"(^|\s)#.*")
 _NOT_OF_ONE_KEY = re.compile(r"""[^!-~]|[,;"']""")

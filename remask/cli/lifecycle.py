@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from remask.cli import options, request_defaults
+from remask.cli import flags, request_defaults
 from remask.cli.keys import server_keys
 from remask.logs import FORMATS, LEVELS, as_logged
 from remask.serving.access import Sites
@@ -31,7 +31,7 @@ def add_gateway_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     parser.add_argument(
         "--drain-timeout",
-        type=options.number(float, 0),
+        type=flags.number(float, 0),
         default=60,
         metavar="SECONDS",
         help="how long requests in flight may take after Ctrl-C (default: %(default)s)",
@@ -90,7 +90,7 @@ def add_gateway_flags(parser: argparse.ArgumentParser) -> None:
     )
     request_defaults.add_flags(parser)
     group = parser.add_argument_group("gateway")
-    group.add_argument("--port", type=options.PORT, default=8080, help="default: %(default)s")
+    group.add_argument("--port", type=flags.PORT, default=8080, help="default: %(default)s")
     group.add_argument(
         "--root-path",
         "--api-prefix",
@@ -116,14 +116,14 @@ def add_gateway_flags(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--response-store-mb",
-        type=options.number(float, 0),
+        type=flags.number(float, 0),
         default=64,
         metavar="MB",
         help="memory for the responses that previous_response_id names (default: %(default)s)",
     )
     group.add_argument(
         "--max-body-mb",
-        type=options.number(float, 0.001),
+        type=flags.number(float, 0.001),
         default=8,
         metavar="MB",
         help="default: %(default)s",

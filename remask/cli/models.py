@@ -4,11 +4,11 @@ import argparse
 import shutil
 from pathlib import Path
 
-from remask.cli import options
+from remask.bundle.files import home
+from remask.cli import flags
+from remask.errors import ModelError
 from remask.loading.cached_models import cached_models, size_of
 from remask.loading.selection import choose
-from remask_export import ModelError
-from remask_export.files import home
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,9 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(metavar="ACTION")
     actions.add_parser("list", aliases=["ls"], help="with their sizes (the default)")
     fetch = actions.add_parser("fetch", aliases=["pull"], help="all that serving needs offline")
-    fetch.add_argument("model", nargs="?", metavar="MODEL", help=options.MODEL_HELP)
-    options.add_bundle_flags(fetch)
-    options.add_engine_flags(fetch)
+    fetch.add_argument("model", nargs="?", metavar="MODEL", help=flags.MODEL_HELP)
+    flags.add_bundle_flags(fetch)
+    flags.add_engine_flags(fetch)
     fetch.set_defaults(action=_fetch)
     remove = actions.add_parser("remove", aliases=["rm"], help="its bundles and engines")
     remove.add_argument("model", metavar="MODEL", help="as it is listed")
@@ -47,7 +47,7 @@ def _list(arguments: argparse.Namespace) -> None:
 
 def _fetch(arguments: argparse.Namespace) -> None:
     setup = choose(
-        arguments.model, **options.bundle_options(arguments), **options.engine_options(arguments)
+        arguments.model, **flags.bundle_options(arguments), **flags.engine_options(arguments)
     )
     print(f"{setup.bundle.recipe.origin.model} is ready for {setup.choice}")
 

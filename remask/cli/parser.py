@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from remask.cli import sources
+from remask.cli import config_file
 
 _FLAG = "--api-key"
 _ADDRESS = re.compile(r".+=[^=]+")  # a key in base64 can only end in `=`
@@ -58,10 +58,10 @@ class Parser(argparse.ArgumentParser):
         if getattr(given, "model", None):
             taken.add("model_flag")
         path = given.config or os.environ.get("REMASK_CONFIG")
-        filed = sources.from_file(Path(path).expanduser(), flags) if path else []
+        filed = config_file.from_file(Path(path).expanduser(), flags) if path else []
         more: list[str] = []
-        warnings = list(sources.unused_variables(flags))
-        for entries in (filed, sources.from_variables(flags)):
+        warnings = list(config_file.unused_variables(flags))
+        for entries in (filed, config_file.from_variables(flags)):
             for entry in entries:
                 if self._setting(entry.flag) not in taken:
                     self._place = entry.place

@@ -4,11 +4,11 @@ import argparse
 import random
 from typing import TYPE_CHECKING
 
-from remask.cli import options
+from remask.cli import flags as options
 from remask_client import InvalidRequest, Request
 
 if TYPE_CHECKING:
-    from remask.gateway.defaults import Defaults
+    from remask.gateway.apis.defaults import Defaults
 
 _SAMPLING_FLAGS: dict[str, tuple[type, *tuple[str, ...]]] = {
     "temperature": (float, "--temp", "--temperature"),
@@ -51,7 +51,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def read(arguments: argparse.Namespace) -> "Defaults":
     """A bad value shows now, and not as an error in every request."""
-    from remask.gateway.defaults import Defaults
+    from remask.gateway.apis.defaults import Defaults
 
     flagged = {name: getattr(arguments, name) for name in _SAMPLING_FLAGS}
     sampling = dict(arguments.override_generation_config or {})

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 from remask.api import Engine
-from remask.cli import options, request_defaults
+from remask.cli import flags, request_defaults
 from remask.cli.display import summarise
 from remask.cli.lifecycle import (
     Access,
@@ -35,7 +35,7 @@ _QUESTION = "What is the capital of France?"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", metavar="MODEL", help=options.MODEL_HELP)
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=flags.MODEL_HELP)
     parser.add_argument("--model", "-m", dest="model_flag", metavar="MODEL", help="the same")
     parser.add_argument(
         "--served-model-name",
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for protocol, port in Addresses().ports.items():
         group.add_argument(
             f"--{protocol}-port",
-            type=options.PORT,
+            type=flags.PORT,
             default=port,
             metavar="PORT",
             help="default: %(default)s",
@@ -64,13 +64,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--hang-timeout",
-        type=options.number(float, 1),
+        type=flags.number(float, 1),
         metavar="SECONDS",
         help="restart Triton if a step takes this long (default: 30, or more for a slow model)",
     )
     group.add_argument("--no-gateway", action="store_true", help="run Triton alone")
-    options.add_bundle_flags(parser)
-    options.add_engine_flags(parser)
+    flags.add_bundle_flags(parser)
+    flags.add_engine_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -78,7 +78,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     signals, access = Signals(arguments.drain_timeout), read_access(arguments)
     ports = arguments.http_port, arguments.grpc_port, arguments.metrics_port
-    wanted = options.bundle_options(arguments) | options.engine_options(arguments)
+    wanted = flags.bundle_options(arguments) | flags.engine_options(arguments)
     if arguments.no_gateway:
         _refuse_gateway_flags(arguments)
     elif arguments.port in ports:
@@ -116,8 +116,8 @@ def _serve_on_triton(
     wanted: dict[str, Any],
     signals: Signals,
 ) -> None:
-    from remask.gateway.backends import TritonBackend
-    from remask.gateway.catalogue import Catalogue
+    from remask.gateway.routing.backends import TritonBackend
+    from remask.gateway.routing.models import Catalogue
 
     addresses = triton.addresses
     with ExitStack() as stack:
@@ -160,8 +160,8 @@ def _serve_on_triton(
 def _serve_in_process(
     arguments: argparse.Namespace, access: Access, wanted: dict[str, Any], signals: Signals
 ) -> None:
-    from remask.gateway.backends import LocalBackend
-    from remask.gateway.catalogue import Catalogue
+    from remask.gateway.routing.backends import LocalBackend
+    from remask.gateway.routing.models import Catalogue
 
     with (
         open_gateway(arguments, access) as gateway,

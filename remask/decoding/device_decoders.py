@@ -5,10 +5,10 @@ from functools import lru_cache
 from typing import NamedTuple, cast
 
 from remask.decoding.device_chains import Cursor, DeviceChains
-from remask.decoding.drafter import AcceptanceStats
+from remask.decoding.drafters.base import AcceptanceStats
+from remask.decoding.drafters.lookup import NGRAM_RATES
 from remask.decoding.prediction import RELIABLE_MATCH
 from remask.decoding.state import Decoder, DecodingState
-from remask.decoding.text_drafter import NGRAM_RATES
 from remask.forward import MAX_DRAFT_WIDTH, DraftPass, ForwardPass, SpeculativePass
 from remask.sampling import CarriedResult, Sampler, SamplingResult
 

@@ -6,8 +6,8 @@ from functools import partial
 from remask.decoding.denoising import Denoiser, Plan
 from remask.decoding.state import Decoder, DecodingState
 from remask.forward import CAUSAL_GRID, BlockGrid, ForwardPass, block_layout, full_layout
+from remask.models.families import Decoding
 from remask.sampling import Sampler, SamplingRequest
-from remask_export import Decoding
 
 
 def grids(decoding: Decoding, block_size: int, prompt_length: int) -> tuple[BlockGrid, BlockGrid]:

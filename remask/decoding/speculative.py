@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Callable, Generator, Sequence
 
-from remask.decoding.draft_plan import Addition, count_masks, rank_additions
-from remask.decoding.drafter import Draft, Drafter
+from remask.decoding.drafters.base import Draft, Drafter
+from remask.decoding.drafters.plan import Addition, count_masks, rank_additions
 from remask.decoding.state import Decoder, DecodingState
 from remask.decoding.verifier import Branch, verify, verifying_pass
 from remask.forward import MAX_DRAFT_WIDTH, DraftPass, SpeculativePass

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from remask.decoding.prediction import PredictedTokens, PredictionDrafter
 from remask.forward import ForwardPass
 from remask.sampling import Bitmask, Candidates, SamplingResult
-from remask.text.constraint import Constraint
+from remask.text.grammar.constraint import Constraint
 from remask_client import Request
 
 Decoder = Generator[ForwardPass, SamplingResult, None]

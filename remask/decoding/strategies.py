@@ -3,26 +3,26 @@
 import math
 from functools import lru_cache
 
+from remask.bundle.bundle import Bundle
 from remask.decoding import causal, device_decoders, masked
-from remask.decoding.bigrams import BigramTable
-from remask.decoding.denoiser_drafter import DenoiserDrafter, drafting_request
 from remask.decoding.denoising import Plan
 from remask.decoding.device_decoders import DeviceDrafter
-from remask.decoding.dflash_drafter import DFlashDrafter
-from remask.decoding.drafter import AcceptanceStats, Drafter
+from remask.decoding.drafters.base import AcceptanceStats, Drafter
+from remask.decoding.drafters.bigrams import BigramTable
+from remask.decoding.drafters.dflash import DFlashDrafter
+from remask.decoding.drafters.draft_model import DenoiserDrafter, drafting_request
+from remask.decoding.drafters.lookup import TextDrafter
 from remask.decoding.editing import Editing, threshold_edit
 from remask.decoding.renoising import entropy_bound
 from remask.decoding.rules import Rule, certainty, confidence, even_schedule, time_schedule
 from remask.decoding.scoring import with_prompt_logprobs
 from remask.decoding.speculative import self_speculation
 from remask.decoding.state import Decoder, DecodingState
-from remask.decoding.text_drafter import TextDrafter
 from remask.forward import CAUSAL_GRID, MAX_DRAFT_WIDTH, BlockGrid
+from remask.models.families import DFLASH, FAMILIES
+from remask.program.caches import SPARE_POSITIONS
 from remask.sampling import Sampler
 from remask_client import InvalidRequest, Request
-from remask_export import FAMILIES, Bundle
-from remask_export.families import DFLASH
-from remask_export.graph import SPARE_POSITIONS
 
 STRATEGIES = tuple(dict.fromkeys(s for family in FAMILIES for s in family.decoding.strategies))
 

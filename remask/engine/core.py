@@ -8,10 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
+from remask.bundle.bundle import Bundle
 from remask.decoding.strategies import Strategies, draft_grid
+from remask.engine.cache.manager import KVCache
 from remask.engine.draft_model import DraftModel, DraftSetup
 from remask.engine.draft_pages import DraftPages, OwnPages, TargetPages
-from remask.engine.kv_cache import KVCache
 from remask.engine.latency import LatencyModel, Workload
 from remask.engine.limits import Limits
 from remask.engine.mailbox import Mailbox
@@ -19,13 +20,12 @@ from remask.engine.scheduler import Scheduler
 from remask.engine.sequence import Sequence
 from remask.engine.step_runner import StepRunner
 from remask.forward import MAX_DRAFT_WIDTH
+from remask.models.families import DFLASH
+from remask.program.caches import PAGE_SIZE
 from remask.runtimes.base import DeviceFault, Runtime
 from remask.tasks import Model, prepare
 from remask.text.tokenizer import Tokenizer
 from remask_client import InternalError, Request, Unavailable, Update
-from remask_export import Bundle
-from remask_export.families import DFLASH
-from remask_export.graph import PAGE_SIZE
 
 log = logging.getLogger(__name__)
 

@@ -6,6 +6,7 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
+from remask.bundle.bundle import Bundle
 from remask.engine.draft_pages import DraftPages
 from remask.engine.latency import LatencyModel, Workload, workload_of
 from remask.engine.sequence import Sequence
@@ -22,7 +23,6 @@ from remask.forward import (
 )
 from remask.runtimes.base import Runtime
 from remask.sampling import SamplingResult
-from remask_export import Bundle
 
 log = logging.getLogger(__name__)
 

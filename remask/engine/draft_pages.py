@@ -4,8 +4,8 @@ from collections.abc import Sequence as Pages
 from dataclasses import dataclass
 from typing import Protocol
 
-from remask.engine.kv_cache import BlockTable, KVCache
-from remask.engine.prefix_cache import common_length
+from remask.engine.cache.manager import BlockTable, KVCache
+from remask.engine.cache.prefixes import common_length
 from remask.engine.sequence import Sequence
 from remask.forward import BlockGrid, DraftPass, ForwardPass
 

@@ -10,11 +10,11 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from remask.forward import GATE, MAX_DRAFT_WIDTH, ForwardBatch, ForwardPass, draft_layout
+from remask.models.architecture import Architecture
+from remask.program.caches import PAGE_SIZE
 from remask.runtimes.base import Runtime
 from remask.sampling import Sampler
 from remask_client import Request
-from remask_export import Architecture
-from remask_export.graph import PAGE_SIZE
 
 _MEASURED_WIDTHS = (1, 2, 4, 6, 8, 12, 16, MAX_DRAFT_WIDTH)
 _ROUNDS, _ENOUGH_SECONDS = 7, 1.5

@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from remask.engine.kv_cache import pages_for
+from remask.bundle.bundle import Bundle
+from remask.bundle.precisions import PRECISIONS
+from remask.engine.cache.manager import pages_for
+from remask.errors import ModelError
+from remask.models.architecture import Architecture
+from remask.program.caches import PAGE_SIZE, SPARE_POSITIONS
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.machine import usable_cores, usable_memory
 from remask.runtimes.memory import weight_bytes
-from remask_export import PRECISIONS, Architecture, Bundle, ModelError
-from remask_export.graph import PAGE_SIZE, SPARE_POSITIONS
 
 DEFAULT_WAIT = 30.0
 KV_CACHE_DTYPES = ("auto", "fp8")
@@ -145,10 +148,6 @@ class Limits:
         widest = slots if is_full else min(slots, 2 * GPU.token_budget + SPARE_POSITIONS)
         modes = self.kv_cache_dtype == "fp8", self.batch_invariant
         return RuntimeLimits(pages, slots, min(self.max_batch, pages), token_budget, widest, *modes)
-
-    def extent(self, bundle: Bundle, positions: int) -> RuntimeLimits:
-        """The name that `for_runtime` was released under."""
-        return self.for_runtime(bundle, positions)
 
     def most_cached_pages(self, bundle: Bundle) -> int:
         return _pages_in(min(self.prefix_cache_mb, 1 << 40), bundle, self.kv_cache_dtype)

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from remask.engine.cache.manager import KVCache
 from remask.engine.draft_model import DraftModel
-from remask.engine.kv_cache import KVCache
 from remask.engine.latency import LatencyModel
 from remask.engine.sequence import Sequence
 from remask.engine.shares import Shares
@@ -15,10 +15,10 @@ from remask.engine.token_budget import ScheduledPass, TokenBudget
 from remask.engine.wait_estimate import WaitEstimate
 from remask.engine.waiting import WaitingQueue, expected_tokens
 from remask.forward import BlockGrid, ForwardPass
+from remask.program.caches import PAGE_SIZE
 from remask.runtimes.base import RuntimeLimits
 from remask.sampling import SamplingResult
 from remask_client import InternalError, Overloaded
-from remask_export.graph import PAGE_SIZE
 
 _START_GRACE_SECONDS = 1.0  # for its first chunk, once a sequence is admitted
 _WORTH_SHARING = 8  # tokens: for fewer, a sequence doesn't wait on another's prefill

@@ -10,7 +10,7 @@ import numpy as np
 
 from remask.decoding.state import DecodingState
 from remask.decoding.strategies import Strategies
-from remask.engine.kv_cache import BlockTable, Tenant
+from remask.engine.cache.manager import BlockTable, Tenant
 from remask.engine.mailbox import Mailbox
 from remask.engine.output import OutputProcessor
 from remask.forward import ForwardPass

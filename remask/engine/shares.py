@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import TypeVar
 
-from remask.engine.kv_cache import KVCache, Tenant
+from remask.engine.cache.manager import KVCache, Tenant
 from remask.engine.sequence import Sequence, User
 
 Key = TypeVar("Key", bound=Hashable)

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from remask.engine.cache.manager import KVCache
 from remask.engine.draft_model import Drafting, DraftModel
-from remask.engine.kv_cache import KVCache
 from remask.engine.latency import LatencyModel, Workload, workload_of
 from remask.engine.sequence import Sequence
 from remask.engine.shares import Shares

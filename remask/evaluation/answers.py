@@ -8,8 +8,8 @@ from decimal import Decimal
 from typing import Any
 
 from remask.evaluation.problems import CHAT, Problem, chat
-from remask.text.prompt_file import as_messages
-from remask.text.rows import Row
+from remask.text.input_files.prompt_file import as_messages
+from remask.text.input_files.rows import Row
 from remask_client import InvalidRequest
 from remask_client.chat import read_content
 from remask_client.values import read_text

@@ -7,11 +7,11 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import TypeVar
 
-from remask.text.prompt_file import read_rows
-from remask.text.rows import Row
+from remask.bundle.checksums import checksum, is_intact
+from remask.bundle.files import home, replacing
+from remask.text.input_files.prompt_file import read_rows
+from remask.text.input_files.rows import Row
 from remask_client import InvalidRequest
-from remask_export.checksums import checksum, is_intact
-from remask_export.files import home, replacing
 
 log = logging.getLogger(__name__)
 

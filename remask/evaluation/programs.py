@@ -4,7 +4,7 @@ import re
 
 from remask.evaluation.problems import COMPLETIONS, Problem, chat
 from remask.evaluation.sandbox import passes
-from remask.text.rows import Row
+from remask.text.input_files.rows import Row
 from remask_client.values import read_text
 
 _STOPS = ["\ndef ", "\nclass ", "\nprint(", "\n#"]  # OpenAI takes at most four

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from remask.api import Engine
 from remask.evaluation.problems import Body
-from remask.gateway.backends import LocalBackend
 from remask.gateway.callers import Caller, DirectCaller, HttpCaller, message_of
-from remask.gateway.catalogue import Catalogue
+from remask.gateway.routing.backends import LocalBackend
+from remask.gateway.routing.models import Catalogue
 from remask_client import InvalidRequest, Unavailable
 
 _RETRIED = (429, 500, 502, 503, 504)

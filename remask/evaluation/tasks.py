@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from remask.evaluation import answers, data, programs, sandbox
 from remask.evaluation.problems import Problem, Task
-from remask.text.rows import Row
+from remask.text.input_files.rows import Row
 from remask_client import InvalidRequest
 
 

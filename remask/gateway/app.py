@@ -16,20 +16,20 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from remask.gateway.bodies import Object
-from remask.gateway.calls import Call, json_response
-from remask.gateway.catalogue import Catalogue
-from remask.gateway.defaults import Defaults, WithDefaults
+from remask.gateway.apis.calls import Call, json_response
+from remask.gateway.apis.defaults import Defaults, WithDefaults
+from remask.gateway.apis.fields import read_json
+from remask.gateway.apis.openai_requests import Object
+from remask.gateway.apis.props import props
+from remask.gateway.apis.refusals import unsupported
+from remask.gateway.apis.store import ResponseStore
 from remask.gateway.endpoints import ENDPOINTS, Endpoint
 from remask.gateway.errors import ApiError
-from remask.gateway.guard import Guard
 from remask.gateway.metrics import check_scraper, models_page
+from remask.gateway.middleware import Guard
 from remask.gateway.paths import no_route
-from remask.gateway.props import props
-from remask.gateway.reading import read_json
 from remask.gateway.records import REGISTRY
-from remask.gateway.refusals import unsupported
-from remask.gateway.store import ResponseStore
+from remask.gateway.routing.models import Catalogue
 from remask.serving.access import Sites
 from remask_client import RemaskError
 

@@ -5,12 +5,12 @@ from typing import Any, Protocol
 
 import aiohttp
 
-from remask.gateway.bodies import Object
-from remask.gateway.calls import Call
-from remask.gateway.catalogue import Catalogue
+from remask.gateway.apis.calls import Call
+from remask.gateway.apis.openai_requests import Object
+from remask.gateway.apis.store import ResponseStore
 from remask.gateway.endpoints import ENDPOINTS
 from remask.gateway.errors import ApiError
-from remask.gateway.store import ResponseStore
+from remask.gateway.routing.models import Catalogue
 from remask_client import InvalidRequest, Unavailable
 
 _TIMEOUT = aiohttp.ClientTimeout(total=3600, sock_connect=10)

@@ -7,13 +7,13 @@ from typing import NamedTuple
 from pydantic import BaseModel
 from starlette.responses import Response
 
-from remask.gateway.calls import Call, EventStream, json_response
+from remask.gateway.apis.anthropic import MessagesBody, count_tokens, create_message
+from remask.gateway.apis.calls import Call, EventStream, json_response
+from remask.gateway.apis.handler import ROUTES, Exchange, Route
+from remask.gateway.apis.infill import InfillBody, infill
+from remask.gateway.apis.responses import ResponsesBody, compact, count_input_tokens, respond
+from remask.gateway.apis.tokenize import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from remask.gateway.errors import ApiError
-from remask.gateway.exchange import ROUTES, Exchange, Route
-from remask.gateway.infill import InfillBody, infill
-from remask.gateway.messages import MessagesBody, count_tokens, create_message
-from remask.gateway.responses import ResponsesBody, compact, count_input_tokens, respond
-from remask.gateway.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 
 
 class Endpoint(NamedTuple):

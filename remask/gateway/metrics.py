@@ -10,8 +10,8 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-from remask.gateway.catalogue import Catalogue
 from remask.gateway.errors import ApiError
+from remask.gateway.routing.models import Catalogue
 
 
 def check_scraper(authorization: str, metrics_key: str, api_keys: Sequence[str]) -> None:

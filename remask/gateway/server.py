@@ -10,8 +10,8 @@ from typing import Self
 import uvicorn
 
 from remask.gateway.app import Settings, create_app
-from remask.gateway.catalogue import Catalogue
-from remask.gateway.protocol import LimitedProtocol
+from remask.gateway.header_limits import LimitedProtocol
+from remask.gateway.routing.models import Catalogue
 from remask.serving.addresses import listen, local_host
 from remask.serving.background import BackgroundLoop
 from remask.serving.installation import ServerError

@@ -16,7 +16,7 @@ from opentelemetry.trace import SpanKind, StatusCode, Tracer
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from remask.gateway.backends import Backend, Wrapper
+from remask.gateway.routing.backends import Backend, Wrapper
 from remask.serving.installation import ServerError
 from remask_client import Cancelled, RemaskError, Request, Update
 

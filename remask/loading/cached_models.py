@@ -7,11 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from remask_export import ModelError
-from remask_export.bundle import open_intact
-from remask_export.files import home, read_json, slug, unique_slug
-from remask_export.graph import WEIGHTS_FILE
-from remask_export.hub import snapshots_of
+from remask.bundle.bundle import WEIGHTS_FILE, open_intact
+from remask.bundle.files import home, read_json, slug, unique_slug
+from remask.errors import ModelError
+from remask_export.checkpoint.hub import snapshots_of
 
 
 @dataclass

@@ -4,11 +4,11 @@ import importlib
 import re
 from typing import TYPE_CHECKING, Any
 
+from remask.errors import ModelError
 from remask.runtimes.gpus import Gpu, find_gpus
-from remask_export import ModelError
 
 if TYPE_CHECKING:
-    from remask.runtimes.device import Device
+    from remask.runtimes.gpu.device import Device
 
 
 def gpus_for(device: str | None) -> list[Gpu]:
@@ -32,6 +32,6 @@ def require(module: str, extra: str) -> Any:
 
 def open_device(gpu: Gpu | None) -> "Device":
     require("torch", "gpu" if gpu else "train")
-    from remask.runtimes import device
+    from remask.runtimes.gpu import device
 
     return device.CudaDevice(gpu.number) if gpu else device.Device()

@@ -3,11 +3,12 @@
 import logging
 from pathlib import Path
 
+from remask.bundle.bundle import Bundle
+from remask.errors import ModelError
 from remask.loading.models import DEFAULT_MODEL, prepare_bundle
-from remask_export import Bundle, ModelError
-from remask_export.dflash.export import export_head
-from remask_export.dflash_config import IsDraftHead
-from remask_export.encoder import Encoder
+from remask.models.dflash import IsDraftHead
+from remask.text.encoder import Encoder
+from remask_export.draft_head import export_head
 
 log = logging.getLogger(__name__)
 

@@ -7,14 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from remask_export import Adapter, Bundle, ModelError, Origin, export
-from remask_export.adapter import ADAPTER_FILE
-from remask_export.bundle import Calibrate
-from remask_export.dflash_config import IsDraftHead
-from remask_export.families import CAUSAL, DFLASH
-from remask_export.files import home, slug
-from remask_export.hub import OWN_ADAPTER_FILE, snapshots_of
-from remask_export.recognition import Recognised
+from remask.bundle.bundle import Bundle, Origin
+from remask.bundle.files import home, slug
+from remask.errors import ModelError
+from remask.models.dflash import IsDraftHead
+from remask.models.families import CAUSAL, DFLASH
+from remask_export.adapter import ADAPTER_FILE, Adapter
+from remask_export.checkpoint.detect import Recognised
+from remask_export.checkpoint.hub import OWN_ADAPTER_FILE, snapshots_of
+from remask_export.exporter import export
+from remask_export.writer import Calibrate
 
 log = logging.getLogger(__name__)
 

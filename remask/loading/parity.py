@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from remask.bundle.bundle import Bundle
 from remask.forward import ForwardBatch
-from remask.runtimes.buffered import BufferedRuntime
-from remask.runtimes.device import Device
+from remask.runtimes.gpu.device import Device
+from remask.runtimes.gpu.runtime import GpuRuntime
 from remask_build import BuildError
-from remask_export import Bundle
 
 # How far below the reference's best logit a top token may be, and still count as a near tie.
 MARGINS = {"fp32": 0.01, "fp16": 0.1, "bf16": 0.5, "fp8": 1.0}
@@ -45,7 +45,7 @@ class Recorder:
 
     runs_ahead = False  # a batch is replayed later, so it must hold its real tokens
 
-    def __init__(self, reference: BufferedRuntime, bundle: Bundle) -> None:
+    def __init__(self, reference: GpuRuntime, bundle: Bundle) -> None:
         self.reference: Any = reference
         self._mask_id = bundle.decoding.mask_id
         self._passes: list[_Pass] = []
@@ -66,7 +66,7 @@ class Recorder:
         """Let go of the runtime, so that the next one has its memory. The record stays."""
         self.reference = None
 
-    def compare(self, candidate: BufferedRuntime) -> Agreement:
+    def compare(self, candidate: GpuRuntime) -> Agreement:
         """It needs as many pages as the reference."""
         tops = []
         for batch in self.batches:

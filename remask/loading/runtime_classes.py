@@ -13,14 +13,14 @@ def runtime_class(name: str) -> Callable[..., TappedRuntime]:
 
         return NativeRuntime
     if name == "onnxruntime":
-        from remask.runtimes.onnx_cpu import OnnxCpuRuntime
+        from remask.runtimes.onnx.cpu import OnnxCpuRuntime
 
         return OnnxCpuRuntime
     if name == "onnxruntime-gpu":
-        from remask.runtimes.onnx_gpu import OnnxGpuRuntime
+        from remask.runtimes.onnx.cuda import OnnxGpuRuntime
 
         return OnnxGpuRuntime
-    from remask.runtimes.pytorch import TorchRuntime
+    from remask.runtimes.gpu.ops import TorchRuntime
 
     return TorchRuntime
 
@@ -31,14 +31,8 @@ def head_class(name: str) -> Callable[..., Runtime]:
         from remask.runtimes.dflash.native import NativeHead
 
         return NativeHead
-    if name == "onnxruntime":
-        from remask.runtimes.dflash.onnx_cpu import OnnxCpuHead
-
-        return OnnxCpuHead
-    if name == "onnxruntime-gpu":
-        from remask.runtimes.dflash.onnx_gpu import OnnxGpuHead
-
-        return OnnxGpuHead
+    if name.startswith("onnxruntime"):
+        return runtime_class(name)
     from remask.runtimes.dflash.pytorch import TorchHead
 
     return TorchHead

@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
+from remask.bundle.bundle import Bundle
 from remask.engine.limits import CPU, GPU, MB, Limits
-from remask.loading.calibration import fp8_shortfall, prepare_calibrated
+from remask.errors import ModelError
 from remask.loading.devices import gpus_for, open_device, require
 from remask.loading.drafters import prepare_drafter
-from remask.loading.exercise import warm_up
-from remask.loading.fp8_cache import gated_cache_scales
+from remask.loading.fp8.cache import gated_cache_scales
+from remask.loading.fp8.gate import fp8_shortfall, prepare_calibrated
 from remask.loading.models import mention_adapt
 from remask.loading.runtime_classes import head_class, runtime_class
+from remask.loading.warmup import warm_up
 from remask.runtimes.base import Runtime, RuntimeLimits
 from remask.runtimes.dflash.paired import HeadRuntime, PairedRuntime, TappedRuntime
 from remask.runtimes.gpus import FP8_CAPABILITY, Gpu
@@ -25,10 +27,9 @@ from remask.runtimes.machine import usable_memory
 from remask.runtimes.memory import weight_bytes
 from remask.runtimes.native.library import load_library
 from remask_client import RemaskError
-from remask_export import Bundle, ModelError
 
 if TYPE_CHECKING:
-    from remask.runtimes.device import Device
+    from remask.runtimes.gpu.device import Device
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +81,7 @@ class Setup:
 
     @cached_property
     def engines(self) -> Path:
-        from remask.loading.building import checked_engines
+        from remask.loading.tensorrt import checked_engines
 
         assert self.choice.gpu
         trt = require("tensorrt", "gpu")
@@ -106,7 +107,7 @@ class Setup:
     def _open_target(self, sizes: RuntimeLimits) -> TappedRuntime:
         name, taps = self.choice.runtime, self.drafter.taps if self.drafter else ()
         if name == "tensorrt":
-            from remask.runtimes.tensorrt import TensorRTRuntime
+            from remask.runtimes.gpu.tensorrt import TensorRTRuntime
 
             trt = require(name, "gpu")
             return TensorRTRuntime(trt, self.engines, self.bundle, sizes, self._device, taps)
@@ -299,7 +300,7 @@ def _set_up(
         if limits["kv_cache_mb"] is None:
             setup.replan = lambda left: plan(taken=max(free - left, weights) + _SERVER_BYTES)
     if runtime == "tensorrt":
-        from remask.loading.building import torch_is_faster
+        from remask.loading.tensorrt import torch_is_faster
 
         if torch_is_faster(setup.engines) and may_use_torch:
             raise _Slower

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from remask.runtimes.four_bits import stays_in_four_bits
+from remask.bundle.bundle import Bundle
+from remask.bundle.precisions import PRECISIONS
+from remask.runtimes.gpu.four_bits import stays_in_four_bits
 from remask.runtimes.native.packing import is_exact_in_bf16
-from remask_export import PRECISIONS, Bundle
 
 _SAMPLED_ROWS = 8
 

@@ -5,11 +5,11 @@ import time
 from collections.abc import Mapping
 from typing import Any, Protocol, get_args
 
+from remask.program.caches import PAGE_SIZE
 from remask.serving.settings import IN_FLIGHT_METRIC
 from remask_client import Update
 from remask_client.errors import CODES
 from remask_client.reply import FinishReason
-from remask_export.graph import PAGE_SIZE
 
 _SECONDS = [0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160]
 _TOKENS_A_PASS = [1, 1.25, 1.5, 2, 3, 4, 6, 8, 16, 32]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from remask_export import ModelError
+from remask.errors import ModelError
 
 # While the file of this name exists, new requests are refused. Once it has text, those in flight
 # end too, with the error `STOPPED`.

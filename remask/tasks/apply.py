@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from remask.tasks.chat import prepare_chat
 from remask.tasks.model import Model, PreparedPrompt
-from remask.text.constraint import Constraint
+from remask.text.grammar.constraint import Constraint
 from remask.text.merge import Doubt, plan_merge
 from remask.text.output_parser import OutputParser
 from remask.text.stages import Whole

@@ -8,11 +8,11 @@ from typing import Any
 from remask.tasks.conversation import Ending, encode_conversation
 from remask.tasks.model import CHARACTERS_A_TOKEN, Model, PreparedPrompt, stops_of
 from remask.tasks.prefill import past_prefill
-from remask.text.call_forms import HERMES, CallForm
-from remask.text.constraint import Constraint, Thinking
+from remask.text.grammar.constraint import Constraint, Thinking
+from remask.text.grammar.repetition import RepetitionGuard
 from remask.text.output_parser import OutputParser
-from remask.text.repetition import RepetitionGuard
-from remask.text.tool_calls import CallReader, RequiredCallReader
+from remask.text.tools.formats import HERMES, CallForm
+from remask.text.tools.parser import CallReader, RequiredCallReader
 from remask_client import InvalidRequest, Request
 from remask_client.chat import Message
 

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from remask.tasks.roles import arrangements
 from remask.tasks.tools import presentations
-from remask.text.call_forms import CallForm
 from remask.text.escaping import Escaper
 from remask.text.tokenizer import Tokenizer
+from remask.text.tools.formats import CallForm
 from remask_client import InvalidRequest
 from remask_client.chat import Message, Tool
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from remask.text.constraint import Constraint
+from remask.bundle.bundle import Bundle
+from remask.text.grammar.constraint import Constraint
+from remask.text.grammar.repetition import ExitTokens
 from remask.text.output_parser import OutputParser
-from remask.text.repetition import ExitTokens
 from remask.text.stages import Stage, Stops
 from remask.text.tokenizer import Tokenizer
 from remask_client import ContextLengthExceeded, InvalidRequest, Request
-from remask_export import Bundle
 
 # Under full attention every pass carries every mask, and can need logits at all of them.
 LONGEST_FULL_CANVAS = 1024

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from remask.text.call_forms import HERMES, ID_LENGTH, ID_PATTERN, CallForm
 from remask.text.escaping import Escaper
 from remask.text.tokenizer import Tokenizer
+from remask.text.tools.formats import HERMES, ID_LENGTH, ID_PATTERN, CallForm
 from remask_client.chat import Message, Tool
 from remask_client.values import is_too_deep
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from remask.text.stages import Stage
 from remask.text.stream import Decode, TextStream
-from remask.text.tool_calls import CallReader
+from remask.text.tools.parser import CallReader
 from remask_client import ToolCall
 
 

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from remask.errors import ModelError
 from remask_client.errors import InvalidRequest
-from remask_export import ModelError
 
 # These mark the assistant's text for training, and write nothing.
 _TRAINING_TAGS = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")

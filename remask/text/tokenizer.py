@@ -8,18 +8,19 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from remask.text.call_forms import ToolSupport, find_support
+from remask.bundle.bundle import Vocabulary
+from remask.errors import ModelError
+from remask.text.encoder import Encoder
 from remask.text.escaping import Escaper, any_of
 from remask.text.offsets import token_starts
 from remask.text.stream import Decode
 from remask.text.template import ChatTemplate
+from remask.text.tools.formats import ToolSupport, find_support
 from remask_client.chat import Message, Tool
 from remask_client.errors import InvalidRequest
-from remask_export import ModelError, Vocabulary
-from remask_export.encoder import Encoder
 
 if TYPE_CHECKING:
-    from remask.text.grammars import Grammars
+    from remask.text.grammar.grammars import Grammars
 
 
 class ThoughtMarks(NamedTuple):
@@ -116,7 +117,9 @@ class Tokenizer:
 
     @cached_property
     def grammars(self) -> "Grammars":
-        from remask.text.grammars import Grammars  # on use, so that a GPU benchmark runs without
+        from remask.text.grammar.grammars import (
+            Grammars,  # on use, so that a GPU benchmark runs without
+        )
 
         v = self._vocabulary
         return Grammars(v.tokenizer_json, self.size, v.stop_ids, self.added_ids)

@@ -9,15 +9,16 @@ from typing import Protocol
 
 from torch import Tensor
 
-from remask.text.prompt_file import Prompt
+from remask.errors import ModelError
+from remask.text.input_files.prompt_file import Prompt
 from remask.text.tokenizer import Tokenizer
 from remask.training.corpus import ANSWER_TOKENS, Author, Example, count_pairs
 from remask.training.hardware import load_for_training
 from remask.training.trainer import Trainer
 from remask.training.workspace import SAVE_EVERY_SECONDS, Tally, Workspace
 from remask_client.errors import InvalidRequest
-from remask_export import Adapter, Checkpoint, ModelError
-from remask_export.adapter import ADAPTER_FILE
+from remask_export.adapter import ADAPTER_FILE, Adapter
+from remask_export.checkpoint.checkpoint import Checkpoint
 
 _WRITING_SHARE = 0.2  # of the time budget
 _FIRST_BATCH = 8

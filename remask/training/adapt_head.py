@@ -2,22 +2,25 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import numpy as np
 
-from remask.text.prompt_file import Prompt
+from remask.bundle.bundle import Origin
+from remask.bundle.files import read_json
+from remask.errors import ModelError
+from remask.models.architecture import Architecture
+from remask.models.dflash import QK_NORMS, DFlash, HeadConfig
+from remask.text.input_files.prompt_file import Prompt
 from remask.text.tokenizer import Tokenizer
 from remask.training.adapt import Progress, encode_prompts, split, train, write_answers
 from remask.training.corpus import Author
 from remask.training.hardware import load_for_training
 from remask.training.head_trainer import HeadTrainer
 from remask.training.workspace import Tally, Workspace
-from remask_export import Checkpoint, ModelError, Origin
-from remask_export.dflash.weights import publish
-from remask_export.dflash_config import HeadConfig
-from remask_export.files import read_json
+from remask_export.checkpoint.checkpoint import Checkpoint
+from remask_export.draft_head import publish
 
 _WRITING_SHARE = 0.4  # of the time budget: a head starts from nothing, so it needs much text
 _MOST_TAPS = 5
@@ -78,11 +81,18 @@ def _design(checkpoint: Checkpoint, layers: int, block_size: int) -> HeadConfig:
         raise ModelError("a head needs a target of at least two layers")
     spread = np.linspace(min(1, a.layers - 2), a.layers - 2, _MOST_TAPS).round()
     rope = {"rope_type": "default", "rope_theta": a.rope["rope_theta"]}
+    taps = sorted({int(tap) for tap in spread})
+    own = {
+        "layers": layers,
+        "rope": rope,
+        "windows": (),
+        "optional": QK_NORMS,
+        "tapped_layers": taps,
+    }
     return HeadConfig(
-        replace(a, layers=layers, rope=rope, windows=()),
+        DFlash(**{each.name: getattr(a, each.name) for each in fields(Architecture)} | own),
         block_size,
         a.vocab - 1 if mask_id is None else mask_id,  # the last row is padding, or a rare token
-        tuple(sorted({int(tap) for tap in spread})),
         a.layers,
         checkpoint.origin.fingerprint,
     )

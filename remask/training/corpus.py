@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from remask.runtimes.network import Network
+from remask.runtimes.autograd import Network
 from remask.text.tokenizer import Tokenizer
-from remask.training.openings import choose_opening
 from remask.training.rollout import roll_out
+from remask.training.seed_prompts import choose_opening
 
 ANSWER_TOKENS = 160
 _PROMPT_TOKENS = 96

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from remask.tasks.conversation import encode_conversation
-from remask.text.prompt_file import read_rows
-from remask.text.rows import Row
+from remask.text.input_files.prompt_file import read_rows
+from remask.text.input_files.rows import Row
 from remask.text.tokenizer import Tokenizer
 from remask.training.corpus import Example
 from remask_client import InvalidRequest

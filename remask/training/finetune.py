@@ -13,14 +13,15 @@ from pathlib import Path
 
 import torch
 
-from remask.runtimes.network import Network
-from remask.training import lessons
+from remask.errors import ModelError
+from remask.runtimes.autograd import Network
+from remask.training import finetune_loss
 from remask.training.corpus import Example
 from remask.training.hardware import load_for_training
 from remask.training.lora import Lora
 from remask.training.workspace import SAVE_EVERY_SECONDS, WORK_FOLDER, Workspace
 from remask_client import InvalidRequest
-from remask_export import Checkpoint, ModelError
+from remask_export.checkpoint.checkpoint import Checkpoint
 from remask_export.merging import CONFIG_FILE, write_merged
 
 log = logging.getLogger(__name__)
@@ -90,10 +91,10 @@ class _Pupil:
 
     def loss(self, examples: Sequence[Example], chance: random.Random) -> tuple[float, float]:
         """The mean for a token, and their weight. Its gradient is gathered, unless turned off."""
-        laid = [lessons.lay_out(example, self._decoding, chance) for example in examples]
+        laid = [finetune_loss.lay_out(example, self._decoding, chance) for example in examples]
         weight, mean = sum(target.weight for each in laid for target in each.targets), 0.0
         for group in _groups(laid):
-            part = lessons.loss(self._network, self.lora.weights, group) / weight
+            part = finetune_loss.loss(self._network, self.lora.weights, group) / weight
             if part.requires_grad:
                 part.backward()
             mean += part.item()
@@ -138,9 +139,9 @@ def _train(
             validate()
 
 
-def _groups(laid: Sequence[lessons.Lesson]) -> Iterator[list[lessons.Lesson]]:
+def _groups(laid: Sequence[finetune_loss.Lesson]) -> Iterator[list[finetune_loss.Lesson]]:
     """Of similar lengths, so that little is padding."""
-    group: list[lessons.Lesson] = []
+    group: list[finetune_loss.Lesson] = []
     for lesson in sorted(laid, key=lambda lesson: len(lesson.ids)):
         width = len(lesson.ids)
         if group and (width * (len(group) + 1) > _INPUTS_AT_ONCE or width > 32 + len(group[0].ids)):

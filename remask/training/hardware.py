@@ -5,8 +5,9 @@ import platform
 
 import torch
 
-from remask.runtimes.network import Network
-from remask_export import Checkpoint, ModelError
+from remask.errors import ModelError
+from remask.runtimes.autograd import Network
+from remask_export.checkpoint.checkpoint import Checkpoint
 
 
 def load_for_training(checkpoint: Checkpoint) -> Network:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from remask.runtimes.network import Network, RotaryHeads
+from remask.models.dflash import HeadConfig
+from remask.models.transitional import CONTEXT_NORM, FC, rope_weights
+from remask.runtimes.autograd import Network, RotaryHeads
 from remask.training.corpus import Example
 from remask.training.optimiser import TrainedWeights
-from remask_export.dflash.weights import CONTEXT_NORM, FC, own_weights
-from remask_export.dflash_config import HeadConfig
-from remask_export.graph import rope_weights
+from remask_export.draft_head import own_weights
 
 _PEAK_RATE, _AT_HIDDEN = 1e-3, 576  # a wider head takes smaller steps
 _WARM_UP_STEPS = 20
@@ -77,7 +77,7 @@ class HeadTrainer:
 
     def _initial_weights(self) -> dict[str, Tensor]:
         generator, weights = torch.Generator().manual_seed(0), {}
-        for name, _, shape, _ in own_weights(self._head):
+        for name, (shape, *_) in own_weights(self._head).items():
             noise = torch.randn(shape, generator=generator) / (3 * shape[-1]) ** 0.5
             weights[name] = noise if len(shape) == 2 else torch.ones(shape)
         weights["norm.weight"] = self._target.weights["norm.weight"].float() / 2

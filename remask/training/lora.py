@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from remask.runtimes.network import Network
+from remask.runtimes.autograd import Network
 from remask.training.optimiser import TrainedWeights
 from remask_export.adapter import adapter_shapes
 

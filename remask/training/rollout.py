@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from remask.runtimes.network import Memory, Network
+from remask.runtimes.autograd import Memory, Network
 
 _PREFILL_ROWS = 8
 

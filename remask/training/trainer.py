@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from remask.runtimes.network import Network
-from remask.training import objective
+from remask.runtimes.autograd import Network
+from remask.training import adapter_loss
 from remask.training.corpus import Example
 from remask.training.lora import Lora
 
@@ -41,9 +41,11 @@ class Trainer:
         for draw in range(step * _EXAMPLES_A_STEP, (step + 1) * _EXAMPLES_A_STEP):
             epoch, index = divmod(draw, len(examples))
             example = random.Random(epoch).sample(examples, len(examples))[index]
-            blocks = objective.choose_blocks(example, self._masks, _BLOCKS_AN_EXAMPLE, chance)
-            draft, target, slots = objective.predict(self._network, self.adapter, example, blocks)
-            loss = objective.loss(draft, target, slots)
+            blocks = adapter_loss.choose_blocks(example, self._masks, _BLOCKS_AN_EXAMPLE, chance)
+            draft, target, slots = adapter_loss.predict(
+                self._network, self.adapter, example, blocks
+            )
+            loss = adapter_loss.loss(draft, target, slots)
             (loss / (_EXAMPLES_A_STEP * _BLOCKS_AN_EXAMPLE)).backward()
             total, masks = total + loss.item(), masks + len(slots)
         self.lora.step(self._rate * min((step + 1) / _WARM_UP_STEPS, 1 - done))
@@ -55,8 +57,10 @@ class Trainer:
         chance = random.Random(0)
         right, seen = torch.zeros(self._masks), torch.zeros(self._masks)
         for example in examples:
-            blocks = objective.choose_blocks(example, self._masks, _BLOCKS_AN_EXAMPLE, chance)
-            draft, target, slots = objective.predict(self._network, self.adapter, example, blocks)
+            blocks = adapter_loss.choose_blocks(example, self._masks, _BLOCKS_AN_EXAMPLE, chance)
+            draft, target, slots = adapter_loss.predict(
+                self._network, self.adapter, example, blocks
+            )
             agree = draft.argmax(-1) == target.argmax(-1)
             right += slots[agree].bincount(minlength=self._masks).cpu()
             seen += slots.bincount(minlength=self._masks).cpu()

@@ -11,10 +11,10 @@ from filelock import FileLock, Timeout
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from remask.bundle.files import read_json, replacing
+from remask.errors import ModelError
 from remask.training.corpus import Example
-from remask_export import ModelError
-from remask_export.files import read_json, replacing
-from remask_export.stored_tensors import open_safetensors
+from remask_export.checkpoint.tensors import open_safetensors
 
 WORK_FOLDER = "work"
 SAVE_EVERY_SECONDS = 60

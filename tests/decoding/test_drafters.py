@@ -9,14 +9,14 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from remask import Engine
-from remask.decoding.denoiser_drafter import DenoiserDrafter
-from remask.decoding.drafter import Draft, DraftToken
-from remask.decoding.text_drafter import TextDrafter
+from remask.decoding.drafters.base import Draft, DraftToken
+from remask.decoding.drafters.draft_model import DenoiserDrafter
+from remask.decoding.drafters.lookup import TextDrafter
 from remask.engine.latency import LatencyModel
+from remask.errors import ModelError
 from remask.loading import drafters
 from remask.loading.models import prepare_bundle
 from remask_client import Client, Reply
-from remask_export import ModelError
 from tests import probe, tiny
 from tests.files import edit_json
 from tests.goldens import ROOT
@@ -149,7 +149,7 @@ def test_a_drafter_that_fails_costs_no_answer(probed, near, monkeypatch, caplog,
         if len(drafter.batches) % 3 == 0 and fault == "pass":
             raise MemoryError
         if len(drafter.batches) % 3 == 0 and fault == "nan":
-            poison_page(drafter.inner, batch.block_tables[0, 0])
+            poison_page(drafter.inner, batch.block_tables[0, 0, 0])
 
     drafter.before_pass = spoil
     if fault in ("propose", "observe"):

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from scipy import special
 
-from remask.decoding.bigrams import BigramTable
-from remask.decoding.draft_plan import count_masks, rank_additions
-from remask.decoding.drafter import Draft, DraftToken
-from remask.decoding.text_drafter import find_ngram
+from remask.decoding.drafters.base import Draft, DraftToken
+from remask.decoding.drafters.bigrams import BigramTable
+from remask.decoding.drafters.lookup import find_ngram
+from remask.decoding.drafters.plan import count_masks, rank_additions
+from remask.models.families import CAUSAL
 from remask_client import Reply
-from remask_export.families import CAUSAL
 from tests import tiny
 
 PROMPT = tiny.random_ids(20)

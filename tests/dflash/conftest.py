@@ -1,7 +1,7 @@
 import pytest
 
 from remask.decoding.device_chains import DeviceChains
-from remask.decoding.dflash_drafter import DFlashDrafter
+from remask.decoding.drafters.dflash import DFlashDrafter
 from tests.gpu.conftest import gpus  # noqa: F401  (a fixture)
 
 

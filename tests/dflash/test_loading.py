@@ -2,9 +2,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from remask import Engine
+from remask.errors import ModelError
 from remask.loading.drafters import prepare_drafter
 from remask.loading.models import prepare_bundle
-from remask_export import ModelError
 from tests.dflash.golden import CONFIG, HEAD, TARGET, changed_head
 
 OWN = CONFIG["dflash_config"]
@@ -55,7 +55,7 @@ def test_the_newer_keys_give_the_same_head(target, tmp_path):
     newer = {"block_size": None, "dflash_config": OWN | {"block_size": 9}, "rope_theta": None}
     folder = changed_head(tmp_path / "head", rope_parameters={"rope_theta": 500}, **newer)
     head = prepare_drafter(folder, target, on_cpu=True)
-    assert (head.decoding.block_size, head.decoding.mask_id, head.taps) == (9, 261, (0, 2, 4))
+    assert (head.decoding.block_size, head.decoding.mask_id, head.taps) == (9, 261, [0, 2, 4])
     assert head.architecture.rope["rope_theta"] == 500
 
 

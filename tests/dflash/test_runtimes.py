@@ -5,8 +5,8 @@ import pytest
 from remask import Engine
 from remask.engine.draft_model import DraftSetup
 from remask.loading.selection import choose
-from remask.runtimes import tiling
 from remask.runtimes.dflash.native import NativeHead
+from remask.runtimes.onnx import tiling
 from remask_client import Client, Reply
 from tests.dflash.golden import (
     HEAD,

@@ -7,13 +7,14 @@ import torch
 
 from remask import Engine
 from remask.cli import main
-from remask.runtimes.network import Network
+from remask.errors import ModelError
+from remask.models.dflash import HeadConfig
+from remask.runtimes.autograd import Network
 from remask.training import adapt, corpus
 from remask.training.adapt_head import adapt_head
 from remask.training.head_trainer import HeadTrainer
-from remask_export import Checkpoint, ModelError
-from remask_export.dflash.weights import open_weights, publish
-from remask_export.dflash_config import HeadConfig
+from remask_export.checkpoint.checkpoint import Checkpoint
+from remask_export.draft_head import open_weights, publish
 from tests.dflash.golden import (
     CASES,
     CONFIG,

@@ -5,6 +5,8 @@ import pytest
 
 from remask import Engine
 from remask.engine.output import OutputProcessor
+from remask.errors import ModelError
+from remask.program.caches import PAGE_SIZE
 from remask_client import (
     ContextLengthExceeded,
     DeadlineExceeded,
@@ -14,8 +16,6 @@ from remask_client import (
     Request,
     Unavailable,
 )
-from remask_export import ModelError
-from remask_export.graph import PAGE_SIZE
 from tests.probe import poison_page, start_together
 
 PLAIN = {"strategy": "autoregressive", "max_tokens": 20}
@@ -90,7 +90,7 @@ def raise_at_a_position(runtime, batch):
 
 
 def poison_at_a_position(runtime, batch):
-    for slot in batch.slots[batch.positions == 205]:
+    for slot in batch.slots[0, batch.positions == 205]:
         poison_page(runtime.inner, slot // PAGE_SIZE)
 
 

@@ -1,13 +1,15 @@
 import pytest
+from remask.program.caches import PAGE_SIZE
 
 from remask import Engine
+from remask.bundle.bundle import WEIGHTS_FILE
 from remask.engine import Limits
 from remask.engine.limits import MB
+from remask.errors import ModelError
 from remask.loading.models import prepare_bundle
 from remask.runtimes.memory import weight_bytes
 from remask_client import ContextLengthExceeded, Reply
-from remask_export import Checkpoint, ModelError
-from remask_export.graph import PAGE_SIZE, WEIGHTS_FILE
+from remask_export.checkpoint.checkpoint import Checkpoint
 from tests import tiny
 from tests.goldens import ROOT
 from tests.probe import megabytes_of, most_sequences, start_together

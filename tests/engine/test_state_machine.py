@@ -16,21 +16,21 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
+from remask.program.caches import PAGE_SIZE
 
 from remask.decoding.strategies import Strategies
 from remask.engine import Mailbox, Sequence
-from remask.engine.kv_cache import KVCache
+from remask.engine.cache.manager import KVCache
 from remask.engine.scheduler import Scheduler
 from remask.engine.step_runner import StepRunner
 from remask.forward import ForwardBatch
 from remask.loading.models import prepare_bundle
 from remask.runtimes.base import RuntimeLimits
-from remask.runtimes.device import Device
+from remask.runtimes.gpu.device import Device
+from remask.runtimes.gpu.ops import TorchRuntime
 from remask.runtimes.native.runtime import NativeRuntime
-from remask.runtimes.pytorch import TorchRuntime
 from remask.tasks import prepare
 from remask_client import Cancelled, InternalError, Reply, Request
-from remask_export.graph import PAGE_SIZE
 from tests import tiny
 from tests.goldens import ROOT
 from tests.probe import FIXED_LATENCY, ProbedRuntime, poison_page

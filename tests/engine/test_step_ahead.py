@@ -9,7 +9,7 @@ from remask.loading.drafters import prepare_drafter
 from remask.loading.models import prepare_bundle
 from remask.runtimes import kernels
 from remask.tasks import prepare
-from remask.text.constraint import Constraint, Thinking
+from remask.text.grammar.constraint import Constraint, Thinking
 from remask_client import InternalError, Reply
 from tests import tiny
 from tests.dflash import golden

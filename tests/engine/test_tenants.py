@@ -9,7 +9,7 @@ import pytest
 from remask.engine import waiting
 from remask.serving.pools import FairPool
 from remask.tasks import model
-from remask.text import grammar_compiler
+from remask.text.grammar import compiler
 from remask_client import ContextLengthExceeded, InvalidRequest, Overloaded, Reply
 from tests import tiny
 from tests.engine.test_scheduler import LONG, SHORT, fill_with_long_answers, order_of_starts
@@ -66,7 +66,7 @@ def test_passes_do_not_depend_on_what_another_tenant_wrote(probed):
 
 def test_each_scope_compiles_a_grammar_for_itself(probed, monkeypatch):
     engine, _ = probed()
-    monkeypatch.setattr(grammar_compiler, "try_compiling", (tried := []).append)
+    monkeypatch.setattr(compiler, "try_compiling", (tried := []).append)
     for scope in SCOPES * 2:
         engine.generate([1], regex="yes|no", **scope)
     assert len(tried) == len(SCOPES)

@@ -10,8 +10,8 @@ from remask.evaluation import answers, programs, sandbox, tasks
 from remask.evaluation.report import wilson
 from remask.evaluation.sandbox import passes
 from remask.evaluation.sweep import settings_of
-from remask.text.prompt_file import read_rows
-from remask.text.rows import Row
+from remask.text.input_files.prompt_file import read_rows
+from remask.text.input_files.rows import Row
 from remask_client import InvalidRequest
 
 DOUBLE = {

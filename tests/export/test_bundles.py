@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from remask import Engine
+from remask.bundle.bundle import WEIGHTS_FILE, Bundle
+from remask.errors import ModelError
 from remask.loading.models import prepare_bundle
-from remask_export import Bundle, ModelError
-from remask_export.graph import WEIGHTS_FILE
 from tests import tiny
 from tests.files import edit_json
 
@@ -163,7 +163,7 @@ def test_only_a_hub_that_fails_is_blamed_on_the_network(monkeypatch, status, bla
     def refuse(*_, **__):
         httpx.Response(status, request=httpx.Request("GET", "http://hub.test")).raise_for_status()
 
-    monkeypatch.setattr("remask_export.hub._RETRY_SECONDS", (0,))
+    monkeypatch.setattr("remask_export.checkpoint.hub._RETRY_SECONDS", (0,))
     monkeypatch.setattr(huggingface_hub, "model_info", refuse)
     with pytest.raises(ModelError) as refusal:
         prepare_bundle("some/typo", revision="v9")

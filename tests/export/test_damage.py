@@ -7,8 +7,10 @@ import subprocess
 import pytest
 
 from remask import Engine
+from remask.bundle import checksums, files
+from remask.bundle.bundle import Bundle
+from remask.errors import ModelError
 from remask.loading.models import prepare_bundle
-from remask_export import Bundle, ModelError, checksums, files
 from tests.files import edit_json
 from tests.servers import REMASK
 
@@ -38,7 +40,7 @@ def answer(model, **options):
 def test_each_cached_file_is_made_again(home, tiny_model, tiny_adapter):
     expected = answer(tiny_model, adapter=tiny_adapter)
     paths = [*home.glob("bundles/[!.]*/*"), *home.glob("packed/[!.]*")]
-    assert len(paths) == 8
+    assert len(paths) == 9
     for folder, name in [(path.parent, path.suffix or path.name) for path in paths]:
         # The packed files get new names with a new bundle.
         (path, *_) = sorted(folder.glob(f"*{name}")) or sorted(folder.glob("?" * 16))

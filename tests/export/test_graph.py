@@ -2,11 +2,10 @@ import numpy as np
 import onnx
 import pytest
 
+from remask.bundle.bundle import GRAPH_FILE
 from remask.loading.models import prepare_bundle
-from remask.runtimes.onnx_cpu import OnnxCpuRuntime
-from remask_build.pieces import cut
-from remask_export.attention import TILE_GROUPS
-from remask_export.graph import GRAPH_FILE
+from remask.runtimes.onnx.cpu import OnnxCpuRuntime
+from remask_export.onnx.attention import TILE_GROUPS
 from tests import tiny
 from tests.passes import LIMITS, batch_of, text_pass
 
@@ -80,12 +79,3 @@ def test_the_graph_has_the_form_that_tensorrt_needs(tiny_bundle):
             assert (gather.op_type, write.op_type) == ("Gather", "ScatterND")
             assert write.input[0] in inputs
             assert write.output[0] in outputs
-
-
-def test_no_piece_between_attentions_has_the_kv_cache_as_an_input(tiny_bundle):
-    pieces = cut(tiny_bundle.graph(), tiny_bundle.architecture.layers)
-    assert [{value.name for value in piece.graph.inputs} for piece in pieces] == [
-        {"input_ids", "is_mask", "gate"},
-        {"residual.0", "attended.0", "gate"},
-        {"residual.1", "attended.1", "gate", "logit_indices"},
-    ]

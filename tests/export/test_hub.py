@@ -7,7 +7,9 @@ import httpx
 import huggingface_hub
 import pytest
 
-from remask_export import Checkpoint, ModelError, hub
+from remask.errors import ModelError
+from remask_export.checkpoint import hub
+from remask_export.checkpoint.checkpoint import Checkpoint
 from tests.goldens import ROOT
 
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
+from remask.errors import ModelError
 from remask.loading.models import prepare_bundle
-from remask.runtimes.device import Device
-from remask.runtimes.onnx_cpu import OnnxCpuRuntime
-from remask.runtimes.pytorch import TorchRuntime
-from remask_export import ModelError
+from remask.runtimes.gpu.device import Device
+from remask.runtimes.gpu.ops import TorchRuntime
+from remask.runtimes.onnx.cpu import OnnxCpuRuntime
 from tests import tiny
 from tests.export.quantised_layouts import LAYOUTS, compressed, write_quantised
 from tests.files import edit_json

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from remask_export import Checkpoint
+from remask_export.checkpoint.checkpoint import Checkpoint
 from remask_export.merging import write_merged
 from tests.goldens import ROOT
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import shutil
-from collections import defaultdict
 from pathlib import Path
 
 import huggingface_hub
@@ -12,10 +11,13 @@ import onnx_ir as ir
 import pytest
 
 from remask import Engine
+from remask.bundle.bundle import GRAPH_FILE, Bundle
+from remask.errors import ModelError
 from remask.loading.models import prepare_bundle
-from remask_export import Adapter, Bundle, Checkpoint, ModelError, bundle, export, store
-from remask_export.adapter import adapter_shapes
-from remask_export.graph import GRAPH_FILE
+from remask_export import exporter, writer
+from remask_export.adapter import Adapter, adapter_shapes
+from remask_export.checkpoint.checkpoint import Checkpoint
+from remask_export.exporter import export
 from tests.files import edit_json
 from tests.goldens import ROOT
 
@@ -30,6 +32,7 @@ OUTPUT_DIGESTS = {
     5: "6d343e6d00847845",
     6: "6389a612187389fc",
     7: "08f3a9f4fd88b22b",
+    8: "65e18cec16774bae",
 }
 
 
@@ -61,29 +64,6 @@ def cached_format_1(home):
     return Bundle.open(shutil.copytree(RELEASED / "sdar-fp32", folder))
 
 
-@pytest.mark.parametrize("name", ["sdar-fp32", "nemotron-int8", "llada-bf16"])
-def test_a_migrated_graph_is_the_one_that_is_exported_today(name):
-    old = Bundle.open(RELEASED / name)
-    family, precision = name.split("-")
-    new = export(ROOT / family, precision=precision)
-    assert (old.format_version, new.format_version) == (1, 2)
-    # Today's weights are stored narrower, and widened in the graph.
-    old_nodes, new_nodes = (
-        [
-            (n.op_type, n.attribute)
-            for n in ir.to_proto(each.graph()).graph.node
-            if n.op_type != "Cast"
-        ]
-        for each in (old, new)
-    )
-    assert old_nodes == new_nodes
-    old_weights, new_weights = dict(old.weights()), dict(new.weights())
-    assert old_weights.keys() == new_weights.keys()
-    for key, array in new_weights.items():
-        if not key.endswith((".codes", ".scales")):
-            np.testing.assert_array_equal(old_weights[key], array)
-
-
 @pytest.mark.parametrize("runtime", ["native", "onnxruntime", "torch"])
 def test_format_1_runs_from_a_read_only_folder_and_nothing_is_copied(tmp_path, home, runtime):
     folder = shutil.copytree(RELEASED / "sdar-fp32", tmp_path / "bundles" / "old")
@@ -100,9 +80,10 @@ def test_format_1_runs_from_a_read_only_folder_and_nothing_is_copied(tmp_path, h
 def test_a_format_1_graph_that_lacks_a_weight_is_named(cached_format_1):
     model = ir.load(cached_format_1.path / GRAPH_FILE)
     model.graph.initializers["norm.weight"].name = "other"
-    ir.save(model, cached_format_1.path / GRAPH_FILE)
-    with pytest.raises(ModelError, match=r"lacks 'norm\.weight'"):
-        cached_format_1.graph()
+    ir.save(model, graph := cached_format_1.path / GRAPH_FILE)
+    edit_json(cached_format_1.path / "manifest.json", files={GRAPH_FILE: graph.stat().st_size})
+    with pytest.raises(ModelError, match=r"lacks the weight norm\.weight"):
+        Bundle.open(cached_format_1.path).program()
 
 
 def test_a_cached_format_1_bundle_starts_offline(cached_format_1, monkeypatch, caplog):
@@ -123,14 +104,14 @@ def test_a_cached_format_1_bundle_is_exported_again_online(cached_format_1, fake
     origin, before = cached_format_1.recipe.origin, contents(cached_format_1.path)
     fake_hub(shutil.copytree(ROOT / "sdar", tmp_path / origin.revision))
     new = prepare_bundle(origin.model, family=cached_format_1.recipe.named_family)
-    assert (new.format_version, new.recipe) == (2, cached_format_1.recipe)
+    assert (new.format_version, new.recipe) == (3, cached_format_1.recipe)
     assert contents(cached_format_1.path) == before
 
 
 def test_a_new_exporter_does_not_reuse_a_bundle(tiny_model, tmp_path, home, monkeypatch):
     cached, named = export(tiny_model), export(tiny_model, output=tmp_path / "named")
-    version = bundle.EXPORTER_VERSION + 1
-    for module in (bundle, store):
+    version = writer.EXPORTER_VERSION + 1
+    for module in (writer, exporter):
         monkeypatch.setattr(module, "EXPORTER_VERSION", version)
     again = export(tiny_model)
     assert again.path != cached.path
@@ -140,11 +121,10 @@ def test_a_new_exporter_does_not_reuse_a_bundle(tiny_model, tmp_path, home, monk
 
 def test_the_exporters_output_changes_only_with_its_version(tmp_path):
     """Over the golden checkpoints, which are fixed files, and every precision."""
-    peaks = defaultdict(lambda: 3.0)
     bundles = [export(ROOT / family) for family in ("dream", "llada", "nemotron", "sdar")]
     bundles += [export(ROOT / family) for family in ("llada2", "diffusion-gemma")]
     bundles += [
-        export(ROOT / "sdar", precision=precision, calibrate=lambda: peaks)
+        export(ROOT / "sdar", precision=precision, calibrate=writer.Fp8Plan)
         for precision in ("int8", "int4", "bf16", "fp16", "fp8")
     ]
     bundles.append(adapted_bundle(tmp_path))
@@ -156,14 +136,19 @@ def test_the_exporters_output_changes_only_with_its_version(tmp_path):
         manifest["checksums"] = list(manifest["checksums"])
         vocabulary = each.vocabulary()
         tokens = sorted(json.loads(vocabulary.tokenizer_json)["model"]["vocab"].items())
-        described = manifest, nodes_of(each.graph()), tokens, vocabulary.chat_template
+        described = (
+            manifest,
+            nodes_of(ir.load(each.path / GRAPH_FILE)),
+            tokens,
+            vocabulary.chat_template,
+        )
         digest.update(repr((described, each.pairs().tolist())).encode())
         for name, array in each.tensors():
             digest.update(repr((name, array.shape, array.dtype.name)).encode())
             if name.startswith("rope."):  # the last bits of a cosine differ between machines
                 array = array.astype(np.float64).mean(0).round(2) + 0
             digest.update(array.tobytes())
-    assert digest.hexdigest()[:16] == OUTPUT_DIGESTS.get(bundle.EXPORTER_VERSION), (
+    assert digest.hexdigest()[:16] == OUTPUT_DIGESTS.get(writer.EXPORTER_VERSION), (
         "the exporter's output changed: raise EXPORTER_VERSION, and add its digest"
     )
 

@@ -5,10 +5,11 @@ import pytest
 import torch
 import transformers
 
+from remask.errors import ModelError
 from remask.loading.models import prepare_bundle
 from remask.loading.selection import choose
 from remask.training.hardware import load_for_training
-from remask_export import Checkpoint, ModelError
+from remask_export.checkpoint.checkpoint import Checkpoint
 from tests import tiny
 from tests.families.layouts import copy_golden
 from tests.files import edit_json

@@ -1,7 +1,7 @@
 import pytest
 
+from remask.models.families import FAMILIES
 from remask_client import Client, Reply
-from remask_export import FAMILIES
 from tests.goldens import DENSE, GOLDENS, ROOT, expected_of, request_of, result_of
 from tests.probe import most_sequences, start_together
 from tests.servers import serving

@@ -13,12 +13,13 @@ from safetensors.torch import load_file, save_file
 
 from remask import Engine
 from remask.cli import main
+from remask.errors import ModelError
 from remask.forward import block_layout
 from remask.loading import selection
 from remask.loading.models import DEFAULT_MODEL, DEFAULT_REVISION, prepare_bundle
 from remask.text.tokenizer import Tokenizer
-from remask_export import Checkpoint, ModelError
-from remask_export.tokenizer import read_tokenizer
+from remask_export.checkpoint.checkpoint import Checkpoint
+from remask_export.checkpoint.tokenizer import read_tokenizer
 from tests.families.layouts import copy_golden
 from tests.files import edit_json
 from tests.goldens import GOLDENS, ROOT, expected_of, request_of, result_of

@@ -8,8 +8,8 @@ import pytest
 from scipy import special, stats
 
 from remask.decoding.rules import even_schedule, time_schedule
+from remask.models.families import FAMILIES
 from remask_client import InvalidRequest, Reply
-from remask_export import FAMILIES
 from tests.goldens import GOLDENS
 from tests.probe import most_sequences, start_together
 

@@ -8,10 +8,10 @@ import pytest
 
 from benchmarks.random_checkpoint import SHAPES
 from remask.cli import main
-from remask.loading import verdict
-from remask.loading.calibration import prepare_calibrated
+from remask.errors import ModelError
+from remask.loading import preflight
+from remask.loading.fp8.gate import prepare_calibrated
 from remask.loading.models import prepare_bundle
-from remask_export import ModelError
 
 GB = 10**9
 
@@ -25,7 +25,7 @@ def on_hub(tmp_path, fake_hub, monkeypatch):
         for name, content in files.items():
             (tmp_path / name).write_text(json.dumps(content))
         asked.append(fake_hub(tmp_path, sizes))
-        monkeypatch.setattr(verdict, "usable_memory", lambda: memory)
+        monkeypatch.setattr(preflight, "usable_memory", lambda: memory)
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=disk))
 
     yield publish

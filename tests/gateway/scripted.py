@@ -5,7 +5,7 @@ import json
 from fastapi.testclient import TestClient
 
 from remask.gateway.app import Settings, create_app
-from remask.gateway.catalogue import Catalogue
+from remask.gateway.routing.models import Catalogue
 from remask_client import wire
 
 

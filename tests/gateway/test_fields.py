@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from pydantic import ValidationError
 
-from remask.gateway import guard
+from remask.gateway import middleware
 from remask.gateway.endpoints import ENDPOINTS
 from remask_client import InvalidRequest, Unavailable, Update, wire
 from tests.gateway.calls import CHAT, FRANCE, events
@@ -106,10 +106,10 @@ def test_a_body_of_countless_objects_is_refused_unread():
 
 
 def test_a_body_that_stops_arriving_is_dropped(monkeypatch):
-    monkeypatch.setattr(guard, "_SILENCE_SECONDS", 0.01)
+    monkeypatch.setattr(middleware, "_SILENCE_SECONDS", 0.01)
     sent = asyncio.Queue()
     scope = {"type": "http", "path": CHAT, "headers": []}
-    asyncio.run(guard.Guard(None, [], 100)(scope, asyncio.Event().wait, sent.put))
+    asyncio.run(middleware.Guard(None, [], 100)(scope, asyncio.Event().wait, sent.put))
     assert sent.get_nowait()["status"] == 408
 
 

@@ -14,8 +14,8 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otl
 
 from remask.cli import make_parser
 from remask.cli.lifecycle import open_gateway, read_access
-from remask.gateway.backends import LocalBackend
-from remask.gateway.catalogue import Catalogue
+from remask.gateway.routing.backends import LocalBackend
+from remask.gateway.routing.models import Catalogue
 from remask.serving.access import Sites
 from remask.serving.installation import ServerError
 from remask_client import InvalidRequest

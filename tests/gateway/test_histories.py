@@ -8,11 +8,11 @@ import anthropic.types
 import pytest
 from fastapi.testclient import TestClient
 
-from remask.gateway import calls
+from remask.gateway.apis import calls
+from remask.gateway.apis.lark_regex import lark_to_regex
 from remask.gateway.app import Settings, create_app
-from remask.gateway.backends import LocalBackend
-from remask.gateway.catalogue import Catalogue
-from remask.gateway.lark_regex import lark_to_regex
+from remask.gateway.routing.backends import LocalBackend
+from remask.gateway.routing.models import Catalogue
 from remask_client import ToolCall, Update
 from tests.gateway.calls import CHAT, user
 from tests.gateway.scripted import Scripted, named_events

@@ -2,9 +2,9 @@
 
 import pytest
 
+from remask.gateway.apis.store import ResponseStore
 from remask.gateway.errors import ApiError
-from remask.gateway.prefixes import prefix_keys
-from remask.gateway.store import ResponseStore
+from remask.gateway.routing.prefixes import prefix_keys
 from remask_client import Request
 from tests.gateway.scripted import Scripted
 

@@ -8,8 +8,8 @@ from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from remask.gateway.app import Settings, create_app
-from remask.gateway.backends import LocalBackend
-from remask.gateway.catalogue import Catalogue
+from remask.gateway.routing.backends import LocalBackend
+from remask.gateway.routing.models import Catalogue
 from remask.loading.models import DEFAULT_MODEL
 from remask_client import Client, Update
 from tests.gateway.calls import CHAT, FRANCE, events, user

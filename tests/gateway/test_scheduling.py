@@ -6,7 +6,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from remask.gateway.app import Settings, create_app
-from remask.gateway.catalogue import Catalogue
+from remask.gateway.routing.models import Catalogue
 from remask_client import Update
 from tests.gateway.calls import CHAT, FRANCE, events, user
 

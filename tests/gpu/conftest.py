@@ -8,9 +8,11 @@ from unittest import mock
 import pytest
 
 from remask.engine.latency import time_pass
-from remask.loading import building, calibration, devices
-from remask.loading.exercise import TASKS, exercise
-from remask.runtimes import device
+from remask.loading import devices
+from remask.loading import tensorrt as building
+from remask.loading.fp8 import gate
+from remask.loading.warmup import TASKS, exercise
+from remask.runtimes.gpu import device
 from remask.runtimes.gpus import Gpu
 from remask.runtimes.kernels import Kernels
 from tests.gpu import fake_tensorrt
@@ -85,7 +87,7 @@ def gpus(monkeypatch, tmp_path):
     A new engine is checked on a few tokens, since the GPU runtimes are slow on a CPU.
     """
     present = [H100]
-    for module in (devices, calibration):
+    for module in (devices, gate):
         monkeypatch.setattr(module, "find_gpus", lambda: present)
     monkeypatch.setattr(device, "CudaDevice", PretendDevice)
     monkeypatch.setitem(sys.modules, "tensorrt", fake_tensorrt)

@@ -13,7 +13,7 @@ from benchmarks.accept import __main__ as accept
 from benchmarks.accept import layers
 from benchmarks.accept.runner import Part, Runner
 from benchmarks.random_checkpoint import write_random_bundle, write_random_checkpoint
-from remask.runtimes.device import Device
+from remask.runtimes.gpu.device import Device
 from remask.runtimes.gpus import Gpu
 from remask.runtimes.kernels import reference_kernels
 

@@ -8,11 +8,11 @@ import onnx_ir as ir
 import pytest
 
 from benchmarks.compile import compile_without_a_gpu
-from remask.loading.calibration import prepare_calibrated
+from remask.bundle.bundle import GRAPH_FILE, Bundle
+from remask.loading.fp8.gate import prepare_calibrated
 from remask_build import BuildError, Profiles
 from remask_build.pieces import read_pieces
-from remask_export import Bundle
-from remask_export.graph import GRAPH_FILE
+from remask_export.onnx.graph import graph_of
 from tests import tiny
 from tests.export.test_versions import RELEASED
 from tests.families.layouts import write_layout
@@ -90,7 +90,7 @@ def test_a_format_1_bundle_compiles(tmp_path):
 
 def test_an_input_that_is_dropped_fails_the_build(tmp_path, tiny_model):
     bundle = prepare_calibrated(tiny_model, "fp16", output=tmp_path / "bundle")
-    graph = bundle.graph()
+    graph = graph_of(bundle)
     idle = ir.val("idle", ir.DataType.INT64, ["positions"])
     graph.graph.inputs.append(idle)
     ir.save(graph, bundle.path / GRAPH_FILE)

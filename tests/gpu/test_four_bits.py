@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from remask.loading import calibration
+from remask.loading.fp8 import gate
 from remask.loading.models import prepare_bundle
 from remask.loading.selection import choose
+from remask.runtimes.gpu.ops import TorchRuntime
 from remask.runtimes.memory import weight_bytes
-from remask.runtimes.pytorch import TorchRuntime
 from tests import tiny
 from tests.export.quantised_layouts import write_quantised
 from tests.goldens import ROOT
@@ -48,8 +48,8 @@ def test_four_bits_are_kept_unless_fp8_is_named(gpus, tmp_path, tiny_model, monk
     held += [x for matrix in runtime.matrices.values() for x in matrix.weights]
     assert sum(x.nbytes for x in held) == weight_bytes(setup.bundle, "torch")
 
-    monkeypatch.setattr(calibration, "HELD_OUT", ["Hi"])
-    monkeypatch.setattr(calibration, "TASKS", ["Hi"])
-    monkeypatch.setattr(calibration, "_ANSWER_TOKENS", 4)
-    monkeypatch.setattr(calibration, "_AIM", 2)  # so that the matrices are ranked too
+    monkeypatch.setattr(gate, "HELD_OUT", ["Hi"])
+    monkeypatch.setattr(gate, "TASKS", ["Hi"])
+    monkeypatch.setattr(gate, "_ANSWER_TOKENS", 4)
+    monkeypatch.setattr(gate, "_AIM", 2)  # so that the matrices are ranked too
     assert choose(folder, precision="fp8", **SMALL).choice[:2] == ("torch", "fp8")

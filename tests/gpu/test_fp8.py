@@ -4,20 +4,21 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from remask.bundle.files import home
 from remask.engine.limits import GPU
-from remask.loading import calibration, fp8_cache
-from remask.loading.exercise import exercise
-from remask.loading.gate_runtimes import LayerwiseRuntime
+from remask.errors import ModelError
+from remask.loading.fp8 import cache
+from remask.loading.fp8 import gate as calibration
+from remask.loading.fp8.runtimes import LayerwiseRuntime
 from remask.loading.models import prepare_bundle
 from remask.loading.parity import Recorder
 from remask.loading.selection import choose
-from remask.runtimes.matrices import Matrix
+from remask.loading.warmup import exercise
+from remask.runtimes.autograd import to_tensor
+from remask.runtimes.gpu.ops import TorchRuntime
+from remask.runtimes.gpu.products import Matrix
 from remask.runtimes.memory import weight_bytes
-from remask.runtimes.network import to_tensor
-from remask.runtimes.pytorch import TorchRuntime
-from remask_export import ModelError
-from remask_export.files import home
-from remask_export.store import bundles_home
+from remask_export.exporter import bundles_home
 from tests import tiny
 from tests.goldens import ROOT
 from tests.gpu.conftest import H100, PretendDevice
@@ -106,8 +107,8 @@ def test_masks_are_gated_and_ranked_too(family, monkeypatch):
 
 def test_the_gate_rounds_as_the_exporter_does(tiny_model, ungated):
     plain, fp8 = (calibration.prepare_calibrated(tiny_model, name) for name in ("bf16", "fp8"))
-    name, stored = "layers.1.down.weight", dict(fp8.weights())
-    matrix = Matrix(to_tensor(dict(plain.weights())[name])).quantised(has_fp8_products=False)
+    name, stored = "layers.1.down.weight", {n: x.copy() for n, x in fp8.tensors()}
+    matrix = Matrix(to_tensor(dict(plain.tensors())[name].copy())).quantised(has_fp8_products=False)
     assert torch.equal(matrix.weight, to_tensor(stored[f"{name}.codes"]).bfloat16())
     assert torch.equal(matrix.scales[0], to_tensor(stored[f"{name}.scales"]).float())
 
@@ -151,9 +152,9 @@ def test_an_fp8_cache_has_a_scale_for_each_head_and_is_gated(
 
     (kept,) = home().glob("cache-scales/*")
     kept.write_text("damaged")
-    monkeypatch.setattr(fp8_cache, "scales_for", lambda peaks: 0 * peaks + 1)
-    assert fp8_cache.gated_cache_scales(setup.bundle, H100) is None
-    monkeypatch.setattr(fp8_cache, "plan_fp8_cache", None)  # the verdict is kept
+    monkeypatch.setattr(cache, "scales_for", lambda peaks: 0 * peaks + 1)
+    assert cache.gated_cache_scales(setup.bundle, H100) is None
+    monkeypatch.setattr(cache, "plan_fp8_cache", None)  # the verdict is kept
     setup = choose(loud_values, **options)
     assert (setup.limits.kv_cache_dtype, setup.runtime._pages.dtype) == ("auto", torch.float32)
     assert "using a 16-bit cache" in caplog.text

@@ -12,11 +12,12 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.random_checkpoint import SHAPES
 from remask import Engine
 from remask.engine.limits import GPU, MB
-from remask.loading import building, calibration, selection
-from remask.loading.exercise import exercise
+from remask.loading import selection, tensorrt
+from remask.loading.fp8 import gate
+from remask.loading.warmup import exercise
+from remask.models.llama import Llama
 from remask.runtimes.memory import weight_bytes
-from remask_export import Architecture
-from remask_export.recognition import Recognised
+from remask_export.checkpoint.detect import Recognised
 from tests import tiny
 from tests.gpu import fake_tensorrt
 from tests.gpu.conftest import PretendDevice
@@ -73,7 +74,7 @@ def allocator(gpus, monkeypatch):
         allocator.add(engine, engine._weight_bytes)
         return engine
 
-    monkeypatch.setattr("remask.runtimes.device.CudaDevice", CountingDevice)
+    monkeypatch.setattr("remask.runtimes.gpu.device.CudaDevice", CountingDevice)
     monkeypatch.setattr(fake_tensorrt.Runtime, "deserialize_cuda_engine", load_counted)
     return allocator
 
@@ -85,13 +86,13 @@ def test_no_step_of_a_first_start_holds_the_weights_twice(allocator, tmp_path, m
     def briefly(bundle, limits, runtime, *_):
         return exercise(bundle, limits, runtime, ["Hi"], max_tokens=1)
 
-    for module in (calibration, building):
+    for module in (gate, tensorrt):
         monkeypatch.setattr(module, "exercise", briefly)
-    monkeypatch.setattr(building, "MAX_DRAFT_WIDTH", 4)
+    monkeypatch.setattr(tensorrt, "MAX_DRAFT_WIDTH", 4)
     monkeypatch.setattr(selection, "warm_up", lambda runtime: None)
-    monkeypatch.setattr(calibration, "_AIM", 2)
-    monkeypatch.setattr(calibration, "_BF16_SHARES", (0.05,))
-    monkeypatch.setattr(calibration, "LEAST_FP8_AGREEMENT", 0)
+    monkeypatch.setattr(gate, "_AIM", 2)
+    monkeypatch.setattr(gate, "_BF16_SHARES", (0.05,))
+    monkeypatch.setattr(gate, "LEAST_FP8_AGREEMENT", 0)
     shape = {"hidden_size": 192, "num_hidden_layers": 16, "max_position_embeddings": 64}
     shape |= {"intermediate_size": 256, "spread": 0.02}
     if kind == "experts":
@@ -109,11 +110,11 @@ def test_no_step_of_a_first_start_holds_the_weights_twice(allocator, tmp_path, m
 
 def test_a_70b_model_and_its_gate_fit_an_h100():
     config = SHAPES["nemotron-8b"] | {"hidden_size": 8192, "intermediate_size": 28672}
-    a = Architecture.from_config(config | {"num_hidden_layers": 80, "num_attention_heads": 64})
+    a = Llama.from_config(config | {"num_hidden_layers": 80, "num_attention_heads": 64})
     bundle = SimpleNamespace(architecture=a, recipe=SimpleNamespace(precision="bf16"))
     weights = Recognised(None, a, {}).bytes_in("fp8")
     assert a.parameters > 70e9
-    assert weights + calibration.gate_limits(bundle).kv_cache_mb * MB < 76e9
+    assert weights + gate.gate_limits(bundle).kv_cache_mb * MB < 76e9
 
 
 @pytest.mark.parametrize("drafted", [False, True])

@@ -7,13 +7,13 @@ import pytest
 
 from remask import Engine
 from remask.engine.limits import Limits
-from remask.loading.exercise import exercise
 from remask.loading.models import prepare_bundle
 from remask.loading.parity import MARGINS, Recorder
 from remask.loading.selection import choose
-from remask.runtimes.onnx_gpu import OnnxGpuRuntime
-from remask.runtimes.pytorch import TorchRuntime
-from remask.runtimes.tensorrt import TensorRTRuntime, profiles_for
+from remask.loading.warmup import exercise
+from remask.runtimes.gpu.ops import TorchRuntime
+from remask.runtimes.gpu.tensorrt import TensorRTRuntime, profiles_for
+from remask.runtimes.onnx.cuda import OnnxGpuRuntime
 from remask_build import compile_pieces
 from remask_client import Reply
 from tests import tiny

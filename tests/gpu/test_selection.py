@@ -9,18 +9,18 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from remask import Engine
+from remask.bundle.files import home
 from remask.cli import main
 from remask.engine.limits import MB, Limits, gpu_reserve
-from remask.loading import building
+from remask.errors import ModelError
+from remask.loading import tensorrt as building
 from remask.loading.models import prepare_bundle
 from remask.loading.selection import choose
-from remask.runtimes.device import CudaDevice
+from remask.runtimes.gpu.device import CudaDevice
 from remask.runtimes.memory import weight_bytes
 from remask.serving.installation import copy_models, model_repository
 from remask.serving.launch import plan_here
 from remask_build import Profiles, compile_bundle
-from remask_export import ModelError
-from remask_export.files import home
 from tests.gpu import fake_tensorrt
 from tests.gpu.conftest import H100, PretendDevice, timed_as
 

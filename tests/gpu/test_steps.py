@@ -8,9 +8,9 @@ import pytest
 from remask import Engine
 from remask.engine.draft_model import DraftSetup
 from remask.loading.selection import choose
-from remask.runtimes import buckets
 from remask.runtimes.base import RuntimeLimits
-from remask.runtimes.pytorch import TorchRuntime
+from remask.runtimes.gpu import buckets
+from remask.runtimes.gpu.ops import TorchRuntime
 from remask_client import InternalError, Reply, Unavailable
 from tests.dflash import golden
 from tests.gpu.conftest import PretendDevice
@@ -38,7 +38,7 @@ def load(model, runtime, drafter=False):
 def test_a_mixed_load_captures_nothing_and_waits_at_most_once_a_pass(
     gpus, monkeypatch, tiny_bundle, runtime, drafter
 ):
-    monkeypatch.setattr("remask.runtimes.device.CudaDevice.warms_up", True)
+    monkeypatch.setattr("remask.runtimes.gpu.device.CudaDevice.warms_up", True)
     tiny = tiny_bundle.path
     models = {
         "masks": (tiny, False),

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from benchmarks.accept import kernels as checks
-from remask.runtimes.attention_plan import AttentionPlanner
-from remask.runtimes.device import Device
+from remask.runtimes.gpu.attention_plan import AttentionPlanner
+from remask.runtimes.gpu.device import Device
+from remask.runtimes.gpu.products import Products
 from remask.runtimes.kernels import reference_kernels
 from remask.runtimes.kernels.arguments import Weights
-from remask.runtimes.matrices import Products
 from tests.passes import batch_of, text_pass
 
 

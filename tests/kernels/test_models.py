@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from remask import Engine
+from remask.errors import ModelError
 from remask.loading.selection import choose
-from remask.runtimes.device import Device
-from remask.runtimes.pytorch import TorchRuntime
+from remask.runtimes.gpu.device import Device
+from remask.runtimes.gpu.ops import TorchRuntime
 from remask_client import Reply
-from remask_export import ModelError
 from tests import tiny
 from tests.goldens import GOLDENS, ROOT, expected_of, request_of, result_of, shortest_cases
 from tests.passes import LIMITS, TABLES, batch_of, draft_pass, text_pass

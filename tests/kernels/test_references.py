@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from benchmarks.accept.kernels import CHECKS, Case
-from remask.runtimes.device import Device
+from remask.runtimes.gpu.device import Device
 from remask.runtimes.kernels.arguments import FP8, Form
 
 

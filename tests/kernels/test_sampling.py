@@ -11,8 +11,9 @@ from scipy import special, stats
 
 from benchmarks.accept.random_batches import step_inputs_of
 from remask.forward import ForwardBatch, ForwardPass, block_layout
-from remask.runtimes import host_sampling, noise, packed
-from remask.runtimes.device import Device
+from remask.runtimes import host_sampling, noise
+from remask.runtimes.gpu.device import Device
+from remask.runtimes.kernels import results
 from remask.sampling import Sampler
 from remask_client import Request
 
@@ -31,9 +32,9 @@ def on_kernels(logits, samplings):
     source = SimpleNamespace(device=Device(), chance=Random(0))
     batch = ForwardBatch.of(passes, [[0]] * len(passes))
     inputs = step_inputs_of(batch, source, 1, 1, logits.shape[1])
-    table = torch.zeros(len(logits), packed.COLUMNS)
+    table = torch.zeros(len(logits), results.COLUMNS)
     source.device.kernels().sampling(torch.from_numpy(logits), inputs.by_row, inputs.heap, table)
-    return packed.split_table(table.numpy(), samplings)
+    return results.split_table(table.numpy(), samplings)
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(12, 1), (0, 0.6), (20, 0.8)])

@@ -8,11 +8,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from remask import Engine
+from remask.errors import ModelError
 from remask.forward import BlockGrid, draft_layout
 from remask.loading.models import prepare_bundle
 from remask.runtimes.native import library
-from remask.runtimes.onnx_cpu import OnnxCpuRuntime
-from remask_export import ModelError
+from remask.runtimes.onnx.cpu import OnnxCpuRuntime
 from tests import tiny
 from tests.passes import LIMITS, TABLES, batch_of, draft_pass, forward_pass, text_pass
 from tests.probe import native_runtime, poison_page

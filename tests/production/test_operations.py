@@ -14,7 +14,7 @@ import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
 from load_tests.objective import Outcome
-from remask.gateway import replicas
+from remask.gateway.routing import replicas
 from remask.loading.models import DEFAULT_MODEL, DEFAULT_REVISION
 from remask_client import Client, Overloaded, Unavailable
 from tests.gateway.calls import CHAT, user

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from remask.gateway.prefixes import prefix_keys
-from remask.gateway.replicas import Replicas
+from remask.gateway.routing.prefixes import prefix_keys
+from remask.gateway.routing.replicas import Replicas
 from remask_client import Request
 from tests.gateway.calls import CHAT, ENDLESS, user
 from tests.servers import scrape, serving, wait_until

@@ -10,7 +10,7 @@ import pytest
 import remask
 from remask import Engine
 from remask.cli import main
-from remask_export import Adapter
+from remask_export.adapter import Adapter
 from tests.goldens import GOLDENS, request_of
 
 STORED = Path(__file__).parent / "0.1"
@@ -67,8 +67,9 @@ def test_the_released_keywords_of_load_take_effect(copy):
         assert {name: getattr(engine.limits, name) for name in limits} == limits
 
 
-def test_the_batch_run_resumes_and_keeps_its_rows(copy, capsys):
-    folder = copy("batch")
+@pytest.mark.parametrize("release", ["0.1", "format-2"])
+def test_the_batch_run_resumes_and_keeps_its_rows(tmp_path, capsys, release):
+    folder = shutil.copytree(STORED.parent / release / "batch", tmp_path / "batch")
     results = folder / "prompts.results.jsonl"
     before = list(map(json.loads, results.read_text().splitlines()))
 

@@ -6,19 +6,19 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from remask.program.caches import PAGE_SIZE
 
 from remask.forward import BlockGrid, block_layout, full_layout, text_layout, tree_layout
 from remask.loading.models import prepare_bundle
-from remask.runtimes import tiling
+from remask.runtimes.autograd import Network
+from remask.runtimes.gpu.ops import TorchRuntime
+from remask.runtimes.gpu.tensorrt import TensorRTRuntime, profiles_for
 from remask.runtimes.kernels import attention_reference
 from remask.runtimes.native.runtime import NativeRuntime
-from remask.runtimes.network import Network
-from remask.runtimes.onnx_cpu import OnnxCpuRuntime
-from remask.runtimes.onnx_gpu import OnnxGpuRuntime
-from remask.runtimes.pytorch import TorchRuntime
-from remask.runtimes.tensorrt import TensorRTRuntime, profiles_for
+from remask.runtimes.onnx import tiling
+from remask.runtimes.onnx.cpu import OnnxCpuRuntime
+from remask.runtimes.onnx.cuda import OnnxGpuRuntime
 from remask_build import compile_pieces
-from remask_export.graph import PAGE_SIZE
 from tests import tiny
 from tests.gpu import fake_tensorrt
 from tests.gpu.conftest import PretendDevice

@@ -1,7 +1,8 @@
 import pytest
 
+from remask.errors import ModelError
 from remask.training.hardware import load_for_training
-from remask_export import Checkpoint, ModelError
+from remask_export.checkpoint.checkpoint import Checkpoint
 from tests import tiny
 
 

@@ -150,5 +150,5 @@ def test_the_wheel_holds_all_that_serving_needs(tmp_path):
         "remask/model_repository/generator/config.pbtxt",
         "remask/model_repository/generator_unary/1/model.py",
         "remask_client/client.py",
-        "remask_export/graph.py",
+        "remask_export/onnx/graph.py",
     }

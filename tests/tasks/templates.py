@@ -3,10 +3,10 @@
 from dataclasses import replace
 from functools import cache
 
+from remask.bundle.bundle import Vocabulary
 from remask.tasks import Model, prepare
 from remask.text.tokenizer import Tokenizer
 from remask_client import Reply, Request, Update
-from remask_export import Vocabulary
 from tests import tiny
 
 SPECIAL = ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>"]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from remask.tasks import prepare, prompt_ids
-from remask.text.tool_calls import CallReader
+from remask.text.tools.parser import CallReader
 from remask_client import InvalidRequest, Reply, Request, Update
 from tests import tiny
 from tests.tasks.templates import FORMATS, NotAllowedError, answer, model_with, reply_to

@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from remask.text import grammar_cache, grammar_compiler, grammar_trial
-from remask.text.grammar_cache import GrammarCache
+from remask.text.grammar import cache as grammar_cache
+from remask.text.grammar import compiler, sandbox
+from remask.text.grammar.cache import GrammarCache
 from remask_client import InternalError, InvalidRequest
 
 
@@ -35,7 +36,7 @@ def test_it_is_refused_and_the_next_one_is_answered(engine, options, message):
 def test_a_runaway_is_stopped_and_leaves_no_process(engine, monkeypatch, limit, value):
     engine.generate("Hi", regex="a")
     before = set(psutil.Process().children())
-    monkeypatch.setattr(grammar_trial, limit, value)
+    monkeypatch.setattr(sandbox, limit, value)
     keys = {f"key{n}": {"type": "string"} for n in range(4000)}
     with pytest.raises(InvalidRequest, match="compiling it takes more than"):
         engine.generate("Hi", json_schema={"properties": keys})
@@ -43,7 +44,7 @@ def test_a_runaway_is_stopped_and_leaves_no_process(engine, monkeypatch, limit, 
 
 
 def test_many_small_compilations_share_one_limit(engine, monkeypatch):
-    monkeypatch.setattr(grammar_compiler, "MOST_SECONDS", 0.05)
+    monkeypatch.setattr(compiler, "MOST_SECONDS", 0.05)
     keys = [f"k{n}" for n in range(300)]
     schema = {
         "properties": dict.fromkeys(keys, True),
@@ -55,7 +56,7 @@ def test_many_small_compilations_share_one_limit(engine, monkeypatch):
 
 def test_requests_with_one_grammar_compile_it_once_and_follow_it_apart(engine, monkeypatch):
     tried = []
-    monkeypatch.setattr(grammar_compiler, "try_compiling", tried.append)
+    monkeypatch.setattr(compiler, "try_compiling", tried.append)
     options = {"regex": "[a-z]{9}", "temperature": 50}
     with ThreadPoolExecutor(8) as pool:
         texts = set(
@@ -82,14 +83,14 @@ def test_the_cache_keeps_refusals_and_forgets_the_oldest(monkeypatch):
 
 @pytest.mark.parametrize("kills", [1, 2])
 def test_a_killed_worker_is_not_the_grammars_fault(engine, monkeypatch, kills):
-    compile_, left = grammar_trial._Child.compile, iter(range(kills))
+    compile_, left = sandbox._Child.compile, iter(range(kills))
 
     def killed_first(child, lark):
         if next(left, None) is not None:
             child._process.kill()
         compile_(child, lark)
 
-    monkeypatch.setattr(grammar_trial._Child, "compile", killed_first)
+    monkeypatch.setattr(sandbox._Child, "compile", killed_first)
     if kills == 2:
         with pytest.raises(InternalError, match="was killed"):
             engine.generate("Hi", regex=f"x{kills}")

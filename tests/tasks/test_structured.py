@@ -10,10 +10,10 @@ import pytest
 
 from remask import Engine
 from remask.loading.models import prepare_bundle
+from remask.models.families import FAMILIES
 from remask.tasks import Model, prepare
-from remask.text import grammars
+from remask.text.grammar import grammars
 from remask_client import InvalidRequest, Reply, Request
-from remask_export import FAMILIES
 from tests import tiny
 from tests.goldens import GOLDENS, ROOT
 from tests.probe import start_together

@@ -5,8 +5,8 @@ import jsonschema
 import pytest
 
 from remask.loading.models import prepare_bundle
-from remask.text.call_forms import HERMES
-from remask.text.tool_calls import CallReader
+from remask.text.tools.formats import HERMES
+from remask.text.tools.parser import CallReader
 from remask_client import InvalidRequest, Reply, Update
 from tests import tiny
 

@@ -4,7 +4,7 @@ from datetime import date
 import openpyxl
 import pytest
 
-from remask.text.prompt_file import read_prompts, read_rows
+from remask.text.input_files.prompt_file import read_prompts, read_rows
 from remask_client import InvalidRequest
 
 PROMPTS = ["Café, s'il vous plaît", "[1, 2] 你好\u2028again"]

@@ -6,13 +6,15 @@ import torch
 
 from remask import Engine
 from remask.cli import main
-from remask.runtimes.network import Network
-from remask.training import objective
+from remask.errors import ModelError
+from remask.runtimes.autograd import Network
+from remask.training import adapter_loss
 from remask.training.adapt import adapt
 from remask.training.corpus import Example
 from remask.training.rollout import roll_out
 from remask.training.trainer import Trainer
-from remask_export import Adapter, Checkpoint, ModelError
+from remask_export.adapter import Adapter
+from remask_export.checkpoint.checkpoint import Checkpoint
 from tests import tiny
 from tests.passes import batch_of, draft_pass
 from tests.probe import native_runtime
@@ -27,7 +29,7 @@ def test_training_computes_what_serving_does(tiny_model, tiny_adapter, tiny_bund
     weights = Adapter.open(tiny_adapter).read(network.architecture)
     adapter = {name: torch.from_numpy(weight) for name, weight in weights.items()}
 
-    draft, target, _ = objective.predict(
+    draft, target, _ = adapter_loss.predict(
         network, adapter, Example(ids[:5], ids[5:]), blocks=[(9, 2), (19, 3)]
     )
 

@@ -9,11 +9,13 @@ import pytest
 from remask import Engine
 from remask.cli import main
 from remask.loading.models import adapter_home, prepare_bundle
+from remask.models.families import FAMILIES
 from remask.text.tokenizer import Tokenizer
 from remask.training.corpus import Example
 from remask.training.dataset import read_dataset
 from remask.training.finetune import Schedule, finetune
-from remask_export import FAMILIES, Adapter, Checkpoint
+from remask_export.adapter import Adapter
+from remask_export.checkpoint.checkpoint import Checkpoint
 from tests import tiny
 from tests.goldens import DENSE, ROOT
 

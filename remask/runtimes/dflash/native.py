@@ -4,12 +4,12 @@ import ctypes
 
 import numpy as np
 
+from remask.bundle.bundle import Bundle
 from remask.forward import ForwardBatch
+from remask.models.transitional import CONTEXT_KV, CONTEXT_NORM, FC
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.native import layout
 from remask.runtimes.native.runtime import NativeRuntime
-from remask_export import Bundle
-from remask_export.dflash.weights import CONTEXT_KV, CONTEXT_NORM, FC
 
 
 class NativeHead(NativeRuntime):

@@ -2,14 +2,14 @@
 
 from torch import Tensor
 
-from remask.runtimes.buffered import BufferedRuntime
+from remask.models.transitional import CONTEXT_KV, CONTEXT_NORM, FC
+from remask.runtimes.gpu.ops import TorchRuntime
+from remask.runtimes.gpu.runtime import GpuRuntime
 from remask.runtimes.kernels.arguments import Form, StepInputs
-from remask.runtimes.pytorch import TorchRuntime
-from remask_export.dflash.weights import CONTEXT_KV, CONTEXT_NORM, FC
 
 
 class TorchHead(TorchRuntime):
-    def join_steps_of(self, target: BufferedRuntime) -> None:
+    def join_steps_of(self, target: GpuRuntime) -> None:
         target.after_pass = self._write_context
 
     def _write_context(self, inputs: StepInputs, features: Tensor) -> None:

@@ -8,14 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from remask.forward import MAX_DRAFT_WIDTH, MOST_CARRIED_ROWS
-from remask.runtimes import packed
-from remask.runtimes.kernels import common
+from remask.runtimes.kernels import common, results
 from remask.runtimes.kernels.arguments import LONGEST_MATCH, StepInputs
 from remask.runtimes.kernels.resolve import index_of
 from remask.sampling import Action
 
 _VERIFY, _DRAFT = tl.constexpr(Action.VERIFY.value), tl.constexpr(Action.DRAFT.value)
-_INPUT, _OUTCOME = tl.constexpr(packed.INPUT), tl.constexpr(packed.OUTCOME)
+_INPUT, _OUTCOME = tl.constexpr(results.INPUT), tl.constexpr(results.OUTCOME)
 _LONGEST_MATCH, _DRAFT_WIDTH = tl.constexpr(LONGEST_MATCH), tl.constexpr(MAX_DRAFT_WIDTH)
 _SEARCH_BLOCK = tl.constexpr(2048)
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from remask.forward import MAX_DRAFT_WIDTH
-from remask.runtimes import packed
+from remask.runtimes.kernels import results
 from remask.runtimes.kernels.arguments import LONGEST_MATCH, CarryRecord, StepInputs
 from remask.runtimes.kernels.resolve_reference import records_of
 from remask.sampling import Action
@@ -19,7 +19,7 @@ def run(inputs: StepInputs, texts: Tensor, table: Tensor) -> None:
             count = 1 + int((tokens[:-1] == fed[1:]).cumprod(0).sum())
             texts[r.text + places[:count]] = tokens[:count]
             texts[r.seat] = last = int(places[count - 1])
-            own[:, packed.INPUT], own[:, packed.OUTCOME] = fed, _look_up(texts, r, last)
+            own[:, results.INPUT], own[:, results.OUTCOME] = fed, _look_up(texts, r, last)
         elif r.action == Action.DRAFT:
             texts[r.text + places] = tokens
         else:
@@ -28,7 +28,7 @@ def run(inputs: StepInputs, texts: Tensor, table: Tensor) -> None:
             is_revealed = ranks > threshold
             is_revealed[ranks.argsort(descending=True, stable=True)[: r.quota]] = True
             texts[r.text + places] = torch.where(is_revealed, tokens, -1)
-            own[:, packed.OUTCOME] = is_revealed
+            own[:, results.OUTCOME] = is_revealed
 
 
 def _look_up(texts: Tensor, r: CarryRecord, last: int) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from remask_export.experts import Experts
+from remask.program.ops import Routing
 
 FP8 = torch.float8_e4m3fn
 SMALLEST_PEAK = 1e-10  # so that a row of zeros has a scale to divide by
@@ -153,7 +153,7 @@ class RopeWeights(NamedTuple):
 
 
 class Router(NamedTuple):
-    experts: Experts
+    experts: Routing
     bias: Tensor | None  # fp32, as the gains are
     gains: Tensor | None
 

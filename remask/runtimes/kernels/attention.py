@@ -14,10 +14,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from remask.program.caches import PAGE_SIZE
 from remask.runtimes.kernels import arguments, common
 from remask.runtimes.kernels.arguments import Activations, Cache, StepInputs, query_rows
 from remask.runtimes.kernels.common import arrives_last, narrow, operand, store_blocks
-from remask_export.attention import PAGE_SIZE
 
 LOWEST = tl.constexpr(-1e30)  # the score of a hidden key. It is finite, so differences are too
 _SHORTEST_SPLIT = tl.constexpr(arguments.SHORTEST_SPLIT)

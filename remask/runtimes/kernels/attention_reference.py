@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from remask.program.caches import PAGE_SIZE
 from remask.runtimes.kernels import quantise_reference
 from remask.runtimes.kernels.arguments import Activations, Cache, Form, PositionInputs, StepInputs
-from remask_export.attention import PAGE_SIZE
 
 _MAX_SCORES = 1 << 22  # for each head, at once
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from remask.runtimes.kernels import arguments
-from remask_export import linear
+from remask_export.onnx import linear
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 FP8_MAX = tl.constexpr(linear.FP8_MAX)

@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
+from remask.bundle.precisions import FP8_MAX
 from remask.runtimes.kernels.arguments import FP8, SMALLEST_PEAK, Activations, Form
-from remask_export.linear import FP8_MAX
 
 
 def run(x: Tensor, form: Form, block: int = 0) -> Activations:

@@ -9,10 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from remask.forward import MOST_CARRIED_ROWS, ON_DEVICE
+from remask.program.caches import PAGE_SIZE
 from remask.runtimes.kernels import common
 from remask.runtimes.kernels.arguments import CarryRecord, StepInputs
 from remask.sampling import Action
-from remask_export.attention import PAGE_SIZE
 
 _REVEAL, _ON_DEVICE = tl.constexpr(Action.REVEAL.value), tl.constexpr(ON_DEVICE)
 _UPLOAD_BLOCK = tl.constexpr(1024)

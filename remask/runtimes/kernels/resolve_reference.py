@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from remask.forward import ON_DEVICE
+from remask.program.caches import PAGE_SIZE
 from remask.runtimes.kernels.arguments import CarryRecord, StepInputs
 from remask.sampling import Action
-from remask_export.attention import PAGE_SIZE
 
 
 def records_of(inputs: StepInputs) -> Iterator[tuple[int, CarryRecord]]:

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from remask.runtimes import noise, packed
-from remask.runtimes.kernels import common, scores, truncation
+from remask.runtimes import noise
+from remask.runtimes.kernels import common, results, scores, truncation
 from remask.runtimes.kernels.arguments import RowInputs
 from remask.runtimes.kernels.common import INFINITY
 from remask.sampling import CANDIDATES
@@ -20,7 +20,7 @@ _FIRST_MIXER, _SECOND_MIXER = (tl.constexpr(each) for each in noise.MIXERS)
 
 
 def run(logits: Tensor, by_row: RowInputs, heap: Tensor, table: Tensor) -> None:
-    """`table` has the columns that `packed.py` reads."""
+    """`table` has the columns that `results.py` reads."""
     (count, vocab), at = logits.shape, by_row
     scored = scores.run(logits, at, heap)
     floors = truncation.run(scored, at)
@@ -51,7 +51,7 @@ def run(logits: Tensor, by_row: RowInputs, heap: Tensor, table: Tensor) -> None:
         VOCAB=vocab,
         STRIDE=table.stride(0),
         PARTS=groups // lanes,
-        TOPS=packed.TOPS,
+        TOPS=results.TOPS,
         CANDIDATES=CANDIDATES,
         **blocks,
     )

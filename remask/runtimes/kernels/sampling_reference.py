@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from remask.runtimes import noise, packed
+from remask.runtimes import noise
+from remask.runtimes.kernels import results
 from remask.runtimes.kernels.arguments import RowInputs
 from remask.sampling import CANDIDATES
 
@@ -19,9 +20,9 @@ def run(logits: Tensor, by_row: RowInputs, heap: Tensor, table: Tensor) -> None:
     tokens, logprobs = scores.argmax(-1, keepdim=True), logits.log_softmax(-1)
     entropy = -(logprobs.exp() * logprobs).sum(-1, keepdim=True)
     columns = [tokens, logprobs.gather(1, tokens), entropy, entropy]
-    for values, size in ((logprobs, packed.TOPS), (scores, CANDIDATES)):
+    for values, size in ((logprobs, results.TOPS), (scores, CANDIDATES)):
         columns += reversed(functional.pad(values, [0, size], value=-math.inf).topk(size))
-    table[:count, : packed.COLUMNS] = torch.cat(columns, 1)
+    table[:count, : results.COLUMNS] = torch.cat(columns, 1)
 
 
 def _score(logits: Tensor, row: RowInputs, heap: Tensor) -> Tensor:

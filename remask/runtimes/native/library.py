@@ -11,9 +11,9 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from remask_export import ModelError
-from remask_export.checksums import checksum, is_intact
-from remask_export.files import home, move_durably
+from remask.bundle.checksums import checksum, is_intact
+from remask.bundle.files import home, move_durably
+from remask.errors import ModelError
 
 _SOURCES = Path(__file__).parent
 _FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-pthread"]

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from remask.models.architecture import Architecture
 from remask.runtimes.native import layout
 from remask.runtimes.native.packed_weights import PackedWeights
-from remask_export import Architecture
 
 
 class NativeModel:
@@ -27,7 +27,7 @@ class NativeModel:
             *rope,
             cache[0].nbytes,
             *(a.layers, a.hidden, a.heads, a.kv_heads, a.head_dim),
-            max(a.mlp, a.experts.shared_width if a.experts else 0),
+            max(a.mlp, getattr(a, "shared_width", 0)),
             max([m.outputs for name, m in matrices.items() if name.endswith(".a")], default=0),
             layout.FP16 if cache.dtype == np.float16 else layout.FP32,
             *(a.eps, a.attention_scale or 0, a.gelu, a.value_norm),

@@ -12,13 +12,14 @@ from typing import Any, BinaryIO
 import numpy as np
 from filelock import FileLock
 
+from remask.bundle.bundle import WEIGHTS_FILE, Bundle
+from remask.bundle.checksums import checksum, is_intact
+from remask.bundle.files import home, replacing
+from remask.bundle.packed import PACKED_KINDS, Packed
+from remask.bundle.precisions import PRECISIONS
+from remask.errors import ModelError
+from remask.models.transitional import FC
 from remask.runtimes.native import layout, packing
-from remask_export import PRECISIONS, Bundle, ModelError
-from remask_export.checksums import checksum, is_intact
-from remask_export.dflash.weights import FC
-from remask_export.files import home, replacing
-from remask_export.graph import WEIGHTS_FILE
-from remask_export.packed import PACKED_KINDS, Packed
 
 _PACKING_VERSION = 2
 _ALIGNMENT = 64

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from remask.bundle.packed import Packed
+from remask.bundle.precisions import BLOCK
 from remask.runtimes.native import layout
-from remask_export.linear import BLOCK
-from remask_export.packed import Packed
 
 _PANELS_AT_ONCE = 64  # so that packing needs little memory of its own
 

@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from remask.bundle.bundle import Bundle
 from remask.forward import ForwardBatch
+from remask.program.caches import PAGE_SIZE, SPARE_POSITIONS
 from remask.runtimes import host_sampling
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.host_memory import lazy_zeros
@@ -16,8 +18,6 @@ from remask.runtimes.native.library import load_library
 from remask.runtimes.native.model import NativeModel
 from remask.runtimes.native.packed_weights import PackedWeights
 from remask.sampling import SamplingRequest, SamplingResult
-from remask_export import Bundle
-from remask_export.graph import PAGE_SIZE, SPARE_POSITIONS
 
 # Between `x` and `logits`, the arrays of `layout.Batch` are those of `ForwardBatch`.
 _BATCH_ARRAYS = (
@@ -100,7 +100,7 @@ class NativeRuntime:
         """`fields` are those of `layout.Batch` that don't come from `batch`."""
         arrays = [x, *(np.ascontiguousarray(getattr(batch, n)) for n in _BATCH_ARRAYS)]
         given = layout.Batch(*(array.ctypes.data for array in arrays), **fields)
-        given.sequences, given.table_width = batch.block_tables.shape
+        given.sequences, given.table_width = batch.block_tables.shape[1:]
         if kernel(self._pool, ctypes.byref(self._model.struct), ctypes.byref(given), *more):
             raise MemoryError
 

@@ -4,8 +4,8 @@ from itertools import islice, pairwise
 
 from remask.text.merge import syntax
 from remask.text.merge.align import Pair, chains
+from remask.text.merge.boundaries import with_head, with_tail
 from remask.text.merge.edits import Edit, Placement, edits_for
-from remask.text.merge.ends import with_head, with_tail
 from remask.text.merge.hunks import Hunk
 from remask.text.merge.lines import Lines
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from remask.text.merge.edits import Edit, Placement
-from remask.text.merge.homes import homes
 from remask.text.merge.hunks import Hunk, split_hunks, split_runs
 from remask.text.merge.lines import BOM, Lines, split_lines, tab_width
 from remask.text.merge.order import best_places
 from remask.text.merge.place import placements
+from remask.text.merge.unanchored import homes
 
 _DOUBTS, _OPTIONS = 8, 5
 _WORK = 12_000  # partial alignments to keep, shared between the snippet's lines

@@ -1,0 +1,169 @@
+"""Downloads from the Hugging Face hub: settings first, and weights only if we can run them."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from remask.errors import ModelError
+from remask_export.checkpoint.detect import LOOPED_MODEL_FILE, Recognised
+from remask_export.checkpoint.draft_lora import CONFIG_FILE, TENSOR_FILE
+from remask_export.checkpoint.file_list import LORA_FILE, check_files
+from remask_export.checkpoint.quantised import MODELOPT_FILE
+from remask_export.checkpoint.tensors import INDEX_FILE, shard_names
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+OWN_ADAPTER_FILE = "denoiser/adapter.safetensors"  # which a fine-tuned checkpoint can have
+
+_TIMEOUT_SECONDS = 20
+_BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
+_RETRY_SECONDS = (1, 2, 4, 8, 16, 32)
+_LONGEST_RETRY_SECONDS = 300  # that a Retry-After header can ask for
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    INDEX_FILE,
+    LOOPED_MODEL_FILE,
+    LORA_FILE,
+    MODELOPT_FILE,
+]
+
+# Sees the bytes that are still to be downloaded, by the folder that they go to.
+VetDownload = Callable[[Recognised, Mapping[Path, int]], None]
+
+
+def download(
+    model: str,
+    revision: str | None,
+    inspect: Callable[[Path], Recognised],
+    vet_download: VetDownload,
+) -> tuple[Path, Recognised]:
+    """Return the snapshot's folder, which is named after its commit, and what `inspect` found."""
+    # Imported here because a start from a cached bundle never needs it.
+    import huggingface_hub as hub
+
+    with _explaining(model, revision):
+        # Asked first since it fails at once offline, where a download retries for half a minute.
+        ask = partial(
+            hub.model_info, model, revision=revision, timeout=_TIMEOUT_SECONDS, files_metadata=True
+        )
+        cached = _cached_snapshot(model, revision)
+        try:
+            info = ask() if cached else _retrying(ask)
+        except Exception:
+            if not cached:
+                raise
+            recognised = inspect(cached)
+            vet_download(recognised, {})
+            return cached, recognised
+        sizes = {each.rfilename: each.size or 0 for each in getattr(info, "siblings", None) or ()}
+
+        def fetch(files: list[str]) -> Path:
+            get = partial(hub.snapshot_download, model, revision=info.sha, allow_patterns=files)
+            return Path(_retrying(get))
+
+        folder = fetch(_SMALL_FILES)
+        check_files(model, sizes, folder)
+        recognised = inspect(folder)
+        lora = recognised.family.draft_lora
+        extras = [f"{lora}/{name}" for name in (CONFIG_FILE, TENSOR_FILE)] if lora else []
+        extras.append(OWN_ADAPTER_FILE)
+        wanted = [*extras, *shard_names(folder)]
+        missing = sum(sizes.get(name, 0) for name in wanted if not (folder / name).exists())
+        vet_download(recognised, {Path(hub.constants.HF_HUB_CACHE): missing})
+        fetch(extras)  # first, so that a snapshot with all of its shards is complete
+        return fetch(shard_names(folder)), recognised
+
+
+def snapshots_of(model: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, "--".join(["models", *model.split("/")]), "snapshots")
+
+
+def _cached_snapshot(model: str, revision: str | None) -> Path | None:
+    """One that has all of its weights.
+
+    A download by its commit leaves no record of a branch, so `main` may be the newest one.
+    """
+    import huggingface_hub as hub
+
+    configs = list(snapshots_of(model).glob("*/config.json")) if revision is None else []
+    configs.sort(key=lambda path: path.parent.stat().st_mtime, reverse=True)
+    if isinstance(
+        recorded := hub.try_to_load_from_cache(model, "config.json", revision=revision), str
+    ):
+        configs.insert(0, Path(recorded))
+    for folder in (config.parent for config in configs):
+        if all((folder / name).exists() for name in shard_names(folder)):
+            return folder
+    return None
+
+
+def _retrying(request: Callable[[], T]) -> T:
+    """The library retries the download of a file, but not its calls to the hub's API."""
+    for seconds in _RETRY_SECONDS:
+        try:
+            return request()
+        except Exception as error:
+            response = getattr(error, "response", None)
+            if response is None or response.status_code not in _BUSY_STATUSES:
+                raise
+            if (asked := response.headers.get("Retry-After", "")).isdecimal():
+                seconds = min(int(asked), _LONGEST_RETRY_SECONDS)
+            log.warning("The hub answered %d: trying again in %d s", response.status_code, seconds)
+            time.sleep(seconds)
+    return request()
+
+
+@contextmanager
+def _explaining(model: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except ModelError:
+        raise
+    except errors.HFValidationError:
+        raise ModelError(f"{model} is neither a folder nor a hub id such as owner/name") from None
+    except errors.GatedRepoError:
+        raise ModelError(
+            f"{model} is gated: accept its terms at https://huggingface.co/{model} and set HF_TOKEN"
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise ModelError(f"{model} has no revision {revision}") from None
+    except errors.RepositoryNotFoundError:
+        raise ModelError(
+            f"{model} is neither a folder nor a model on the hub (if it is private, set HF_TOKEN)"
+        ) from None
+    except Exception as error:  # the hub's HTTP library changes between its releases
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (400, 401, 403, 404, 410):
+            at = f" at the revision {revision}" if revision else ""
+            raise ModelError(
+                f"{model} is no folder, and the hub doesn't serve it{at} (status {status}): "
+                "check the spelling. If the model is private or gated, set HF_TOKEN"
+            ) from None
+        if isinstance(error, errors.OfflineModeIsEnabled):
+            raise ModelError(
+                f"{model} is neither a folder nor in the cache, and HF_HUB_OFFLINE is set"
+            ) from None
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise ModelError(
+            f"can't download {model}: {cause}. Check the network, or name a local folder"
+        ) from None

@@ -1,1 +1,0 @@
-"""DFlash heads: drafters that read their target's hidden states."""

@@ -1,0 +1,1 @@
+"""Writes a `Program` as an ONNX graph."""

@@ -1,0 +1,193 @@
+"""An emitter for each operator. The graph takes a ragged batch over a paged KV cache.
+
+Its inputs have an entry for each position, apart from `logit_indices` and those that `attention.py`
+adds for the cache and the tiles. Every precision but int8 and int4 uses only standard operators,
+since TensorRT must compile it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from remask.bundle.bundle import Bundle, StoredTensor
+from remask.bundle.precisions import PRECISIONS
+from remask.program import ops
+from remask.program.ops import Program, Value
+from remask_export.onnx.attention import PagedCache
+from remask_export.onnx.builder import Builder
+from remask_export.onnx.experts import mix, route
+from remask_export.onnx.linear import Products
+
+_FLOAT, _INT, _BOOL = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL
+
+
+def graph_of(bundle: Bundle, program: Program | None = None) -> ir.Model:
+    """Of the bundle's forward pass, or of another program over its weights."""
+    return build_graph(
+        program or bundle.program(), bundle.recipe.precision, bundle.index, bundle.path
+    )
+
+
+def build_graph(
+    program: Program, precision: str, tensors: Mapping[str, StoredTensor], folder: Path | str = ""
+) -> ir.Model:
+    g = Builder(tensors, PRECISIONS[precision].dtype, folder)
+    emitter = _Emitter(g, program, precision)
+    values = {each: g.input(each.name, *emitter.type_of(each)) for each in program.inputs}
+    for op in program.ops:
+        values[op.out] = EMITTERS[type(op)](emitter, op, *(values[each] for each in op.inputs))
+    for name, each in program.outputs.items():
+        g.output(values[each], name, *emitter.type_of(each))
+    return g.model()
+
+
+class _Emitter:
+    def __init__(self, g: Builder, program: Program, precision: str) -> None:
+        self.g, self._product = g, Products(g, precision)
+        self._cache = PagedCache(g, program.layout, PRECISIONS[precision].cache_dtype)
+
+    def type_of(self, value: Value) -> tuple[ir.DataType, Sequence[int | str]]:
+        rows = "logit_rows" if value.per_row else "positions"
+        return _FLOAT if value.is_fp32 else self.g.dtype, [rows, value.width]
+
+    def embed(self, op: ops.Embed) -> ir.Value:
+        g = self.g
+        ids = g.input("input_ids", _INT, ["positions"])
+        x = g.widened(g.op("Gather", g.weight(op.table), ids), op.table)
+        if op.mask_row:
+            x = g.op("Where", self._flags("is_mask"), g.weight(op.mask_row), x)
+        return x if op.scale == 1 else g.op("Mul", x, self._number(op.scale, op.out))
+
+    def linear(self, op: ops.Linear, x: ir.Value, add: ir.Value | None = None) -> ir.Value:
+        """Where nothing comes between, the product adds the residual and the bias itself."""
+        g, name = self.g, f"{op.name}.weight"
+        x = self._norm(x, op.norm, op.eps) if op.norm else x
+        if op.is_exact:
+            operands = (g.op("Cast", each, to=_FLOAT) for each in (x, g.weight(name)))
+            return g.op("Gemm", *operands, transB=1)
+        addend = None if op.activation else add
+        if op.bias:
+            addend = self._plus(g.weight(op.bias), addend)
+        y = self._product(name, op.shape, x, addend)
+        if op.has_adapter:
+            low = g.op("Gemm", x, g.weight(f"adapter.{op.name}.a"), transB=1)
+            low = g.op("Mul", low, self._gate_as_number)
+            y = g.op("Gemm", low, g.weight(f"adapter.{op.name}.b"), y, transB=1)
+        if op.activation:
+            y = self._plus(self._activate(op.activation, y, op.out.width), add)
+        return g.op("Cast", y, to=_FLOAT) if op.out.is_fp32 and g.dtype != _FLOAT else y
+
+    def norm(self, op: ops.Norm, x: ir.Value, add: ir.Value | None = None) -> ir.Value:
+        return self._plus(self._norm(x, op.gains or op.out.width, op.eps), add)
+
+    def attention(self, op: ops.Attention, qkv: ir.Value) -> ir.Value:
+        g, shape, width = self.g, op.shape, op.cache.width
+        *q, k, v = g.split(qkv, [size for size in (op.out.width, width, width) if size], axis=1)
+        if shape.value_norm:
+            v = g.reshape(self._norm(g.reshape(v, -1, shape.size), shape.size, op.eps), -1, width)
+        k = self._rotate(op, k, shape.kv_heads, op.key_norm, op.key_rope)
+        keys, values = (self._cache.store(op.cache, *part, width) for part in enumerate([k, v]))
+        if not q:
+            return keys
+        queries = self._rotate(op, q[0], shape.heads, op.query_norm, op.query_rope)
+        return self._cache.attend(op, queries, keys, values)
+
+    def conv(self, op: ops.Conv, x: ir.Value) -> ir.Value:
+        return self._cache.convolve(op, x)
+
+    def experts(self, op: ops.Experts, x: ir.Value, logits: ir.Value) -> ir.Value:
+        shapes = op.matrices
+
+        def project(module: str, rows: ir.Value) -> ir.Value:
+            return self._product(f"{op.name}.{module}.weight", shapes[f"{op.name}.{module}"], rows)
+
+        activate = partial(self._activate, op.activation)
+        return mix(self.g, op.routing, x, route(self.g, op, logits), project, activate)
+
+    def pointwise(self, op: ops.Pointwise, x: ir.Value, *y: ir.Value) -> ir.Value:
+        g = self.g
+        if op.inputs[0].is_fp32 and not op.out.is_fp32:
+            x = g.op("Cast", x, to=g.dtype)
+        match op.kind:
+            case "add" | "mul":
+                return g.op(op.kind.title(), x, *y)
+            case "scale":
+                return g.op("Mul", x, self._number(op.constant, op.out))
+            case "softcap":
+                cap = self._number(op.constant, op.out)
+                return g.op("Mul", g.op("Tanh", g.op("Div", x, cap)), cap)
+            case "select":
+                return g.op("Where", self._gate, x, *y)
+            case "gate_gains":
+                usual, gated = g.split(g.weight(str(op.weight)), [1, 1], axis=0)
+                return g.op("Mul", x, g.op("Where", self._gate, gated, usual))
+
+    def columns(self, op: ops.Columns, *parts: ir.Value) -> ir.Value:
+        g = self.g
+        joined = g.op("Concat", *parts, axis=1) if parts[1:] else parts[0]
+        return g.op(
+            "Slice", joined, g.ints([op.start]), g.ints([op.start + op.out.width]), g.ints([1])
+        )
+
+    def logit_rows(self, op: ops.LogitRows, x: ir.Value) -> ir.Value:
+        return self.g.op("Gather", x, self.g.input("logit_indices", _INT, ["logit_rows"]))
+
+    def _activate(self, activation: ops.Activation, both: ir.Value, width: int) -> ir.Value:
+        g = self.g
+        gate, up = g.split(both, [width, width], axis=1)
+        if activation == "gelu":
+            return g.op("Mul", g.op("Gelu", gate, approximate="tanh"), up)
+        return g.op("Mul", g.op("Mul", gate, g.op("Sigmoid", gate)), up)
+
+    def _rotate(
+        self, op: ops.Attention, x: ir.Value, heads: int, norm: str | None, rope: tuple[str, str]
+    ) -> ir.Value:
+        """To `RotaryEmbedding`, each position is a sequence of length 1."""
+        g = self.g
+        x = g.reshape(x, -1, heads, 1, op.shape.size)
+        x = self._norm(x, norm, op.eps) if norm else x
+        rotated = g.op("RotaryEmbedding", x, *map(g.weight, rope), self._positions)
+        return g.reshape(rotated, -1, heads * op.shape.size)
+
+    def _norm(self, x: ir.Value, gains: str | int, eps: float) -> ir.Value:
+        """`gains` is a weight's name, or for a norm with none, its width."""
+        weight = self.g.ones(gains) if isinstance(gains, int) else self.g.weight(gains)
+        return self.g.op("RMSNormalization", x, weight, epsilon=eps)
+
+    def _plus(self, x: ir.Value, addend: ir.Value | None) -> ir.Value:
+        return x if addend is None else self.g.op("Add", addend, x)
+
+    def _number(self, value: float, like: Value) -> ir.Value:
+        return self.g.constant(np.array(value, self.type_of(like)[0].numpy()))
+
+    def _flags(self, name: str) -> ir.Value:
+        return self.g.reshape(self.g.input(name, _BOOL, ["positions"]), -1, 1)
+
+    @cached_property
+    def _positions(self) -> ir.Value:
+        return self.g.reshape(self.g.input("positions", _INT, ["positions"]), -1, 1)
+
+    @cached_property
+    def _gate(self) -> ir.Value:
+        return self._flags("gate")
+
+    @cached_property
+    def _gate_as_number(self) -> ir.Value:
+        return self.g.op("Cast", self._gate, to=self.g.dtype)
+
+
+EMITTERS: dict[type[ops.Op], Callable[..., Any]] = {
+    ops.Embed: _Emitter.embed,
+    ops.Linear: _Emitter.linear,
+    ops.Norm: _Emitter.norm,
+    ops.Attention: _Emitter.attention,
+    ops.Conv: _Emitter.conv,
+    ops.Experts: _Emitter.experts,
+    ops.Pointwise: _Emitter.pointwise,
+    ops.Columns: _Emitter.columns,
+    ops.LogitRows: _Emitter.logit_rows,
+}

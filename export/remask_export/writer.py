@@ -1,0 +1,124 @@
+"""Writes a bundle's folder."""
+
+import json
+import logging
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from filelock import FileLock
+
+from remask.bundle import bundle
+from remask.bundle.bundle import WEIGHTS_FILE, Bundle, Recipe, StoredTensor, open_intact
+from remask.bundle.checksums import checksum
+from remask.bundle.files import move_durably
+from remask.errors import ModelError
+from remask_export.adapter import Adapter
+from remask_export.checkpoint.checkpoint import Checkpoint
+from remask_export.checkpoint.draft_lora import read_draft_lora
+from remask_export.onnx.graph import build_graph
+from remask_export.weights_writer import WeightsWriter
+
+log = logging.getLogger(__name__)
+
+# Raise this whenever the same recipe gives other bytes, so that cached bundles are exported again.
+# tests/export/test_versions.py fails until you do.
+EXPORTER_VERSION = 8
+
+
+@dataclass(frozen=True)
+class Fp8Plan:
+    in_bf16: frozenset[str] = frozenset()  # matrices that are too sensitive, such as layers.0.qkv
+    agreement: float | None = None  # the share of bf16's top tokens that FP8 then keeps
+
+
+Calibrate = Callable[[], Fp8Plan]  # it runs the model, which this package can't
+
+
+def write_once(folder: Path, recipe: Recipe, write_files: Callable[[Path], None]) -> Bundle:
+    """Write under a lock, and move into place when whole. A bundle that is up to date is kept."""
+    staging = folder.with_name(f".{folder.name}.partial")
+    try:
+        with FileLock(folder.with_name(f".{folder.name}.lock")):
+            found = open_intact(folder)
+            if found and (found.recipe, found.exporter_version) == (recipe, EXPORTER_VERSION):
+                return found
+            if not found and (folder / WEIGHTS_FILE).exists():
+                log.warning("%s is damaged, so it is exported again", folder)
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir()
+            try:
+                write_files(staging)
+                if folder.exists():
+                    shutil.rmtree(folder)
+                move_durably(staging, folder)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+            return Bundle.open(folder)
+    except OSError as error:
+        raise ModelError(f"can't write the bundle {folder}: {error.strerror or error}") from None
+
+
+def write_model(
+    recipe: Recipe,
+    checkpoint: Checkpoint,
+    adapter: Adapter | None,
+    calibrate: Calibrate,
+    folder: Path,
+) -> None:
+    a, vocabulary = checkpoint.architecture, checkpoint.vocabulary
+    tensors = adapter.read(a) if adapter else {}
+    if recipe.wants_adapter and checkpoint.draft_lora:
+        tensors = read_draft_lora(checkpoint.draft_lora, checkpoint.family, a)
+    plan = calibrate() if recipe.precision == "fp8" else Fp8Plan()
+    with (folder / WEIGHTS_FILE).open("wb") as file:
+        writer = WeightsWriter(file, checkpoint.weights, recipe.precision, plan.in_bf16)
+        writer.write_program(a.program)
+        for name, array in tensors.items():
+            writer.write(f"adapter.{name}", array.shape, [array])
+    texts = {
+        bundle.TOKENIZER_FILE: vocabulary.tokenizer_json,
+        bundle.TEMPLATE_FILE: vocabulary.chat_template,
+        bundle.TOOL_TEMPLATE_FILE: vocabulary.tool_template,
+    }
+    for name, text in texts.items():
+        if text:
+            (folder / name).write_text(text, encoding="utf-8")
+    if adapter:
+        np.save(folder / bundle.PAIRS_FILE, adapter.pairs())
+    facts = {"masks": adapter.masks if adapter else 0, "fp8_agreement": plan.agreement}
+    describe(folder, recipe, checkpoint, writer.index, facts)
+
+
+def describe(
+    folder: Path,
+    recipe: Recipe,
+    checkpoint: Checkpoint,
+    index: Mapping[str, StoredTensor],
+    facts: Mapping[str, Any],
+) -> None:
+    """Write the index, the ONNX graph, and last the manifest, which lists the folder's files."""
+    a, vocabulary = checkpoint.architecture, checkpoint.vocabulary
+    (folder / bundle.INDEX_FILE).write_text(json.dumps(index), encoding="utf-8")
+    ir.save(build_graph(a.trace(index), recipe.precision, index), folder / bundle.GRAPH_FILE)
+    files = sorted(folder.iterdir())
+    manifest = {
+        "format_version": bundle.FORMAT_VERSION,
+        "exporter_version": EXPORTER_VERSION,
+        "recipe": asdict(recipe),
+        "family": checkpoint.family.name,
+        "model": a.name,
+        "architecture": asdict(a),
+        "decoding": asdict(checkpoint.decoding),
+        "stop_ids": vocabulary.stop_ids,
+        "template_variables": vocabulary.template_variables,
+        **facts,
+        "files": {path.name: path.stat().st_size for path in files},
+        "checksums": {path.name: checksum(path) for path in files},
+    }
+    text = json.dumps(manifest, indent=2) + "\n"
+    (folder / bundle.MANIFEST_FILE).write_text(text, encoding="utf-8")

@@ -1,0 +1,71 @@
+"""vLLM's `/tokenize` and `/detokenize`."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.responses import Response
+
+from remask.gateway.apis.calls import Call, json_response
+from remask.gateway.apis.openai_requests import ListOf, Object
+from remask.gateway.apis.refusals import unsupported
+from remask.serving.tenants import tenant_input, tenant_of
+from remask_client import Request, wire
+from remask_client.values import read_text
+
+_OF_A_CHAT = {"tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"}
+
+
+class TokenizeBody(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    model: str | None = None
+    prompt: str | None = Field(None, examples=["Hello!"])
+    messages: ListOf[Object] | None = None
+    tools: ListOf[Object] | None = None
+    chat_template: str | None = Field(None, description="Refused.")
+    chat_template_kwargs: Object | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+    def query(self) -> dict[str, Any]:
+        if self.chat_template:
+            raise unsupported("chat_template")
+        if self.messages is not None and self.add_special_tokens:
+            raise unsupported("add_special_tokens", "add_special_tokens goes with a prompt only")
+        is_bare = self.prompt == "" or (self.prompt and self.add_special_tokens is False)
+        if is_bare and self.messages is None:
+            return {"query": "tokenize_bare", "text_input": read_text("prompt", self.prompt)}
+        names = {"prompt", "messages", *_OF_A_CHAT}
+        return wire.tokenize_query(Request.of(**{name: getattr(self, name) for name in names}))
+
+
+class DetokenizeBody(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    model: str | None = None
+    tokens: ListOf[int]
+
+
+async def tokenize(call: Call) -> Response:
+    body = TokenizeBody.model_validate(call.given)
+    _, backend = call.catalogue.find(body.model)
+    own = tenant_input(tenant_of(call.api_key))
+    ids, strings = (await backend.query(body.query() | own)).token_ids, None
+    if body.return_token_strs:
+        spelt = (await backend.query(wire.detokenize_query(ids, "token_strings") | own)).token_bytes
+        strings = [spelt[id_].decode() for id_ in ids]
+    context = (await backend.describe())["max_context"]
+    return json_response(
+        {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": strings}
+    )
+
+
+async def detokenize(call: Call) -> Response:
+    body = DetokenizeBody.model_validate(call.given)
+    _, backend = call.catalogue.find(body.model)
+    spelt = await backend.query(
+        wire.detokenize_query(body.tokens) | tenant_input(tenant_of(call.api_key))
+    )
+    return json_response({"prompt": spelt.text})

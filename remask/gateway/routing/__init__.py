@@ -1,0 +1,1 @@
+"""Chooses the model, and the replica of it, that answers a request."""

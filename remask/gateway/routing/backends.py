@@ -1,0 +1,213 @@
+"""Who answers the gateway's requests: Triton over gRPC, or an engine in this process."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import Future
+from contextlib import aclosing, suppress
+from typing import TYPE_CHECKING, Any, Protocol
+from weakref import WeakSet
+
+from remask.gateway.routing.local_metrics import LocalRegistry
+from remask.gateway.routing.prefixes import prefix_keys
+from remask.gateway.routing.replica import Replica
+from remask.gateway.routing.replicas import Replicas
+from remask.serving.access import proof_of_all
+from remask.serving.metrics import Metrics
+from remask.serving.pools import Pools
+from remask.serving.queries import answer_query
+from remask.serving.settings import STOPPED
+from remask.serving.tenants import tenant_of
+from remask_client import Cancelled, Overloaded, RemaskError, Request, Unavailable, Update, wire
+
+if TYPE_CHECKING:
+    from remask.api import Engine
+    from remask.engine import Mailbox
+
+_TIMEOUT = 3600.0  # a client that tires sooner hangs up, which ends the work
+_PROBE_TIMEOUT = 20.0
+_SCRAPE_TIMEOUT = 3.0
+_TRIES = 4
+
+
+class Backend(Protocol):
+    def call(self, request: Request, stream: bool) -> AsyncGenerator[Update, None]:
+        """Closing the generator cancels the work. Without `stream`, updates may come as one."""
+
+    async def describe(self) -> dict[str, Any]:
+        """Answered by the model's loop, so it shows that the loop runs."""
+
+    async def query(self, values: dict[str, Any]) -> Update:
+        """One of `wire.QUERIES`, for the tokenizer."""
+
+    async def metrics(self) -> dict[str, str | None]:
+        """Each replica's page in Prometheus's format, or None if it doesn't answer."""
+
+    async def close(self) -> None:
+        """Calls in flight end with `Unavailable`."""
+
+
+class Wrapper:
+    """A backend that passes its calls on to another. A subclass changes some of them."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def call(self, request: Request, stream: bool) -> AsyncGenerator[Update, None]:
+        return self._backend.call(request, stream)
+
+    async def describe(self) -> dict[str, Any]:
+        return await self._backend.describe()
+
+    async def query(self, values: dict[str, Any]) -> Update:
+        return await self._backend.query(values)
+
+    async def metrics(self) -> dict[str, str | None]:
+        return await self._backend.metrics()
+
+    async def close(self) -> None:
+        await self._backend.close()
+
+
+class TritonBackend:
+    def __init__(self, *urls: str, drops_silent: bool = False, keys: Sequence[str] = ()) -> None:
+        """With `drops_silent`, replicas are probed, and one that stops answering is dropped.
+
+        A call presents the one of `keys` that its tenant stands for, and other calls the first.
+        """
+        self._replicas = Replicas(urls, drops_silent, keys[0] if keys else None)
+        self._keys = {tenant_of(key.encode()): key for key in keys}
+        self._metrics_query = {"query": "metrics", "text_input": proof_of_all(keys)}
+
+    def call(self, request: Request, stream: bool) -> AsyncGenerator[Update, None]:
+        return self._send({"timeout": _TIMEOUT} | wire.encode_request(request, stream), request)
+
+    async def describe(self) -> dict[str, Any]:
+        return json.loads((await self.query(wire.PROBE)).text)
+
+    async def query(self, values: dict[str, Any]) -> Update:
+        (update,) = [each async for each in self._send(values | {"timeout": _PROBE_TIMEOUT})]
+        return update
+
+    async def metrics(self) -> dict[str, str | None]:
+        async def scrape(replica: Replica) -> str | None:
+            try:
+                updates = replica.call(self._metrics_query | {"timeout": _SCRAPE_TIMEOUT})
+                return Update.join([each async for each in updates]).text
+            except RemaskError:
+                return None
+
+        live = await self._replicas.live()
+        names = (replica.url.partition("://")[2] for replica in live)
+        return dict(zip(names, await asyncio.gather(*map(scrape, live)), strict=True))
+
+    async def close(self) -> None:
+        await self._replicas.close()
+
+    async def _send(
+        self, values: dict[str, Any], request: Request | None = None
+    ) -> AsyncGenerator[Update, None]:
+        """Until its first update has been passed on, a request can still go to another replica."""
+        keys = prefix_keys(request) if request and len(await self._replicas.live()) > 1 else []
+        api_key = self._keys.get(values.get("tenant", ""), "")
+        refusals: list[RemaskError] = []
+        for replica in (await self._replicas.ranked(keys))[:_TRIES]:
+            has_begun = False
+            try:
+                async with aclosing(replica.call(values, api_key)) as updates:
+                    async for update in updates:
+                        if not has_begun:
+                            replica.prefixes.add(keys)
+                        has_begun = True
+                        yield update
+                return
+            except (Overloaded, Unavailable) as error:
+                if has_begun:
+                    raise
+                refusals.append(error)
+        raise max(refusals, key=lambda error: isinstance(error, Overloaded))
+
+
+class LocalBackend:
+    def __init__(self, engine: "Engine") -> None:
+        self._engine, self._registry = engine, LocalRegistry()
+        self._metrics = Metrics(engine.describe(), self._registry)
+        self._pools = Pools()
+        self._mailboxes: WeakSet[Mailbox] = WeakSet()
+
+    async def call(self, request: Request, stream: bool) -> AsyncGenerator[Update, None]:
+        began, code, last, first_token = time.monotonic(), Cancelled.code, Update(), 0.0
+        self._metrics.arrive()
+        try:
+            async with aclosing(self._run(request, stream)) as updates:
+                async for last in updates:
+                    if not first_token:
+                        self._metrics.first_token(first_token := time.monotonic() - began)
+                    code = "ok" if last.finish_reason else code
+                    yield last
+        except Exception as error:
+            code = error.code if isinstance(error, RemaskError) else RemaskError.code
+            raise
+        finally:
+            self._metrics.leave(code, last, time.monotonic() - began, first_token)
+
+    async def query(self, values: dict[str, Any]) -> Update:
+        return await asyncio.wrap_future(
+            self._pools.submit(values, answer_query, self._engine, values)
+        )
+
+    async def metrics(self) -> dict[str, str | None]:
+        self._metrics.show_stats(self._engine.stats())
+        return {"local": self._registry.page()}
+
+    async def _run(self, request: Request, stream: bool) -> AsyncGenerator[Update, None]:
+        has_mail, on_post = _doorbell()
+        # In a thread, since it tokenises and may compile a grammar.
+        values = wire.encode_request(request, stream)
+        submitted = self._pools.submit(values, self._engine.submit, request, on_post, stream)
+        try:
+            sequence = await asyncio.wrap_future(submitted)
+            self._mailboxes.add(sequence.mailbox)
+            async with aclosing(_read(sequence.mailbox, has_mail)) as updates:
+                async for update in updates:
+                    yield update
+        finally:
+            submitted.add_done_callback(_cancel_job)
+
+    async def describe(self) -> dict[str, Any]:
+        has_mail, on_post = _doorbell()
+        (update,) = [each async for each in _read(self._engine.probe(on_post), has_mail)]
+        return json.loads(update.text)
+
+    async def close(self) -> None:
+        """The engine is its owner's to close."""
+        for mailbox in self._mailboxes:
+            mailbox.post(Unavailable(STOPPED))
+
+
+def _doorbell() -> tuple[asyncio.Event, Callable[[], None]]:
+    loop, event = asyncio.get_running_loop(), asyncio.Event()
+
+    def ring() -> None:
+        with suppress(RuntimeError):  # the event loop has ended
+            loop.call_soon_threadsafe(event.set)
+
+    return event, ring
+
+
+async def _read(mailbox: "Mailbox", has_mail: asyncio.Event) -> AsyncGenerator[Update, None]:
+    while True:
+        has_mail.clear()
+        updates = mailbox.take(wait=False)
+        for update in updates:
+            yield update
+            if update.finish_reason:
+                return
+        if not updates:
+            await has_mail.wait()
+
+
+def _cancel_job(submitted: Future[Any]) -> None:
+    if not submitted.cancelled() and not submitted.exception():
+        submitted.result().cancel()

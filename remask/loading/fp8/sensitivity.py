@@ -1,0 +1,96 @@
+"""How much rounding each matrix to FP8 changes the model's predictions, from one backward pass.
+
+For tokens drawn from the model itself, the square of a small change in their loss estimates the KL
+divergence that the change causes. A matrix's change is its rounding error times the gradient.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+from remask.bundle.bundle import Bundle
+from remask.runtimes.autograd import Network
+from remask.runtimes.gpu.device import Device
+from remask.runtimes.gpu.products import Matrix, Products
+from remask.runtimes.gpu.weights import DeviceWeights
+from remask.runtimes.kernels import reference_kernels
+
+_LONGEST_TEXT = 128  # tokens, from its end
+_MASK_EVERY = 3  # where attention is not causal, only a mask's prediction says anything
+
+
+def measure_sensitivity(
+    bundle: Bundle, device: Device, texts: Sequence[list[int]]
+) -> dict[str, float]:
+    """`bundle` is in bf16. One layer is loaded at a time, and runs again for its gradients."""
+    a, kernels, harm = bundle.architecture, reference_kernels(), dict[str, Tensor]()
+    products = Products(kernels, torch.bfloat16, batch_invariant=False)
+    weights, matrices = DeviceWeights(bundle, device), dict[str, Matrix]()
+    weights.keeps_four_bits = False
+    network = Network(a, (), device.torch, torch.bfloat16)
+
+    def run(layer: int, x: Tensor) -> Tensor:
+        matrices.clear()
+        for name in (f"layers.{layer}.{module}" for module in a.matrices(layer)):
+            matrices[name] = weights.matrix(name)
+        network.weights = shared | {f"{name}.weight": m.weight for name, m in matrices.items()}
+        return network.run(x, positions, visible, lambda _, k, v: (k, v), layers=[layer])
+
+    def observe(name: str, x: Tensor, y: Tensor) -> None:
+        matrix = replace(matrices[name].quantised(device.has_fp8_products), adapter=None)
+        with torch.no_grad():
+            rounded = products.project(matrix, kernels.quantise(x.flatten(0, 1), matrix.form), None)
+            error = rounded.view_as(y) - y
+
+        def weigh(gradient: Tensor) -> None:
+            harm[name] = (gradient.float() * error).sum(-1).square().sum()
+
+        y.register_hook(weigh)
+
+    with device.active(), torch.enable_grad():
+        shared = network.weights = _shared_weights(bundle, weights)
+        ids, visible, is_scored = (each.to(device.torch) for each in _examples(bundle, texts))
+        positions = torch.arange(ids.shape[1], device=device.torch).expand_as(ids)
+        streams = [network.embed(ids)]  # the residual stream before each layer, and after the last
+        for layer in range(a.layers):
+            streams.append(run(layer, streams[-1]))
+        x = streams.pop().requires_grad_()
+        logits = network.logits(x[is_scored])
+        chance = torch.Generator(device.torch).manual_seed(0)
+        drawn = logits.detach().softmax(-1).multinomial(1, generator=chance)[:, 0]
+        functional.cross_entropy(logits, drawn, reduction="sum").backward()
+        network.observe = observe
+        for layer in reversed(range(a.layers)):
+            gradient, x = x.grad, streams.pop().requires_grad_()
+            run(layer, x).backward(gradient)
+        return {name: float(value) for name, value in harm.items()}
+
+
+def _shared_weights(bundle: Bundle, weights: DeviceWeights) -> dict[str, Tensor]:
+    """All that the network reads, but for the layers' matrices."""
+    shared = {
+        name: weights[name]
+        for name, _ in bundle.tensors()
+        if name.startswith(("rope.", "embedding.")) or name.endswith(("norm.weight", ".bias"))
+    }
+    if not bundle.architecture.tied:
+        shared["head.weight"] = weights.matrix("head").weight
+    return shared
+
+
+def _examples(bundle: Bundle, texts: Sequence[list[int]]) -> tuple[Tensor, Tensor, Tensor]:
+    """Padded ids, which of them each one sees, and which are scored."""
+    ends = [torch.tensor(text[-_LONGEST_TEXT:]) for text in texts]
+    ids, decoding = pad_sequence(ends, batch_first=True, padding_value=-1), bundle.decoding
+    is_real, places = ids >= 0, torch.arange(ids.shape[1])
+    is_scored, blocks = is_real, places
+    if decoding.mask_id is not None and decoding.strategies[0] != "self_speculation":
+        is_mask = places % _MASK_EVERY == _MASK_EVERY - 1
+        ids = ids.where(~is_mask, decoding.mask_id)
+        is_scored = is_real & is_mask.roll(-decoding.shifted)
+        blocks = places // (len(places) if decoding.attention == "full" else decoding.block_size)
+    return ids.clamp(min=0), (blocks <= blocks[:, None]) & is_real[:, None], is_scored

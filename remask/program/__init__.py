@@ -1,0 +1,1 @@
+"""The operators that a model is traced into, and that each runtime implements."""

@@ -1,0 +1,235 @@
+"""The operators, and the flat list of them that a model is traced into.
+
+A runtime implements operators, and knows no model. Each operator has one output, and names its
+weights as a bundle does. They are coarse, so that no runtime needs a pass that fuses them.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from remask.program.caches import Cache, CacheLayout
+from remask.program.rope import RopeTable
+
+Activation = Literal["silu", "gelu"]  # GELU in its tanh form
+
+CONDITIONING = "conditioning"  # an input: the last pass's mean embeddings, for self-conditioning
+FEATURES = "features"  # a target's output, and the input of its draft head's context
+LOGITS = "logits"
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """[positions, width], in the type of the bundle's activations."""
+
+    name: str
+    width: int
+    per_row: bool = False  # it has a row for each row of logits, and not for each position
+    is_fp32: bool = False
+
+
+class Weight(NamedTuple):
+    """A weight, and how the exporter makes it from a checkpoint's tensors."""
+
+    shape: tuple[int, ...]  # a matrix is [out, in]
+    source: str  # its entry in the family's table of tensor names
+    numbers: tuple[int, ...] = ()  # the layer and the expert, which those names hold
+    is_fp32: bool = False  # whatever the bundle's precision
+    offset: float = 0  # the checkpoint's values become (value + offset) * factor
+    factor: float = 1
+    order: np.ndarray | None = None  # of its rows
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Each position goes to the `chosen` experts with the highest score plus bias.
+
+    Their scores are their shares of the output.
+    """
+
+    count: int
+    chosen: int
+    width: int  # of each expert's MLP
+    sigmoid: bool = False  # gives the scores, in place of a softmax
+    normalise: bool = False  # the chosen scores, to a sum of 1
+    scale: float = 1.0  # on the shares
+    # Experts are chosen only from the groups whose two best scores have the highest sums.
+    groups: int = 1
+    chosen_groups: int = 1
+
+
+class AttentionShape(NamedTuple):
+    """One layer's heads, and what they attend to."""
+
+    heads: int
+    kv_heads: int
+    size: int
+    scale: float  # on the scores
+    window: int = 0  # 0 for the whole context
+    value_norm: bool = False  # an RMSNorm with no gains, on each head's values
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    out: Value
+    inputs: tuple[Value, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Embed(Op):
+    """Each token's row of `table`, or `mask_row` for an adapter's mask, times `scale`."""
+
+    table: str
+    mask_row: str | None
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(Op):
+    """`add + activation(W norm(x) + bias)`, where `inputs` is x and then any `add`.
+
+    With an activation, W has the gates and then the ups, and the result is activation(gate) * up.
+    """
+
+    name: str  # W is `NAME.weight`
+    bias: str | None
+    norm: str | None  # the gains of an RMSNorm
+    eps: float
+    activation: Activation | None
+    # Where the batch's `gate` is set, `adapter.NAME.b` times `adapter.NAME.a` is added to W.
+    has_adapter: bool
+    is_exact: bool  # it is computed in fp32 and never quantised, as a router's is
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.out.width * (2 if self.activation else 1), self.inputs[0].width
+
+
+@dataclass(frozen=True, eq=False)
+class Norm(Op):
+    """`add + RMSNorm(x) * gains`, where `inputs` is x and then any `add`."""
+
+    gains: str | None
+    eps: float
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Op):
+    """Norms and rotates queries and keys, writes the keys and values to `cache`, and attends.
+
+    The input has the queries, the keys and the values. With no query heads, it only writes.
+    """
+
+    shape: AttentionShape
+    cache: Cache
+    query_rope: tuple[str, str]  # cosines and sines
+    key_rope: tuple[str, str]
+    query_norm: str | None
+    key_norm: str | None
+    eps: float
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(Op):
+    """A causal convolution of each channel, over its inputs as `cache` holds them.
+
+    The last of `taps`, which is [channels, 1, `cache.window`], weighs the position itself. Slots
+    must equal positions, so a pass can have a chain of drafts, but no tree and no masks.
+    """
+
+    taps: str
+    cache: Cache
+
+
+@dataclass(frozen=True, eq=False)
+class Experts(Op):
+    """The chosen experts' MLPs, summed by their shares. `inputs` is x and the router's logits."""
+
+    name: str  # an expert's matrices are `NAME.N.gate_up` and `NAME.N.down`
+    routing: Routing
+    activation: Activation
+    bias: str | None  # on the scores, only for choosing
+    gains: str | None  # on each expert's share
+
+    @property
+    def matrices(self) -> dict[str, tuple[int, int]]:
+        width, hidden = self.routing.width, self.out.width
+        own = {"gate_up": (2 * width, hidden), "down": (hidden, width)}
+        experts = range(self.routing.count)
+        return {f"{self.name}.{n}.{module}": own[module] for n in experts for module in own}
+
+
+@dataclass(frozen=True, eq=False)
+class Pointwise(Op):
+    """Of inputs x and y:
+
+    add: x + y. mul: x * y. scale: x * constant. softcap: constant * tanh(x / constant).
+    select: x where the batch's `gate` is set, and y elsewhere. gate_gains: x * weight[gate].
+    """
+
+    kind: Literal["add", "mul", "scale", "softcap", "select", "gate_gains"]
+    constant: float = 0
+    weight: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Columns(Op):
+    """The inputs side by side, from column `start` on, for as many as the output is wide."""
+
+    start: int
+
+
+@dataclass(frozen=True, eq=False)
+class LogitRows(Op):
+    """The positions whose logits are wanted."""
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    ops: tuple[Op, ...]
+    inputs: tuple[Value, ...]  # besides the batch. `CONDITIONING` is fp32
+    outputs: Mapping[str, Value]  # `LOGITS`, and `FEATURES` if a draft head reads the model
+    weights: Mapping[str, Weight] = field(repr=False)
+    ropes: Mapping[str, RopeTable] = field(repr=False)  # weights that are computed
+    layout: CacheLayout = field(repr=False)
+
+    @cached_property
+    def matrices(self) -> dict[str, tuple[int, int]]:
+        """The shapes of all that can be quantised, by names such as `layers.3.qkv`."""
+        shapes: dict[str, tuple[int, int]] = {}
+        for op in self.ops:
+            if isinstance(op, Experts):
+                shapes |= op.matrices
+            elif isinstance(op, Linear) and not op.is_exact:
+                shapes[op.name] = op.shape
+        return shapes
+
+    @cached_property
+    def last_uses(self) -> dict[Value, int]:
+        """The index of the last operator that reads each value. An output outlives them all."""
+        uses = {value: index for index, op in enumerate(self.ops) for value in op.inputs}
+        return uses | dict.fromkeys(self.outputs.values(), len(self.ops))
+
+    @property
+    def idle_parameters(self) -> int:
+        """Those of the experts that a position does not choose."""
+        return sum(
+            sum(map(prod, op.matrices.values()))
+            // op.routing.count
+            * (op.routing.count - op.routing.chosen)
+            for op in self.ops
+            if isinstance(op, Experts)
+        )
+
+    @property
+    def takes_only_chains(self) -> bool:
+        """It can verify a chain of drafts, but no tree, and can't take an adapter's masks."""
+        return any(isinstance(op, Conv) for op in self.ops)
+
+    def lacking(self, implemented: Iterable[type[Op]]) -> list[str]:
+        """The names of its operators that are not among those that a runtime implements."""
+        return sorted(kind.__name__ for kind in set(map(type, self.ops)) - set(implemented))

@@ -1,0 +1,1 @@
+"""The runtimes that keep their buffers and their KV cache on a GPU."""

@@ -1,0 +1,156 @@
+"""The `torch` runtime's matrices, and the choice of a kernel for each product."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from remask.bundle.precisions import FP8_MAX, SMALLEST_FP8_SCALE
+from remask.runtimes.kernels import Kernels
+from remask.runtimes.kernels.arguments import FP8, Activations, Epilogue, Form, Rope, Tiles, Weights
+from remask.runtimes.kernels.quantise_reference import to_fp8
+
+_LARGEST_FUSED_HEAD = 128
+COUNTERS = 512  # of a product's tiles. With more, the GPU is busy without splitting them
+_FP8_MULTIPLE = 16  # of both sizes of a matrix, for cuBLAS
+_ROUNDED_PARTS = 8  # of a matrix: rounding all of it at once takes 8 more bytes a weight
+
+
+@dataclass(frozen=True)
+class Matrix:
+    weight: Tensor  # as in `Weights`. Where FP8 is emulated, its codes are held in bf16
+    scales: Tensor | None = None
+    bias: Tensor | None = None
+    adapter: tuple[Tensor, Tensor] | None = None
+    order: Tensor | None = None  # of the inputs, if 4-bit groups had to be made adjacent
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(self.weight, self.scales)
+
+    @property
+    def form(self) -> Form:
+        return self.weights.form | Form.PLAIN if self.adapter else self.weights.form
+
+    def with_codes(self, codes: Tensor, scales: Tensor, has_fp8_products: bool) -> "Matrix":
+        if not has_fp8_products or any(size % _FP8_MULTIPLE for size in codes.shape):
+            codes = codes.bfloat16()
+        return replace(self, weight=codes, scales=scales.float()[None])
+
+    def quantised(self, has_fp8_products: bool) -> "Matrix":
+        """As the exporter would write it in FP8."""
+        peaks = self.weight.abs().amax(-1).float()
+        scales = (peaks / FP8_MAX).clamp(min=SMALLEST_FP8_SCALE).bfloat16()
+        codes = torch.empty_like(self.weight, dtype=FP8)
+        parts = (each.chunk(_ROUNDED_PARTS) for each in (codes, self.weight, scales.float()))
+        for out, rows, own in zip(*parts, strict=True):
+            out.copy_(to_fp8(rows / own[:, None]))
+        return self.with_codes(codes, scales, has_fp8_products)
+
+
+class Products:
+    """If `batch_invariant`, a product's candidates are tilings of our kernel, with equal bits.
+
+    Otherwise cuBLAS is a candidate too. The first candidate is used until a `timer` is set.
+    """
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        batch_invariant: bool,
+        arrivals: Tensor | None = None,
+    ) -> None:
+        """`arrivals` has `COUNTERS` zeros in int32, and lets programs share a tile."""
+        self._kernels, self._dtype, self._batch_invariant = kernels, dtype, batch_invariant
+        self.timer: Callable[[Sequence[Callable[[], object]]], int] | None = None
+        self._fastest: dict[tuple[object, ...], int] = {}
+        self._arrivals = arrivals
+
+    def form_in_blocks(self, matrix: Matrix) -> Form:
+        """For an input whose FP8 form has scales for blocks of a row, which cuBLAS can't take."""
+        return matrix.form if self._batch_invariant else matrix.form | Form.PLAIN
+
+    def plain(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+        return self._multiply(Activations(x), Weights(weight), Epilogue(x.dtype), out).operand
+
+    def project(self, matrix: Matrix, x: Activations, gate: Tensor | None) -> Tensor:
+        """`gate` is [positions, 1], and says where the adapter acts."""
+        return self._project(matrix, x, gate, Epilogue(self._dtype)).operand
+
+    def gated(
+        self, matrix: Matrix, x: Activations, gate: Tensor | None, gelu: bool, form: Form
+    ) -> Activations:
+        """The product, and then SwiGLU."""
+        epilogue = Epilogue(self._dtype, activation="gelu" if gelu else "silu", form=form)
+        return self._project(matrix, x, gate, epilogue)
+
+    def rotated(self, matrix: Matrix, x: Activations, gate: Tensor | None, rope: Rope) -> Tensor:
+        """The QKV product, and then RoPE. The result starts with the queries."""
+        if rope.cache.keys.shape[2] <= _LARGEST_FUSED_HEAD:
+            return self._project(matrix, x, gate, Epilogue(self._dtype, rope=rope)).operand
+        qkv = self.project(matrix, x, gate)
+        self._kernels.rope(qkv, rope)
+        return qkv
+
+    def _project(
+        self, matrix: Matrix, x: Activations, gate: Tensor | None, epilogue: Epilogue
+    ) -> Activations:
+        addend = None
+        if matrix.adapter:
+            assert x.values is not None and gate is not None
+            low = self.plain(x.values, matrix.adapter[0]).mul_(gate)
+            addend = self.plain(low, matrix.adapter[1])
+        if matrix.order is not None:
+            x = Activations(x.operand.index_select(1, matrix.order))
+        return self._multiply(x, matrix.weights, epilogue._replace(bias=matrix.bias, addend=addend))
+
+    def _multiply(
+        self, x: Activations, weights: Weights, epilogue: Epilogue, out: Tensor | None = None
+    ) -> Activations:
+        candidates = [
+            partial(self._kernels.matmul, x, weights, epilogue, tiles, out)
+            for tiles in self._tilings(len(x.operand), weights)
+        ]
+        if not (self._batch_invariant or weights.has_four_bits):
+            candidates.insert(0, partial(self._in_cublas, x, weights, epilogue, out))
+        weight, fused = weights.weight, (epilogue.activation, epilogue.rope is None)
+        key = len(x.operand), weight.shape, weight.dtype, x.block, *fused
+        if self.timer and len(candidates) > 1 and key not in self._fastest:
+            self._fastest[key] = self.timer(candidates)
+        return candidates[self._fastest.get(key, 0)]()
+
+    def _tilings(self, count: int, weights: Weights) -> list[Tiles]:
+        """The likeliest to be fastest comes first."""
+        if count <= 64:
+            return [Tiles(max(1 << (count - 1).bit_length(), 16), self._arrivals)]
+        shared = [Tiles(64, self._arrivals)] * (count <= 256)
+        # Wider tiles of 4-bit or fp32 weights don't fit the registers.
+        has_room = not weights.has_four_bits and weights.weight.itemsize <= 2
+        return [*shared, *[Tiles(128)] * has_room, Tiles(64)]
+
+    def _in_cublas(
+        self, x: Activations, weights: Weights, epilogue: Epilogue, out: Tensor | None
+    ) -> Activations:
+        weight, scales = weights
+        if scales is None:
+            y = torch.mm(x.operand, weight.T, out=out)
+        else:
+            if x.block:
+                x = self._kernels.quantise(x.values, Form.FP8)
+            codes, of_rows = x.operand.to(weight.dtype), x.scales
+            assert of_rows is not None
+            if weight.dtype == FP8:
+                y = torch._scaled_mm(codes, weight.T, of_rows, scales, out_dtype=epilogue.dtype)
+            else:
+                y = (codes @ weight.T * of_rows * scales).to(epilogue.dtype)
+        for term in (epilogue.bias, epilogue.addend):
+            if term is not None:
+                y += term
+        if epilogue.activation:
+            return self._kernels.swiglu(y, epilogue.form, epilogue.activation == "gelu")
+        if epilogue.rope:
+            self._kernels.rope(y, epilogue.rope)
+        return Activations(y)

@@ -1,0 +1,235 @@
+"""Packs all that a step reads into one buffer, so that one copy uploads it.
+
+Three tables come first, each with a row for each field of its tuple in `kernels/arguments.py`, and
+a bucket's size fixes their addresses. The heap follows, and only its used part is uploaded.
+"""
+
+import struct
+from collections import Counter
+from collections.abc import Sequence
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from remask.forward import MOST_CARRIED_ROWS, ON_DEVICE, ForwardBatch
+from remask.program.caches import PAGE_SIZE
+from remask.runtimes import noise
+from remask.runtimes.base import RuntimeLimits
+from remask.runtimes.gpu.attention_plan import AttentionPlan
+from remask.runtimes.gpu.texts import Seats
+from remask.runtimes.kernels.arguments import (
+    AttentionWork,
+    CarryRecord,
+    PositionInputs,
+    RowInputs,
+    StepInputs,
+)
+from remask.sampling import Action, Sampler, SamplingRequest
+from remask_client.option_types import MOST_BIASES
+
+_FIELDS = [len(kind._fields) for kind in (PositionInputs, AttentionWork, RowInputs)]
+_FLOAT_FIELDS = RowInputs._fields.index("is_live")
+_OPTIONS = struct.Struct(f"{_FLOAT_FIELDS}f6i")
+_RECORD = struct.Struct("".join("f" if f == "threshold" else "i" for f in CarryRecord._fields))
+_ALIGNMENT = 4  # words: Triton compiles a kernel again for an address that is not aligned
+
+
+class StepShape(NamedTuple):
+    positions: int
+    work: int
+    rows: int
+    partial_rows: int
+
+    @property
+    def table_shapes(self) -> list[tuple[int, int]]:
+        return [(n, size + -size % _ALIGNMENT) for n, size in zip(_FIELDS, self, strict=False)]
+
+    @property
+    def words(self) -> int:
+        return sum(fields * size for fields, size in self.table_shapes)
+
+
+def heap_words(limits: RuntimeLimits, vocab: int) -> int:
+    """The most that any batch needs."""
+    a_sequence = limits.slots // PAGE_SIZE + 2 * (min(limits.slots, vocab) + MOST_BIASES)
+    a_sequence += len(CarryRecord._fields) + 2 * limits.slots + 4 * MOST_CARRIED_ROWS
+    a_row = -(-vocab // 32) + 2 * max(min(limits.token_budget, vocab), MOST_CARRIED_ROWS)
+    return limits.sequences * a_sequence + limits.token_budget * a_row
+
+
+def views_of(buffer: Tensor, shape: StepShape) -> StepInputs:
+    tables = []
+    for (fields, padded), size in zip(shape.table_shapes, shape, strict=False):
+        table, buffer = buffer[: fields * padded], buffer[fields * padded :]
+        tables.append(table.view(fields, padded)[:, :size])
+    positions, work, rows = tables
+    by_row = RowInputs(*rows[:_FLOAT_FIELDS].view(torch.float32), *rows[_FLOAT_FIELDS:])
+    return StepInputs(
+        PositionInputs(*positions), AttentionWork(*work), by_row, buffer, shape.partial_rows
+    )
+
+
+def pack(
+    batch: ForwardBatch,
+    plan: AttentionPlan,
+    shape: StepShape,
+    vocab: int,
+    seats: Seats | None = None,
+) -> np.ndarray:
+    positions, work, rows = (np.zeros(each, np.int32) for each in shape.table_shapes)
+    heap, pages = _Heap(), -(-batch.lengths // PAGE_SIZE)
+    heap.add(batch.block_tables[0][np.arange(batch.block_tables.shape[2]) < pages[:, None]])
+    positions[PositionInputs._fields.index("slots")] = -1
+    positions[:, : len(batch.input_ids)] = (
+        *(
+            batch.input_ids,
+            batch.is_mask,
+            batch.gate,
+            batch.positions,
+            batch.window_ends,
+            batch.slots[0],
+        ),
+        *(batch.visible_until, batch.visible_bits.astype(np.int32), batch.visible_bits >> 32),
+        *(batch.lengths[batch.sequence], (pages.cumsum() - pages)[batch.sequence]),
+        *(plan.splits.cumsum() - plan.splits, plan.splits),
+    )
+    work[:, : len(plan.work[0])] = plan.work
+    _pack_rows(batch, rows[:, : len(batch.logit_indices)], heap, vocab)
+    if seats:
+        _pack_carries(batch, rows, heap, seats)
+    return np.concatenate(
+        [positions.ravel(), work.ravel(), rows.ravel(), np.frombuffer(heap.bytes, np.int32)]
+    )
+
+
+class _Heap:
+    def __init__(self) -> None:
+        self.bytes = bytearray()
+
+    def add(self, words: np.ndarray) -> int:
+        """Returns where they start."""
+        return self.add_bytes(words.astype(np.int32, copy=False).tobytes())
+
+    def add_bytes(self, words: bytes) -> int:
+        start = len(self.bytes) // 4
+        self.bytes += words
+        return start
+
+
+def _pack_rows(batch: ForwardBatch, table: np.ndarray, heap: _Heap, vocab: int) -> None:
+    samplings = batch.samplings
+    at: Any = RowInputs(*table)
+    counts = [len(each.noise_keys) for each in samplings]
+    options = b"".join(_options(each.sampler, each.logit_scale, vocab) for each in samplings)
+    by_sequence = np.frombuffer(options, np.int32).reshape(len(samplings), -1)
+    table[: by_sequence.shape[1]] = by_sequence.repeat(counts, 0).T
+    words = b"".join(_noise_words(each.sampler, each.noise_keys) for each in samplings)
+    at.multipliers[:], at.increments[:] = np.frombuffer(words, np.int32).reshape(-1, 2).T
+    at.logit_indices[:] = batch.logit_indices
+    end, mask_bytes = 0, -(-vocab // 32) * 4
+    for sampling, count in zip(samplings, counts, strict=True):
+        sampler, own = sampling.sampler, slice(end, end := end + count)
+        for row, bits in enumerate(sampling.bitmasks[:count], own.start):
+            if bits:
+                at.bitmasks[row] = heap.add_bytes(bits.ljust(mask_bytes, b"\0")[:mask_bytes])
+        if bias := sampler.request.logit_bias:
+            bits_of = np.array(list(bias.values()), np.float32).view(np.int32)
+            at.bias_starts[own] = heap.add(np.stack([list(bias), bits_of], 1))
+            at.bias_sizes[own] = len(bias)
+        if count and sampler.has_penalties:
+            _pack_histories(sampling, RowInputs(*table[:, own]), heap, vocab)
+
+
+def _options(sampler: Sampler, scale: float | None, vocab: int) -> bytes:
+    """The leading fields of `RowInputs`, which all of a sequence's rows share."""
+    r = sampler.request
+    return _OPTIONS.pack(
+        0 if sampler.is_greedy else r.temperature,
+        r.top_p,
+        r.min_p,
+        r.repetition_penalty,
+        r.presence_penalty,
+        r.frequency_penalty,
+        scale or 1,
+        True,
+        0,
+        r.top_k if 0 < r.top_k < vocab else 0,
+        max(r.top_logprobs, scale is not None),
+        -1 if sampler.mask_id is None else sampler.mask_id,
+        -1,
+    )
+
+
+def _noise_words(sampler: Sampler, keys: Sequence[int]) -> bytes:
+    if sampler.is_greedy:
+        return bytes(8 * len(keys))
+    return b"".join(map(noise.key_bytes, repeat(sampler.seed), keys))
+
+
+def _pack_carries(batch: ForwardBatch, table: np.ndarray, heap: _Heap, seats: Seats) -> None:
+    at: Any = RowInputs(*table)
+    records, first_rows, row = [], [], 0
+    starts = batch.starts.tolist()
+    for index, sampling in enumerate(batch.samplings):
+        keys, sampler, carry = sampling.noise_keys, sampling.sampler, sampling.carry
+        row += (rows := len(keys))
+        if not carry:
+            continue
+        seat, first, end = seats.of(carry.text), starts[index], starts[index + 1]
+        words = known = upload = upload_start = upload_size = 0
+        if carry.slack and not sampler.is_greedy:
+            every = range(keys[0] - carry.slack, keys[0] + rows)
+            words = heap.add_bytes(_noise_words(sampler, every))
+        is_verified = carry.action == Action.VERIFY
+        if sampler.has_penalties and is_verified and batch.input_ids[end - 1] == ON_DEVICE:
+            known, room = len(sampling.history), 2 * MOST_CARRIED_ROWS
+            lists = heap.add(np.zeros(rows * room, np.int32)) + room * np.arange(rows)
+            at.draft_starts[row - rows : row] = lists
+        if not carry.is_ahead and carry.action != Action.REVEAL:
+            upload_start, tokens = seat.take_upload(carry.text)
+            upload, upload_size = heap.add(np.array(tokens, np.int32)), len(tokens)
+        record = _RECORD.pack(
+            carry.action,
+            seat.start,
+            seat.text,
+            first,
+            end - first,
+            rows,
+            carry.last,
+            carry.slack,
+            carry.offset,
+            carry.quota,
+            carry.threshold,
+            carry.by_entropy,
+            seat.lookup_start,
+            carry.text.copies,
+            words,
+            known,
+            upload,
+            upload_start,
+            upload_size,
+        )
+        first_rows.append(row - rows)
+        records.append(heap.add_bytes(record))
+    at.carries[first_rows] = records
+
+
+def _pack_histories(sampling: SamplingRequest, at: RowInputs, heap: _Heap, vocab: int) -> None:
+    """A draft model can meet a token that is outside its own vocabulary, which is left out."""
+    histories = [sampling.history_of(row) for row in range(len(sampling.noise_keys))]
+    shared = np.array(min(histories, key=len), np.int64)
+    seen, index = np.unique(shared, return_inverse=True)
+    uses = np.bincount(index[sampling.sampler.prompt_length :], minlength=len(seen))
+    entries = np.stack([seen, uses], 1)[seen < vocab]
+    at.history_starts[:], at.history_sizes[:] = heap.add(entries), len(entries)
+    answer = Counter(shared[sampling.sampler.prompt_length :].tolist())
+    for row, history in enumerate(histories):
+        if drafted := _with_totals(history[len(shared) :], answer, vocab):
+            at.draft_starts[row], at.draft_sizes[row] = heap.add(np.array(drafted)), len(drafted)
+
+
+def _with_totals(tokens: Sequence[int], earlier: Counter[int], vocab: int) -> list[tuple[int, int]]:
+    return [(id_, earlier[id_] + uses) for id_, uses in Counter(tokens).items() if id_ < vocab]

@@ -1,0 +1,84 @@
+"""A bundle's weights on a device, each loaded when it is first asked for."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from remask.bundle.bundle import Bundle
+from remask.runtimes.autograd import dtype_of, to_tensor
+from remask.runtimes.gpu.device import Device
+from remask.runtimes.gpu.four_bits import are_adjacent, stays_in_four_bits
+from remask.runtimes.gpu.products import Matrix
+
+_EXPANDED_PARTS = 16  # of a matrix: expanding all of it at once takes 12 more bytes a weight
+
+
+class DeviceWeights(dict[str, Tensor]):
+    """By the graph's names, in the type of the activations. It lists those loaded so far."""
+
+    def __init__(self, bundle: Bundle, device: Device) -> None:
+        self._stored, self._device, self._dtype = dict(bundle.tensors()), device, dtype_of(bundle)
+        self.keeps_four_bits = bool(device.programs)  # a CPU would expand them for each product
+
+    def __missing__(self, name: str) -> Tensor:
+        with torch.inference_mode(False):  # FP8's gate takes gradients through them
+            self[name] = self._load(name).to(self._dtype)
+        return self[name]
+
+    def has(self, name: str) -> bool:
+        return name in self._stored
+
+    def optional(self, name: str, dtype: torch.dtype | None = None) -> Tensor | None:
+        if not self.has(name):
+            return None
+        return self._load(name).to(dtype) if dtype else self[name]
+
+    def matrix(self, name: str) -> Matrix:
+        """With its bias and adapter. The weight itself is not kept here."""
+        weight, lora = f"{name}.weight", f"adapter.{name}"
+        adapter = (self[f"{lora}.a"], self[f"{lora}.b"]) if self.has(f"{lora}.a") else None
+        rest = None, self.optional(f"{name}.bias"), adapter
+        if self.has(f"{weight}.codes"):
+            codes, scales = (self._load(f"{weight}.{kind}") for kind in ("codes", "scales"))
+            return Matrix(codes, *rest).with_codes(codes, scales, self._device.has_fp8_products)
+        if self.keeps_four_bits and stays_in_four_bits(self._stored, weight):
+            return self._in_four_bits(weight, Matrix(self._load(f"{weight}.packed"), *rest))
+        return Matrix(self._load(weight).to(self._dtype), *rest)
+
+    def _in_four_bits(self, name: str, stored: Matrix) -> Matrix:
+        """In the layout that `Weights` describes."""
+        bits = self._load(f"{name}.group_scales").float().view(torch.int32)
+        matrix = replace(stored, scales=(bits & -16 | self._load(f"{name}.zeros")).T.contiguous())
+        if are_adjacent(self._stored[f"{name}.groups"]):
+            return matrix
+        order = self._load(f"{name}.groups").argsort(stable=True)  # GPTQ's activation order
+        low, high = _nibbles(stored.weight)[:, order].chunk(2, 1)
+        return replace(matrix, weight=(low | high << 4).contiguous(), order=order)
+
+    def _load(self, name: str) -> Tensor:
+        if self.has(name):
+            return to_tensor(np.array(self._stored[name])).to(self._device.torch)
+        return self._expanded(name)
+
+    def _expanded(self, name: str) -> Tensor:
+        """A quantised checkpoint's matrix, as `Packed.values` gives it."""
+        codes, scales, groups = (
+            self._load(f"{name}.{kind}") for kind in ("packed", "group_scales", "groups")
+        )
+        zeros = self._load(f"{name}.zeros") if self.has(f"{name}.zeros") else None
+        out = codes.new_empty(len(codes), len(groups), dtype=self._dtype)
+        step = -(-len(codes) // _EXPANDED_PARTS)
+        for first in range(0, len(codes), step):
+            rows = slice(first, first + step)
+            if zeros is None:
+                values = codes[rows].float()
+            else:
+                values = _nibbles(codes[rows]).float() - zeros[rows][:, groups]
+            out[rows] = values * scales[rows].float()[:, groups]
+        return out
+
+
+def _nibbles(packed: Tensor) -> Tensor:
+    return torch.cat([packed & 15, packed >> 4], 1)

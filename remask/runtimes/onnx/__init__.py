@@ -1,0 +1,1 @@
+"""The runtimes that run the whole ONNX graph on ONNX Runtime."""

@@ -1,0 +1,114 @@
+"""ONNX Runtime on a CPU, with the KV cache in NumPy memory that the graph updates in place."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from remask.bundle.bundle import Bundle
+from remask.bundle.precisions import PRECISIONS
+from remask.errors import ModelError
+from remask.forward import ForwardBatch
+from remask.program.caches import PAGE_SIZE
+from remask.program.ops import FEATURES, LOGITS, Program
+from remask.runtimes import host_sampling
+from remask.runtimes.base import RuntimeLimits
+from remask.runtimes.host_memory import lazy_zeros
+from remask.runtimes.onnx.tiling import graph_inputs, split_batch
+from remask.sampling import SamplingRequest, SamplingResult
+from remask_export.onnx.attention import cache_inputs
+from remask_export.onnx.graph import graph_of
+
+CPU_PROVIDER: tuple[str, dict[str, str]] = "CPUExecutionProvider", {}
+
+
+class OnnxCpuRuntime:
+    name = kernels = "onnxruntime"
+    is_asynchronous = runs_ahead = False
+
+    def __init__(
+        self, bundle: Bundle, limits: RuntimeLimits, threads: int, taps: Sequence[int] = ()
+    ) -> None:
+        a, program, context = bundle.architecture, bundle.program(taps), bundle.context_program()
+        self.limits, self.layout, self._vocab = limits, program.layout, a.vocab
+        self._embedding = dict(bundle.tensors())["embedding.weight"]
+        self.features = np.empty((0, len(taps) * a.hidden), np.float32)
+        shape = (self.layout.lanes, limits.pages, PAGE_SIZE, self.layout.width)
+        dtype = PRECISIONS[bundle.recipe.precision].cache_dtype.numpy()
+        self._pool = lazy_zeros(dtype.itemsize * prod(shape)).view(dtype).reshape(shape)
+        self._pass = self._open(bundle, program, threads)
+        self._context = self._open(bundle, context, threads) if context else None
+
+    def run(self, batch: ForwardBatch) -> np.ndarray:
+        logits = np.empty((len(batch.logit_indices), self._vocab), np.float32)
+        self.features = np.empty((len(batch.input_ids), self.features.shape[1]), np.float32)
+        end = 0
+        for part, rows in split_batch(batch):
+            own = slice(end, end := end + len(part.input_ids))
+            outputs = {LOGITS: logits[rows], FEATURES: self.features[own]}
+            self._pass.run(graph_inputs(part, self._pass.inputs), outputs)
+        return logits
+
+    def write_context(self, batch: ForwardBatch, features: np.ndarray) -> None:
+        """For a draft head, whose slots are those of its target's first group."""
+        assert self._context
+        inputs = {FEATURES: features, "positions": batch.positions, "slots": batch.slots[:1]}
+        self._context.run({name: np.ascontiguousarray(x) for name, x in inputs.items()}, {})
+
+    def sample(
+        self, logits: np.ndarray, requests: Sequence[SamplingRequest]
+    ) -> list[SamplingResult]:
+        return host_sampling.sample(logits, requests, self._embedding)
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._pool[:, target] = self._pool[:, source]
+
+    def clear_pages(self, pages: Sequence[int]) -> None:
+        self._pool[:, list(pages)] = 0
+
+    def _open(self, bundle: Bundle, program: Program, threads: int) -> "_Graph":
+        session = open_session(bundle, program, threads, CPU_PROVIDER)
+        binding = session.io_binding()
+        for name, lane in cache_inputs(program.layout).items():
+            value = ort.OrtValue.ortvalue_from_numpy(
+                self._pool[lane].reshape(-1, self.layout.width)
+            )
+            binding.bind_ortvalue_input(name, value)
+            binding.bind_ortvalue_output(f"{name}.updated", value)
+        return _Graph(session, binding, {each.name: each.shape for each in session.get_inputs()})
+
+
+class _Graph(NamedTuple):
+    session: ort.InferenceSession
+    binding: ort.IOBinding
+    inputs: dict[str, Sequence[Any]]  # their shapes
+
+    def run(self, inputs: dict[str, np.ndarray], outputs: dict[str, np.ndarray]) -> None:
+        for name, array in inputs.items():
+            self.binding.bind_cpu_input(name, array)
+        for name, array in outputs.items():
+            if array.shape[1]:  # a graph without taps has no features
+                self.binding.bind_output(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
+        self.session.run_with_iobinding(self.binding)
+
+
+def open_session(
+    bundle: Bundle, program: Program, threads: int, provider: tuple[str, dict[str, str]]
+) -> ort.InferenceSession:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Spinning between operators is worth having. Between passes it would starve Triton.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # A memory pattern is planned and kept for each input shape, and ours change every pass.
+    options.enable_mem_pattern = False
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(bundle.path)
+    )
+    graph = ir.to_proto(graph_of(bundle, program)).SerializeToString()
+    try:
+        return ort.InferenceSession(graph, options, [provider])
+    except Exception as error:  # its errors share no narrower base
+        raise ModelError(f"ONNX Runtime can't load {bundle.path}: {error}") from None

@@ -1,0 +1,160 @@
+"""From a `ForwardBatch` to the graph's inputs, with its attention divided into tiles.
+
+Every tile of a group is padded to the group's width and to its longest context. Sequences are
+grouped, and each group's width is chosen, so that this padding costs little.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from remask.forward import ForwardBatch
+from remask.program.caches import PAGE_SIZE
+from remask.program.ops import CONDITIONING
+from remask_export.onnx.attention import TILE_GROUPS
+
+# Gathering a tile's keys and values is counted as attending to them with this many queries.
+_GATHER_COST = 8
+_MAX_GATHERED_SLOTS = 1 << 17
+
+
+class TileGroup(NamedTuple):
+    queries: np.ndarray  # [tiles, width]: positions in the batch, padded with the tile's last
+    pages: np.ndarray  # [cache groups, tiles, pages]: the block tables of each tile's sequence
+
+
+class Tiling(NamedTuple):
+    groups: list[TileGroup]
+    rows: np.ndarray  # each position's index among the queries of all groups, end to end
+
+
+def split_batch(batch: ForwardBatch) -> Iterator[tuple[ForwardBatch, slice]]:
+    """Runs of sequences, and their rows of logits, whose gathered keys fit in bounded memory.
+
+    The pool's size does not bound it, since a shared page is gathered once for each sequence.
+    """
+    count = len(batch.lengths)
+    step = max(_MAX_GATHERED_SLOTS // int(batch.lengths.max()), 1)
+    if count <= step:
+        yield batch, slice(len(batch.logit_indices))
+        return
+    for first in range(0, count, step):
+        starts, lengths = batch.starts[first : first + step + 1], batch.lengths[first:][:step]
+        own = slice(starts[0], starts[-1])
+        rows = slice(*(int((batch.logit_indices < edge).sum()) for edge in (own.start, own.stop)))
+        part = ForwardBatch(
+            batch.input_ids[own],
+            batch.positions[own],
+            batch.window_ends[own],
+            batch.slots[:, own],
+            batch.sequence[own] - first,
+            batch.visible_until[own],
+            batch.visible_bits[own],
+            batch.is_mask[own],
+            batch.gate[own],
+            starts - own.start,
+            lengths,
+            batch.block_tables[:, first : first + step, : -(-lengths.max() // PAGE_SIZE)],
+            batch.logit_indices[rows] - own.start,
+            conditioning=None if batch.conditioning is None else batch.conditioning[own],
+        )
+        yield part, rows
+
+
+def graph_inputs(
+    batch: ForwardBatch, declared: Mapping[str, Sequence[Any]]
+) -> dict[str, np.ndarray]:
+    """Those of the `declared` inputs, which come with their shapes, that a batch gives."""
+    tiling = tile(batch)
+    words = batch.visible_bits.astype("<i8").view(np.uint8).reshape(-1, 8)
+    inputs = {
+        "input_ids": batch.input_ids,
+        "positions": batch.positions,
+        "window_ends": batch.window_ends,
+        "slots": batch.slots,
+        "is_mask": batch.is_mask,
+        "gate": batch.gate,
+        "visible_until": batch.visible_until,
+        "visible_recent": np.unpackbits(words, axis=1, bitorder="little").view(bool),
+        "lengths": batch.lengths[batch.sequence],
+        "tile_rows": tiling.rows,
+        "logit_indices": batch.logit_indices,
+    }
+    # `Attention` takes no empty input, so a spare group gets one query whose result is unused.
+    queries, pages = tiling.groups[0]
+    groups = [*tiling.groups, *[TileGroup(queries[:1, :1], pages[:, :1, :1])] * TILE_GROUPS]
+    for index, group in enumerate(groups[:TILE_GROUPS]):
+        inputs[f"tile_queries.{index}"], inputs[f"tile_pages.{index}"] = group
+    if shape := declared.get("conv_slots"):
+        earlier = np.maximum(batch.positions[:, None] + np.arange(1 - shape[-1], 1), 0)
+        pages = batch.block_tables[:, batch.sequence[:, None], earlier // PAGE_SIZE]
+        inputs["conv_slots"] = pages * PAGE_SIZE + earlier % PAGE_SIZE
+    if shape := declared.get(CONDITIONING):
+        inputs[CONDITIONING] = batch.conditioning_or_zeros(shape[-1])
+    return {name: np.ascontiguousarray(inputs[name]) for name in declared.keys() & inputs.keys()}
+
+
+def tile(batch: ForwardBatch) -> Tiling:
+    """Up to `TILE_GROUPS` groups, with little padding."""
+    counts, pages = np.diff(batch.starts), -(-batch.lengths // PAGE_SIZE)
+    if len(counts) == 1:
+        rows = np.arange(counts[0])
+        return Tiling([TileGroup(rows[None], batch.block_tables)], rows)
+    groups, first_rows, row = [], np.empty_like(counts), 0
+    for members in _partition(counts, pages):
+        widths, costs = _costs(counts[members], pages[members])
+        width = widths[costs[:, -1].argmin()]
+        tiles = -(-counts[members] // width)
+        first_tiles = tiles.cumsum() - tiles
+        owners = members.repeat(tiles)
+        starts = batch.starts[owners] + (np.arange(len(owners)) - first_tiles.repeat(tiles)) * width
+        queries = _queries(batch, owners, starts, width)
+        groups.append(TileGroup(queries, batch.block_tables[:, owners, : pages[members].max()]))
+        first_rows[members] = row + first_tiles * width
+        row += queries.size
+    return Tiling(groups, _rows(batch, first_rows))
+
+
+def _queries(batch: ForwardBatch, owners: np.ndarray, starts: np.ndarray, width: int) -> np.ndarray:
+    return np.minimum(starts[:, None] + np.arange(width), batch.starts[owners + 1, None] - 1)
+
+
+def _rows(batch: ForwardBatch, first_rows: np.ndarray) -> np.ndarray:
+    return np.arange(len(batch.sequence)) + (first_rows - batch.starts[:-1])[batch.sequence]
+
+
+class _Split(NamedTuple):
+    saving: int
+    parts: list[np.ndarray]
+
+
+def _partition(counts: np.ndarray, pages: np.ndarray) -> list[np.ndarray]:
+    """Groups of sequences. Each step splits the group in which that saves the most."""
+    groups = [np.arange(len(counts))]
+    while len(groups) < TILE_GROUPS:
+        splits = [_best_split(members, counts, pages) for members in groups]
+        best = max(range(len(groups)), key=lambda index: splits[index].saving)
+        if not splits[best].saving:
+            break
+        groups[best : best + 1] = splits[best].parts
+    return groups
+
+
+def _best_split(members: np.ndarray, counts: np.ndarray, pages: np.ndarray) -> _Split:
+    """Into the narrower sequences and the wider, or the shorter and the longer."""
+    best = _Split(0, [members])
+    for key in (counts, pages) if len(members) > 1 else ():
+        order = members[key[members].argsort(kind="stable")]
+        heads, tails = (_costs(counts[way], pages[way])[1].min(0) for way in (order, order[::-1]))
+        savings = heads[-1] - heads[:-1] - tails[-2::-1]
+        if savings[cut := savings.argmax()] > best.saving:
+            best = _Split(savings[cut], [order[: cut + 1], order[cut + 1 :]])
+    return best
+
+
+def _costs(counts: np.ndarray, pages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Widths to choose from, and the cost at each of a group of the first 1, 2, ... sequences."""
+    widths = np.unique(counts)[:, None]
+    tiles = (-(-counts // widths)).cumsum(1)
+    return widths[:, 0], tiles * (widths + _GATHER_COST) * np.maximum.accumulate(pages)

@@ -1,0 +1,1 @@
+"""Writes, compiles and enforces the grammars of structured output."""

@@ -1,0 +1,56 @@
+"""Spells text, patterns and schemas in llguidance's dialect of Lark."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from remask.text.json_schema.schemas import check_patterns, fit_schema, wide_constants
+from remask_client import InvalidRequest
+
+ANY = "/(?s:.*)/"
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    for _, key in wide_constants(schema):
+        raise InvalidRequest(f"a schema's {key} can't have an integer beyond 2^53: use a string")
+    return f"%json {json.dumps(fit_schema(schema))}"
+
+
+def pattern(regex: str) -> str:
+    check_patterns([regex])
+    return f"/{regex_to_lark(regex, 'dw')}/" if regex else '""'
+
+
+def search(regex: str) -> str:
+    return pattern(_as_search(regex))
+
+
+def quote(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def without(text: str) -> str:
+    return f"~({ANY} {quote(text)} {ANY})"
+
+
+def _as_search(regex: str) -> str:
+    """A schema's pattern may match anywhere, unless it is anchored. A terminal matches whole."""
+    branches, depth, in_class, start, at = [], 0, False, 0, 0
+    while at < len(regex):
+        char = regex[at]
+        if in_class or char == "[":
+            in_class = char != "]"
+        elif char == "|" and not depth:
+            branches.append(regex[start:at])
+            start = at + 1
+        else:
+            depth += (char == "(") - (char == ")")
+        at += 2 if char == "\\" else 1
+    whole = []
+    for branch in [*branches, regex[start:]]:
+        ends = branch.endswith("$") and not branch.endswith("\\$")
+        head = branch[1:] if branch.startswith("^") else f"(?s:.*){branch}"
+        whole.append(head[:-1] if ends else f"{head}(?s:.*)")
+    return "|".join(whole)

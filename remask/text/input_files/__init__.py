@@ -1,0 +1,1 @@
+"""Reads the files of prompts and examples that users bring."""

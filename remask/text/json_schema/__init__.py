@@ -1,0 +1,1 @@
+"""Reads JSON Schemas, and fits them for the grammar compiler."""

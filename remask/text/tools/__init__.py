@@ -1,0 +1,1 @@
+"""The formats in which models call tools, and their parsers."""
