@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from remask.gateway import middleware
 from remask.gateway.endpoints import ENDPOINTS
+from remask.serving.access import Sites
 from remask_client import InvalidRequest, Unavailable, Update, wire
 from tests.gateway.calls import CHAT, FRANCE, events
 from tests.gateway.scripted import Scripted
@@ -108,8 +109,8 @@ def test_a_body_of_countless_objects_is_refused_unread():
 def test_a_body_that_stops_arriving_is_dropped(monkeypatch):
     monkeypatch.setattr(middleware, "_SILENCE_SECONDS", 0.01)
     sent = asyncio.Queue()
-    scope = {"type": "http", "path": CHAT, "headers": []}
-    asyncio.run(middleware.Guard(None, [], 100)(scope, asyncio.Event().wait, sent.put))
+    scope = {"type": "http", "path": CHAT, "headers": [], "server": ("127.0.0.1", 80)}
+    asyncio.run(middleware.Guard(None, [], 100, Sites(), "")(scope, asyncio.Event().wait, sent.put))
     assert sent.get_nowait()["status"] == 408
 
 
