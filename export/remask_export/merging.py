@@ -25,8 +25,11 @@ def write_merged(checkpoint: Checkpoint, lora: Mapping[str, np.ndarray], folder:
     """
     source, factors = checkpoint.weights.folder, {}
     for module in {name.removesuffix(".a") for name in lora if name.endswith(".a")}:
-        for part, rows in checkpoint.weights.parts(f"{module}.weight").items():
-            factors[part] = lora[f"{module}.b"][rows], lora[f"{module}.a"]
+        name, b = f"{module}.weight", lora[f"{module}.b"]
+        if (order := checkpoint.architecture.program.weights[name].order) is not None:
+            b = b[order.argsort()]  # it was trained on the rows in our order
+        for part, rows in checkpoint.weights.parts(name).items():
+            factors[part] = b[rows], lora[f"{module}.a"]
     for shard in shard_names(source):
         with open_safetensors(source / shard) as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

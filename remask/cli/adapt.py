@@ -1,4 +1,4 @@
-"""Train the adapter that turns a Llama, Qwen2 or Qwen3 model into a denoiser, or a drafter."""
+"""Train the adapter that turns a causal model into a denoiser, or train a drafter."""
 
 import argparse
 import importlib.util
@@ -13,7 +13,7 @@ from remask.cli import display, flags
 from remask.errors import ModelError
 from remask.loading.models import adapter_home, head_home, pinned
 from remask.models.families import CAUSAL
-from remask.text.input_files.prompt_file import Prompt, read_prompts
+from remask.text.input_files.prompt_file import read_prompts
 from remask_export.checkpoint.checkpoint import Checkpoint
 from remask_export.checkpoint.detect import Recognised
 
@@ -90,56 +90,27 @@ def open_for_training(arguments: argparse.Namespace, **how: Any) -> Checkpoint:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    prompts = read_prompts(arguments.prompts, arguments.encoding) if arguments.prompts else None
-    if arguments.drafter:
-        _train_head(arguments, prompts)
-    else:
-        _train_adapter(arguments, prompts)
+    given = read_prompts(arguments.prompts, arguments.encoding) if arguments.prompts else None
+    is_head, seconds = arguments.drafter, 60 * arguments.minutes
+    checkpoint = open_for_training(arguments, vet=_require_verifier if is_head else _require_causal)
+    from remask.training.adapt import adapt, adapt_head, encode_prompts
 
-
-def _train_head(arguments: argparse.Namespace, prompts: Sequence[Prompt] | None) -> None:
-    checkpoint = open_for_training(arguments, vet=_require_verifier)
-    from remask.training.adapt_head import adapt_head
-    from remask.training.card import write_head_card
-
-    folder, seconds = arguments.output or head_home(checkpoint.origin), 60 * arguments.minutes
+    prompts = encode_prompts(given, checkpoint) if given else ()
+    names = ("layers", "block_size") if is_head else ("rank", "masks")
+    shape = {name: getattr(arguments, name) for name in names}
+    folder = arguments.output or (head_home if is_head else adapter_home)(checkpoint.origin)
     print(f"Working in {folder}. If this is stopped, the same command resumes.", flush=True)
     with budget_progress(seconds) as progress:
-        report = adapt_head(
-            checkpoint,
-            folder,
-            seconds=seconds,
-            prompts=prompts,
-            layers=arguments.layers,
-            block_size=arguments.block_size,
-            progress=progress,
+        train = adapt_head if is_head else adapt
+        report = train(
+            checkpoint, folder, seconds=seconds, prompts=prompts, progress=progress, **shape
         )
-    print(write_head_card(report, _command(arguments)))
-    serve = ["remask", "serve", arguments.model, "--drafter", str(folder)]
-    print(f"Serve it with: {shlex.join(serve)}")
-
-
-def _train_adapter(arguments: argparse.Namespace, prompts: Sequence[Prompt] | None) -> None:
-    checkpoint = open_for_training(arguments, vet=_require_causal)
-    from remask.training.adapt import adapt
-    from remask.training.card import write_card
-
-    folder = arguments.output or adapter_home(checkpoint.origin)
-    seconds = 60 * arguments.minutes
-    print(f"Working in {folder}. If this is stopped, the same command resumes.", flush=True)
-    with budget_progress(seconds) as progress:
-        report = adapt(
-            checkpoint,
-            folder,
-            seconds=seconds,
-            prompts=prompts,
-            rank=arguments.rank,
-            masks=arguments.masks,
-            progress=progress,
-        )
-    print(write_card(report, _command(arguments)))
-    flag = ["--adapter", str(folder)] if arguments.output else []
-    print(f"Serve it with: {shlex.join(['remask', 'serve', arguments.model, *flag])}")
+    card = report.card(checkpoint, _command(arguments, names))
+    (folder / "CARD.md").write_text(card, encoding="utf-8")
+    serve = ["remask", "serve", arguments.model]
+    if is_head or arguments.output:
+        serve += ["--drafter" if is_head else "--adapter", str(folder)]
+    print(f"{card}\nServe it with: {shlex.join(serve)}")
 
 
 def _require_causal(recognised: Recognised) -> None:
@@ -157,11 +128,10 @@ def _require_verifier(recognised: Recognised) -> None:
         )
 
 
-def _command(arguments: argparse.Namespace) -> str:
+def _command(arguments: argparse.Namespace, shape: Sequence[str]) -> str:
     """The command that makes this adapter or head again."""
     words = ["remask", "adapt", arguments.model, "--minutes", f"{arguments.minutes:g}"]
     words += ["--drafter"] * arguments.drafter
-    shape = ("layers", "block_size") if arguments.drafter else ("rank", "masks")
     for name in ("revision", "prompts", *shape):
         if value := getattr(arguments, name):
             words += [f"--{name.replace('_', '-')}", str(value)]

@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -56,12 +57,16 @@ def run(arguments: argparse.Namespace) -> None:
 
     tokenizer = Tokenizer(checkpoint.vocabulary)
     longest = min(arguments.max_length, checkpoint.architecture.max_positions)
-    rows = read_dataset(arguments.data, tokenizer, longest, arguments.raw, arguments.encoding)
+    read = partial(
+        read_dataset,
+        tokenizer=tokenizer,
+        longest=longest,
+        raw=arguments.raw,
+        encoding=arguments.encoding,
+    )
+    rows = read(arguments.data)
     if arguments.validation:
-        others = read_dataset(
-            arguments.validation, tokenizer, longest, arguments.raw, arguments.encoding
-        )
-        training, validation = list(chain(*rows)), list(chain(*others))
+        training, validation = list(chain(*rows)), list(chain(*read(arguments.validation)))
     else:
         training, validation = hold_out(rows)
     folder = arguments.output or Path(f"{slug(checkpoint.origin.model)}-{arguments.data.stem}")
@@ -79,16 +84,13 @@ def run(arguments: argparse.Namespace) -> None:
     if start := find_adapter(checkpoint.origin):
         if arguments.denoiser_minutes:
             print("Fitting the adapter to the new weights", flush=True)
-        seconds, prompts = (
-            60 * arguments.denoiser_minutes,
-            [e.prompt for e in training + validation],
-        )
+        seconds = 60 * arguments.denoiser_minutes
         with budget_progress(seconds) as progress:
             fitted = adapt(
                 Checkpoint.open(folder),
                 folder / OWN_ADAPTER,
                 seconds=seconds,
-                encoded=prompts,
+                prompts=[example.prompt for example in training + validation],
                 start=start,
                 progress=progress,
             )

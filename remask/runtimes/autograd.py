@@ -1,9 +1,8 @@
-"""The denoiser in plain PyTorch, over padded sequences and with gradients."""
+"""The training backend: the operators in plain PyTorch, over padded rows and with gradients."""
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from itertools import chain
-from typing import Self
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,14 +12,12 @@ from torch.nn import functional
 from remask.bundle.bundle import Bundle
 from remask.errors import ModelError
 from remask.models.architecture import Architecture
-from remask.models.transitional import rope_weights
-from remask_export.checkpoint.checkpoint import Checkpoint
+from remask.program import ops
+from remask.program.ops import Program, Value
 
-# Takes a layer's index and its new keys and values; returns all that the layer attends to.
+# Stands in for the KV cache. It takes a layer's index and its new keys and values, each
+# [batch, kv_heads, new, head_dim], and returns all the keys and values that the layer attends to.
 Memory = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
-# Takes a layer's index and the residual stream after it.
-AfterLayer = Callable[[int, Tensor], None]
-AdapterWeights = Mapping[str, Tensor]
 
 DTYPES = {
     "fp32": torch.float32,
@@ -30,164 +27,192 @@ DTYPES = {
 }
 
 
+@dataclass(frozen=True)
+class PaddedBatch:
+    ids: Tensor  # [batch, new]
+    positions: Tensor  # [batch, new]
+    visible: Tensor  # [batch, new, keys], boolean. A layer's sliding window narrows it further
+    key_positions: Tensor  # [batch, keys]
+    memory: Memory = lambda layer, keys, values: (keys, values)
+    logit_rows: Any = ...  # an index into [batch, new]
+    adapter: Mapping[str, Tensor] = field(default_factory=dict)  # by an adapter file's names
+    # [batch, new, 1], boolean. If given, these take the mask embedding, and only they the adapter.
+    is_mask: Tensor | None = None
+    # Called with the name, the input and the output of each matrix product.
+    observe: Callable[[str, Tensor, Tensor], None] | None = None
+
+    @classmethod
+    def causal(cls, ids: Tensor, **others: Any) -> Self:
+        """One text, in which each token sees those before it."""
+        at = torch.arange(len(ids), device=ids.device)
+        return cls(ids[None], at[None], (at <= at[:, None])[None], at[None], **others)
+
+
+@dataclass
 class Network:
-    def __init__(
-        self,
+    architecture: Architecture
+    weights: dict[str, Tensor]  # by a bundle's names, rope tables included
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def load(
+        cls,
         architecture: Architecture,
-        arrays: Iterable[tuple[str, np.ndarray]],
+        read: Callable[[str], np.ndarray] | None,
         device: torch.device,
         dtype: torch.dtype,
-    ) -> None:
-        """`arrays` go by the graph's names."""
-        self.architecture, self.device, self.dtype = architecture, device, dtype
-        self.weights = weights = load_weights(arrays, device, dtype)
-        self.adapter = {
-            name.removeprefix("adapter."): weight
-            for name, weight in weights.items()
-            if name.startswith("adapter.")
-        }
-        # Sees each matrix's name, its input and its output.
-        self.observe: Callable[[str, Tensor, Tensor], None] | None = None
-
-    @classmethod
-    def from_checkpoint(
-        cls, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
     ) -> Self:
-        stored = ((name, checkpoint.weights.read(name)) for name in checkpoint.weights.shapes)
-        rope = rope_weights(checkpoint.architecture).items()
-        return cls(checkpoint.architecture, chain(stored, rope), device, dtype)
+        """`read` gives a weight by its name. Without it, only the rope tables are loaded."""
+        program, weights = architecture.program, {}
+        for name, table in program.ropes.items():
+            weights[name] = to_tensor(table.rows()).to(device, dtype)
+        if read:
+            weights |= {name: to_tensor(read(name)).to(device, dtype) for name in program.weights}
+        return cls(architecture, weights, device, dtype)
 
-    @classmethod
-    def from_bundle(cls, bundle: Bundle, device: torch.device) -> Self:
-        """Of a bundle that is not quantised."""
-        return cls(
-            bundle.architecture,
-            ((n, x.copy()) for n, x in bundle.tensors()),
-            device,
-            dtype_of(bundle),
-        )
+    def logits(self, batch: PaddedBatch) -> Tensor:
+        program = self.architecture.program
+        return self.compute(program, [program.outputs[ops.LOGITS]], batch, {})[0]
 
-    def embed(self, ids: Tensor) -> Tensor:
-        return functional.embedding(ids, self.weights["embedding.weight"])
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        head = self.weights.get("head.weight", self.weights["embedding.weight"])
-        return functional.linear(self._norm(hidden, "norm"), head).float()
-
-    def run(
+    def compute(
         self,
-        x: Tensor,  # [batch, new, hidden]
-        positions: Tensor,  # [batch, new]
-        visible: Tensor,  # [batch, new, attended], boolean
-        memory: Memory,
-        adapter: AdapterWeights | None = None,
-        gate: Tensor | None = None,  # [batch, new, 1]: where the adapter acts, if not everywhere
-        after_layer: AfterLayer | None = None,
-        layers: Iterable[int] | None = None,  # None for all
-    ) -> Tensor:
-        """Padded sequences under a dense mask. Sliding windows are not applied."""
-        heads, hidden = RotaryHeads(self.architecture, self.weights, positions), ~visible
-        project = partial(self._project, adapter=adapter or {}, gate=gate)
-        for index in range(self.architecture.layers) if layers is None else layers:
-            layer = f"layers.{index}."
-            qkv = project(self._norm(x, layer + "attention_norm"), layer + "qkv")
-            q, k, v = heads(index, qkv)
-            attended = attend(q, *memory(index, k.transpose(1, 2), v.transpose(1, 2)), hidden)
-            x = x + project(attended, layer + "out")
-            opening, up = project(self._norm(x, layer + "mlp_norm"), layer + "gate_up").chunk(2, -1)
-            x = x + project(functional.silu(opening) * up, layer + "down")
-            if after_layer:
-                after_layer(index, x)
-        return x
-
-    def _norm(self, x: Tensor, name: str) -> Tensor:
-        return _rms_norm(x, self.weights[name + ".weight"], self.architecture.eps)
-
-    def _project(
-        self, x: Tensor, name: str, adapter: AdapterWeights, gate: Tensor | None
-    ) -> Tensor:
-        y = functional.linear(x, self.weights[name + ".weight"], self.weights.get(name + ".bias"))
-        if self.observe:
-            self.observe(name, x, y)
-        if name + ".a" not in adapter:
-            return y
-        low = functional.linear(x, adapter[name + ".a"].to(x.dtype))
-        low = low if gate is None else low * gate
-        return y + functional.linear(low, adapter[name + ".b"].to(x.dtype))
+        program: Program,
+        wanted: Sequence[Value],
+        batch: PaddedBatch,
+        given: Mapping[Value, Tensor],
+    ) -> list[Tensor]:
+        """Run only the operators that lead from the batch and the `given` values to `wanted`."""
+        needed, steps = set(wanted), []
+        for op in reversed(program.ops):
+            if op.out in needed and op.out not in given:
+                steps.append((op, set(op.inputs) - needed))
+                needed.update(op.inputs)
+        values, forward = dict(given), _Pass(self.weights, batch)
+        for op, last_used in reversed(steps):
+            values[op.out] = OPERATORS[type(op)](forward, op, *(values[x] for x in op.inputs))
+            for each in last_used:
+                del values[each]
+        return [values[each] for each in wanted]
 
 
-class RotaryHeads:
-    """Splits a QKV projection into heads, and applies the QK norms and rope."""
+class _Pass:
+    """A method for each operator. Values are [batch, new, width]."""
 
-    def __init__(
-        self, architecture: Architecture, weights: Mapping[str, Tensor], positions: Tensor
-    ) -> None:
-        self._a, self._weights = architecture, weights
-        self._rotate_q = self._rotate_k = rotation(weights, "rope.", positions)
-        if "rope.q0" in weights:
-            self._rotate_q = rotation(weights, "rope.q", positions)
+    def __init__(self, weights: Mapping[str, Tensor], batch: PaddedBatch) -> None:
+        self._weights, self._batch = weights, batch
+        self._angles: dict[tuple[str, str], tuple[Tensor, Tensor]] = {}
 
-    def __call__(self, layer: int, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each result is [..., heads, head_dim]."""
-        a = self._a
-        q, k, v = qkv.unflatten(-1, (-1, a.head_dim)).split([a.heads, a.kv_heads, a.kv_heads], -2)
-        if f"layers.{layer}.q_norm.weight" in self._weights:
-            q = _rms_norm(q, self._weights[f"layers.{layer}.q_norm.weight"], a.eps)
-        return self._rotate_q(q), self.keys(layer, k), v
+    def embed(self, op: ops.Embed) -> Tensor:
+        batch = self._batch
+        x = functional.embedding(batch.ids, self._weights[op.table])
+        if batch.is_mask is not None:
+            x = batch.adapter["mask_embedding"].to(x.dtype).where(batch.is_mask, x)
+        return x * op.scale
 
-    def keys(self, layer: int, k: Tensor) -> Tensor:
-        """The norm and rope of keys that are split into heads already."""
-        if (gains := self._weights.get(f"layers.{layer}.k_norm.weight")) is not None:
-            k = _rms_norm(k, gains, self._a.eps)
-        return self._rotate_k(k)
+    def linear(self, op: ops.Linear, x: Tensor, add: Tensor | None = None) -> Tensor:
+        batch, bias = self._batch, self._weights[op.bias] if op.bias else None
+        x = self._norm(x, op.norm, op.eps) if op.norm else x
+        y = functional.linear(x, self._weights[f"{op.name}.weight"], bias)
+        if batch.observe:
+            batch.observe(op.name, x, y)
+        if f"{op.name}.a" in batch.adapter:
+            low = functional.linear(x, batch.adapter[f"{op.name}.a"].to(x.dtype))
+            low = low if batch.is_mask is None else low * batch.is_mask
+            y = y + functional.linear(low, batch.adapter[f"{op.name}.b"].to(x.dtype))
+        if op.activation:
+            gate, up = y.chunk(2, -1)
+            is_gelu = op.activation == "gelu"
+            y = up * (
+                functional.gelu(gate, approximate="tanh") if is_gelu else functional.silu(gate)
+            )
+        y = y if add is None else add + y
+        return y.float() if op.out.is_fp32 else y
+
+    def norm(self, op: ops.Norm, x: Tensor, add: Tensor | None = None) -> Tensor:
+        y = self._norm(x, op.gains, op.eps)
+        return y if add is None else add + y
+
+    def attention(self, op: ops.Attention, qkv: Tensor) -> Tensor:
+        shape, batch = op.shape, self._batch
+        heads = [shape.heads, shape.kv_heads, shape.kv_heads]
+        q, k, v = qkv.unflatten(-1, (-1, shape.size)).split(heads, -2)
+        k = self._rotate(k, op.key_norm, op.eps, op.key_rope)
+        v = self._norm(v, None, op.eps) if shape.value_norm else v
+        k, v = batch.memory(op.cache.layer, k.transpose(1, 2), v.transpose(1, 2))
+        if not shape.heads:
+            return q.flatten(2)
+        visible = batch.visible
+        if shape.window:
+            distances = batch.positions[:, :, None] - batch.key_positions[:, None]
+            visible = visible & (distances < shape.window)
+        q = self._rotate(q, op.query_norm, op.eps, op.query_rope)
+        return _attend(q, k, v, visible, shape.scale)
+
+    def pointwise(self, op: ops.Pointwise, x: Tensor, *y: Tensor) -> Tensor:
+        match op.kind:
+            case "add" | "mul":
+                return getattr(torch, op.kind)(x, *y)
+            case "scale":
+                return x * op.constant
+            case "softcap":
+                return (x / op.constant).tanh() * op.constant
+        raise ModelError(f"the pointwise operator {op.kind} can't be trained")
+
+    def columns(self, op: ops.Columns, *parts: Tensor) -> Tensor:
+        joined = torch.cat(parts, -1) if parts[1:] else parts[0]
+        return joined.narrow(-1, op.start, op.out.width)
+
+    def logit_rows(self, op: ops.LogitRows, x: Tensor) -> Tensor:
+        return x[self._batch.logit_rows]
+
+    def _norm(self, x: Tensor, gains: str | None, eps: float) -> Tensor:
+        return functional.rms_norm(x, x.shape[-1:], self._weights[gains] if gains else None, eps)
+
+    def _rotate(self, x: Tensor, norm: str | None, eps: float, rope: tuple[str, str]) -> Tensor:
+        """Apply the QK norm and rope to [batch, new, heads, head_dim]."""
+        if rope not in self._angles:
+            cos, sin = (self._weights[name][self._batch.positions].unsqueeze(-2) for name in rope)
+            self._angles[rope] = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        cos, sin = self._angles[rope]
+        x = self._norm(x, norm, eps) if norm else x
+        return x * cos + x.roll(x.shape[-1] // 2, -1) * sin
 
 
-def rotation(
-    weights: Mapping[str, Tensor], table: str, positions: Tensor
-) -> Callable[[Tensor], Tensor]:
-    """Rope for [..., positions, heads, head_dim]."""
-    cos, sin = (weights[f"{table}{index}"][positions].unsqueeze(-2) for index in (0, 1))
-    cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-    return lambda x: x * cos + x.roll(x.shape[-1] // 2, -1) * sin
+OPERATORS: dict[type[ops.Op], Callable[..., Tensor]] = {
+    ops.Embed: _Pass.embed,
+    ops.Linear: _Pass.linear,
+    ops.Norm: _Pass.norm,
+    ops.Attention: _Pass.attention,
+    ops.Pointwise: _Pass.pointwise,
+    ops.Columns: _Pass.columns,
+    ops.LogitRows: _Pass.logit_rows,
+}
 
 
-def attend(
-    q: Tensor,  # [batch, new, heads, head_dim]
-    k: Tensor,  # [batch, kv_heads, keys, head_dim]
-    v: Tensor,
-    hidden: Tensor,  # [batch, new, keys], boolean
-) -> Tensor:
-    """Return [batch, new, heads * head_dim]."""
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Tensor:
+    """`q` is [batch, new, heads, head_dim], and `k` and `v` [batch, kv_heads, keys, head_dim]."""
     (batch, new, heads, size), (_, kv_heads, keys, _) = q.shape, k.shape
     # Query heads that share keys are folded into the query axis, so no key is repeated.
     q = q.transpose(1, 2).reshape(batch, kv_heads, -1, size)
     bias = q.new_zeros(batch, heads // kv_heads, new, keys)
-    bias = bias.masked_fill_(hidden[:, None], torch.finfo(q.dtype).min / 2).view(batch, 1, -1, keys)
+    bias.masked_fill_(~visible[:, None], torch.finfo(q.dtype).min / 2)
+    bias = bias.view(batch, 1, -1, keys)
     if q.is_cuda:
-        mixed = functional.scaled_dot_product_attention(q, k, v, bias)
+        mixed = functional.scaled_dot_product_attention(q, k, v, bias, scale=scale)
     else:  # plain products take half the time of the fused kernel at these lengths
-        mixed = ((q * size**-0.5) @ k.transpose(-1, -2) + bias).softmax(-1) @ v
+        mixed = ((q * scale) @ k.transpose(-1, -2) + bias).softmax(-1) @ v
     return mixed.reshape(batch, heads, new, size).transpose(1, 2).flatten(2)
 
 
 def dtype_of(bundle: Bundle) -> torch.dtype:
-    """That of its activations."""
+    """The PyTorch type of a bundle's activations."""
     if bundle.recipe.precision not in DTYPES:
         raise ModelError(f"{bundle.recipe.precision} runs only on a CPU, on native or onnxruntime")
     return DTYPES[bundle.recipe.precision]
 
 
-def load_weights(
-    arrays: Iterable[tuple[str, np.ndarray]], device: torch.device, dtype: torch.dtype
-) -> dict[str, Tensor]:
-    return {name: to_tensor(array).to(device).to(dtype) for name, array in arrays}
-
-
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return functional.rms_norm(x, weight.shape, weight, eps)
-
-
 def to_tensor(array: np.ndarray) -> Tensor:
-    """By its bytes, since PyTorch doesn't know NumPy's bf16 and FP8."""
+    """Convert through bytes, because PyTorch can't read NumPy's bf16 and FP8 types."""
     raw = torch.from_numpy(array.reshape(-1).view(np.uint8))
     return raw.view(getattr(torch, array.dtype.name)).view(array.shape)

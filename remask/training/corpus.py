@@ -1,4 +1,4 @@
-"""The model's own answers, to its own prompts or the user's, written a batch at a time."""
+"""Generates an adapter's or a head's training data: the model's own answers, in batches."""
 
 import random
 from collections import Counter
@@ -7,16 +7,17 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from remask.runtimes.autograd import Network
+from remask.runtimes.autograd import Network, PaddedBatch
 from remask.text.tokenizer import Tokenizer
-from remask.training.rollout import roll_out
 from remask.training.seed_prompts import choose_opening
 
 ANSWER_TOKENS = 160
 _PROMPT_TOKENS = 96
 _CACHE_BYTES = 2 << 30
-_MOST_ROWS = 192
+_MOST_ROWS, _PREFILL_ROWS = 192, 8
 _MOST_PAIRS = 120_000
 
 
@@ -32,7 +33,7 @@ def count_pairs(examples: Sequence[Example], earlier: Iterable[Sequence[int]] = 
     return np.array([(*pair, count) for pair, count in counts.most_common(_MOST_PAIRS)])
 
 
-class Author:
+class AnswerWriter:
     def __init__(self, network: Network, tokenizer: Tokenizer, stop_ids: Collection[int]) -> None:
         self._network, self._tokenizer, self._stop_ids = network, tokenizer, stop_ids
 
@@ -58,7 +59,7 @@ class Author:
         return [self._tokenizer.encode_chat(chat) for chat in chats]
 
     def answer(self, prompts: Sequence[list[int]], seed: int) -> list[Example]:
-        """Most answers are greedy and some sampled, as they are in service."""
+        """Most answers are greedy and some sampled, like those that a server gives."""
         chance = random.Random(seed)
         prompts = sorted(prompts, key=len)
         temperatures = [chance.choice([0.0, 0.0, 0.75]) for _ in prompts]
@@ -78,3 +79,73 @@ class Author:
         return roll_out(
             self._network, prompts, temperatures, min(max_tokens, room), self._stop_ids, seed
         )
+
+
+@torch.inference_mode()
+def roll_out(
+    network: Network,
+    prompts: Sequence[list[int]],
+    temperatures: Sequence[float],
+    max_tokens: int,
+    stop_ids: Collection[int],
+    seed: int,
+) -> list[list[int]]:
+    """Continue each prompt. A continuation that reaches a stop id includes it."""
+    a, device = network.architecture, network.device
+    generator = torch.Generator(device).manual_seed(seed)
+    longest = max(map(len, prompts))
+    # Prompts are padded on the left, so that every row writes to the same slot.
+    padding = torch.tensor([longest - len(prompt) for prompt in prompts], device=device)
+    ids = torch.tensor([[0] * (longest - len(p)) + p for p in prompts], device=device)
+    shape = (a.layers, 2, len(prompts), a.kv_heads, longest + max_tokens, a.head_dim)
+    cache = torch.zeros(shape, device=device, dtype=network.dtype)
+    prefilled = []
+    for row in range(0, len(prompts), _PREFILL_ROWS):
+        own = slice(row, row + _PREFILL_ROWS)
+        start = int(padding[own].min())
+        prefilled.append(_forward(network, ids[own, start:], start, padding[own], cache[:, :, own]))
+    logits = torch.cat(prefilled)
+    heat = torch.tensor(temperatures, device=device)
+    outputs: list[list[int]] = [[] for _ in prompts]
+    live = list(range(len(prompts)))
+    for slot in range(longest, longest + max_tokens):
+        tokens = _sample(logits, heat[live], generator)
+        for row, token in zip(live, tokens.tolist(), strict=True):
+            outputs[row].append(token)
+        for index in reversed(range(len(live))):
+            if outputs[live[index]][-1] in stop_ids:  # the last live row takes its place
+                last = len(live) - 1
+                cache[:, :, index] = cache[:, :, last]
+                for column in (tokens, padding):
+                    column[index] = column[last]
+                live[index] = live[last]
+                live.pop()
+        if not live:
+            break
+        rows = len(live)
+        logits = _forward(network, tokens[:rows, None], slot, padding[:rows], cache[:, :, :rows])
+    return outputs
+
+
+def _forward(network: Network, ids: Tensor, start: int, padding: Tensor, cache: Tensor) -> Tensor:
+    """Write `ids` to the slots from `start`, and return each row's last logits."""
+    first, end = int(padding.min()), start + ids.shape[1]
+    slots = torch.arange(first, end, device=ids.device)
+    new = slots[start - first :]
+    visible = (slots <= new[:, None]) & (slots >= padding[:, None, None])
+    positions = (slots - padding[:, None]).clamp(min=0)
+
+    def memory(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = cache[layer, ..., first:end, :]
+        keys[:, :, -len(new) :], values[:, :, -len(new) :] = k, v
+        return keys, values
+
+    batch = PaddedBatch(ids, positions[:, -len(new) :], visible, positions, memory, np.s_[:, -1])
+    return network.logits(batch)
+
+
+def _sample(logits: Tensor, temperatures: Tensor, generator: torch.Generator) -> Tensor:
+    """Sample from the top 40 tokens, since the tail would only add noise to the data."""
+    top = logits.topk(min(40, logits.shape[-1]))
+    weights = (top.values / temperatures[:, None].clamp(min=1e-4)).softmax(-1)
+    return top.indices.gather(1, torch.multinomial(weights, 1, generator=generator))[:, 0]

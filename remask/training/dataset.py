@@ -1,4 +1,4 @@
-"""Reads fine-tuning data into prompts as the server would write them, and their answers."""
+"""Reads fine-tuning data, and renders each prompt exactly as the server would."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +19,7 @@ _FAULTS_SHOWN = 20
 def read_dataset(
     path: Path, tokenizer: Tokenizer, longest: int, raw: bool, encoding: str | None = None
 ) -> list[list[Example]]:
-    """For each row, an example of each of its answers. Bad rows are all named at once."""
+    """Each row gives an example for each assistant message. One error lists all bad rows."""
     rows, faults = [], []
     for row in read_rows(path, encoding):
         try:
@@ -71,5 +71,5 @@ def _turn(
     if not ids:
         raise InvalidRequest(f"messages[{len(before)}] is an empty answer")
     if (marks := tokenizer.think_ids) and tokenizer.thinking_state(prompt) and marks[1] not in ids:
-        ids.insert(0, marks[1])  # the template has opened a thought, and the data has none
+        ids.insert(0, marks[1])  # close the reasoning block that the template opened
     return Example(prompt, [*ids, tokenizer.end_of_turn])

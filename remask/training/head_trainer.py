@@ -1,142 +1,147 @@
-"""Optimises a DFlash head on its target's answers, and measures it on others."""
+"""Trains a DFlash head on its target's answers."""
 
 import random
 from collections.abc import Sequence
+from dataclasses import fields
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from remask.models.dflash import HeadConfig
-from remask.models.transitional import CONTEXT_NORM, FC, rope_weights
-from remask.runtimes.autograd import Network, RotaryHeads
+from remask.errors import ModelError
+from remask.models.architecture import Architecture
+from remask.models.dflash import QK_NORMS, DFlash, HeadConfig
+from remask.program.ops import FEATURES, Attention
+from remask.runtimes.autograd import Network, PaddedBatch
 from remask.training.corpus import Example
-from remask.training.optimiser import TrainedWeights
+from remask.training.trainer import Context, DraftTrainer, random_matrix
+from remask_export.checkpoint.checkpoint import Checkpoint
 from remask_export.draft_head import own_weights
 
 _PEAK_RATE, _AT_HIDDEN = 1e-3, 576  # a wider head takes smaller steps
-_WARM_UP_STEPS = 20
 _EXAMPLES_A_STEP = 4
-_CPU_MASKS, _GPU_MASKS = 42, 512  # of one example in a step
+_CPU_MASKS, _GPU_MASKS = 42, 512  # for each example of a step
 _MEASURED_MASKS = 256
-_CACHE_BYTES = 2 << 30
+_MOST_TAPS = 5
+_CACHE_BYTES = 2 << 30  # for the target's features
 _SCALES = "feature_scales"
 
 
-class HeadTrainer:
+def design_head(checkpoint: Checkpoint, layers: int, block_size: int) -> HeadConfig:
+    """Its layers have the target's shape, and its taps are spread over the target's layers."""
+    a, mask_id = checkpoint.architecture, checkpoint.decoding.mask_id
+    if a.layers < 2:
+        raise ModelError("a head needs a target of at least two layers")
+    spread = np.linspace(min(1, a.layers - 2), a.layers - 2, _MOST_TAPS).round()
+    rope = {"rope_type": "default", "rope_theta": a.rope["rope_theta"]}
+    taps = sorted({int(tap) for tap in spread})
+    own = {
+        "layers": layers,
+        "rope": rope,
+        "windows": (),
+        "optional": QK_NORMS,
+        "tapped_layers": taps,
+    }
+    return HeadConfig(
+        DFlash(**{each.name: getattr(a, each.name) for each in fields(Architecture)} | own),
+        block_size,
+        a.vocab - 1 if mask_id is None else mask_id,  # the last row is padding, or a rare token
+        a.layers,
+        checkpoint.origin.fingerprint,
+    )
+
+
+class HeadTrainer(DraftTrainer):
     def __init__(self, target: Network, head: HeadConfig, sample: Example) -> None:
-        """The head starts at random. `sample` gives the sizes of the target's features."""
-        self._target, self._head, self._known = target, head, dict[int, tuple[Example, Tensor]]()
-        a, self._room = head.architecture, _CACHE_BYTES
-        self._network = Network(a, rope_weights(a).items(), target.device, target.dtype)
+        """The head starts at random. `sample` gives the magnitudes of the target's features."""
+        a, generator = head.architecture, torch.Generator().manual_seed(0)
+        weights = {}
+        for name, (shape, *_) in own_weights(head).items():
+            noise = random_matrix(shape, generator)
+            weights[name] = noise if len(shape) == 2 else torch.ones(shape)
+        weights["norm.weight"] = target.weights["norm.weight"].float() / 2
+        super().__init__({name: weight.to(target.device) for name, weight in weights.items()})
+        self.peak_rate = _PEAK_RATE * (_AT_HIDDEN / a.hidden) ** 0.5
+        self.block_drafts = head.block_size - 1
+        self._head, self._context_program = head, a.context()
+        self._target, self._target_program = target, target.architecture.trace(taps=head.taps)
+        self._network = Network.load(a, None, target.device, target.dtype)
         borrowed = {"embedding.weight", "head.weight"} & target.weights.keys()
         self._network.weights |= {name: target.weights[name] for name in borrowed}
-        self._trained = TrainedWeights(self._initial_weights())
+        self._cached, self._room = dict[tuple[int, ...], Tensor](), _CACHE_BYTES
         # Features differ in size by orders of magnitude, so `fc` is trained on scaled ones. The
         # first position is left out, since it is an attention sink with huge activations.
-        sizes = self._features(sample)[1:].float().square().mean(0).sqrt()
+        sizes = self._features(sample)[0, 1:].float().square().mean(0).sqrt()
         self._scales = 1 / (sizes + 0.1 * sizes.median() + 1e-6)
 
-    def step(self, examples: Sequence[Example], step: int, done: float) -> tuple[float, int]:
-        """Take step number `step`, `done` of the way through. Returns the loss and the masks."""
+    def arrays(self) -> dict[str, np.ndarray]:
+        arrays = super().arrays()
+        return arrays | {"fc.weight": arrays["fc.weight"] * self._scales.cpu().numpy()}
+
+    def state(self) -> dict[str, Tensor]:
+        return super().state() | {_SCALES: self._scales}
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        self._scales = state.get(_SCALES, self._scales).to(self._target.device)
+        super().restore({key: each for key, each in state.items() if key != _SCALES})
+
+    def _accumulate_gradients(self, examples: Sequence[Example], step: int) -> tuple[float, int]:
         chance, total, masks = random.Random(step), 0.0, 0
         wanted = _GPU_MASKS if self._target.device.type == "cuda" else _CPU_MASKS
         for example in chance.choices(examples, k=_EXAMPLES_A_STEP):
             logits, labels, places = self._predict(example, wanted, chance)
             losses = functional.cross_entropy(logits, labels, reduction="none")
-            # A later place is of use only when all before it were right.
+            # Later places weigh less: their drafts count only if all before them were right.
             weights = (-2 * places / self._head.block_size).exp()
             ((losses * weights).sum() / (_EXAMPLES_A_STEP * wanted)).backward()
             total, masks = total + losses.sum().item(), masks + len(labels)
-        rate = _PEAK_RATE * (_AT_HIDDEN / self._head.architecture.hidden) ** 0.5
-        self._trained.step(rate * min((step + 1) / _WARM_UP_STEPS, 1 - done))
-        return total / masks, masks
+        return total, masks
 
-    @torch.no_grad()
-    def accuracy(self, examples: Sequence[Example]) -> list[float]:
-        """For each place after the anchor, how often the head's top token is the answer's."""
-        chance, count = random.Random(0), self._head.block_size - 1
-        right, seen = torch.zeros(count), torch.zeros(count)
-        for example in examples:
-            logits, labels, places = self._predict(example, _MEASURED_MASKS, chance)
-            right += places[logits.argmax(-1) == labels].bincount(minlength=count).cpu()
-            seen += places.bincount(minlength=count).cpu()
-        return (right / seen.clamp(min=1)).tolist()
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        arrays = self._trained.arrays()
-        return arrays | {FC: arrays[FC] * self._scales.cpu().numpy()}
-
-    def state(self) -> dict[str, Tensor]:
-        return self._trained.state() | {_SCALES: self._scales}
-
-    def restore(self, state: dict[str, Tensor]) -> None:
-        self._scales = state.get(_SCALES, self._scales).to(self._target.device)
-        self._trained.restore({key: each for key, each in state.items() if key != _SCALES})
-
-    def _initial_weights(self) -> dict[str, Tensor]:
-        generator, weights = torch.Generator().manual_seed(0), {}
-        for name, (shape, *_) in own_weights(self._head).items():
-            noise = torch.randn(shape, generator=generator) / (3 * shape[-1]) ** 0.5
-            weights[name] = noise if len(shape) == 2 else torch.ones(shape)
-        weights["norm.weight"] = self._target.weights["norm.weight"].float() / 2
-        return {name: weight.to(self._target.device) for name, weight in weights.items()}
+    def _check_drafts(self, example: Example, chance: random.Random) -> tuple[Tensor, Tensor]:
+        logits, labels, places = self._predict(example, _MEASURED_MASKS, chance)
+        return logits.argmax(-1) == labels, places
 
     def _predict(
         self, example: Example, masks: int, chance: random.Random
     ) -> tuple[Tensor, Tensor, Tensor]:
         """For about `masks` masks: the logits, the answer's token, and the place in its block.
 
-        The blocks share a pass. Each sees itself, and the context before its random anchor.
+        A block is a random token of the answer (its anchor), followed by masks.
         """
         network, size, device = self._network, self._head.block_size, self._target.device
-        network.weights |= {n: w.to(network.dtype) for n, w in self._trained.weights.items()}
+        network.weights |= {name: each.to(network.dtype) for name, each in self.weights.items()}
         ids = torch.tensor(example.prompt + example.answer, device=device)
-        text, choices = (
-            torch.arange(len(ids), device=device),
-            range(len(example.prompt), len(ids) - 1),
-        )
+        choices = range(len(example.prompt), len(ids) - 1)
         chosen = chance.sample(choices, min(max(masks // (size - 1), 1), len(choices)))
         anchors = torch.tensor(chosen, device=device).repeat_interleave(size)
-        slots = torch.arange(size, device=device).repeat(len(chosen))
-        positions, context = anchors + slots, self._context(example, text)
+        places = torch.arange(size, device=device).repeat(len(chosen))
+        scored = (places > 0) & (anchors + places < len(ids))
+        inputs = ids[anchors].where(places == 0, self._head.mask_id)
+        batch = self._context(example, ids).blocks(inputs, anchors, places, logit_rows=(0, scored))
+        return network.logits(batch), ids[(anchors + places)[scored]], places[scored] - 1
 
-        def recall(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-            return torch.cat([context[layer][0], k], 2), torch.cat([context[layer][1], v], 2)
-
-        x = network.embed(ids[anchors].where(slots == 0, self._head.mask_id))
-        visible = torch.cat([text < anchors[:, None], anchors == anchors[:, None]], 1)
-        hidden = network.run(x[None], positions[None], visible[None], recall)[0]
-        scored = (slots > 0) & (positions < len(ids))
-        return network.logits(hidden[scored]), ids[positions[scored]], slots[scored] - 1
-
-    def _context(self, example: Example, text: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Each layer's keys and values, as [1, kv_heads, positions, head_dim]."""
-        a, weights = self._head.architecture, self._network.weights
-        features = (self._features(example) * self._scales).to(self._network.dtype)
-        joined = functional.linear(features, weights[FC])
-        x = functional.rms_norm(joined, [a.hidden], weights[CONTEXT_NORM], a.eps)[None]
-        heads, pairs = RotaryHeads(a, weights, text[None]), []
-        for layer in range(a.layers):
-            matrix = weights[f"layers.{layer}.qkv.weight"][a.heads * a.head_dim :]
-            k, v = functional.linear(x, matrix).unflatten(-1, (-1, a.head_dim)).chunk(2, -2)
-            pairs.append((heads.keys(layer, k).transpose(1, 2), v.transpose(1, 2)))
-        return pairs
+    def _context(self, example: Example, ids: Tensor) -> Context:
+        a, network, program = self._head.architecture, self._network, self._context_program
+        # `context_kv` is no weight of its own: it is every layer's key and value rows.
+        layers = [network.weights[f"layers.{n}.qkv.weight"] for n in range(a.layers)]
+        rows = [qkv[a.heads * a.head_dim :] for qkv in layers]
+        network.weights["context_kv.weight"] = torch.cat(rows)
+        features = (self._features(example) * self._scales).to(network.dtype)
+        writes, context = [op.out for op in program.ops if isinstance(op, Attention)], Context()
+        batch = PaddedBatch.causal(ids, memory=context.store)
+        network.compute(program, writes, batch, {program.inputs[0]: features})
+        return context
 
     @torch.no_grad()
     def _features(self, example: Example) -> Tensor:
-        """The tapped hidden states. They are kept while there is room, which saves most passes."""
-        if id(example) in self._known:
-            return self._known[id(example)][1]
-        target, residuals = self._target, dict[int, Tensor]()
-        ids = torch.tensor([example.prompt + example.answer], device=target.device)
-        text = torch.arange(ids.shape[1], device=target.device)
-        causal = (text <= text[:, None])[None]
-        x, keep = target.embed(ids), residuals.__setitem__
-        target.run(x, text[None], causal, lambda _, k, v: (k, v), after_layer=keep)
-        features = torch.cat([residuals[tap][0] for tap in self._head.taps], -1)
+        """The target's tapped hidden states. Caching them saves most of its passes."""
+        if (text := tuple(example.prompt + example.answer)) in self._cached:
+            return self._cached[text]
+        batch = PaddedBatch.causal(torch.tensor(text, device=self._target.device))
+        program = self._target_program
+        (features,) = self._target.compute(program, [program.outputs[FEATURES]], batch, {})
         if features.nbytes <= self._room:
-            self._known[id(example)] = example, features  # holding it keeps its id in use
+            self._cached[text] = features
             self._room -= features.nbytes
         return features

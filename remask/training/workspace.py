@@ -1,4 +1,4 @@
-"""What a training run keeps on disk, so that it can go on after a kill."""
+"""What a training run keeps on disk, so that it can resume after being killed."""
 
 import json
 from collections.abc import Iterator

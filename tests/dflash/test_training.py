@@ -1,4 +1,3 @@
-import itertools
 import shutil
 from types import SimpleNamespace
 
@@ -9,12 +8,12 @@ from remask import Engine
 from remask.cli import main
 from remask.errors import ModelError
 from remask.models.dflash import HeadConfig
-from remask.runtimes.autograd import Network
-from remask.training import adapt, corpus
-from remask.training.adapt_head import adapt_head
+from remask.training import corpus
+from remask.training.adapt import adapt_head, encode_prompts
 from remask.training.head_trainer import HeadTrainer
 from remask_export.checkpoint.checkpoint import Checkpoint
 from remask_export.draft_head import open_weights, publish
+from tests import tiny
 from tests.dflash.golden import (
     CASES,
     CONFIG,
@@ -25,28 +24,26 @@ from tests.dflash.golden import (
     request_of,
     rounds_of,
 )
+from tests.families.test_causal import KINDS
 from tests.goldens import ROOT
+from tests.training.networks import counted_time, load_network  # noqa: F401
 
-
-@pytest.fixture(autouse=True)
-def counted_time(monkeypatch):
-    """Each training step and each batch of answers takes one second, on any machine."""
-    monkeypatch.setattr(adapt, "time", SimpleNamespace(monotonic=itertools.count().__next__))
-    monkeypatch.setattr(corpus, "ANSWER_TOKENS", 64)
+pytestmark = pytest.mark.usefixtures("counted_time")
 
 
 def test_a_head_learns(tmp_path, monkeypatch):
     monkeypatch.setattr(corpus, "_MOST_ROWS", 8)
     prompts = [(1, [{"role": "user", "content": case["output_text"][:9]}]) for case in CASES]
-    options = {"prompts": prompts, "layers": 1, "block_size": 4}
-    report = adapt_head(Checkpoint.open(TARGET), tmp_path, seconds=50, **options)
+    checkpoint = Checkpoint.open(TARGET)
+    options = {"prompts": encode_prompts(prompts, checkpoint), "layers": 1, "block_size": 4}
+    report = adapt_head(checkpoint, tmp_path, seconds=50, **options)
     assert report.accuracy[0] > report.untrained[0] + 0.15
 
 
 def test_training_and_serving_compute_the_same_drafts(tmp_path, drafts):
     """The golden head goes through the trainer and its feature scales, and is published again."""
     head, case = HeadConfig.read(CONFIG, "golden"), CASES[2]
-    target = Network.from_checkpoint(Checkpoint.open(TARGET), torch.device("cpu"), torch.float32)
+    target = load_network(TARGET)
     example = corpus.Example(case["prompt_ids"], case["output_ids"] + [0] * 16)  # room for a block
     trainer, weights = HeadTrainer(target, head, example), open_weights(HEAD, head)
     state = {f"{name}/weight": torch.from_numpy(weights.read(name)) for name in trainer.arrays()}
@@ -62,8 +59,10 @@ def test_training_and_serving_compute_the_same_drafts(tmp_path, drafts):
     assert not missing_rounds([case], drafts)
 
 
-@pytest.mark.parametrize("model", [TARGET, ROOT / "nemotron"], ids=["causal", "nemotron"])
-def test_the_command_resumes(tmp_path, capsys, model):
+@pytest.mark.parametrize("kind", ["causal", "nemotron", "Gemma3"])
+def test_the_command_resumes(tmp_path, tmp_path_factory, capsys, kind):
+    model = {"causal": TARGET, "nemotron": ROOT / "nemotron"}.get(kind)
+    model = model or tiny.write_checkpoint(tmp_path_factory.mktemp(kind), kind, **KINDS[kind])
     for minutes, steps in (("0.05", 2), ("0.07", 4)):
         main(["adapt", str(model), "--drafter", "--minutes", minutes, "-o", str(tmp_path)])
         output = capsys.readouterr().out

@@ -8,7 +8,6 @@ import transformers
 from remask.errors import ModelError
 from remask.loading.models import prepare_bundle
 from remask.loading.selection import choose
-from remask.training.hardware import load_for_training
 from remask_export.checkpoint.checkpoint import Checkpoint
 from tests import tiny
 from tests.families.layouts import copy_golden
@@ -99,14 +98,6 @@ def test_other_arithmetic_under_llamas_tensor_names_is_refused(tmp_path):
         prepare_bundle(folder)
     with pytest.raises(ModelError, match="unsupported model_type helium"):
         prepare_bundle(folder, family="causal")
-
-
-def test_other_arithmetic_is_not_trained(tmp_path):
-    folder = tiny.write_checkpoint(tmp_path, "Granite", **KINDS["Granite"])
-    with pytest.raises(
-        ModelError, match="other arithmetic than Llama's, which can be served but not"
-    ):
-        load_for_training(Checkpoint.open(folder))
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,11 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from remask.program.caches import PAGE_SIZE
 
 from remask.forward import BlockGrid, block_layout, full_layout, text_layout, tree_layout
 from remask.loading.models import prepare_bundle
-from remask.runtimes.autograd import Network
+from remask.program.caches import PAGE_SIZE
+from remask.runtimes.autograd import Network, PaddedBatch
 from remask.runtimes.gpu.ops import TorchRuntime
 from remask.runtimes.gpu.tensorrt import TensorRTRuntime, profiles_for
 from remask.runtimes.kernels import attention_reference
@@ -154,17 +154,17 @@ def test_a_node_of_a_tree_sees_only_its_ancestors(runtime, tiny_oracle, nodes):
 
 
 def test_masks_see_the_text_up_to_their_draft_and_each_other(runtime, tiny_bundle, tiny_oracle):
-    network = Network.from_bundle(tiny_bundle, torch.device("cpu"))
+    weights = {name: torch.tensor(array.astype("f")) for name, array in tiny_bundle.tensors()}
+    network = Network(tiny_bundle.architecture, weights, torch.device("cpu"), torch.float32)
+    adapter = {n.removeprefix("adapter."): w for n, w in weights.items() if "adapter." in n}
 
     def masks_after(text, count):
-        """By the dense network that the adapter is trained on."""
-        masks = network.adapter["mask_embedding"].expand(count, -1)
-        x = torch.cat([network.embed(torch.tensor(text)), masks])[None]
-        places = torch.arange(x.shape[1])
-        is_mask = (places >= len(text))[None, :, None]
-        visible = is_mask | (places <= places[:, None])
-        x = network.run(x, places[None], visible, lambda _, k, v: (k, v), network.adapter, is_mask)
-        return network.logits(x[0, len(text) :]).numpy()
+        """By the training backend, in one pass under a dense mask."""
+        ids, at = torch.tensor([text + [0] * count]), torch.arange(len(text) + count)
+        is_mask = (at >= len(text))[None, :, None]
+        visible = is_mask | (at <= at[:, None])
+        batch = PaddedBatch(ids, at[None], visible, at[None], adapter=adapter, is_mask=is_mask)
+        return network.logits(batch)[0, len(text) :].numpy()
 
     run(runtime, prefill(B[:5]), prefill(A[:28]))
     logits = run(runtime, text_pass(5, B[5:6]), draft_pass(28, A[28:32], [3, 1, 2]))

@@ -7,21 +7,15 @@ import torch
 from remask import Engine
 from remask.cli import main
 from remask.errors import ModelError
-from remask.runtimes.autograd import Network
-from remask.training import adapter_loss
 from remask.training.adapt import adapt
-from remask.training.corpus import Example
-from remask.training.rollout import roll_out
-from remask.training.trainer import Trainer
+from remask.training.adapter_trainer import AdapterTrainer, predict
+from remask.training.corpus import Example, roll_out
 from remask_export.adapter import Adapter
 from remask_export.checkpoint.checkpoint import Checkpoint
 from tests import tiny
 from tests.passes import batch_of, draft_pass
 from tests.probe import native_runtime
-
-
-def load_network(model):
-    return Network.from_checkpoint(Checkpoint.open(model), torch.device("cpu"), torch.float32)
+from tests.training.networks import counted_time, load_network  # noqa: F401
 
 
 def test_training_computes_what_serving_does(tiny_model, tiny_adapter, tiny_bundle, tiny_oracle):
@@ -29,7 +23,7 @@ def test_training_computes_what_serving_does(tiny_model, tiny_adapter, tiny_bund
     weights = Adapter.open(tiny_adapter).read(network.architecture)
     adapter = {name: torch.from_numpy(weight) for name, weight in weights.items()}
 
-    draft, target, _ = adapter_loss.predict(
+    draft, target, _ = predict(
         network, adapter, Example(ids[:5], ids[5:]), blocks=[(9, 2), (19, 3)]
     )
 
@@ -39,9 +33,11 @@ def test_training_computes_what_serving_does(tiny_model, tiny_adapter, tiny_bund
     np.testing.assert_allclose(target[2:], tiny.oracle_logits(tiny_oracle, ids)[20:23], atol=2e-4)
 
 
-@pytest.mark.parametrize("body", ["Llama", "Qwen2", "Qwen3"])
-def test_rollouts_of_uneven_prompts_are_the_models_own(tmp_path, body):
-    model = tiny.write_checkpoint(tmp_path, body)
+@pytest.mark.parametrize(
+    ("body", "options"), [("Qwen3", {"head_dim": 8}), ("Mistral", {"sliding_window": 6})]
+)
+def test_rollouts_of_uneven_prompts_are_the_models_own(tmp_path, body, options):
+    model = tiny.write_checkpoint(tmp_path, body, **options)
     oracle = tiny.load_oracle(model)
     prompts = [tiny.random_ids(3 + 2 * seed, seed) for seed in range(10)]
     oracle.config.eos_token_id = oracle.generation_config.eos_token_id = None
@@ -58,23 +54,24 @@ def test_training_improves_the_drafts_and_resumes_exactly(tiny_model):
     """The answers repeat a few tokens, since no adapter can foresee a random model's own."""
     network = load_network(tiny_model)
     prompts = [tiny.random_ids(2, seed) for seed in range(64)]
-    answers = [[5, 6, 7] * 20] * 64
+    answers = [[5, 6, 7] * 8] * 64
     examples = [Example(*pair) for pair in zip(prompts, answers, strict=True)]
     training, held_out = examples[8:], examples[:8]
-    trainer = Trainer(network, rank=8, masks=2)
+    trainer = AdapterTrainer(network, rank=8, masks=2)
     before = trainer.accuracy(held_out)
 
     for step in range(200):
         trainer.step(training, step, step / 201)
 
     assert trainer.accuracy(held_out)[0] > before[0] + 0.15
-    resumed = Trainer(network, rank=8, masks=2)
-    resumed.lora.restore({name: tensor.clone() for name, tensor in trainer.lora.state().items()})
+    resumed = AdapterTrainer(network, rank=8, masks=2)
+    resumed.restore({name: tensor.clone() for name, tensor in trainer.state().items()})
     for each in (trainer, resumed):
         each.step(training, 200, 0.5)
-    torch.testing.assert_close(resumed.adapter, trainer.adapter)
+    torch.testing.assert_close(resumed.weights, trainer.weights)
 
 
+@pytest.mark.usefixtures("counted_time")
 def test_a_run_that_is_stopped_goes_on_with_its_answers(tiny_model, tmp_path):
     checkpoint = Checkpoint.open(tiny_model)
 
@@ -96,14 +93,13 @@ def test_a_run_that_is_stopped_goes_on_with_its_answers(tiny_model, tmp_path):
         adapt(checkpoint, tmp_path, seconds=1, rank=2)
 
 
+@pytest.mark.usefixtures("counted_time")
 def test_the_command_makes_an_adapter_that_serving_finds(tmp_path, capsys):
     model = tiny.write_checkpoint(tmp_path / "model", "Qwen3")
     prompts = tmp_path / "prompts.jsonl"
-    prompts.write_text(
-        "\n".join(json.dumps({"prompt": f"SamplingRequest {n % 6}"}) for n in range(12))
-    )
+    prompts.write_text("\n".join(json.dumps({"prompt": f"Question {n % 6}"}) for n in range(12)))
     with Engine.load(model) as engine:
-        before = engine.generate("SamplingRequest", max_tokens=30)
+        before = engine.generate("Question", max_tokens=30)
 
     flags = ["--prompts", str(prompts), "--minutes", "0.02", "--masks", "2"]
     assert main(["adapt", str(model), *flags]) == 0
@@ -113,4 +109,4 @@ def test_the_command_makes_an_adapter_that_serving_finds(tmp_path, capsys):
     assert "On 1 held-out answers" in report
     with Engine.load(model) as engine:
         assert engine.bundle.masks == 2
-        assert engine.generate("SamplingRequest", max_tokens=30).token_ids == before.token_ids
+        assert engine.generate("Question", max_tokens=30).token_ids == before.token_ids

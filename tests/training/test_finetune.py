@@ -18,6 +18,7 @@ from remask_export.adapter import Adapter
 from remask_export.checkpoint.checkpoint import Checkpoint
 from tests import tiny
 from tests.goldens import DENSE, ROOT
+from tests.training.networks import counted_time  # noqa: F401
 
 CIPHER = str.maketrans("abcdefgh", "QWERTYUI")
 PAIRS = [{"prompt": "one", "completion": "red sky at night"}, {"prompt": "two", "completion": "42"}]
@@ -87,6 +88,7 @@ def test_each_familys_objective_teaches_all_its_strategies(tmp_path, probed, fam
             assert (reply.text, reply.finish_reason) == (row["completion"], "stop"), strategy
 
 
+@pytest.mark.usefixtures("counted_time")
 def test_an_adapted_model_keeps_an_adapter_and_transformers_agrees(tmp_path, caplog):
     model = tiny.write_checkpoint(tmp_path / "base", "Qwen2", shard_size="40KB")
     (home := adapter_home(Checkpoint.open(model).origin)).mkdir(parents=True)

@@ -115,6 +115,7 @@ def plan_fp8(bundle: Bundle, gpu: Gpu | None) -> Fp8Plan:
     device = open_device(gpu)
     from remask.loading.fp8.runtimes import LayerwiseRuntime, RoundedWeights
     from remask.loading.parity import Recorder
+    from remask.runtimes.autograd import OPERATORS
     from remask.runtimes.gpu.ops import TorchRuntime
 
     log.info("Comparing FP8 with bf16 on the model's own answers")
@@ -133,7 +134,7 @@ def plan_fp8(bundle: Bundle, gpu: Gpu | None) -> Fp8Plan:
     runtime = in_fp8([])
     recorder = Recorder(runtime, bundle)
     answer_for_comparison(bundle, recorder, HELD_OUT)
-    can_rank = a.has_llamas_arithmetic and not a.experts  # which the gradients need
+    can_rank = not a.program.lacking(OPERATORS)  # ranking needs gradients
     texts = exercise(bundle, limits, runtime, TASKS) if can_rank else []
     del runtime
     recorder.release()

@@ -13,7 +13,8 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from remask.bundle.bundle import Bundle
-from remask.runtimes.autograd import Network
+from remask.program.ops import LOGITS
+from remask.runtimes.autograd import Network, PaddedBatch
 from remask.runtimes.gpu.device import Device
 from remask.runtimes.gpu.products import Matrix, Products
 from remask.runtimes.gpu.weights import DeviceWeights
@@ -31,14 +32,19 @@ def measure_sensitivity(
     products = Products(kernels, torch.bfloat16, batch_invariant=False)
     weights, matrices = DeviceWeights(bundle, device), dict[str, Matrix]()
     weights.keeps_four_bits = False
-    network = Network(a, (), device.torch, torch.bfloat16)
+    program = a.program
+    network = Network(a, {}, device.torch, torch.bfloat16)
+    # The residual stream before each layer, and after the last.
+    in_layers = (op.out for op in program.ops if op.out.name.startswith("layers."))
+    residuals = [program.ops[0].out, *{x.name.split(".")[1]: x for x in in_layers}.values()]
 
     def run(layer: int, x: Tensor) -> Tensor:
         matrices.clear()
-        for name in (f"layers.{layer}.{module}" for module in a.matrices(layer)):
-            matrices[name] = weights.matrix(name)
+        for name in a.layer_matrices:
+            if name.startswith(f"layers.{layer}."):
+                matrices[name] = weights.matrix(name)
         network.weights = shared | {f"{name}.weight": m.weight for name, m in matrices.items()}
-        return network.run(x, positions, visible, lambda _, k, v: (k, v), layers=[layer])
+        return network.compute(program, [residuals[layer + 1]], batch, {residuals[layer]: x})[0]
 
     def observe(name: str, x: Tensor, y: Tensor) -> None:
         matrix = replace(matrices[name].quantised(device.has_fp8_products), adapter=None)
@@ -52,38 +58,28 @@ def measure_sensitivity(
         y.register_hook(weigh)
 
     with device.active(), torch.enable_grad():
-        shared = network.weights = _shared_weights(bundle, weights)
+        names = {*program.weights, *program.ropes} - {f"{n}.weight" for n in a.layer_matrices}
+        shared = network.weights = {name: weights[name] for name in names}
         ids, visible, is_scored = (each.to(device.torch) for each in _examples(bundle, texts))
         positions = torch.arange(ids.shape[1], device=device.torch).expand_as(ids)
-        streams = [network.embed(ids)]  # the residual stream before each layer, and after the last
+        batch = PaddedBatch(ids, positions, visible, positions, logit_rows=is_scored)
+        streams = network.compute(program, residuals[:1], batch, {})
         for layer in range(a.layers):
             streams.append(run(layer, streams[-1]))
         x = streams.pop().requires_grad_()
-        logits = network.logits(x[is_scored])
+        (logits,) = network.compute(program, [program.outputs[LOGITS]], batch, {residuals[-1]: x})
         chance = torch.Generator(device.torch).manual_seed(0)
         drawn = logits.detach().softmax(-1).multinomial(1, generator=chance)[:, 0]
         functional.cross_entropy(logits, drawn, reduction="sum").backward()
-        network.observe = observe
+        batch = replace(batch, observe=observe)
         for layer in reversed(range(a.layers)):
             gradient, x = x.grad, streams.pop().requires_grad_()
             run(layer, x).backward(gradient)
         return {name: float(value) for name, value in harm.items()}
 
 
-def _shared_weights(bundle: Bundle, weights: DeviceWeights) -> dict[str, Tensor]:
-    """All that the network reads, but for the layers' matrices."""
-    shared = {
-        name: weights[name]
-        for name, _ in bundle.tensors()
-        if name.startswith(("rope.", "embedding.")) or name.endswith(("norm.weight", ".bias"))
-    }
-    if not bundle.architecture.tied:
-        shared["head.weight"] = weights.matrix("head").weight
-    return shared
-
-
 def _examples(bundle: Bundle, texts: Sequence[list[int]]) -> tuple[Tensor, Tensor, Tensor]:
-    """Padded ids, which of them each one sees, and which are scored."""
+    """The texts as padded ids, their attention mask, and which positions count in the loss."""
     ends = [torch.tensor(text[-_LONGEST_TEXT:]) for text in texts]
     ids, decoding = pad_sequence(ends, batch_first=True, padding_value=-1), bundle.decoding
     is_real, places = ids >= 0, torch.arange(ids.shape[1])
