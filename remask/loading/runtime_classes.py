@@ -27,11 +27,7 @@ def runtime_class(name: str) -> Callable[..., TappedRuntime]:
 
 def head_class(name: str) -> Callable[..., Runtime]:
     """The same for a DFlash head, which has no taps of its own."""
-    if name == "native":
-        from remask.runtimes.dflash.native import NativeHead
-
-        return NativeHead
-    if name.startswith("onnxruntime"):
+    if name.startswith(("native", "onnxruntime")):
         return runtime_class(name)
     from remask.runtimes.dflash.pytorch import TorchHead
 

@@ -17,8 +17,8 @@ from remask.sampling import (
 )
 from remask_client import Request
 
-_EMBEDDING_ROWS = 4096  # that are widened to fp32 at once
-_STRETCH = 256  # tokens, whose best is found in one sweep
+_EMBEDDING_ROWS = 4096  # rows of the embedding that are converted to fp32 at once
+_CHUNK = 256  # `_best` takes the maximum of each chunk of this many tokens
 # Noise from 32 bits is never below -3.2. So a token that is further than _REACH below the best
 # can win only with noise over 6, which takes bits below _LUCKY.
 _REACH, _LUCKY = 9.2, int(2**32 * math.exp(-6))
@@ -111,7 +111,7 @@ def sample(
 
 
 def _bits(sampler: Sampler, key: int, size: int) -> np.ndarray:
-    """32 for each token. Kept for a while, since a draft and its verification share noise."""
+    """32 random bits for each token. Cached, since a draft and its verification share noise."""
     if key not in sampler.noise:
         sampler.noise = {n: bits for n, bits in sampler.noise.items() if abs(n - key) < 8}
         sampler.noise[key] = noise.bits(noise.key_words(sampler.seed, key), size)
@@ -119,8 +119,9 @@ def _bits(sampler: Sampler, key: int, size: int) -> np.ndarray:
 
 
 def _best(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The best of `count` stretches make a floor, above which few values are left to rank."""
-    peaks = np.maximum.reduceat(values, np.arange(0, len(values), _STRETCH))
+    """The ids and values of the `count` largest, in order. Only values that reach the `count`-th
+    largest of the chunks' maxima can be among them, so only those are sorted."""
+    peaks = np.maximum.reduceat(values, np.arange(0, len(values), _CHUNK))
     floor = np.partition(peaks, -count)[-count] if len(peaks) >= count else -np.inf
     ids = np.flatnonzero(values >= floor)
     if len(ids) > 4 * count:

@@ -25,7 +25,7 @@ def key_bytes(seed: int, key: int) -> bytes:
 
 
 def bits(words: tuple[int, int], vocab: int) -> np.ndarray:
-    """32 for each token."""
+    """32 random bits for each token of the vocabulary."""
     multiplier, increment = np.array(words, np.int32).view(np.uint32)
     keyed = _mixed_ids(vocab) * multiplier
     keyed += increment
@@ -43,7 +43,7 @@ def _mixed_ids(vocab: int) -> np.ndarray:
 
 
 def _mix(x: np.ndarray) -> np.ndarray:
-    """In place."""
+    """Hashes each integer, in place."""
     for shift, multiplier in zip((16, 15), MIXERS, strict=True):
         x ^= x >> np.uint32(shift)
         x *= np.uint32(multiplier)

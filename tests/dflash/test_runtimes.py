@@ -5,7 +5,7 @@ import pytest
 from remask import Engine
 from remask.engine.draft_model import DraftSetup
 from remask.loading.selection import choose
-from remask.runtimes.dflash.native import NativeHead
+from remask.runtimes.native.runtime import NativeRuntime
 from remask.runtimes.onnx import tiling
 from remask_client import Client, Reply
 from tests.dflash.golden import (
@@ -126,7 +126,7 @@ def test_sampled_text_is_the_target_s_own(load):
 
 
 def test_a_head_that_fails_costs_no_answer(load, monkeypatch, caplog):
-    monkeypatch.setattr(NativeHead, "write_context", lambda *_: 1 / 0)
+    monkeypatch.setattr(NativeRuntime, "write_context", lambda *_: 1 / 0)
     with load() as engine:
         assert result_of(engine.generate(**request_of(CASES[1]))) == expected_of(CASES[1])
     assert caplog.text.count("context wasn't written") == 1

@@ -1,8 +1,8 @@
-// One projection as a program, so that an emulator can run it. Standard input has the kind, the
+// One matrix product as a program, so that an emulator can run it. Standard input has the kind, the
 // sizes, the packed weights and the activations, and standard output gets the result.
 #include <stdio.h>
 
-#include "projection.h"
+#include "pass.c"  // all of it, to see that it compiles for each processor
 
 static void *take(size_t bytes) {
     void *memory = malloc(bytes);
@@ -16,13 +16,12 @@ int main(void) {
     } *given = take(sizeof *given);
     const char *weights = take(parts(given->outputs, PANEL) * given->panel_bytes);
     const float *x = take(given->tokens * given->inputs * sizeof(float));
-    Projection p = {{weights, given->panel_bytes, given->kind, given->inputs, given->outputs}};
-    Model model = {0};
-    Pool *pool = open_pool(1);
-    Product job = {.model = &model, .pool = pool, .tokens = given->tokens};
-    job.blocks = calloc(given->tokens * parts(given->inputs, BLOCK), sizeof(Block));
+    Matrix matrix = {weights, given->panel_bytes, given->kind, given->inputs, given->outputs};
+    Op op = {.linear = {.weights = matrix, .width = given->outputs}};
     float *y = calloc(given->tokens * given->outputs, sizeof(float));
-    project(pool, job, &p, &p, x, y, WRITE);
+    Arena scratch = {0};
+    Step step = {open_pool(1), NULL, NULL, &scratch, &op, x, NULL, y, given->tokens};
+    if (!run_linear(&step, &op.linear)) return 1;
     fwrite(y, sizeof(float), given->tokens * given->outputs, stdout);
     return 0;
 }

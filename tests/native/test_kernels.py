@@ -1,7 +1,8 @@
-"""Our CPU kernels, against the ONNX graph."""
+"""The native runtime, against the ONNX graph and transformers."""
 
 import logging
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from remask import Engine
 from remask.errors import ModelError
 from remask.forward import BlockGrid, draft_layout
 from remask.loading.models import prepare_bundle
+from remask.program.caches import PAGE_SIZE
 from remask.runtimes.native import library
+from remask.runtimes.native.runtime import NativeRuntime
 from remask.runtimes.onnx.cpu import OnnxCpuRuntime
 from tests import tiny
 from tests.passes import LIMITS, TABLES, batch_of, draft_pass, forward_pass, text_pass
@@ -77,6 +80,35 @@ def test_logits_are_the_same_to_the_bit_at_any_width_batch_or_threads(
         np.testing.assert_array_equal(together.run(batch_of(*passes))[2:21], expected[21:])
 
 
+@pytest.mark.parametrize(
+    ("body", "options"),
+    [
+        ("Lfm2", {"layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 1}),
+        ("Gemma3", {"sliding_window": 20, "sliding_window_pattern": 3, "head_dim": 14}),
+    ],
+)
+def test_windowed_caches_give_the_same_logits_in_chunks_and_without_old_pages(
+    tmp_path, body, options
+):
+    sizes = {"hidden_size": 84, "intermediate_size": 37, "num_hidden_layers": 3}
+    model = tiny.write_checkpoint(tmp_path, body, **sizes, **options)
+    for precision in ("int8", "fp32"):  # with a cache in fp16, and in fp32
+        runtime = NativeRuntime(prepare_bundle(model, precision=precision), LIMITS, threads=2)
+        windows = np.array(runtime.layout.windows)
+        pages = np.random.default_rng(0).permutation(3 * len(windows)).reshape(3, -1)
+        chunks = []
+        for start, end in pairwise([0, 1, 2, 31, 33, 34, 60, 67, 70]):
+            is_behind = (windows > 0) & (np.c_[1:4] * PAGE_SIZE <= start + 1 - windows)
+            table = np.where(is_behind, pages[start // PAGE_SIZE], pages).ravel().tolist()
+            passes = text_pass(start, IDS[start:end])
+            chunks.append(runtime.run(batch_of(passes, tables=[table], groups=len(windows))))
+        runtime.clear_pages(range(LIMITS.pages))
+        tables = [pages.ravel().tolist()]
+        whole = runtime.run(batch_of(text_pass(0, IDS), tables=tables, groups=len(windows)))
+        np.testing.assert_array_equal(np.concatenate(chunks), whole)
+    np.testing.assert_allclose(whole, tiny.oracle_logits(tiny.load_oracle(model), IDS), atol=1e-3)
+
+
 def test_a_nan_stays_in_its_sequence_and_a_bad_index_is_refused(tiny_bundle):
     runtime = native_runtime(tiny_bundle)
     runtime.run(batch_of(*STEPS[0]))
@@ -99,7 +131,7 @@ def test_without_a_compiler_onnx_runtime_serves_and_says_why(tiny_bundle, monkey
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
-def test_a_trees_nodes_get_the_very_logits_of_plain_text(tiny_model, precision):
+def test_a_trees_nodes_get_the_same_logits_as_plain_text(tiny_model, precision):
     runtime = native_runtime(prepare_bundle(tiny_model, precision=precision))
     runtime.run(batch_of(text_pass(0, IDS[:29])))
     layout = draft_layout(12, (0,) * 12, branches=(0, 3, 13, 12))

@@ -197,7 +197,7 @@ def test_full_attention_takes_positions_in_any_order(runtime, tiny_oracle):
 
 def test_a_sliding_window_matches_transformers(open_runtime, sliding):
     runtime, oracle = open_runtime(sliding[0]), sliding[1]
-    assert sliding[0].architecture.windows == (0, WINDOW)
+    assert list(sliding[0].architecture.windows) == [0, WINDOW]
     a, b = tiny.oracle_logits(oracle, A), tiny.oracle_logits(oracle, B)
     assert_close(run(runtime, text_pass(0, A[:110]), text_pass(0, B[:38])), a[:110], b[:38])
 

@@ -1,1 +1,1 @@
-"""Our own kernels for a CPU, in C. They are compiled for the machine on first use."""
+"""The operators in C, for a CPU. They are compiled for the machine on first use."""

@@ -1,82 +1,78 @@
-// Paged attention, a tile of queries at a time, so that its memory is linear in the context.
+// The Attention operator. It takes a tile of queries at a time, so its memory is linear in the
+// context. A page has a lane of keys and then one of values: [KV heads, PAGE_SIZE, padded size].
+// Keys are packed as a Matrix is, with a slot for each output.
 #pragma once
-#include <math.h>
+#include "products.h"
+#include "step.h"
 
-#include "model.h"
+enum { PAGE_SIZE = 32 };  // slots; a whole number of panels
 
 typedef struct {
-    const Model *model;
-    const Layer *layer;
-    const Batch *batch;
-    const int *first_tasks;  // for each sequence, and then the number of all
-    float *qkv, *mixed, *scratch;
-    int64_t scratch_step;  // for each thread
-} Attention;
+    const Step *step;
+    const int *first_tasks;  // for each sequence, and then the number of all tasks
+    float *scratch;
+    int64_t scratch_step;  // from one thread's part to the next
+} AttentionJob;
 
-static void normalise(const float *x, const float *gains, int size, float eps, float *to) {
-    floats squares = {0};
-    float total = 0;
-    int at = 0;
-    for (; at + LANES <= size; at += LANES) squares += load(x + at) * load(x + at);
-    for (; at < size; at++) total += x[at] * x[at];
-    for (int lane = 0; lane < LANES; lane++) total += squares[lane];
-    float scale = 1 / sqrtf(total / size + eps);
-    if (gains)
-        for (at = 0; at < size; at++) to[at] = x[at] * scale * gains[at];
-    else
-        for (at = 0; at < size; at++) to[at] = x[at] * scale;
+INLINE int padded(int size) { return parts(size, PANEL) * PANEL; }
+
+INLINE int value_bytes(const Cache *cache) { return cache->kind == FP16 ? 2 : 4; }
+
+INLINE const int64_t *block_table(const Cache *cache, const Batch *batch, int64_t sequence) {
+    return batch->block_tables + (cache->group * batch->sequences + sequence) * batch->table_width;
 }
 
-static void rotate(float *restrict head, const float *cosines, const float *sines, int half) {
-    for (int at = 0; at < half; at++) {
-        float one = head[at], other = head[at + half];
-        head[at] = one * cosines[at] - other * sines[at];
-        head[at + half] = other * cosines[at] + one * sines[at];
+// Writes `count` values to every `step`-th place of `to`, from place `first` on.
+INLINE void store_in_cache(const Cache *cache, const float *x, int count, char *to, int first,
+                           const int step) {
+    if (cache->kind == FP16)
+        for (int at = 0; at < count; at++) ((uint16_t *)to)[first + at * step] = to_fp16(x[at]);
+    else
+        for (int at = 0; at < count; at++) ((float *)to)[first + at * step] = x[at];
+}
+
+// Where a KV head's keys are in page 0.
+INLINE char *keys_of(const Attention *a, int kv_head) {
+    return a->cache.data + kv_head * PAGE_SIZE * padded(a->size) * value_bytes(&a->cache);
+}
+
+// A token's row of the input: its queries, keys and values.
+INLINE const float *qkv_of(const Step *step, int64_t token) {
+    const Attention *a = &step->op->attention;
+    return step->x + token * (a->heads + 2 * a->kv_heads) * a->size;
+}
+
+static void norm_and_rotate(const Attention *a, const float *head, const float *gains,
+                            const float *cosines, const float *sines, float *restrict to) {
+    if (gains) normalise(head, gains, a->size, a->eps, to);
+    else memcpy(to, head, a->size * sizeof(float));
+    for (int at = 0, half = a->size / 2; at < half; at++) {
+        float one = to[at], other = to[at + half];
+        to[at] = one * cosines[at] - other * sines[at];
+        to[at + half] = other * cosines[at] + one * sines[at];
     }
 }
 
-INLINE int padded_size(const Model *m) { return parts(m->head_size, PANEL) * PANEL; }
-
-INLINE int cache_bytes(const Model *m) { return m->cache_kind == FP16 ? 2 : 4; }
-
-// Where a KV head's keys in a page are, in bytes from `keys`, and likewise its values.
-INLINE int64_t offset_in_cache(const Model *m, int64_t page, int kv_head) {
-    return page * m->page_bytes + kv_head * PAGE_SIZE * padded_size(m) * cache_bytes(m);
-}
-
-// One head's key or value, into every `step`-th place from place `first` of `to`.
-INLINE void store_head(const Model *m, const float *head, char *to, int first, const int step) {
-    if (m->cache_kind == FP16)
-        for (int at = 0; at < m->head_size; at++)
-            ((uint16_t *)to)[first + at * step] = to_fp16(head[at]);
-    else
-        for (int at = 0; at < m->head_size; at++) ((float *)to)[first + at * step] = head[at];
-}
-
-// Rotate the queries and keys of a tile of tokens, and write their keys and values to the cache.
+// Writes the keys and values of a tile of tokens to the cache.
 static void write_cache(const void *argument, int task, int thread) {
-    const Attention *job = argument;
-    const Model *m = job->model;
-    const Batch *batch = job->batch;
-    int size = m->head_size, half = size / 2, padded = padded_size(m);
-    int end = least((task + 1) * TILE, batch->starts[batch->sequences]);
-    for (int token = task * TILE; token < end; token++) {
-        float *head = job->qkv + (int64_t)token * job->layer->qkv.weights.outputs;
-        int64_t turn = batch->positions[token] * half, page = batch->slots[token] / PAGE_SIZE;
-        int slot = batch->slots[token] % PAGE_SIZE;
-        for (int n = 0; n < m->heads; n++, head += size) {
-            if (job->layer->q_norm) normalise(head, job->layer->q_norm, size, m->eps, head);
-            rotate(head, m->q_cos + turn, m->q_sin + turn, half);
-        }
-        for (int n = 0; n < m->kv_heads; n++, head += size) {
-            if (job->layer->k_norm) normalise(head, job->layer->k_norm, size, m->eps, head);
-            rotate(head, m->k_cos + turn, m->k_sin + turn, half);
-            int64_t offset = offset_in_cache(m, page, n);
-            int first_key = slot / PANEL * PANEL * padded + slot % PANEL;
-            store_head(m, head, job->layer->keys + offset, first_key, PANEL);
-            float *value = head + m->kv_heads * size;
-            if (m->value_norm) normalise(value, NULL, size, m->eps, value);
-            store_head(m, value, job->layer->values + offset, slot * padded, 1);
+    const Step *step = argument;
+    const Attention *a = &step->op->attention;
+    const Cache *cache = &a->cache;
+    const int64_t *slots = step->batch->slots + cache->group * step->rows;
+    int size = a->size, width = padded(size);
+    float head[size];
+    for (int token = task * TILE; token < least((task + 1) * TILE, step->rows); token++) {
+        int64_t angles = step->batch->positions[token] * (size / 2);
+        int slot = slots[token] % PAGE_SIZE;
+        for (int n = 0; n < a->kv_heads; n++) {
+            const float *key = qkv_of(step, token) + (a->heads + n) * size;
+            const float *value = key + a->kv_heads * size;
+            char *keys = keys_of(a, n) + slots[token] / PAGE_SIZE * cache->page_bytes;
+            int first_key = slot / PANEL * PANEL * width + slot % PANEL;
+            norm_and_rotate(a, key, a->k_norm, a->k_cos + angles, a->k_sin + angles, head);
+            store_in_cache(cache, head, size, keys, first_key, PANEL);
+            if (a->value_norm) normalise(value, NULL, size, a->eps, head), value = head;
+            store_in_cache(cache, value, size, keys + cache->lane_bytes, slot * width, 1);
         }
     }
 }
@@ -98,9 +94,8 @@ typedef struct {
     uint64_t bits;
 } Visible;
 
-static Visible visible_to(const Attention *job, int64_t token) {
-    const Batch *batch = job->batch;
-    int64_t window = job->layer->window, position = batch->window_ends[token];
+static Visible visible_to(const Batch *batch, int64_t token, int window) {
+    int64_t position = batch->window_ends[token];
     Visible v = {.until = batch->visible_until[token], .bits = batch->visible_bits[token]};
     v.from = window && position >= window ? position + 1 - window : 0;
     v.last = batch->lengths[batch->sequence[token]] - 1;
@@ -120,8 +115,8 @@ static void mask_scores(float *scores, int begin, int end, Visible v) {
         if (!sees_by_bit(v, slot)) scores[slot - begin] = -INFINITY;
 }
 
-// A lane sums every LANES-th visible slot. So a node of a tree gets the very total that it would
-// get as plain text, wherever its ancestors lie.
+// A softmax's denominator. Each lane sums every LANES-th visible slot, so a node of a draft tree
+// gets the same total to the bit as it would in plain text, whichever slots its ancestors have.
 static float total_weight(const float *weights, int begin, Visible v) {
     floats totals = {0};
     int slot = begin;
@@ -133,48 +128,50 @@ static float total_weight(const float *weights, int begin, Visible v) {
     return total;
 }
 
-// A tile is some of a sequence's queries that share a KV head: one token's, then the next's.
+// A task is a tile of one sequence's queries that share a KV head, token by token.
 static void attend(const void *argument, int task, int thread) {
-    const Attention *job = argument;
-    const Model *m = job->model;
-    const Batch *batch = job->batch;
+    const AttentionJob *job = argument;
+    const Attention *a = &job->step->op->attention;
+    const Batch *batch = job->step->batch;
     int sequence = 0;
     while (task >= job->first_tasks[sequence + 1]) sequence++;
     task -= job->first_tasks[sequence];
-    int size = m->head_size, padded = padded_size(m), group = m->heads / m->kv_heads;
+    int size = a->size, width = padded(size), group = a->heads / a->kv_heads;
     int tokens = batch->starts[sequence + 1] - batch->starts[sequence];
     int tiles = parts(tokens * group, TILE), kv_head = task / tiles, first = task % tiles * TILE;
     int count = least(TILE, tokens * group - first), begin = INT32_MAX, end = 0;
 
     float *queries = job->scratch + thread * job->scratch_step, *scores = queries + TILE * size;
-    float *mixed[TILE], totals[TILE], scale = m->attention_scale ?: 1 / sqrtf(size);
+    float *mixed[TILE], totals[TILE], scale = 1 / a->divisor;
     Visible visible[TILE];
     for (int r = 0; r < count; r++) {
         int head = kv_head * group + (first + r) % group;
         int64_t token = batch->starts[sequence] + (first + r) / group;
-        const float *query = job->qkv + token * job->layer->qkv.weights.outputs + head * size;
-        for (int at = 0; at < size; at++) queries[r * size + at] = query[at] * scale;
-        mixed[r] = job->mixed + (token * m->heads + head) * size;
-        visible[r] = visible_to(job, token);
+        int64_t angles = batch->positions[token] * (size / 2);
+        norm_and_rotate(a, qkv_of(job->step, token) + head * size, a->q_norm, a->q_cos + angles,
+                        a->q_sin + angles, queries + r * size);
+        for (int at = 0; at < size; at++) queries[r * size + at] *= scale;
+        mixed[r] = job->step->out + (token * a->heads + head) * size;
+        visible[r] = visible_to(batch, token, a->cache.window);
         begin = least(begin, visible[r].from), end = greatest(end, visible[r].end);
     }
     begin = least(begin, end) / PAGE_SIZE * PAGE_SIZE;
     int step = parts(end - begin, PANEL) * PANEL, last_page = (end - 1) / PAGE_SIZE;
-    const int64_t *table = batch->block_tables + (int64_t)sequence * batch->table_width;
-    const char *keys = job->layer->keys + offset_in_cache(m, 0, kv_head);
-    const char *values = job->layer->values + offset_in_cache(m, 0, kv_head);
-    int bytes = cache_bytes(m), line = bytes * PANEL;
+    const int64_t *table = block_table(&a->cache, batch, sequence);
+    const char *keys = keys_of(a, kv_head), *values = keys + a->cache.lane_bytes;
+    int64_t page_bytes = a->cache.page_bytes;
+    int bytes = value_bytes(&a->cache), line = bytes * PANEL;
 
     // Pages lie anywhere in the pool, so each is fetched while the one before it is used.
     for (int slot = begin; slot < end; slot += PANEL) {
-        int page = slot / PAGE_SIZE, within = slot % PAGE_SIZE * padded * bytes;
-        const char *panel = keys + table[page] * m->page_bytes + within;
-        const char *next = page < last_page ? keys + table[page + 1] * m->page_bytes
-                                            : values + table[begin / PAGE_SIZE] * m->page_bytes;
+        int page = slot / PAGE_SIZE, within = slot % PAGE_SIZE * width * bytes;
+        const char *panel = keys + table[page] * page_bytes + within;
+        const char *next = page < last_page ? keys + table[page + 1] * page_bytes
+                                            : values + table[begin / PAGE_SIZE] * page_bytes;
         Operands o = {queries, size, panel, line, size, next + within, line};
         Sums sums;
         memset(sums, 0, count * sizeof sums[0]);
-        accumulate(m->cache_kind, count, o, sums);
+        accumulate(a->cache.kind, count, o, sums);
         for (int r = 0; r < count; r++)
             memcpy(scores + r * step + slot - begin, sums[r], sizeof sums[r]);
     }
@@ -183,20 +180,20 @@ static void attend(const void *argument, int task, int thread) {
         exponentiate(scores + r * step, step);
         totals[r] = total_weight(scores + r * step, begin, visible[r]);
     }
-    Sums sums[padded / PANEL];
+    Sums sums[width / PANEL];
     memset(sums, 0, sizeof sums);
     for (int slot = begin; slot < end; slot += PAGE_SIZE) {
-        const char *page = values + table[slot / PAGE_SIZE] * m->page_bytes;
-        const char *next = values + table[least(slot / PAGE_SIZE + 1, last_page)] * m->page_bytes;
+        const char *page = values + table[slot / PAGE_SIZE] * page_bytes;
+        const char *next = values + table[least(slot / PAGE_SIZE + 1, last_page)] * page_bytes;
         for (int at = 0; at < size; at += PANEL) {
             Operands o = {scores + slot - begin,
                           step,
                           page + at * bytes,
-                          padded * bytes,
+                          width * bytes,
                           least(PAGE_SIZE, end - slot),
                           next + at * PAGE_SIZE * bytes,
                           line};
-            accumulate(m->cache_kind, count, o, sums[at / PANEL]);
+            accumulate(a->cache.kind, count, o, sums[at / PANEL]);
         }
     }
     for (int at = 0; at < size; at += PANEL) {
@@ -205,4 +202,25 @@ static void attend(const void *argument, int task, int thread) {
             store(mixed[r] + at + LANES, sums[at / PANEL][r][1] / totals[r], size - at - LANES);
         }
     }
+}
+
+static int run_attention(const Step *step) {
+    const Attention *a = &step->op->attention;
+    const Batch *batch = step->batch;
+    run_all(step->pool, write_cache, step, parts(step->rows, TILE));
+    if (!a->heads) return 1;
+    int first_tasks[batch->sequences + 1], longest = 0;
+    first_tasks[0] = 0;
+    for (int n = 0; n < batch->sequences; n++) {
+        int queries = (batch->starts[n + 1] - batch->starts[n]) * (a->heads / a->kv_heads);
+        first_tasks[n + 1] = first_tasks[n] + a->kv_heads * parts(queries, TILE);
+        longest = greatest(longest, batch->lengths[n]);
+    }
+    int64_t each = TILE * (a->size + longest + PANEL) + 32;  // a tile's queries and scores
+    int64_t size = step->pool->threads * each * sizeof(float);
+    void *scratch;
+    if (!allocate(step->scratch, &size, 1, &scratch)) return 0;
+    AttentionJob job = {step, first_tasks, scratch, each};
+    run_all(step->pool, attend, &job, first_tasks[batch->sequences]);
+    return 1;
 }

@@ -1,6 +1,5 @@
 """Compiles the kernels for this machine, keeps the result, and loads it."""
 
-import ctypes
 import hashlib
 import os
 import platform
@@ -10,6 +9,7 @@ import tempfile
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from remask.bundle.checksums import checksum, is_intact
 from remask.bundle.files import home, move_durably
@@ -19,16 +19,31 @@ _SOURCES = Path(__file__).parent
 _FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-pthread"]
 
 
-def load_library() -> ctypes.CDLL:
-    """`CC` names the compiler, and `REMASK_CFLAGS` replaces the flag for this very processor."""
+@cache
+def ffi() -> Any:
+    """The types and functions that ops.h declares."""
+    import cffi  # not at the top, since `make accept-gpu` imports this module without it
+
+    declarations, lines = cffi.FFI(), (_SOURCES / "ops.h").read_text("utf-8").splitlines()
+    declarations.cdef("\n".join(line for line in lines if not line.startswith("#")))
+    return declarations
+
+
+def address_of(buffer: object) -> Any:
+    """A pointer to contiguous memory, which keeps that memory alive."""
+    return ffi().from_buffer("void *", buffer)
+
+
+def load_library() -> Any:
+    """`CC` names the compiler, and `REMASK_CFLAGS` replaces the flag for this processor."""
     own = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
     flags = [*_FLAGS, *shlex.split(os.environ.get("REMASK_CFLAGS", own))]
     return _load((*shlex.split(os.environ.get("CC") or "cc"), *flags))
 
 
 @cache
-def _load(compiler: tuple[str, ...]) -> ctypes.CDLL:
-    # Its macros spell out the compiler's version and the processor's features.
+def _load(compiler: tuple[str, ...]) -> Any:
+    # The predefined macros give the compiler's version and the processor's features.
     digest = hashlib.sha256(
         _run(*compiler, "-dM", "-E", "-xc", os.devnull) + repr(compiler).encode()
     )
@@ -38,7 +53,7 @@ def _load(compiler: tuple[str, ...]) -> ctypes.CDLL:
     for path in folder.glob(f"{key}-*.so"):  # a name ends in the file's checksum
         with suppress(OSError):
             if is_intact(path, path.stem.partition("-")[2]):
-                return _declare(ctypes.CDLL(str(path)))
+                return ffi().dlopen(str(path))
             path.unlink()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -46,7 +61,7 @@ def _load(compiler: tuple[str, ...]) -> ctypes.CDLL:
             built = Path(scratch, f"{key}.so")
             _run(*compiler, "-shared", str(_SOURCES / "pass.c"), "-o", str(built), "-lm")
             move_durably(built, path := folder / f"{key}-{checksum(built)}.so")
-        return _declare(ctypes.CDLL(str(path)))
+        return ffi().dlopen(str(path))
     except OSError as error:
         raise ModelError(f"can't keep the compiled kernels in {folder}: {error}") from None
 
@@ -59,11 +74,3 @@ def _run(*command: str) -> bytes:
     if result.returncode:
         raise ModelError(f"{command[0]} failed: {result.stderr.decode(errors='replace')[:300]}")
     return result.stdout
-
-
-def _declare(library: ctypes.CDLL) -> ctypes.CDLL:
-    library.open_pool.restype = ctypes.c_void_p
-    library.close_pool.argtypes = [ctypes.c_void_p]
-    library.run_pass.argtypes = [ctypes.c_void_p] * 3
-    library.write_context.argtypes = [ctypes.c_void_p] * 4
-    return library

@@ -6,6 +6,7 @@ import mmap
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,18 +16,18 @@ from filelock import FileLock
 from remask.bundle.bundle import WEIGHTS_FILE, Bundle
 from remask.bundle.checksums import checksum, is_intact
 from remask.bundle.files import home, replacing
-from remask.bundle.packed import PACKED_KINDS, Packed
-from remask.bundle.precisions import PRECISIONS
+from remask.bundle.packed import Packed
 from remask.errors import ModelError
-from remask.models.transitional import FC
-from remask.runtimes.native import layout, packing
+from remask.program import ops
+from remask.runtimes.native import packing
+from remask.runtimes.native.library import address_of, ffi
 
-_PACKING_VERSION = 2
+_PACKING_VERSION = 3
 _ALIGNMENT = 64
 
 
 class PackedWeights:
-    """Matrices and vectors by the graph's names. They are valid for as long as this object is."""
+    """Matrices and vectors by their names in the bundle. Pointers live as long as this object."""
 
     def __init__(self, bundle: Bundle, lanes: int, has_bf16_dot: bool) -> None:
         in_pairs = has_bf16_dot and bundle.recipe.precision == "bf16"
@@ -45,12 +46,15 @@ class PackedWeights:
             raise ModelError(f"can't keep the packed weights in {path.parent}: {error}") from None
         with suppress(AttributeError, OSError):
             self._memory.madvise(mmap.MADV_HUGEPAGE)
-        start = np.frombuffer(self._memory, np.uint8).ctypes.data
-        self.vectors: dict[str, int] = {name: start + at for name, at in index["vectors"].items()}
+        self._start, self._vectors = address_of(self._memory), index["vectors"]
+        # The fields of each `Matrix` of ops.h.
         self.matrices = {
-            name: layout.Matrix(start + at, *fields, groups=self.vectors.get(f"{name}.groups"))
-            for name, (at, *fields) in index["matrices"].items()
+            name: [self._start + at, *fields, self.vector(groups)]
+            for name, (at, *fields, groups) in index["matrices"].items()
         }
+
+    def vector(self, name: str | None) -> Any:
+        return self._start + self._vectors[name] if name else ffi().NULL
 
 
 def _stamp(source: Path) -> list[int]:
@@ -73,61 +77,79 @@ def _write(path: Path, bundle: Bundle, lanes: int, in_pairs: bool) -> dict[str, 
             other.with_suffix(".json").unlink(missing_ok=True)
     source = bundle.path / WEIGHTS_FILE
     with path.open("wb") as file:
-        index = _write_tensors(file, bundle, lanes, in_pairs)
+        packer = _Packer(file, bundle, lanes, in_pairs)
+        for program in filter(None, (bundle.program(), bundle.context_program())):
+            packer.add_program(program)
+        index: dict[str, Any] = {"vectors": packer.vectors, "matrices": packer.matrices}
         index |= {"size": file.tell(), "source": str(source), "stamp": _stamp(source)}
         file.flush()
         os.fsync(file.fileno())  # before the index, which says that the file is whole
     index["checksum"] = checksum(path)
-    with replacing(path.with_suffix(".json")) as partial:
-        partial.write_text(json.dumps(index), encoding="utf-8")
+    with replacing(path.with_suffix(".json")) as staged:
+        staged.write_text(json.dumps(index), encoding="utf-8")
     return index
 
 
-def _write_tensors(file: BinaryIO, bundle: Bundle, lanes: int, in_pairs: bool) -> dict[str, Any]:
-    a, vectors, matrices, codes = bundle.architecture, {}, {}, {}
-    tensors = dict(bundle.tensors())
-    for name, array in tensors.items():
-        stem, _, ending = name.rpartition(".")
-        group_count = 0
-        if ending in PACKED_KINDS and ending != "packed":
-            continue
-        if name == "embedding.weight" and (PRECISIONS[bundle.recipe.precision].bits or not a.tied):
-            continue  # only its rows are read, from the bundle itself
-        if ".gate_up." in name and ending not in ("a", "packed"):
-            array = packing.interleave(array, lanes)
-        if ending == "codes":
-            codes[stem] = array
-            continue
-        if ending == "packed":
-            name, matrix = stem, Packed.from_tensors(tensors, stem)
-            if ".gate_up." in name:
-                by_row = (
-                    each if each is None else packing.interleave(each, lanes) for each in matrix[:3]
-                )
-                matrix = Packed._make([*by_row, matrix.groups])
-            array, packed = matrix.codes, packing.pack_codes(matrix, lanes)
-            inputs, group_count = array.shape[1], matrix.scales.shape[1]
-            vectors[f"{name}.groups"] = _append(file, [matrix.groups])
-        elif ending == "scales":
-            name, packed = stem, packing.pack_integers(codes.pop(stem), array, lanes)
-            _, inputs = a.layer_matrices.get(name.removesuffix(".weight"), (0, a.hidden))
-            inputs = a.mlp if name == "conditioning.down.weight" else inputs
-            inputs *= len(bundle.taps) if name == FC else 1
-        elif array.ndim == 2 and not name.startswith("rope."):
-            is_exact, inputs = name.startswith("adapter.") or ".router." in name, array.shape[1]
-            packed = packing.pack_floats(array, lanes, in_pairs and not is_exact)
-        else:  # with room for a whole panel to be read at its end
-            vectors[name] = _append(file, [array.astype(np.float32), np.zeros(2 * lanes, "f")])
-            continue
-        start = _append(file, packed.pieces)
-        panel_bytes = (file.tell() - start) // -(-len(array) // (2 * lanes))
-        matrices[name] = [start, panel_bytes, packed.kind, inputs, len(array), group_count]
-    return {"vectors": vectors, "matrices": matrices}
+class _Packer:
+    """Appends weights to a file in the order of their use, and notes where each one is."""
 
+    def __init__(self, file: BinaryIO, bundle: Bundle, lanes: int, in_pairs: bool) -> None:
+        self._file, self._lanes, self._in_pairs = file, lanes, in_pairs
+        self._tensors = dict(bundle.tensors())
+        self.vectors: dict[str, int] = {}
+        self.matrices: dict[str, list[Any]] = {}
 
-def _append(file: BinaryIO, pieces: Iterable[np.ndarray]) -> int:
-    file.write(bytes(-file.tell() % _ALIGNMENT))
-    start = file.tell()
-    for piece in pieces:
-        file.write(piece.tobytes())
-    return start
+    def add_program(self, program: ops.Program) -> None:
+        for op in program.ops:
+            if isinstance(op, ops.Linear):
+                is_gated, inputs = bool(op.activation), op.shape[1]
+                self._add_matrix(f"{op.name}.weight", inputs, is_gated, op.is_exact)
+                if op.bias:
+                    self._add_vector(op.bias, self._in_order(self._tensors[op.bias], is_gated))
+                if op.has_adapter:
+                    a, b = (f"adapter.{op.name}.{half}" for half in "ab")
+                    self._add_matrix(a, inputs, is_gated=False, is_exact=True)
+                    self._add_matrix(b, len(self._tensors[a]), is_gated, is_exact=True)
+            elif isinstance(op, ops.Experts):
+                for name, (_, inputs) in op.matrices.items():
+                    self._add_matrix(f"{name}.weight", inputs, name.endswith(".gate_up"))
+            elif isinstance(op, ops.Conv):
+                self._add_vector(op.taps, self._tensors[op.taps].T)
+        tables = {op.table for op in program.ops if isinstance(op, ops.Embed)}  # read in the bundle
+        for name in (*program.weights, *program.ropes):
+            if not (name in self.vectors or name in self.matrices or name in tables):
+                self._add_vector(name, self._tensors[name])
+
+    def _add_matrix(self, name: str, inputs: int, is_gated: bool, is_exact: bool = False) -> None:
+        tensors, lanes, group_count, groups = self._tensors, self._lanes, 0, None
+        in_order = partial(self._in_order, is_gated=is_gated)
+        if f"{name}.codes" in tensors:
+            rows = in_order(tensors[f"{name}.codes"])
+            packed = packing.pack_integers(rows, in_order(tensors[f"{name}.scales"]), lanes)
+        elif f"{name}.packed" in tensors:
+            codes, scales, zeros, by_input = Packed.from_tensors(tensors, name)
+            rows, zeros = in_order(codes), None if zeros is None else in_order(zeros)
+            packed = packing.pack_codes(Packed(rows, in_order(scales), zeros, by_input), lanes)
+            group_count, groups = scales.shape[1], f"{name}.groups"
+            self.vectors[groups] = self._append([by_input])
+        else:
+            rows = in_order(tensors[name])
+            packed = packing.pack_floats(rows, lanes, self._in_pairs and not is_exact)
+        start = self._append(packed.pieces)
+        panel_bytes = (self._file.tell() - start) // -(-len(rows) // (2 * lanes))
+        sizes = [inputs, len(rows), group_count]
+        self.matrices[name] = [start, panel_bytes, packed.kind, *sizes, groups]
+
+    def _add_vector(self, name: str, array: np.ndarray) -> None:
+        padding = np.zeros(2 * self._lanes, np.float32)  # so that a whole panel can be read
+        self.vectors[name] = self._append([array.astype(np.float32), padding])
+
+    def _in_order(self, rows: np.ndarray, is_gated: bool) -> np.ndarray:
+        return packing.interleave(rows, self._lanes) if is_gated else rows
+
+    def _append(self, pieces: Iterable[np.ndarray]) -> int:
+        self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+        start = self._file.tell()
+        for piece in pieces:
+            self._file.write(piece.tobytes())
+        return start

@@ -8,7 +8,8 @@ import numpy as np
 
 from remask.bundle.packed import Packed
 from remask.bundle.precisions import BLOCK
-from remask.runtimes.native import layout
+
+FP32, BF16, FP16, INT8, INT4, BF16_PAIRS, FP8_CODES, NIBBLE_CODES = range(8)  # as in ops.h
 
 _PANELS_AT_ONCE = 64  # so that packing needs little memory of its own
 
@@ -21,24 +22,24 @@ class Packing(NamedTuple):
 
 
 def pack_floats(matrix: np.ndarray, lanes: int, in_pairs: bool = False) -> Packing:
-    """Without loss. `in_pairs` is for bf16 dot products, which round the activations as well."""
+    """Packs without loss. `in_pairs` is the layout for the processor's bf16 dot products."""
     if matrix.dtype == np.float16:
-        return Packing(layout.FP16, (p.transpose(0, 2, 1) for p in _panels(matrix, lanes)))
+        return Packing(FP16, (p.transpose(0, 2, 1) for p in _panels(matrix, lanes)))
     if matrix.dtype != ml_dtypes.bfloat16 and not is_exact_in_bf16(matrix):
-        return Packing(layout.FP32, (p.transpose(0, 2, 1) for p in _panels(matrix, lanes)))
+        return Packing(FP32, (p.transpose(0, 2, 1) for p in _panels(matrix, lanes)))
     panels = (each.astype(ml_dtypes.bfloat16).view(np.uint16) for each in _panels(matrix, lanes))
     if not in_pairs:
-        return Packing(layout.BF16, map(_two_outputs_a_word, panels))
+        return Packing(BF16, map(_two_outputs_a_word, panels))
     padding = (0, 0), (0, 0), (0, -matrix.shape[1] % BLOCK)
     pairs = (np.pad(each, padding).view(np.uint32).transpose(0, 2, 1) for each in panels)
-    return Packing(layout.BF16_PAIRS, pairs)
+    return Packing(BF16_PAIRS, pairs)
 
 
 def pack_integers(codes: np.ndarray, scales: np.ndarray, lanes: int) -> Packing:
     """`codes` is [outputs, blocks, bytes], as ONNX Runtime's `MatMulNBits` takes it.
 
-    Scales are rounded to bf16, in which the exporter chooses them. Format 1 has others, for which
-    this error is far below that of the codes.
+    Scales are rounded to bf16, as the exporter writes them. Format 1 has fp32 scales, whose
+    rounding error is far below that of the codes.
     """
     is_int4 = codes.shape[2] < BLOCK
 
@@ -51,7 +52,7 @@ def pack_integers(codes: np.ndarray, scales: np.ndarray, lanes: int) -> Packing:
         return np.concatenate([factors, words.reshape(*factors.shape[:2], -1)], 2)
 
     pieces = map(pack, _panels(codes, lanes), _panels(scales, lanes))
-    return Packing(layout.INT4 if is_int4 else layout.INT8, pieces)
+    return Packing(INT4 if is_int4 else INT8, pieces)
 
 
 def pack_codes(matrix: Packed, lanes: int) -> Packing:
@@ -66,12 +67,12 @@ def pack_codes(matrix: Packed, lanes: int) -> Packing:
 
     arrays: list[np.ndarray] = [matrix.codes.view(np.uint8)]
     arrays += [each.astype(np.float32) for each in tables]
-    kind = layout.FP8_CODES if matrix.zeros is None else layout.NIBBLE_CODES
+    kind = FP8_CODES if matrix.zeros is None else NIBBLE_CODES
     return Packing(kind, map(pack, *(_panels(each, lanes) for each in arrays)))
 
 
 def interleave(array: np.ndarray, lanes: int) -> np.ndarray:
-    """The rows of `gate_up` as a vector of gates, then one of their ups, and so on."""
+    """From all gates and then all ups, to `lanes` gates, then their ups, and so on."""
     halves = [_in_groups(half, lanes) for half in np.split(array, 2)]
     return np.stack(halves, 1).reshape(-1, *array.shape[1:])
 

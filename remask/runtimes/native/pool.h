@@ -1,5 +1,5 @@
-// Threads that spin within a pass, and sleep between passes. Each has its own share of a job's
-// tasks, and then takes from the others', so one that has lost its core holds up little.
+// A work-stealing pool of threads, which spin within a pass and sleep between passes. Each does
+// its own share of a job's tasks and then steals, so a thread that loses its core delays little.
 #pragma once
 #include <pthread.h>
 #include <sched.h>
@@ -48,7 +48,7 @@ static void take_tasks(Pool *pool, int thread) {
     for (int n = 0; n < pool->threads; n++) {
         _Atomic uint64_t *left = &pool->shares[(thread + n) % pool->threads].left;
         for (uint64_t seen = atomic_load(left); (uint32_t)seen < seen >> 32;) {
-            // Others' tasks are taken from the end, since their owner is fetching the next.
+            // Steal from the end, since the owner is prefetching for its next task.
             if (!atomic_compare_exchange_weak(left, &seen, n ? seen - (1ull << 32) : seen + 1))
                 continue;
             pool->task(pool->job, n ? (seen >> 32) - 1 : (uint32_t)seen, thread);
@@ -78,6 +78,7 @@ static void *serve(void *argument) {
     }
 }
 
+// Runs tasks 0 to `tasks` - 1 in parallel, and waits for all of them.
 static void run_all(Pool *pool, Task *task, const void *job, int tasks) {
     if (tasks == 1) return task(job, 0, 0);
     pool->task = task, pool->job = job;

@@ -1,20 +1,8 @@
 // Matrix products over packed weights, in fp32. Every output is one sum in the order of its
 // inputs, so it is the same to the bit however many rows share the pass.
 #pragma once
+#include "ops.h"
 #include "vectors.h"
-
-// quantised.h has the second three, and checkpoint_formats.h the last two.
-enum { FP32, BF16, FP16, INT8, INT4, BF16_PAIRS, FP8_CODES, NIBBLE_CODES };
-
-// Outputs go in panels of PANEL, and a panel has them side by side for each input in turn.
-// In bf16 a word holds outputs i and i + LANES.
-typedef struct {
-    const char *data;  // null where the model has no such matrix
-    int64_t panel_bytes;
-    int32_t kind, inputs, outputs;
-    int32_t group_count;    // of scales, in a checkpoint's own format
-    const int32_t *groups;  // each input's
-} Matrix;
 
 typedef struct {
     const float *x;  // the tile's first row
@@ -22,8 +10,7 @@ typedef struct {
     const char *weights;
     int64_t weights_step;  // from one input to the next, in bytes
     int inputs;
-    // Memory that will be needed soon. It is fetched meanwhile, or a pass would wait and work in
-    // turns.
+    // Memory that will be needed soon. It is prefetched, so that loads overlap with arithmetic.
     const char *ahead;
     int64_t ahead_step;
 } Operands;
@@ -73,7 +60,7 @@ INLINE void accumulate_as(const int kind, const int rows, Operands o, Sums sums)
     CASE(1)            \
     CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
 
-// A loop of its own for each kind and number of rows.
+// Each kind and number of rows gets its own unrolled loop.
 static void accumulate(int kind, int rows, Operands o, Sums sums) {
 #define CASE(n)                                                 \
     case n:                                                     \

@@ -29,7 +29,7 @@ INLINE int block_bytes(int kind) {
                               : 2 * PANEL + BLOCK * PANEL / (kind == INT4 ? 2 : 1);
 }
 
-// Of a few factors that keep a block within int8, the one under which it rounds best.
+// Tries a few factors that keep a block within int8. Returns the one with the least rounding error.
 INLINE float best_factor(const float *x, float peak) {
     float best = 0, least_error = INFINITY;
     for (float code = 127; code > 122 && peak > 1e-30f; code -= 1.5f) {

@@ -4,7 +4,7 @@
 #include <string.h>
 
 // A tile has two vectors of sums for each of its rows, and they must all stay in registers.
-#if defined(LANES)  // given with TILE, to try another machine's layout in plain C
+#if defined(LANES)  // tests define it and TILE, to try another machine's layout in plain C
 #define PORTABLE
 #elif defined(__AVX512F__)
 enum { LANES = 16, TILE = 12 };
@@ -33,7 +33,15 @@ INLINE floats choose(ints which, floats a, floats b) {
     return (floats)((which & (ints)a) | (~which & (ints)b));
 }
 
-// The first `count` lanes, if that is not all of them.
+// Reads at most `count` floats. The other lanes are zero.
+INLINE floats load_some(const float *from, int count) {
+    floats v = {0};
+    if (count >= LANES) return load(from);
+    if (count > 0) memcpy(&v, from, count * sizeof(float));
+    return v;
+}
+
+// Writes at most `count` floats.
 INLINE void store(float *to, floats v, int count) {
     if (count >= LANES) *(floats *)to = v;
     else if (count > 0) memcpy(to, &v, count * sizeof(float));
@@ -68,7 +76,7 @@ INLINE uint16_t to_fp16(float x) {
     return half | (bits >> 16 & 0x8000);
 }
 
-// In place. Left to choose, GCC moves the sums from register to register, and spills one.
+// The assembly keeps each sum in its register. GCC would move them around, and spill one.
 INLINE floats add_product(floats sum, floats a, floats b) {
 #if defined(__AVX2__) && defined(__FMA__) && !defined(PORTABLE)
     __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -93,7 +101,7 @@ INLINE floats high_halves(words pairs) {
     return (floats)masked(pairs, mask);
 }
 
-// To fp32's precision. Below -60 it is 0, since subnormal numbers are slow. NaN stays NaN.
+// exp(x) to fp32's precision. Below -60 it is 0, since subnormal numbers are slow. NaN stays NaN.
 INLINE floats exponential(floats x) {
     ints is_tiny = x < -60.0f;
     x = choose(is_tiny, splat(0), choose(x > 80.0f, splat(80), x));

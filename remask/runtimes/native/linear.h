@@ -1,61 +1,43 @@
-// A projection of all of a batch's tokens: norm, product, adapter, and what follows the product.
+// The Linear operator: norm, matrix product, adapter, bias, activation and addition.
 #pragma once
-#include "attention.h"
 #include "checkpoint_formats.h"
-#include "pool.h"
 #include "quantised.h"
-
-enum Ending { WRITE, ADD, GATED };
+#include "step.h"
 
 typedef struct {
-    const Model *model;
     const Pool *pool;
-    const uint8_t *gate;  // null where the adapter acts on no token
-    float *normed, *low;
-    Block *blocks;
-    int tokens;
-    const Projection *projection;
-    const Projection *next;  // that of the job after this one
-    const float *x;
+    const Linear *linear, *next;  // the weights of `next` are prefetched
+    const uint8_t *gate;          // null where the adapter acts on no token
+    const float *x, *add;
     float *y;
-    enum Ending ending;
+    int tokens;
+    float *normed, *low;  // `low` is the input times the adapter's a
+    Block *blocks;        // the quantised input
 } Product;
-
-// One allocation for buffers of these sizes, in floats. It starts at the first of `buffers`.
-static int allocate(const int64_t *sizes, int count, float **buffers) {
-    int64_t starts[count + 1];
-    starts[0] = 0;
-    for (int n = 0; n < count; n++) starts[n + 1] = starts[n] + (sizes[n] + 15) / 16 * 16;
-    float *memory = aligned_alloc(64, starts[count] * sizeof(float));
-    for (int n = 0; memory && n < count; n++) buffers[n] = memory + starts[n];
-    return memory != NULL;
-}
 
 INLINE int panels(const Matrix *m) { return parts(m->outputs, PANEL); }
 
 INLINE int is_adapted(const Product *job, int first, int count) {
-    return job->gate && job->projection->a.data && memchr(job->gate + first, 1, count);
+    return job->gate && job->linear->a.data && memchr(job->gate + first, 1, count);
 }
 
-// Tiles are of nearly one size. This is the first token of tile `n`.
+// The first token of tile `n`. Tokens are spread evenly over the tiles.
 INLINE int tile_start(const Product *job, int n) {
     return job->tokens * n / parts(job->tokens, TILE);
 }
 
 INLINE Block *blocks_of(const Product *job, int first) {
-    return job->blocks + (int64_t)first * parts(job->projection->weights.inputs, BLOCK);
+    return job->blocks + (int64_t)first * parts(job->linear->weights.inputs, BLOCK);
 }
 
-// For a tile of tokens: the norm, quantisation, and the adapter's narrow half.
+// For a tile of tokens: the norm, quantisation, and the product with the adapter's a.
 static void prepare(const void *argument, int task, int thread) {
     const Product *job = argument;
-    const Projection *p = job->projection;
-    int first = tile_start(job, task), count = tile_start(job, task + 1) - first,
-        rank = job->model->rank;
-    int64_t size = p->weights.inputs;
+    const Linear *p = job->linear;
+    int first = tile_start(job, task), count = tile_start(job, task + 1) - first;
+    int64_t size = p->weights.inputs, rank = p->a.outputs;
     for (int token = first; p->norm && token < first + count; token++)
-        normalise(job->x + token * size, p->norm, size, job->model->eps,
-                  job->normed + token * size);
+        normalise(job->x + token * size, p->norm, size, p->eps, job->normed + token * size);
     const float *x = (p->norm ? job->normed : job->x) + first * size;
     for (int r = 0; is_quantised(p->weights.kind) && r < count; r++)
         quantise(p->weights.kind, x + r * size, size, blocks_of(job, first) + r, count);
@@ -74,33 +56,31 @@ static void prepare(const void *argument, int task, int thread) {
     }
 }
 
-INLINE void finish(const Product *job, int token, int panel, floats *sums) {
-    const Projection *p = job->projection;
-    int outputs = p->weights.outputs, at = panel * PANEL;
-    if (p->bias) sums[0] += load(p->bias + at), sums[1] += load(p->bias + at + LANES);
-    if (job->ending == GATED) {
-        int mlp = p->inner;
-        floats x = sums[0], opening = x;
-        // GELU's tanh form is x times the sigmoid of this cubic.
-        if (job->model->gelu) opening = 1.59576912f * (x + 0.044715f * x * x * x);
-        floats inner = x / (1 + exponential(-opening)) * sums[1];
-        return store(job->y + (int64_t)token * mlp + at / 2, inner, mlp - at / 2);
-    }
-    for (int half = 0; half < 2; half++, at += LANES) {
-        float *y = job->y + (int64_t)token * outputs + at;
-        floats old = {0};
-        if (job->ending == ADD && outputs - at >= LANES) old = load(y);
-        else if (job->ending == ADD && outputs > at)
-            memcpy(&old, y, (outputs - at) * sizeof(float));
-        store(y, old + sums[half], outputs - at);
-    }
+INLINE void store_outputs(const Product *job, int token, int column, floats outputs) {
+    int64_t width = job->linear->width, at = token * width + column;
+    floats addend = job->add ? load_some(job->add + at, width - column) : (floats){0};
+    store(job->y + at, addend + outputs, width - column);
 }
 
-// One panel, for every token. Meanwhile the panel `next` of `following` is fetched.
+INLINE void finish(const Product *job, int token, int panel, floats *sums) {
+    const Linear *p = job->linear;
+    int at = panel * PANEL;
+    if (p->bias) sums[0] += load(p->bias + at), sums[1] += load(p->bias + at + LANES);
+    if (p->activation) {
+        // SiLU is x times the sigmoid of x. GELU's tanh form takes the sigmoid of a cubic.
+        floats x = sums[0], z = x;
+        if (p->activation == GELU) z = 1.59576912f * (x + 0.044715f * x * x * x);
+        return store_outputs(job, token, at / 2, x / (1 + exponential(-z)) * sums[1]);
+    }
+    store_outputs(job, token, at, sums[0]);
+    store_outputs(job, token, at + LANES, sums[1]);
+}
+
+// Multiplies every token by one panel, while it prefetches the panel `next` of `following`.
 static void multiply_panel(const Product *job, int panel, const Matrix *following, int next) {
-    const Projection *p = job->projection;
+    const Linear *p = job->linear;
     const Matrix *w = &p->weights;
-    int tiles = parts(job->tokens, TILE), rank = job->model->rank;
+    int tiles = parts(job->tokens, TILE), rank = p->a.outputs;
     Operands o = operands(w, panel, NULL, w->inputs);
     o.ahead = panel_of(following, next);
     o.ahead_step = parts(least(following->panel_bytes, w->panel_bytes), tiles * w->inputs);
@@ -125,11 +105,11 @@ static void multiply_panel(const Product *job, int panel, const Matrix *followin
 
 static void multiply(const void *argument, int panel, int thread) {
     const Product *job = argument;
-    const Matrix *w = &job->projection->weights, *following = w;
+    const Matrix *w = &job->linear->weights, *following = w;
     int next = panel + 1;
     if (next >= share_start(job->pool, panels(w), thread + 1))
         following = &job->next->weights, next = share_start(job->pool, panels(following), thread);
-    if (job->gate && job->next->a.data && !thread) {  // this thread will need that alone
+    if (job->gate && job->next->a.data && !thread) {  // thread 0 will prepare the first tile
         int64_t lines = parts(job->next->a.panel_bytes / 64, parts(panels(w), job->pool->threads));
         for (int64_t line = panel * lines; line < (panel + 1) * lines; line++)
             __builtin_prefetch(job->next->a.data + 64 * line, 0, 2);
@@ -137,10 +117,20 @@ static void multiply(const void *argument, int panel, int thread) {
     multiply_panel(job, panel, following, next);
 }
 
-static void project(Pool *pool, Product job, const Projection *p, const Projection *next,
-                    const float *x, float *y, enum Ending ending) {
-    job.projection = p, job.next = next, job.x = x, job.y = y, job.ending = ending;
-    if (p->norm || job.gate || is_quantised(p->weights.kind))
-        run_all(pool, prepare, &job, parts(job.tokens, TILE));
-    run_all(pool, multiply, &job, panels(&p->weights));
+static int run_linear(const Step *step, const Linear *next) {
+    const Linear *p = &step->op->linear;
+    int64_t rows = step->rows;
+    int64_t sizes[] = {
+        p->norm ? rows * p->weights.inputs * sizeof(float) : 0,
+        rows * p->a.outputs * sizeof(float),
+        rows * parts(p->weights.inputs, BLOCK) * sizeof(Block),
+    };
+    void *at[3];
+    if (!allocate(step->scratch, sizes, 3, at)) return 0;
+    Product job = {step->pool, p, next, step->gate, step->x, step->y, step->out, rows};
+    job.normed = at[0], job.low = at[1], job.blocks = at[2];
+    if (p->norm || (job.gate && p->a.data) || is_quantised(p->weights.kind))
+        run_all(step->pool, prepare, &job, parts(rows, TILE));
+    run_all(step->pool, multiply, &job, panels(&p->weights));
+    return 1;
 }

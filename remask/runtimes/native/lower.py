@@ -1,0 +1,179 @@
+"""Turns a program into the structures of ops.h, and plans its buffers and its prefetches."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from remask.program import ops
+from remask.program.caches import Cache
+from remask.program.ops import Program, Value
+from remask.runtimes.native.library import address_of, ffi, load_library
+from remask.runtimes.native.packed_weights import PackedWeights
+
+Fields = dict[str, Any]  # of a C structure. Those that are left out are zero
+
+
+class LoweredProgram:
+    """`struct` is valid for as long as this object is. `pool` is the cache: [pages, lanes, ...]."""
+
+    def __init__(self, program: Program, weights: PackedWeights, pool: np.ndarray) -> None:
+        self.program, self._weights, self._pool = program, weights, pool
+        self._library, self._expert_arrays = load_library(), list[Any]()
+        self.embeds = [op for op in program.ops if isinstance(op, ops.Embed)]
+        # The caller has the buffers of these values, which follow the null buffer in this order.
+        given = [*(op.out for op in self.embeds), *program.inputs, *program.outputs.values()]
+        self._buffers, widths = _plan_buffers(program, given)
+        lowered = [each for op in program.ops for each in _LOWERINGS[type(op)](self, op)]
+        _plan_prefetches(lowered)
+        self._arrays = ffi().new("Op[]", lowered), ffi().new("int32_t[]", widths)
+        counts = len(lowered), 1 + len(given), len(widths)
+        self.struct = ffi().new("Program *", self._arrays + counts)
+
+    def _op(self, kind: str, op: ops.Op, **own: Any) -> Fields:
+        inputs = dict(zip("xy", (self._buffers[each] for each in op.inputs), strict=False))
+        output = {"out": self._buffers[op.out], "width": op.out.width, "per_row": op.out.per_row}
+        return {"kind": self._constant(kind)} | inputs | output | own
+
+    def _embed(self, op: ops.Embed) -> Iterator[Fields]:
+        """The runtime gathers the rows itself, since the table is not packed."""
+        yield from ()
+
+    def _linear(self, op: ops.Linear) -> Iterator[Fields]:
+        vector, matrices = self._weights.vector, self._weights.matrices
+        linear = self._product(op.name, op.out.width, op.activation)
+        linear |= {"norm": vector(op.norm), "bias": vector(op.bias), "eps": op.eps}
+        if op.has_adapter:
+            linear |= {half: matrices[f"adapter.{op.name}.{half}"] for half in "ab"}
+        yield self._op("linear", op, linear=linear)
+
+    def _attention(self, op: ops.Attention) -> Iterator[Fields]:
+        vector, shape = self._weights.vector, op.shape
+        attention = {
+            "cache": self._cache(op.cache),
+            "q_cos": vector(op.query_rope[0]),
+            "q_sin": vector(op.query_rope[1]),
+            "k_cos": vector(op.key_rope[0]),
+            "k_sin": vector(op.key_rope[1]),
+            "q_norm": vector(op.query_norm),
+            "k_norm": vector(op.key_norm),
+            "heads": shape.heads,
+            "kv_heads": shape.kv_heads,
+            "size": shape.size,
+            "value_norm": shape.value_norm,
+            "divisor": 1 / shape.scale,
+            "eps": op.eps,
+        }
+        yield self._op("attention", op, attention=attention)
+
+    def _conv(self, op: ops.Conv) -> Iterator[Fields]:
+        conv = {"cache": self._cache(op.cache), "taps": self._weights.vector(op.taps)}
+        yield self._op("conv", op, conv=conv)
+
+    def _experts(self, op: ops.Experts) -> Iterator[Fields]:
+        mlps, vector = [], self._weights.vector
+        for number in range(op.routing.count):
+            name = f"{op.name}.{number}"
+            mlps.append(self._product(f"{name}.gate_up", op.routing.width, op.activation))
+            mlps.append(self._product(f"{name}.down", op.out.width, None))
+        self._expert_arrays.append(array := ffi().new("Linear[]", mlps))
+        weights = {"mlps": array, "bias": vector(op.bias), "gains": vector(op.gains)}
+        yield self._op("experts", op, experts=asdict(op.routing) | weights)
+
+    def _norm(self, op: ops.Norm) -> Iterator[Fields]:
+        yield self._op("norm", op, pointwise=(self._weights.vector(op.gains), op.eps))
+
+    def _pointwise(self, op: ops.Pointwise) -> Iterator[Fields]:
+        yield self._op(op.kind, op, pointwise=(self._weights.vector(op.weight), op.constant))
+
+    def _columns(self, op: ops.Columns) -> Iterator[Fields]:
+        """One copy for each input that overlaps the output."""
+        left = -op.start  # where the input begins, in the output's columns
+        for each in op.inputs:
+            start, end = max(left, 0), min(left + each.width, op.out.width)
+            if start < end:
+                columns = each.width, start - left, start, end - start
+                yield self._op("columns", op, x=self._buffers[each], columns=columns)
+            left += each.width
+
+    def _logit_rows(self, op: ops.LogitRows) -> Iterator[Fields]:
+        yield self._op("logit_rows", op)
+
+    def _product(self, name: str, width: int, activation: ops.Activation | None) -> Fields:
+        return {
+            "weights": self._weights.matrices[f"{name}.weight"],
+            "activation": self._constant(activation or "no_activation"),
+            "width": width,
+        }
+
+    def _cache(self, cache: Cache) -> Fields:
+        pool, place = self._pool, self.program.layout.places[cache]
+        return {
+            "data": address_of(pool[0, place.lanes.start]),
+            "page_bytes": pool.strides[0],
+            "lane_bytes": pool.strides[1],
+            "kind": self._constant("fp16" if pool.dtype == np.float16 else "fp32"),
+            "group": place.group,
+            "window": cache.window,
+        }
+
+    def _constant(self, name: str) -> int:
+        return getattr(self._library, name.upper())
+
+
+_LOWERINGS: dict[type[ops.Op], Callable[..., Iterator[Fields]]] = {
+    ops.Embed: LoweredProgram._embed,
+    ops.Linear: LoweredProgram._linear,
+    ops.Attention: LoweredProgram._attention,
+    ops.Conv: LoweredProgram._conv,
+    ops.Experts: LoweredProgram._experts,
+    ops.Norm: LoweredProgram._norm,
+    ops.Pointwise: LoweredProgram._pointwise,
+    ops.Columns: LoweredProgram._columns,
+    ops.LogitRows: LoweredProgram._logit_rows,
+}
+OPERATORS = frozenset(_LOWERINGS)
+
+
+def _plan_buffers(program: Program, given: Sequence[Value]) -> tuple[dict[Value, int], list[int]]:
+    """Each value's buffer, and the widths of the temporary ones.
+
+    A temporary buffer is used again once its value has been read for the last time. An operator
+    that is the last to read its addend writes over it, so the residual stream stays in one buffer.
+    """
+    buffers, widths = {value: n for n, value in enumerate(given, 1)}, list[int]()
+    free = defaultdict[int, list[int]](list)  # by width
+    for index, op in enumerate(program.ops):
+        dying = [each for each in op.inputs if program.last_uses[each] == index]
+        if op.out not in buffers:
+            addend = _addend_of(op)
+            if addend and addend in dying and addend not in program.inputs:
+                buffers[op.out] = buffers[addend]
+            elif free[op.out.width]:
+                buffers[op.out] = free[op.out.width].pop()
+            else:
+                widths.append(op.out.width)
+                buffers[op.out] = len(given) + len(widths)
+        for each in dict.fromkeys(dying):
+            if len(given) < buffers[each] != buffers[op.out]:
+                free[each.width].append(buffers[each])
+    return buffers, widths
+
+
+def _addend_of(op: ops.Op) -> Value | None:
+    """None unless it is read for the addition alone."""
+    adds = isinstance(op, ops.Linear | ops.Norm) and op.inputs[-1] is not op.inputs[0]
+    return op.inputs[-1] if adds else None
+
+
+def _plan_prefetches(lowered: Sequence[Fields]) -> None:
+    """Each product fetches the start of the next one's weights, unless those are yet to be chosen
+    by a router. Then, as at the end of the pass, it names itself."""
+    following = None
+    for index, op in reversed(list(enumerate(lowered))):
+        if "linear" in op:
+            op["prefetch"], following = following or index, index
+        elif "experts" in op:
+            following = None

@@ -1,0 +1,118 @@
+// The library's interface: the operators of remask/program/ops.py, which defines what they compute.
+// Python reads these declarations with cffi, so they can't use macros or other headers' types.
+#pragma once
+#include <stdint.h>
+
+// How a matrix is stored. products.h multiplies the first three, quantised.h the next three, and
+// checkpoint_formats.h the last two.
+enum { FP32, BF16, FP16, INT8, INT4, BF16_PAIRS, FP8_CODES, NIBBLE_CODES };
+
+// Outputs go in panels of PANEL, and a panel has them side by side for each input in turn.
+// In bf16 a word holds outputs i and i + LANES.
+typedef struct {
+    const char *data;  // null where the operator has no such matrix
+    int64_t panel_bytes;
+    int32_t kind, inputs, outputs;
+    int32_t group_count;    // scales for each output, in a quantised checkpoint's own format
+    const int32_t *groups;  // which of those scales each input takes
+} Matrix;
+
+typedef struct {
+    Matrix weights, a, b;      // y = W x, plus b a x where the adapter acts
+    const float *norm, *bias;  // either may be null
+    // With an activation, a panel has LANES gates and then their ups.
+    enum { NO_ACTIVATION, SILU, GELU } activation;
+    int32_t width;  // of the output
+    float eps;
+} Linear;
+
+// One layer's part of the paged cache.
+typedef struct {
+    char *data;  // its first lane in page 0
+    int64_t page_bytes, lane_bytes;
+    int32_t kind;    // FP32 or FP16
+    int32_t group;   // selects the block table
+    int32_t window;  // 0 for the whole context
+} Cache;
+
+typedef struct {
+    Cache cache;
+    const float *q_cos, *q_sin, *k_cos, *k_sin, *q_norm, *k_norm;
+    int32_t heads, kv_heads, size, value_norm;
+    float divisor;  // of the scores: usually the square root of `size`
+    float eps;
+} Attention;
+
+typedef struct {
+    Cache cache;
+    const float *taps;  // [window, channels]
+} Conv;
+
+typedef struct {
+    const Linear *mlps;         // each expert's gate_up and down
+    const float *bias, *gains;  // either may be null
+    int32_t count, chosen, width, groups, chosen_groups, sigmoid, normalise;
+    float scale;
+} Experts;
+
+// Copies `count` columns of the input, from column `source` on, to the output's from `target` on.
+typedef struct {
+    int32_t input_width, source, target, count;
+} Columns;
+
+typedef struct {
+    enum {
+        LINEAR,
+        ATTENTION,
+        CONV,
+        EXPERTS,
+        COLUMNS,
+        LOGIT_ROWS,
+        NORM,
+        ADD,
+        MUL,
+        SCALE,
+        SOFTCAP,
+        SELECT,
+        GATE_GAINS
+    } kind;
+    int32_t out, x, y;  // indices of buffers. Buffer 0 is null, for an absent `y`
+    int32_t width;      // of the output
+    int32_t per_row;    // it has a row for each row of logits, instead of each token
+    int32_t prefetch;   // in a LINEAR, the index of the LINEAR whose weights are fetched meanwhile
+    union {
+        Linear linear;
+        Attention attention;
+        Conv conv;
+        Experts experts;
+        Columns columns;
+        struct {
+            const float *gains;
+            float constant;  // in a NORM, its eps
+        } pointwise;
+    };
+} Op;
+
+typedef struct {
+    const Op *ops;
+    const int32_t *widths;  // of the temporary buffers, which follow the caller's
+    int32_t op_count, given_buffers, temporary_buffers;
+} Program;
+
+// The fields of ForwardBatch (remask/forward.py), which explains them, and their sizes.
+typedef struct {
+    const int64_t *positions, *window_ends, *slots, *sequence, *visible_until;
+    const uint64_t *visible_bits;
+    const uint8_t *gate;
+    const int64_t *starts, *lengths, *block_tables, *logit_indices;
+    int32_t tokens, sequences, table_width, logit_rows;
+} Batch;
+
+extern int32_t lanes, has_bf16_dot;
+
+struct Pool *open_pool(int threads);
+void close_pool(struct Pool *pool);
+
+// `buffers` has an entry for every buffer, and the caller fills in its own.
+// Returns 0 if it ran out of memory.
+int run_pass(struct Pool *pool, const Program *program, const Batch *batch, void **buffers);

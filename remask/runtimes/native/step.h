@@ -1,0 +1,52 @@
+// What all operators share: their arguments, scratch memory and RMSNorm.
+#pragma once
+#include <math.h>
+
+#include "ops.h"
+#include "pool.h"
+
+typedef struct {
+    char *memory;
+    int64_t size;
+} Arena;
+
+// One operator, applied to one batch. It may write only to `out`, `scratch` and its cache.
+typedef struct {
+    Pool *pool;
+    const Batch *batch;
+    const uint8_t *gate;  // the batch's, or null if it is set for no row
+    Arena *scratch;
+    const Op *op;
+    const float *x, *y;
+    float *out;
+    int rows;
+} Step;
+
+// Divides the arena into buffers of these sizes in bytes, and grows it if need be. Earlier buffers
+// become invalid. Returns 0 if it ran out of memory.
+static int allocate(Arena *arena, const int64_t *sizes, int count, void **buffers) {
+    int64_t starts[count + 1];
+    starts[0] = 0;
+    for (int n = 0; n < count; n++) starts[n + 1] = starts[n] + (sizes[n] + 63) / 64 * 64;
+    if (starts[count] > arena->size) {
+        free(arena->memory);
+        *arena = (Arena){aligned_alloc(64, starts[count]), starts[count]};
+        if (!arena->memory) return 0;
+    }
+    for (int n = 0; n < count; n++) buffers[n] = arena->memory + starts[n];
+    return 1;
+}
+
+static void normalise(const float *x, const float *gains, int size, float eps, float *to) {
+    floats squares = {0};
+    float total = 0;
+    int at = 0;
+    for (; at + LANES <= size; at += LANES) squares += load(x + at) * load(x + at);
+    for (; at < size; at++) total += x[at] * x[at];
+    for (int lane = 0; lane < LANES; lane++) total += squares[lane];
+    float scale = 1 / sqrtf(total / size + eps);
+    if (gains)
+        for (at = 0; at < size; at++) to[at] = x[at] * scale * gains[at];
+    else
+        for (at = 0; at < size; at++) to[at] = x[at] * scale;
+}
