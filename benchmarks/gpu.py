@@ -7,18 +7,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
 
-from remask.bundle.precisions import PRECISIONS
-from remask.program.caches import PAGE_SIZE
-
 from benchmarks.accept.bandwidth import measure_bandwidth
 from remask import Engine
 from remask.bundle.bundle import Bundle
+from remask.bundle.precisions import PRECISIONS
 from remask.engine.draft_model import DraftSetup
 from remask.engine.latency import LatencyModel
 from remask.engine.limits import page_bytes
 from remask.forward import ForwardBatch
 from remask.loading.selection import Setup, choose
 from remask.logs import show_our_log
+from remask.program.caches import PAGE_SIZE
 from remask.runtimes.base import AheadRuntime, Runtime
 from remask.sampling import SamplingRequest, SamplingResult
 from remask_client import Reply

@@ -15,7 +15,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-from remask.program.caches import PAGE_SIZE
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import interpreter_builder
@@ -25,6 +24,7 @@ from benchmarks.gpu import least_bytes
 from benchmarks.support.shaped_bundle import FORMS, ShapedBundle, UncopiedWeights
 from remask.engine.cache.manager import pages_for
 from remask.forward import ForwardBatch
+from remask.program.caches import PAGE_SIZE
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.gpu.device import Device
 from remask.runtimes.gpu.ops import TorchRuntime

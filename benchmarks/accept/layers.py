@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from remask.program.caches import PAGE_SIZE
 from torch import Tensor
 
 from benchmarks.random_checkpoint import SHAPES, write_random_bundle
@@ -23,6 +22,7 @@ from remask.engine.latency import dummy_pass
 from remask.engine.limits import GPU, page_bytes
 from remask.forward import ForwardBatch, block_layout
 from remask.loading.devices import gpus_for, open_device
+from remask.program.caches import PAGE_SIZE
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.gpu.ops import TorchRuntime
 from remask.runtimes.gpus import FP8_CAPABILITY, Gpu

@@ -5,10 +5,10 @@ from typing import Protocol
 
 import numpy as np
 import torch
-from remask.program.caches import PAGE_SIZE
 
 from remask import forward
 from remask.forward import ForwardBatch, ForwardPass
+from remask.program.caches import PAGE_SIZE
 from remask.runtimes.gpu import step_inputs
 from remask.runtimes.gpu.attention_plan import AttentionPlanner
 from remask.runtimes.gpu.device import Device

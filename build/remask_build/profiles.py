@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from remask.program.caches import PAGE_SIZE
-
 from remask_export.onnx.attention import TILE_GROUPS
 
 DECODE, PREFILL = 0, 1

@@ -9,6 +9,7 @@ from functools import partial
 
 import ml_dtypes
 import numpy as np
+
 from remask.bundle.precisions import BLOCK
 
 # A block's largest weight gets each of these codes in turn, and the best fit is kept.

@@ -1,5 +1,4 @@
 import pytest
-from remask.program.caches import PAGE_SIZE
 
 from remask import Engine
 from remask.bundle.bundle import WEIGHTS_FILE
@@ -7,6 +6,7 @@ from remask.engine import Limits
 from remask.engine.limits import MB
 from remask.errors import ModelError
 from remask.loading.models import prepare_bundle
+from remask.program.caches import PAGE_SIZE
 from remask.runtimes.memory import weight_bytes
 from remask_client import ContextLengthExceeded, Reply
 from remask_export.checkpoint.checkpoint import Checkpoint

@@ -16,7 +16,6 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from remask.program.caches import PAGE_SIZE
 
 from remask.decoding.strategies import Strategies
 from remask.engine import Mailbox, Sequence
@@ -25,6 +24,7 @@ from remask.engine.scheduler import Scheduler
 from remask.engine.step_runner import StepRunner
 from remask.forward import ForwardBatch
 from remask.loading.models import prepare_bundle
+from remask.program.caches import PAGE_SIZE
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.gpu.device import Device
 from remask.runtimes.gpu.ops import TorchRuntime
