@@ -2,14 +2,18 @@
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test lint check-wheel install load image check-images deploy-tools peers pin accept-gpu
+.PHONY: run test test-slow lint check-wheel install load image check-images deploy-tools peers pin accept-gpu
 
 run: .venv/.serving
 	@exec $(BIN)/remask serve --sample $(ARGS)
 
 # One worker more than two cores, since tests often wait for a server.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile
 test: .venv/.everything
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .venv/.everything
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/.everything
 	$(BIN)/ruff check .

@@ -20,17 +20,13 @@ from remask.loading.models import prepare_bundle
 from remask.runtimes.gpus import find_gpus
 from remask_export.writer import Fp8Plan
 from tests import tiny
-from tests.cases import skip_extra_cases
+from tests.tiers import mark_slow
 from tests.interpreter import import_interpreted_kernels
 from tests.probe import probed_engine
 from tests.servers import serving
 
 if CAN_INTERPRET := bool(find_spec("triton") and not find_gpus()):
     import_interpreted_kernels()
-
-
-def pytest_addoption(parser):
-    parser.addoption("--all-cases", action="store_true", help="also run slow tests' other cases")
 
 
 def pytest_configure(config):
@@ -44,8 +40,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("all_cases"):
-        skip_extra_cases(items)
+    mark_slow(items, config.rootpath)
 
 
 def pytest_collection_finish():

@@ -31,7 +31,7 @@ class Stored(NamedTuple):
     dtype: str
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """By its place in the file, since the library gives NumPy no FP8."""
+        """Read rows by their byte offset, because safetensors can't return FP8 arrays to NumPy."""
         if self.dtype not in _TYPES:
             raise ModelError(f"tensor {self.name} has the unsupported type {self.dtype}")
         (rows, *others), dtype = self.shape or (1,), np.dtype(_TYPES[self.dtype])
