@@ -7,21 +7,21 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
 
-from benchmarks.accept.bandwidth import measure_bandwidth
 from remask import Engine
 from remask.bundle.bundle import Bundle
 from remask.bundle.precisions import PRECISIONS
 from remask.engine.draft_model import DraftSetup
 from remask.engine.latency import LatencyModel
-from remask.engine.limits import page_bytes
 from remask.forward import ForwardBatch
+from remask.loading.devices import gpus_for, open_device
 from remask.loading.selection import Setup, choose
 from remask.logs import show_our_log
-from remask.program.caches import PAGE_SIZE
 from remask.runtimes.base import AheadRuntime, Runtime
 from remask.sampling import SamplingRequest, SamplingResult
 from remask_client import Reply
 
+_COPIES = 20
+_SHARE_OF_MEMORY = 1 / 64  # over 1 GB on an H100, where the L2 cache has 50 MB
 _TASKS = (
     "Write a Python function that finds the {}th prime, with tests.",
     "A shop sells {} boxes of 12 pens at $3 a pen, with 15% off. Work out the total, step by step.",
@@ -77,12 +77,27 @@ class Timed:
         return results
 
 
+def measure_bandwidth(device_name: str) -> float:
+    """GB/s of a copy within the device, counting the bytes read and the bytes written."""
+    device = open_device(next(iter(gpus_for(device_name)), None))
+    size, times = int(device.free_memory() * _SHARE_OF_MEMORY), []
+    with device.active():
+        source, target = device.zeros(size).fill_(1), device.zeros(size)
+        for _ in range(2):  # the first round also raises the clocks
+            began = time.perf_counter()
+            for _ in range(_COPIES):
+                target.copy_(source)
+            device.start_download(target[:1])()
+            times.append(time.perf_counter() - began)
+    return 2 * size * _COPIES / min(times) / 1e9
+
+
 def least_bytes(
     bundle: Bundle, cached_tokens: float, kv_cache_dtype: str = "auto", positions: int = 1
 ) -> float:
     """Every matrix and the live KV cache, read once. Of the embedding, only rows are read.
 
-    Of the experts, those count that so many positions would choose at random.
+    Only those experts count that `positions` positions would choose at random.
     """
     a, precision = bundle.architecture, bundle.recipe.precision
     size = PRECISIONS[precision].dtype.bitwidth // 8
@@ -92,7 +107,7 @@ def least_bytes(
         for name, x in bundle.tensors()
         if name.startswith(("layers.", "adapter.")) and not name.endswith(".groups")
     )
-    cache = cached_tokens * page_bytes(a, precision, kv_cache_dtype) / PAGE_SIZE
+    cache = cached_tokens * a.cache_values_per_token * (1 if kv_cache_dtype == "fp8" else size)
     return weights + a.vocab * a.hidden * size + cache
 
 
@@ -129,14 +144,9 @@ def time_streams(setup: Setup, counts: Sequence[int], max_tokens: int) -> list[T
                 for later in (ends, starts)
             )
             rates = tokens / sum(reply.passes for reply in replies), tokens / seconds
+            mean_cached = float(sum(cached) / len(cached))
             timings.append(
-                Timing(
-                    step,
-                    between,
-                    float(sum(cached) / len(cached)),
-                    statistics.median_low(positions),
-                    *rates,
-                )
+                Timing(step, between, mean_cached, statistics.median_low(positions), *rates)
             )
     return timings
 

@@ -20,20 +20,11 @@ from triton.runtime.jit import create_function_from_signature
 
 from benchmarks.random_checkpoint import SHAPES
 from remask.models.architecture import Architecture
+from remask.program.ops import Attention, Experts, Linear
 from remask.runtimes.gpu.products import COUNTERS, Matrix, Products
 from remask.runtimes.gpu.step_inputs import StepShape, views_of
-from remask.runtimes.kernels import common, results, triton_kernels
-from remask.runtimes.kernels.arguments import (
-    FP8,
-    GATED_BLOCK,
-    Activations,
-    Cache,
-    Form,
-    Rope,
-    RopeWeights,
-    Router,
-    Weights,
-)
+from remask.runtimes.kernels import arguments, common, results, triton_kernels
+from remask.runtimes.kernels.arguments import FP8, Activations, Epilogue, Form, Weights
 from remask_export.checkpoint.detect import recognise
 
 _FORMS = ("bf16", "fp8", "4-bit")  # of the weights
@@ -62,42 +53,53 @@ def launches(shape: str, form: str, count: int) -> list[Launch]:
         found.append(Launch(kernel, args, constants))
 
     kernels, in_fp8 = triton_kernels(), form == "fp8"
-    products = Products(kernels, torch.bfloat16, True, _new(COUNTERS, dtype=torch.int32))
+    products = Products(kernels, True, _new(COUNTERS, dtype=torch.int32))
     of_x = Form.FP8 if in_fp8 else Form.PLAIN
-    inputs = views_of(_new(1 << 20, dtype=torch.int32), StepShape(count, count, count, count))
+    inputs = views_of(_new(1 << 20, dtype=torch.int32), StepShape(count, count, count, count, 2))
     residual, at = _new(count, a.hidden), inputs.by_position
+    ops, plain = a.program.ops, Epilogue(torch.bfloat16)
+
+    def project(name: str, x: Activations, epilogue: Epilogue) -> Activations:
+        return products.project(Matrix(*_weights(form, *a.layer_matrices[name])), x, epilogue)
+
     with mock.patch.object(common, "launch", record):
-        x = kernels.norm(residual, residual, _new(a.hidden), a.eps, of_x)
-        for layer in {a.heads_of(layer): layer for layer in range(a.layers)}.values():
-            kv_heads, size, _ = a.heads_of(layer)
-            own = {name: Matrix(*_weights(form, *s)) for name, s in a.matrices(layer).items()}
+        _, x = kernels.norm(arguments.Pending(residual, residual), _new(a.hidden), a.eps, of_x)
+        for op in {op.shape: op for op in ops if isinstance(op, Attention)}.values():
+            layer, (heads, kv_heads, size, *_, value_norm) = f"layers.{op.cache.layer}", op.shape
             keys = _new(count, kv_heads, size, dtype=FP8 if in_fp8 else torch.bfloat16)
-            cache = Cache(keys, keys, _new(1, dtype=torch.float32) if in_fp8 else None)
-            tables, gains = (_new(1), _new(1)), _new(size) if in_fp8 or a.value_norm else None
-            rope = Rope(RopeWeights(tables, tables, gains, gains, a.eps, a.value_norm), cache, at)
-            queries = products.rotated(own["qkv"], x, None, rope)
-            attended = Activations.empty(residual, a.heads * size, of_x, size)
+            cache = arguments.Cache(keys, keys, _new(1, dtype=torch.float32) if in_fp8 else None)
+            tables, gains = (_new(1), _new(1)), _new(size) if in_fp8 or value_norm else None
+            weights = arguments.RopeWeights(tables, tables, gains, gains, a.eps, value_norm)
+            rope = arguments.Rope(weights, cache, at)
+            fused = plain._replace(rope=rope) if size <= 128 else plain
+            queries = project(f"{layer}.qkv", x, fused).operand
+            attended = Activations.empty(residual, heads * size, of_x, size)
             kernels.attention(queries, cache, inputs, 4096 * in_fp8, 1.0, at.slots, attended)
-            products.project(own["out"], attended, None)
-            kernels.rope(_new(count, len(own["qkv"].weight)), rope)  # beside cuBLAS or TensorRT
-        products.gated(own["gate_up"], x, None, a.gelu, of_x)
-        inner = Activations.empty(residual, a.matrices(layer)["down"][1], of_x, GATED_BLOCK)
-        products.project(own["down"], inner, None)
+            project(f"{layer}.out", attended, plain)
+            kernels.rope(_new(count, op.inputs[0].width), rope)  # beside cuBLAS or TensorRT
+        activation = next(op.activation for op in ops if isinstance(op, Linear) and op.activation)
+        inner = project(f"{layer}.gate_up", x, plain._replace(activation=activation, form=of_x))
+        project(f"{layer}.down", inner, plain)
         kernels.swiglu(_new(count, 2 * a.mlp), of_x)
         if form == "bf16":
+            kernels.conv(
+                residual, _new(a.hidden, 1, 3), _new(8, count, a.hidden // 8), inputs, residual
+            )
+            last = arguments.Pending(residual, residual, inputs.by_row.logit_indices)
+            kernels.norm(last, _new(a.hidden), a.eps, Form.PLAIN)
             logits = products.plain(residual, _new(a.vocab, a.hidden))
             kernels.resolve(inputs, inputs.heap, a.vocab)
             table = _new(count, results.SOFT_EMBEDDING, dtype=torch.float32)
             kernels.sampling(logits, inputs.by_row, inputs.heap, table)
             kernels.accept(inputs, inputs.heap, table)
         if shape == "nemotron-8b":  # it has no experts, so those of another model stand in
-            a = recognised_shape("llada2-mini")
-        e, rows = a.experts, _new(count, a.hidden)
-        assert e
-        scores = products.plain(rows.float(), _new(e.count, a.hidden).float())
-        routes = kernels.route(scores, Router(e, scores[0], None), at.slots)
-        matrices = tuple(_weights(form, e.count, *s) for s in a.mlp_matrices(e.width).values())
-        kernels.experts(rows, routes, matrices, a.gelu, rows)
+            ops = recognised_shape("llada2-mini").program.ops
+        experts = next(op for op in ops if isinstance(op, Experts))
+        e, rows = experts.routing, _new(count, experts.out.width)
+        scores = products.plain(rows.float(), _new(e.count, experts.out.width).float())
+        routes = kernels.route(scores, arguments.Router(e, scores[0], None), at.slots)
+        matrices = tuple(_weights(form, e.count, *s) for s in list(experts.matrices.values())[:2])
+        kernels.experts(rows, routes, matrices, experts.activation == "gelu", rows)
     return found
 
 
@@ -158,11 +160,9 @@ def main() -> None:
     )
     parser.add_argument("--weights", choices=_FORMS, nargs="+", default=_FORMS)
     parser.add_argument("--positions", type=int, nargs="+", default=[16, 32, 64, 1024])
-    arguments = parser.parse_args()
-    for capability in arguments.sm:
-        for each in all_resources(
-            arguments.shape, capability, arguments.weights, arguments.positions
-        ):
+    flags = parser.parse_args()
+    for capability in flags.sm:
+        for each in all_resources(flags.shape, capability, flags.weights, flags.positions):
             print(json.dumps(each), flush=True)
 
 

@@ -11,6 +11,7 @@ import argparse
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -27,10 +28,10 @@ from remask.forward import ForwardBatch
 from remask.program.caches import PAGE_SIZE
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.gpu.device import Device
-from remask.runtimes.gpu.ops import TorchRuntime
+from remask.runtimes.gpu.ops import Pass, Step, TorchRuntime
 from remask.runtimes.kernels import common
 
-# What the engines replace of the `torch` runtime's step. They leave RoPE to a kernel of its own.
+# The kernels of the `torch` runtime that the engines replace. RoPE then needs a launch of its own.
 _IN_ENGINES = {"norm", "matmul", "index_select"}
 _ENGINE_INPUTS = 4  # each is copied to the engines' types
 
@@ -49,15 +50,18 @@ class Ledger(TorchDispatchMode):
 
     @contextmanager
     def watching(self, runtime: TorchRuntime, layers: int) -> Iterator[None]:
-        layer, launch = runtime._layer, common.launch
-        load, store = (
-            interpreter_builder.create_masked_load,
-            interpreter_builder.create_masked_store,
-        )
+        launch = common.launch
+        load = interpreter_builder.create_masked_load
+        store = interpreter_builder.create_masked_store
 
-        def on_layer(*args: Any) -> Any:
+        def in_layer(step: Step, p: Pass) -> None:
             with mock.patch.object(self, "_times", layers):
-                return layer(*args)
+                step(p)
+
+        steps = [
+            partial(in_layer, step) if op.out.name.startswith("layers.") else step
+            for op, step in zip(runtime.program.ops, runtime.steps, strict=True)
+        ]
 
         def on_launch(kernel: Any, *args: Any, **constants: Any) -> None:
             self.launches[kernel.__name__] += self._times
@@ -77,7 +81,7 @@ class Ledger(TorchDispatchMode):
 
         with ExitStack() as stack:
             for owner, name, hook in (
-                (runtime, "_layer", on_layer),
+                (runtime, "steps", steps),
                 (common, "launch", on_launch),
                 (interpreter_builder, "create_masked_load", on_load),
                 (interpreter_builder, "create_masked_store", on_store),
@@ -96,11 +100,11 @@ class Ledger(TorchDispatchMode):
         return result
 
     def _count_product(self, arguments: dict[str, Any]) -> None:
-        for name, x in arguments.items():
-            if torch.is_tensor(x) and name != "arrivals":
-                self.bytes["matmul"] += self._times * x.nbytes * (1 + (name == "partials"))
-                if name in ("values", "codes", "scales"):
-                    x.zero_()
+        del arguments["arrivals"]
+        for x in filter(torch.is_tensor, tree_leaves([arguments, arguments["partials"]])):
+            self.bytes["matmul"] += self._times * x.nbytes
+        for x in filter(torch.is_tensor, arguments["out"]):
+            x.zero_()
 
     def _count(self, pointers: Any, mask: Any) -> None:
         size = pointers.get_element_ty().primitive_bitwidth // 8
@@ -121,8 +125,9 @@ def count_torch(bundle: Any, batch: ForwardBatch) -> Ledger:
 
 def count_tensorrt(bundle: Any, positions: int, ledger: Ledger) -> tuple[int, int]:
     a, layers = bundle.architecture, bundle.layers
-    moved = int(weights_and_cache(bundle, 0)) + layers * positions * 2 * 2 * a.projections["qkv"][0]
-    a_layer = 2 * sum(map(sum, a.projections.values())) + 4 * a.hidden  # written, and read again
+    qkv = a.layer_matrices["layers.0.qkv"][0]
+    moved = int(weights_and_cache(bundle, 0)) + layers * positions * 2 * 2 * qkv
+    a_layer = 2 * sum(map(sum, a.layer_matrices.values())) + 4 * a.hidden  # written, and read again
     moved += positions * (2 * layers * a_layer + 2 * a.hidden + 2 * 4 * a.vocab)
     ours = ledger.launches.keys() - _IN_ENGINES
     launches = 2 * layers + 1 + _ENGINE_INPUTS + sum(ledger.launches[name] for name in ours)
@@ -150,10 +155,8 @@ def main() -> None:
     bundle = ShapedBundle(arguments.shape, arguments.precision)
     for streams, positions in (map(int, step.split("x")) for step in arguments.steps):
         batch = decoding_batch(streams, positions, arguments.context)
-        least, ledger = (
-            weights_and_cache(bundle, int(batch.lengths.sum())),
-            count_torch(bundle, batch),
-        )
+        least = weights_and_cache(bundle, int(batch.lengths.sum()))
+        ledger = count_torch(bundle, batch)
         counts = {"torch": (ledger.launches.total(), ledger.bytes.total())}
         if arguments.precision != "4-bit":
             counts["tensorrt"] = count_tensorrt(bundle, streams * positions, ledger)

@@ -20,10 +20,10 @@ from remask.loading.models import prepare_bundle
 from remask.runtimes.gpus import find_gpus
 from remask_export.writer import Fp8Plan
 from tests import tiny
-from tests.tiers import mark_slow
 from tests.interpreter import import_interpreted_kernels
 from tests.probe import probed_engine
 from tests.servers import serving
+from tests.tiers import mark_slow
 
 if CAN_INTERPRET := bool(find_spec("triton") and not find_gpus()):
     import_interpreted_kernels()

@@ -18,14 +18,14 @@ from remask.program.caches import PAGE_SIZE
 from remask.program.ops import Routing
 from remask.runtimes import host_sampling
 from remask.runtimes.gpu.device import Device
-from remask.runtimes.kernels import Kernels, quantise_reference, reference_kernels
-from remask.runtimes.kernels import results as packed
+from remask.runtimes.kernels import Kernels, reference, reference_kernels, results
 from remask.runtimes.kernels.arguments import (
     FP8,
     Activations,
     Cache,
     Epilogue,
     Form,
+    Pending,
     Rope,
     RopeWeights,
     Router,
@@ -33,7 +33,6 @@ from remask.runtimes.kernels.arguments import (
     Tiles,
     Weights,
 )
-from remask.runtimes.kernels.quantise_reference import to_fp8
 
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2, FP8: 0.13}
 _PAGES = 64
@@ -64,7 +63,7 @@ class Case:
 
     def cache(self, kv_heads: int, size: int) -> Cache:
         pool = self.normal(2, _PAGES * PAGE_SIZE, kv_heads + 1, size)  # with room to spare
-        keys, values = (to_fp8(pool) if self.in_fp8 else pool)[:, :, :kv_heads]
+        keys, values = (reference.to_fp8(pool) if self.in_fp8 else pool)[:, :, :kv_heads]
         scales = self.normal(kv_heads, 2).float().clamp(-1, 1).round().exp2()
         return Cache(keys, values, scales if self.in_fp8 else None)
 
@@ -124,7 +123,7 @@ def assert_near(found: Activations, expected: Activations, tolerance: float) -> 
 
 def _widened(x: Activations) -> Tensor:
     assert x.codes is not None and x.scales is not None
-    return x.codes.float() * quantise_reference.by_column(x.scales, x.block, x.codes.shape[1])
+    return x.codes.float() * reference.by_column(x.scales, x.block, x.codes.shape[1])
 
 
 def assert_same_bits(found: Activations, expected: Activations, rows: slice = slice(None)) -> None:
@@ -147,10 +146,10 @@ def check_swiglu(case: Case) -> None:
 def check_norm(case: Case) -> None:
     x = case.rows()
     addend, gains = case.chance.choice([None, case.normal(*x.shape)]), case.normal(x.shape[1])
-    residuals = x, x.clone()
-    pairs = zip(case.both, residuals, strict=True)
-    assert_same(case.form, *(k.norm(own, addend, gains, 1e-5, case.form) for k, own in pairs))
-    assert_close(*residuals)
+    rows = case.chance.choice([None, case.device.upload(np.array([1, 0, 1], np.int32))])
+    found, expected = (k.norm(Pending(x, addend, rows), gains, 1e-5, case.form) for k in case.both)
+    assert_close(found[0], expected[0])
+    assert_same(case.form, found[1], expected[1])
 
 
 def check_matmul(case: Case) -> None:
@@ -161,7 +160,7 @@ def check_matmul(case: Case) -> None:
         inputs = group * (chance.randint(8, 11) if group > 16 else 3) or chance.randint(1024, 1100)
         weights = case.weights(outputs, inputs, group=group)
         plain, block = case.normal(count, inputs), chance.choice([0, 64, 96, 256])
-        x = quantise_reference.run(plain, weights.form, block)
+        x = reference.quantise(plain, weights.form, block)
         activation = chance.choice(["", "silu", "gelu"])
         bias, addend = (
             chance.choice([None, case.normal(*rows, outputs)]) for rows in ([], [count])
@@ -172,7 +171,7 @@ def check_matmul(case: Case) -> None:
         is_coarse = weights.form is Form.FP8  # as Hopper's sums of FP8 products are
         assert_near(found, expected, max(_TOLERANCES[case.dtype], 3e-3 * is_coarse))
         assert not arrivals.any()
-        last = quantise_reference.run(plain[-3:].clone(), weights.form, block)
+        last = reference.quantise(plain[-3:].clone(), weights.form, block)
         epilogue = epilogue._replace(addend=None if addend is None else addend[-3:].clone())
         is_narrow = not group and weights.weight.itemsize <= 2
         for tiles in (Tiles(16, arrivals), Tiles(128 if is_narrow else 64)):
@@ -242,23 +241,24 @@ def check_rope(case: Case) -> None:
     compare(*copies)
     if heads and size <= 128:  # small integers have exact sums, so RoPE's inputs are equal
         x, matrix = (case.normal(rows, 32).round() / 2 for rows in (len(qkv), width))
-        results = (
+        queries = (
             k.matmul(Activations(x), Weights(matrix), Epilogue(case.dtype, rope=rope), Tiles(64))
             for k, rope in zip(case.both, ropes, strict=True)
         )
-        compare(*(each.operand[at.slots >= 0] for each in results))
+        compare(*(each.operand[at.slots >= 0] for each in queries))
 
 
 def check_attention(case: Case) -> None:
     """Neither the plan nor an overestimate of the lengths in it may change a bit."""
     (heads, kv_heads, size), batch = case.heads(), attention_batch(case.chance, _PAGES)
     cache, padding = case.cache(kv_heads, size), case.chance.randrange(9)
+    count, window = len(batch.input_ids) + padding, case.chance.choice([0, 0, 40, 150])
     is_stale = np.ones(_PAGES * PAGE_SIZE, bool)
-    for table, length in zip(batch.block_tables[0], batch.lengths, strict=True):
-        is_stale[(table[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()[:length]] = False
+    oldest = np.minimum.reduceat(batch.window_ends, batch.starts[:-1]) - (window or 1 << 30) + 1
+    for table, start, end in zip(batch.block_tables[0], oldest.clip(0), batch.lengths, strict=True):
+        is_stale[(table[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()[start:end]] = False
     for each in (cache.keys, cache.values):
         each.view(torch.uint8)[case.device.upload(is_stale)] = 0xFF  # NaN in every type
-    count, window = len(batch.input_ids) + padding, case.chance.choice([0, 0, 40, 150])
     qkv, arrivals = case.normal(count, (heads + 2 * kv_heads) * size), case.counters()
 
     def attend(kernels: Kernels, inputs: StepInputs) -> Activations:
@@ -278,6 +278,21 @@ def check_attention(case: Case) -> None:
     assert not arrivals.any()
 
 
+def check_conv(case: Case) -> None:
+    inputs = step_inputs_of(attention_batch(case.chance, _PAGES, only_chains=True), case, 1, 1)
+    width, lane = case.chance.choice([(24, 32), (64, 32), (1100, 256)])
+    x, pool = (
+        case.normal(len(inputs.by_position.slots), width),
+        case.normal(5, _PAGES * PAGE_SIZE, lane),
+    )
+    taps = case.normal(width, 1, case.chance.randint(1, 4))
+    outs, pools = (case.normal(*x.shape), case.normal(*x.shape)), (pool, pool.clone())
+    for kernels, out, own in zip(case.both, outs, pools, strict=True):
+        kernels.conv(x, taps, own[: -(-width // lane)], inputs, out)
+    assert_close(*outs)
+    assert torch.equal(*pools)
+
+
 def check_sampling(case: Case) -> None:
     """Against the CPU runtimes' sampler too, so a seed draws the same tokens on both."""
     vocab = case.chance.choice([40, 272, 1500, 9001])
@@ -287,10 +302,10 @@ def check_sampling(case: Case) -> None:
     logits[:, likely] += 6
     host = host_sampling.sample(logits.float().cpu().numpy(), batch.samplings)
     for kernels in case.both:
-        table = logits.new_zeros(len(logits), packed.COLUMNS, dtype=torch.float32)
+        table = logits.new_zeros(len(logits), results.COLUMNS, dtype=torch.float32)
         kernels.sampling(logits, inputs.by_row, inputs.heap, table)
-        results = packed.split_table(table.cpu().numpy(), batch.samplings)
-        for sampling, found, expected in zip(batch.samplings, results, host, strict=True):
+        sampled = results.split_table(table.cpu().numpy(), batch.samplings)
+        for sampling, found, expected in zip(batch.samplings, sampled, host, strict=True):
             assert found.is_finite
             for row in range(len(sampling.noise_keys)):
                 assert found.token(row) == expected.token(row)

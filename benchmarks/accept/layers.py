@@ -19,7 +19,7 @@ from benchmarks.random_checkpoint import SHAPES, write_random_bundle
 from remask.bundle.bundle import Bundle
 from remask.engine.cache.manager import pages_for
 from remask.engine.latency import dummy_pass
-from remask.engine.limits import GPU, page_bytes
+from remask.engine.limits import GPU
 from remask.forward import ForwardBatch, block_layout
 from remask.loading.devices import gpus_for, open_device
 from remask.program.caches import PAGE_SIZE
@@ -43,7 +43,8 @@ _TOLERANCES = {"bf16": 0.05, "fp8": 0.25}
 
 def run_steps(runtime: TorchRuntime, vocab: int) -> Tensor:
     """The logits of all steps. Causal text and blocks take turns, in the pool's last pages."""
-    pages = range(runtime.limits.pages - 1, runtime.limits.pages - 1 - _PAGES, -1)
+    groups = len(runtime.layout.windows)
+    pages = range(runtime.limits.pages)[::-1][: _PAGES * groups]
     runtime.clear_pages(pages)
     chance, contexts, found = np.random.default_rng(0), [0] * _STREAMS, []
     for number, counts in enumerate(_STEPS):
@@ -54,7 +55,8 @@ def run_steps(runtime: TorchRuntime, vocab: int) -> Tensor:
             if number % 2:
                 passes[-1].layout = block_layout(count)
             contexts[stream] += count
-        batch = ForwardBatch.of(passes, [pages[first::_STREAMS] for first in range(len(counts))])
+        tables = [pages[first::_STREAMS] for first in range(len(counts))]
+        batch = ForwardBatch.of(passes, tables, groups)
         logits = runtime.run(batch)
         results = runtime.sample(logits, batch.samplings)
         with runtime.device.active():
@@ -67,7 +69,8 @@ def run_steps(runtime: TorchRuntime, vocab: int) -> Tensor:
     return torch.cat(found)
 
 
-def limits_of(pages: int, batch_invariant: bool) -> RuntimeLimits:
+def limits_of(bundle: Bundle, batch_invariant: bool, pages: int = 0) -> RuntimeLimits:
+    pages = max(pages, _PAGES * len(bundle.architecture.program.layout.windows))
     slots, budget = _PAGES_A_STREAM * PAGE_SIZE, GPU.token_budget
     return RuntimeLimits(pages, slots, _STREAMS, budget, slots, batch_invariant=batch_invariant)
 
@@ -76,15 +79,15 @@ def reference_logits(bundle: Bundle, gpu: Gpu | None) -> Tensor:
     """In the batch-invariant mode every product goes to a kernel, and so here to its reference."""
     device: Any = copy.copy(open_device(gpu))
     device.kernels, device.has_fp8_products = reference_kernels, False
-    runtime = TorchRuntime(bundle, limits_of(_PAGES, batch_invariant=True), device)
+    runtime = TorchRuntime(bundle, limits_of(bundle, batch_invariant=True), device)
     return run_steps(runtime, bundle.architecture.vocab)
 
 
 def check(bundle: Bundle, gpu: Gpu | None, expected: Tensor, batch_invariant: bool) -> bool:
     """Prints a row of the table for each comparison, and says whether all of them passed."""
     a, precision, device = bundle.architecture, bundle.recipe.precision, open_device(gpu)
-    pages = max(device.free_memory() // 2 // page_bytes(a, precision), _PAGES)
-    runtime = TorchRuntime(bundle, limits_of(pages, batch_invariant), device)
+    pages = device.free_memory() // 2 // (2 * a.program.layout.values_a_page)
+    runtime = TorchRuntime(bundle, limits_of(bundle, batch_invariant, pages), device)
     launched = run_steps(runtime, a.vocab)
     graphs = runtime.capture_graphs()
     replayed = run_steps(runtime, a.vocab)

@@ -10,8 +10,7 @@ import numpy as np
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.accept.bandwidth import measure_bandwidth
-from benchmarks.gpu import add_flags, floor_seconds, set_up
+from benchmarks.gpu import add_flags, floor_seconds, measure_bandwidth, set_up
 from remask.engine.cache.manager import pages_for
 from remask.engine.latency import dummy_pass
 from remask.forward import ForwardBatch
@@ -25,12 +24,14 @@ _TOP_P = 0.95
 _PROFILED_STEPS, _LISTED_KERNELS = 3, 20
 
 
-def decoding_batch(streams: int, positions: int, context: int, top_p: float = 1) -> ForwardBatch:
+def decoding_batch(
+    streams: int, positions: int, context: int, top_p: float = 1, groups: int = 1
+) -> ForwardBatch:
     """Each stream has pages of its own, and samples at a temperature."""
     step = dummy_pass(context, positions, Request(prompt=[0], temperature=0.75, top_p=top_p))
-    pages = pages_for(step.end)
+    pages = groups * pages_for(step.end)
     tables = [range(first, first + pages) for first in range(0, streams * pages, pages)]
-    batch = ForwardBatch.of([step] * streams, tables)
+    batch = ForwardBatch.of([step] * streams, tables, groups)
     batch.input_ids[:] = np.arange(streams * positions) % 256  # for other experts
     return batch
 
@@ -95,7 +96,7 @@ def main() -> None:
         max_batch=max(arguments.streams),
         max_context=context + max(*arguments.positions, _BLOCK),
     )
-    limits, ratios = setup.runtime.limits, {}
+    limits, groups, ratios = setup.runtime.limits, len(setup.bundle.program().layout.windows), {}
     print(f"{describe(setup)}, with {context} cached tokens a stream")
     source = "given" if arguments.bandwidth else "measured"
     print(
@@ -108,9 +109,9 @@ def main() -> None:
     first_rows = [(1, _BLOCK, 1), (1, _BLOCK, _TOP_P)]
     for row in dict.fromkeys([*first_rows, *product(arguments.streams, arguments.positions, [1])]):
         streams, positions, top_p = row
-        pages = streams * pages_for(context + positions)
+        pages = streams * groups * pages_for(context + positions)
         if streams * positions <= limits.token_budget and pages <= limits.pages:
-            batch = decoding_batch(streams, positions, context, top_p)
+            batch = decoding_batch(streams, positions, context, top_p, groups)
             whole, host = time_step(setup.runtime, batch, arguments.rounds)
             floor = floor_seconds(setup, streams * context, bandwidth, streams * positions)
             ratios[row] = whole / floor
@@ -123,7 +124,7 @@ def main() -> None:
     print(
         f"One stream's step of {_BLOCK} positions {verdict} the target of {_TARGET}: {ratio:.2f}.\n"
     )
-    print_profile(setup.runtime, decoding_batch(1, _BLOCK, context))
+    print_profile(setup.runtime, decoding_batch(1, _BLOCK, context, groups=groups))
 
 
 if __name__ == "__main__":

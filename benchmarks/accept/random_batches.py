@@ -22,7 +22,7 @@ class Source(Protocol):
     chance: Random
 
 
-def attention_batch(chance: Random, pages: int) -> ForwardBatch:
+def attention_batch(chance: Random, pages: int, only_chains: bool = False) -> ForwardBatch:
     """Text, blocks, a tree and masks, after contexts in scattered pages."""
     free, passes, tables = chance.sample(range(pages), pages), [], []
     nothing = Sampler(Request(prompt=[0]), 0).at_offsets([], [], [])
@@ -33,7 +33,7 @@ def attention_batch(chance: Random, pages: int) -> ForwardBatch:
             forward.text_layout(context, count, forward.BlockGrid(8, 3)),
             forward.tree_layout([chance.randint(-1, node - 1) for node in range(count)]),
             forward.draft_layout(4, (3, 0, 2), (0, 4, 1)),
-        )[kind]
+        )[0 if only_chains else kind]
         passes.append(ForwardPass(context, [0] * layout.shape[1], layout, [], nothing))
         tables.append([free.pop() for _ in range(0, passes[-1].end, PAGE_SIZE)])
     return ForwardBatch.of(passes, tables)

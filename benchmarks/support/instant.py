@@ -20,7 +20,6 @@ from remask.forward import ForwardBatch
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.gpu import buckets, step_inputs
 from remask.runtimes.gpu.attention_plan import AttentionPlanner
-from remask.runtimes.gpu.texts import Seats
 from remask.runtimes.kernels import results
 from remask.sampling import Action, DeviceText, SamplingRequest, SamplingResult
 
@@ -56,7 +55,7 @@ class InstantRuntime:
         self, bundle: Bundle, limits: RuntimeLimits, timeline: Timeline, pass_seconds: float
     ) -> None:
         self.limits, self.timeline, self._pass_seconds = limits, timeline, pass_seconds
-        self._vocab, self._seats = bundle.architecture.vocab, Seats(limits)
+        self._vocab, self._seats = bundle.architecture.vocab, step_inputs.Seats(limits)
         self._planner = AttentionPlanner(32, 8, 264)  # an 8B model on an H100
         self._last: WeakKeyDictionary[DeviceText, int] = WeakKeyDictionary()
         self._text = np.zeros((CONTEXT + 128, results.SOFT_EMBEDDING), np.float32)

@@ -1,6 +1,6 @@
 """One layer of a published shape, with weights of zero that take no memory until they are read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from benchmarks.kernel_resources import recognised_shape
-from remask.models.transitional import rope_weights
+from remask.program.ops import Program
 from remask.runtimes.autograd import to_tensor
 from remask.runtimes.gpu.weights import DeviceWeights
 
@@ -25,13 +25,19 @@ class ShapedBundle:
         self.layers, self.architecture = whole.layers, replace(whole, layers=1)
         self.recipe = SimpleNamespace(precision="fp8" if form == "fp8" else "bf16")
 
+    def program(self, taps: Sequence[int]) -> Program:
+        return self.architecture.program
+
+    def context_program(self) -> None:
+        return None
+
     def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
         a, bf16 = self.architecture, ml_dtypes.bfloat16
-        yield from rope_weights(a, range(min(a.max_positions, 16384))).items()
-        for name in ("embedding", "head"):
-            yield f"{name}.weight", _zeros(bf16, a.vocab, a.hidden)
-        for name in ("norm", "layers.0.attention_norm", "layers.0.mlp_norm"):
-            yield f"{name}.weight", _zeros(bf16, a.hidden)
+        for name, table in a.program.ropes.items():
+            yield name, table.rows(range(min(a.max_positions, 16384)))
+        for name, weight in a.program.weights.items():
+            if name.removesuffix(".weight") not in a.layer_matrices:
+                yield name, _zeros(bf16, *weight.shape)
         for name, (outputs, inputs) in a.layer_matrices.items():
             if self._form == "bf16":
                 yield f"{name}.weight", _zeros(bf16, outputs, inputs)

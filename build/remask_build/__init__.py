@@ -1,8 +1,7 @@
 """Compiles a bundle for a GPU, with TensorRT."""
 
-from remask_build.compiler import BuildReport, compile_bundle, compile_pieces
-from remask_build.errors import BuildError
-from remask_build.profiles import Profiles
+from remask_build.compiler import BuildReport, Profiles, compile_bundle, compile_pieces
+from remask_build.pieces import BuildError
 from remask_build.store import ensure_engine
 
 __all__ = [

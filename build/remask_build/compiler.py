@@ -1,9 +1,11 @@
 """From a bundle's graph to serialised engines. Most of TensorRT's calls fail without raising."""
 
+import logging
 import re
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -11,11 +13,56 @@ import onnx_ir as ir
 
 from remask.bundle.bundle import GRAPH_FILE, Bundle
 from remask.bundle.files import replacing
-from remask_build.errors import BuildError
-from remask_build.messages import logger_for, progress_monitor
-from remask_build.pieces import cut, writing_pieces
-from remask_build.profiles import DECODE, PREFILL, Bounds, Profiles
+from remask.program.caches import PAGE_SIZE
+from remask_build.pieces import BuildError, cut, writing_pieces
+from remask_export.onnx.attention import TILE_GROUPS
 from remask_export.onnx.graph import graph_of
+
+log = logging.getLogger(__name__)
+
+DECODE, PREFILL = 0, 1
+
+# The minimum, the optimum and the maximum size of each of a graph's named axes.
+Bounds = Mapping[str, tuple[int, int, int]]
+
+
+@dataclass(frozen=True)
+class Profiles:
+    """One optimisation profile for decoding and one for prefill.
+
+    TensorRT chooses kernels at a profile's optimum, and sizes scratch memory for its maximum.
+    """
+
+    rows: int  # sequences in a batch
+    capacity: int  # slots in a sequence
+    narrow: int  # the most positions that count as decoding
+    wide: int  # positions in a batch
+    reads: int  # rows of logits in a batch
+
+    def index_for(self, new: int) -> int:
+        """The profile for this many positions."""
+        return DECODE if new <= self.narrow else PREFILL
+
+    def piece_bounds(self, index: int) -> Bounds:
+        """For the pieces between attentions, which do not depend on `rows` or `capacity`."""
+        usual, most = (32, self.narrow) if index == DECODE else (512, self.wide)
+        return {"positions": _up_to(most, usual), "logit_rows": _up_to(self.reads, 32)}
+
+    def bounds(self, index: int) -> Bounds:
+        """For the whole graph: a narrow tile for each sequence, or one wide tile."""
+        bounds = dict(self.piece_bounds(index))
+        tiles, pages = self.rows if index == DECODE else 1, -(-self.capacity // PAGE_SIZE)
+        for group in range(TILE_GROUPS):
+            bounds[f"tiles_{group}"] = _up_to(tiles, 1)
+            bounds[f"width_{group}"] = bounds["positions"]
+            bounds[f"pages_{group}"] = _up_to(pages, 32)
+        _, usual, width = bounds["positions"]
+        pool = self.rows * pages * PAGE_SIZE
+        return bounds | {"positions": _up_to(tiles * width, usual), "pool_slots": (pool,) * 3}
+
+
+def _up_to(most: int, usual: int) -> tuple[int, int, int]:
+    return 1, min(usual, most), most
 
 
 class BuildReport(NamedTuple):
@@ -38,16 +85,14 @@ def compile_pieces(
     `trt` is the `tensorrt` module, or one with its interface.
     """
     compiler = _Compiler(trt, bundle, profiles.piece_bounds, timing_cache, configure)
-    layers, scratch = bundle.architecture.layers, 0
-
-    count = 1 + layers + sum(map(bundle.architecture.is_sparse, range(layers)))
+    pieces, scratch = [piece for piece, is_engine in cut(bundle.program()) if is_engine], 0
 
     def show(number: int, status: str) -> None:
-        progress(f"Engine {number} of {count}. {status}")
+        progress(f"Engine {number} of {len(pieces)}. {status}")
 
     with writing_pieces(path) as open_next:
-        for number, piece in enumerate(cut(graph_of(bundle), layers), 1):
-            report = compiler.compile(piece, open_next, partial(show, number))
+        for number, piece in enumerate(pieces, 1):
+            report = compiler.compile(graph_of(bundle, piece), open_next, partial(show, number))
             scratch = max(scratch, report.scratch_bytes)
     return BuildReport(scratch, fused_attention=False)
 
@@ -93,7 +138,7 @@ class _Compiler:
             raise BuildError(f"TensorRT can't parse the graph: {errors}")
 
         config = self._config(builder, model)
-        config.progress_monitor = monitor = progress_monitor(trt, progress)
+        config.progress_monitor = monitor = _progress_monitor(trt, progress)
         timings = _load_timings(config, self.timing_cache) if self.timing_cache else None
         self.configure(config)
 
@@ -163,3 +208,46 @@ def _allow_unfused_attention(trt: Any, network: Any) -> bool:
         layer.__class__ = trt.IAttentionInputLayer
         layer.attention.decomposable = True
     return bool(attentions)
+
+
+@cache
+def logger_for(trt: Any) -> Any:
+    """TensorRT keeps the first logger of a process, and ignores later ones."""
+
+    class Logger(trt.ILogger):
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+            self.lines: deque[str] = deque(maxlen=1000)
+            self.errors: deque[str] = deque(maxlen=3)
+
+        def log(self, severity: Any, message: str) -> None:
+            kinds = trt.ILogger.Severity
+            if severity != kinds.VERBOSE:
+                self.lines.append(message)
+                log.debug("TensorRT: %s", message)
+            if severity in (kinds.ERROR, kinds.INTERNAL_ERROR):
+                self.errors.append(message)
+
+    return Logger()
+
+
+def _progress_monitor(trt: Any, show: Callable[[str], None]) -> Any:
+    """Reports the steps of the two outermost levels of a build's phases."""
+
+    class Monitor(trt.IProgressMonitor):
+        def __init__(self) -> None:
+            trt.IProgressMonitor.__init__(self)
+            self._open: dict[str, int] = {}
+
+        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+            self._open[phase_name] = num_steps
+
+        def step_complete(self, phase_name: str, step: int) -> bool:
+            if phase_name in list(self._open)[:2]:
+                show(f"{phase_name}: {step + 1} of {self._open[phase_name]}")
+            return True
+
+        def phase_finish(self, phase_name: str) -> None:
+            self._open.pop(phase_name, None)
+
+    return Monitor()

@@ -1,37 +1,45 @@
-"""Cuts the graph at each attention, and keeps the pieces' engines together in one file.
-
-Piece N runs from layer N - 1's attention to layer N's QKV projection. The first piece starts at
-the embedding, and the last ends at the logits. None has the KV cache as an input. A layer with
-experts is cut once more, around them.
-"""
+"""Cuts a program into the pieces that TensorRT compiles, and keeps their engines in one file."""
 
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
-import onnx_ir as ir
+from remask.errors import ModelError
+from remask.program.ops import FEATURES, Attention, Conv, Experts, Op, Program
 
-from remask_build.errors import BuildError
+
+class BuildError(ModelError):
+    """An engine could not be built, or was rejected."""
 
 
-def cut(model: ir.Model, layers: int) -> Iterator[ir.Model]:
-    names, inputs = {value.name for node in model.graph for value in node.outputs}, list[str]()
+class Piece(NamedTuple):
+    program: Program  # its inputs and outputs are the values that cross its two ends
+    is_engine: bool  # otherwise our kernels run it
 
-    def piece(outputs: list[str]) -> ir.Model:
-        graph = ir.convenience.extract(model.graph, [*model.graph.inputs, *inputs], outputs)
-        for value in [value for value in graph.inputs if not value.uses()]:
-            graph.inputs.remove(value)
-        return ir.Model(graph, ir_version=model.ir_version, producer_name=model.producer_name)
 
-    for layer in range(layers):
-        yield piece([f"residual.{layer}", f"qkv.{layer}"])
-        inputs = [f"residual.{layer}", f"attended.{layer}"]
-        if f"routed.{layer}" in names:
-            yield piece([f"middle.{layer}", f"expert_input.{layer}", f"router.{layer}"])
-            inputs = [f"middle.{layer}", f"expert_input.{layer}", f"routed.{layer}"]
-    yield piece(["logits"])
+def cut(program: Program) -> list[Piece]:
+    """TensorRT can't update a paged cache in place, or size the experts' work inside a CUDA graph.
+
+    A draft head's features are joined outside the engines too, so the same engines serve any head.
+    """
+
+    def fits_an_engine(op: Op) -> bool:
+        return not isinstance(op, Attention | Conv | Experts) and names.get(op.out) != FEATURES
+
+    pieces, end, names = [], 0, {value: name for name, value in program.outputs.items()}
+    for is_engine, run in groupby(program.ops, fits_an_engine):
+        ops = tuple(run)
+        made, end = [op.out for op in ops], end + len(ops)
+        inputs = dict.fromkeys(value for op in ops for value in op.inputs if value not in made)
+        live = [value for value in made if program.last_uses.get(value, 0) >= end]
+        outputs = {names.get(value, value.name): value for value in live}
+        piece = replace(program, ops=ops, inputs=tuple(inputs), outputs=outputs)
+        pieces.append(Piece(piece, is_engine))
+    return pieces
 
 
 @contextmanager

@@ -14,17 +14,16 @@ from filelock import FileLock
 from remask.bundle.bundle import Bundle
 from remask.bundle.checksums import checksum, is_intact
 from remask.bundle.files import home, move_durably, replacing, unique_slug
-from remask_build.compiler import compile_pieces
-from remask_build.errors import BuildError
-from remask_build.profiles import DECODE, PREFILL, Profiles
+from remask_build.compiler import DECODE, PREFILL, Profiles, compile_pieces
+from remask_build.pieces import BuildError
 from remask_export.checkpoint.disk import check_room
 from remask_export.onnx.graph import graph_of
 
 log = logging.getLogger(__name__)
 
 _PROGRESS_EVERY_SECONDS = 5
-# Raise this when the check or the `torch` runtime changes enough to outdate verdicts and timings.
-_CHECK_VERSION = 2
+# Raise this when a change to the cuts, the check or the `torch` runtime outdates stored engines.
+_CHECK_VERSION = 3
 
 
 def ensure_engine(
@@ -65,7 +64,7 @@ def ensure_engine(
         try:
             timings = folder / f"timings-{_digest(machine)}"
             report = compile_pieces(
-                trt, bundle, profiles, partial, timing_cache=timings, progress=_now_and_then()
+                trt, bundle, profiles, partial, timing_cache=timings, progress=_throttled_log()
             )
             log.info("Scratch memory: %d MiB", report.scratch_bytes >> 20)
             try:
@@ -87,7 +86,7 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def _now_and_then() -> Callable[[str], None]:
+def _throttled_log() -> Callable[[str], None]:
     shown = -float("inf")
 
     def show(status: str) -> None:

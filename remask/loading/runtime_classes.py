@@ -27,8 +27,4 @@ def runtime_class(name: str) -> Callable[..., TappedRuntime]:
 
 def head_class(name: str) -> Callable[..., Runtime]:
     """The same for a DFlash head, which has no taps of its own."""
-    if name.startswith(("native", "onnxruntime")):
-        return runtime_class(name)
-    from remask.runtimes.dflash.pytorch import TorchHead
-
-    return TorchHead
+    return runtime_class(name)

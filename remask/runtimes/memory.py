@@ -1,10 +1,11 @@
 """How much memory a runtime takes for a model's weights."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from remask.bundle.bundle import Bundle
 from remask.bundle.precisions import PRECISIONS
-from remask.runtimes.gpu.four_bits import stays_in_four_bits
 from remask.runtimes.native.packing import is_exact_in_bf16
 
 _SAMPLED_ROWS = 8
@@ -19,15 +20,11 @@ def weight_bytes(bundle: Bundle, runtime: str, on_gpu: bool = True) -> int:
         return sum(array.nbytes // (1 + _packs_to_half(array)) for array in tensors.values())
     size = PRECISIONS[precision].dtype.bitwidth // 8
     keeps_codes = on_gpu or runtime != "torch"  # a CPU emulates FP8 in bf16
+    keeps_four_bits = on_gpu and runtime == "torch"
 
     def bytes_of(name: str, array: np.ndarray) -> int:
         matrix, _, kind = name.rpartition(".")
-        if (
-            kind == "packed"
-            and on_gpu
-            and runtime == "torch"
-            and stays_in_four_bits(tensors, matrix)
-        ):
+        if kind == "packed" and keeps_four_bits and stays_in_four_bits(tensors, matrix):
             return array.size + 4 * tensors[f"{matrix}.zeros"].size
         if kind in ("group_scales", "zeros", "groups"):  # they are counted with the codes
             return 0
@@ -45,3 +42,20 @@ def _packs_to_half(array: np.ndarray) -> bool:
     """Format 1 has bf16 matrices in fp32. A few rows tell, without reading them all."""
     is_fp32_matrix = array.ndim == 2 and array.dtype == np.float32
     return is_fp32_matrix and is_exact_in_bf16(array[:: max(len(array) // _SAMPLED_ROWS, 1)])
+
+
+def stays_in_four_bits(tensors: Mapping[str, np.ndarray], weight: str) -> bool:
+    """Whether the GPU kernel can take an AWQ or GPTQ matrix as it is. Others are expanded.
+
+    It needs adjacent groups of one size. Reordering the inputs makes them adjacent, but not for
+    experts, which share their input.
+    """
+    if f"{weight}.zeros" not in tensors or not weight.startswith("layers."):
+        return False
+    groups = tensors[f"{weight}.groups"]
+    sizes = np.bincount(groups, minlength=tensors[f"{weight}.zeros"].shape[1])
+    return sizes.min() == sizes.max() and (".experts." not in weight or are_adjacent(groups))
+
+
+def are_adjacent(groups: np.ndarray) -> bool:
+    return bool((np.diff(groups) >= 0).all())

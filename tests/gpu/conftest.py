@@ -3,19 +3,18 @@
 import sys
 from collections import Counter
 from functools import partial
-from unittest import mock
 
 import pytest
 
 from remask.engine.latency import time_pass
-from remask.loading import devices
-from remask.loading import tensorrt as building
+from remask.loading import devices, tensorrt
 from remask.loading.fp8 import gate
 from remask.loading.warmup import TASKS, exercise
 from remask.runtimes.gpu import device
+from remask.runtimes.gpu.weights import DeviceWeights
 from remask.runtimes.gpus import Gpu
 from remask.runtimes.kernels import Kernels
-from tests.gpu import fake_tensorrt
+from tests.gpu import fake_tensorrt, graphs
 
 H100 = Gpu(0, "Pretend H100", (9, 0), 80 * 10**9, "13.4")
 
@@ -23,20 +22,20 @@ H100 = Gpu(0, "Pretend H100", (9, 0), 80 * 10**9, "13.4")
 class PretendDevice(device.Device):
     has_graphs = has_fp8_products = True
     programs = 8
-    warms_up = False  # a GPU runs each bucket before capturing it, which is slow on a CPU
+    warms_up = False  # running every bucket is slow on a CPU, so each is recorded at its first use
 
     def __init__(self, number):
         super().__init__()
         self.stream_handle, self.counts, self.on_wait = 7, Counter(), lambda: None
-        self._kernels, self._in_graph = super().kernels(), False
+        self._kernels = super().kernels()
 
     def kernels(self):
         """They count what is launched outside a graph."""
 
         def counted(kernel, *args):
-            if not self._in_graph:
+            if not graphs.is_capturing():
                 self.counts["launches"] += 1
-            return kernel(*args)
+            return graphs.launch(kernel, *args)
 
         name, *kernels = self._kernels
         return Kernels(name, *(partial(counted, kernel) for kernel in kernels))
@@ -59,13 +58,16 @@ class PretendDevice(device.Device):
         return wait
 
     def capture(self, launch):
-        def replay():
-            self.counts["replays"] += 1
-            with mock.patch.object(self, "_in_graph", True):
-                launch()
+        graph = graphs.Graph(launch) if self.warms_up else None
 
-        if self.warms_up:
-            launch()
+        def replay():
+            nonlocal graph
+            self.counts["replays"] += 1
+            if graph:
+                graph.replay()
+            else:
+                graph = graphs.Graph(launch)
+
         self.counts["captures"] += 1
         return replay
 
@@ -81,6 +83,19 @@ def timed_as(**milliseconds):
 
 
 @pytest.fixture
+def matrices(monkeypatch):
+    """Each matrix that a runtime has loaded, by name."""
+    loaded, load = {}, DeviceWeights.matrix
+
+    def noting(self, name):
+        loaded[name] = load(self, name)
+        return loaded[name]
+
+    monkeypatch.setattr(DeviceWeights, "matrix", noting)
+    return loaded
+
+
+@pytest.fixture
 def gpus(monkeypatch, tmp_path):
     """The machine's GPUs, which a test may change. Engines go to a home of the test's own.
 
@@ -91,9 +106,9 @@ def gpus(monkeypatch, tmp_path):
         monkeypatch.setattr(module, "find_gpus", lambda: present)
     monkeypatch.setattr(device, "CudaDevice", PretendDevice)
     monkeypatch.setitem(sys.modules, "tensorrt", fake_tensorrt)
-    monkeypatch.setattr(building, "exercise", partial(exercise, tasks=TASKS[:2], max_tokens=6))
-    monkeypatch.setattr(building, "_TIMED_STEPS", 1)
-    monkeypatch.setattr(building, "time_pass", timed_as(tensorrt=3, torch=4))
+    monkeypatch.setattr(tensorrt, "exercise", partial(exercise, tasks=TASKS[:2], max_tokens=6))
+    monkeypatch.setattr(tensorrt, "_TIMED_STEPS", 1)
+    monkeypatch.setattr(tensorrt, "time_pass", timed_as(tensorrt=3, torch=4))
     monkeypatch.setattr(fake_tensorrt, "_faults", {})
     monkeypatch.setattr(fake_tensorrt, "_built", [])
     monkeypatch.setenv("REMASK_HOME", str(tmp_path / "home"))

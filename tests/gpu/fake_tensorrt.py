@@ -16,6 +16,8 @@ import onnx
 import onnxruntime
 from onnx.reference import ReferenceEvaluator
 
+from tests.gpu import graphs
+
 __version__ = "11.4.0.106"
 
 # Faults to inject, by precision; and the precisions of the builds so far.
@@ -194,8 +196,15 @@ class EngineInspector:
 
 class ICudaEngine:
     __slots__ = (
-        *("_fault", "_inputs", "_layers", "_profiles", "_run", "_values", "_weight_bytes"),
-        *("__weakref__", "num_io_tensors"),
+        "__weakref__",
+        "_fault",
+        "_inputs",
+        "_layers",
+        "_profiles",
+        "_run",
+        "_values",
+        "_weight_bytes",
+        "num_io_tensors",
     )
     device_memory_size_v2 = _SCRATCH
 
@@ -262,8 +271,11 @@ class IExecutionContext:
         return True
 
     def execute_async_v3(self, stream_handle):
-        engine = self._engine
         assert stream_handle, "the default stream can't be captured"
+        return graphs.launch(self._execute)
+
+    def _execute(self):
+        engine = self._engine
         assert self._has_scratch
         arrays = {name: self._view(name) for name in engine._values}
         outputs = [name for name in arrays if name not in engine._inputs]

@@ -35,7 +35,7 @@ from remask.runtimes import gpus
 
 devices.find_gpus = lambda: [gpus.Gpu(0, "Pretend", (9, 0), 80 * 10**9, "13")]
 if sys.orig_argv[2].startswith("benchmarks.accept."):  # the others don't wait for PyTorch
-    from remask.runtimes import device
+    from remask.runtimes.gpu import device
 
     class Pretend(device.Device):
         has_graphs = True

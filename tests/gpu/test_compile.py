@@ -10,6 +10,7 @@ import pytest
 from benchmarks.compile import compile_without_a_gpu
 from remask.bundle.bundle import GRAPH_FILE, Bundle
 from remask.loading.fp8.gate import prepare_calibrated
+from remask.program.ops import Experts
 from remask_build import BuildError, Profiles
 from remask_build.pieces import read_pieces
 from remask_export.onnx.graph import graph_of
@@ -61,7 +62,7 @@ def test_the_pieces_of_every_family_compile(tmp_path, ungated, family, precision
     assert 0 < report.scratch_bytes < 16 << 20
     engines = list(read_pieces(tmp_path / "engines"))
     a = bundle.architecture
-    assert len(engines) == 1 + a.layers + sum(map(a.is_sparse, range(a.layers)))
+    assert len(engines) == 1 + a.layers + sum(isinstance(op, Experts) for op in a.program.ops)
     assert all(engines)
 
 
@@ -88,11 +89,13 @@ def test_a_format_1_bundle_compiles(tmp_path):
     assert compile_without_a_gpu(trt, bundle, PROFILES, tmp_path / "engines").scratch_bytes
 
 
-def test_an_input_that_is_dropped_fails_the_build(tmp_path, tiny_model):
-    bundle = prepare_calibrated(tiny_model, "fp16", output=tmp_path / "bundle")
-    graph = graph_of(bundle)
-    idle = ir.val("idle", ir.DataType.INT64, ["positions"])
-    graph.graph.inputs.append(idle)
-    ir.save(graph, bundle.path / GRAPH_FILE)
+def test_an_input_that_is_dropped_fails_the_build(tmp_path, tiny_model, monkeypatch):
+    def with_an_idle_input(bundle, program):
+        model = graph_of(bundle, program)
+        model.graph.inputs.append(ir.val("idle", ir.DataType.INT64, ["positions"]))
+        return model
+
+    monkeypatch.setattr("remask_build.compiler.graph_of", with_an_idle_input)
+    bundle = prepare_calibrated(tiny_model, "fp16")
     with pytest.raises(BuildError, match="Unused Input: idle"):
-        compile_without_a_gpu(trt, bundle, PROFILES, tmp_path / "engine", whole=True)
+        compile_without_a_gpu(trt, bundle, PROFILES, tmp_path / "engines")

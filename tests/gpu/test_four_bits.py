@@ -28,25 +28,24 @@ SMALL = {"max_context": 64, "max_batch": 2, "kv_cache_mb": 1}
     ],
 )
 def test_the_kernel_gives_the_logits_of_the_expanded_weights(
-    interpreted, tmp_path, tiny_model, model, layout, in_four_bits
+    interpreted, matrices, tmp_path, tiny_model, model, layout, in_four_bits
 ):
     source = tiny_model if model == "tiny" else ROOT / model
     quantised, plain = map(prepare_bundle, write_quantised(source, tmp_path, layout))
     runtime = TorchRuntime(quantised, LIMITS, PretendDevice(0))
-    packed = [name for name, each in runtime.matrices.items() if each.weight.dtype == torch.uint8]
+    packed = [name for name, each in matrices.items() if each.weight.dtype == torch.uint8]
     assert {name.split(".")[-1] for name in packed} == in_four_bits
     batch = batch_of(text_pass(0, tiny.random_ids(5)))
     np.testing.assert_allclose(runtime.run(batch), native_runtime(plain).run(batch), atol=1e-3)
 
 
-def test_four_bits_are_kept_unless_fp8_is_named(gpus, tmp_path, tiny_model, monkeypatch):
+def test_four_bits_are_kept_unless_fp8_is_named(gpus, matrices, tmp_path, tiny_model, monkeypatch):
     folder, _ = write_quantised(tiny_model, tmp_path, "awq")
     setup = choose(folder, **SMALL)
     assert setup.choice[:2] == ("torch", "bf16")
-    runtime = setup.runtime
-    held = [*runtime.weights.values(), runtime.head]
-    held += [x for matrix in runtime.matrices.values() for x in matrix.weights]
-    assert sum(x.nbytes for x in held) == weight_bytes(setup.bundle, "torch")
+    held = [*setup.runtime.weights.values(), *(x for m in matrices.values() for x in m.weights)]
+    held = {id(x): x for x in held if x is not None}
+    assert sum(x.nbytes for x in held.values()) == weight_bytes(setup.bundle, "torch")
 
     monkeypatch.setattr(gate, "HELD_OUT", ["Hi"])
     monkeypatch.setattr(gate, "TASKS", ["Hi"])

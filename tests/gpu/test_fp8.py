@@ -7,8 +7,7 @@ from safetensors.torch import load_file, save_file
 from remask.bundle.files import home
 from remask.engine.limits import GPU
 from remask.errors import ModelError
-from remask.loading.fp8 import cache
-from remask.loading.fp8 import gate as calibration
+from remask.loading.fp8 import cache, gate
 from remask.loading.fp8.runtimes import LayerwiseRuntime
 from remask.loading.models import prepare_bundle
 from remask.loading.parity import Recorder
@@ -29,9 +28,9 @@ SMALL = {"runtime": "torch", "max_context": 64, "max_batch": 2}
 
 @pytest.fixture(autouse=True)
 def short_gate(monkeypatch):
-    monkeypatch.setattr(calibration, "HELD_OUT", calibration.HELD_OUT[:6])
-    monkeypatch.setattr(calibration, "TASKS", calibration.TASKS[:2])
-    monkeypatch.setattr(calibration, "_ANSWER_TOKENS", 24)
+    monkeypatch.setattr(gate, "HELD_OUT", gate.HELD_OUT[:6])
+    monkeypatch.setattr(gate, "TASKS", gate.TASKS[:2])
+    monkeypatch.setattr(gate, "_ANSWER_TOKENS", 24)
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +56,7 @@ def in_bf16(bundle):
 
 
 def test_the_sensitive_matrix_returns_to_bf16(gpus, fragile, monkeypatch):
-    monkeypatch.setattr(calibration, "_BF16_SHARES", (0.07,))
+    monkeypatch.setattr(gate, "_BF16_SHARES", (0.07,))
     setup = choose(fragile, **SMALL)
     assert setup.choice.precision == "fp8"
     assert in_bf16(setup.bundle) == {"layers.1.out.weight"}
@@ -66,15 +65,15 @@ def test_the_sensitive_matrix_returns_to_bf16(gpus, fragile, monkeypatch):
 
 
 def test_the_gate_keeps_a_bf16_bundle_that_was_there(gpus, tiny_model, monkeypatch):
-    monkeypatch.setattr(calibration, "plan_fp8", lambda *_: calibration.Fp8Plan(agreement=1))
-    bundles = [calibration.prepare_calibrated(tiny_model, name) for name in ("bf16", "fp8")]
+    monkeypatch.setattr(gate, "plan_fp8", lambda *_: gate.Fp8Plan(agreement=1))
+    bundles = [gate.prepare_calibrated(tiny_model, name) for name in ("bf16", "fp8")]
     assert all(bundle.path.exists() for bundle in bundles)
 
 
 @pytest.mark.parametrize("family", ["nemotron", "llada2", "diffusion-gemma"])
 def test_one_layer_at_a_time_gives_the_whole_models_logits(family):
     bundle, device = prepare_bundle(ROOT / family, precision="bf16"), PretendDevice(0)
-    limits = calibration.gate_limits(bundle)
+    limits = gate.gate_limits(bundle)
     sizes = limits.for_runtime(bundle, GPU.token_budget)
     recorder = Recorder(TorchRuntime(bundle, sizes, device), bundle)
     exercise(bundle, limits, recorder, ["Hi", "Why?"], max_tokens=6)
@@ -86,10 +85,10 @@ def test_one_layer_at_a_time_gives_the_whole_models_logits(family):
 
 
 def test_a_failed_gate_falls_back_unless_fp8_was_named(gpus, fragile, monkeypatch, caplog):
-    monkeypatch.setattr(calibration, "_BF16_SHARES", (0,))
+    monkeypatch.setattr(gate, "_BF16_SHARES", (0,))
     assert choose(fragile, **SMALL).choice.precision == "bf16"
     assert "top tokens in bf16, and the gate is 95%" in caplog.text
-    monkeypatch.setattr(calibration, "plan_fp8", None)  # the verdict is kept
+    monkeypatch.setattr(gate, "plan_fp8", None)  # the verdict is kept
     assert choose(fragile, precision="fp8", **SMALL).choice.precision == "fp8"
     assert "Without --precision it would run in bf16" in caplog.text
 
@@ -97,35 +96,38 @@ def test_a_failed_gate_falls_back_unless_fp8_was_named(gpus, fragile, monkeypatc
 @pytest.mark.parametrize("family", ["dream", "nemotron", "sdar", "diffusion-gemma"])
 @pytest.mark.default_cases("nemotron", "sdar")
 def test_masks_are_gated_and_ranked_too(family, monkeypatch):
-    monkeypatch.setattr(calibration, "_BF16_SHARES", (0.3,))
-    monkeypatch.setattr(calibration, "_AIM", 2)
-    monkeypatch.setattr(calibration, "HELD_OUT", ["Hi"] * 5)
-    plan = calibration.plan_fp8(prepare_bundle(ROOT / family, precision="bf16"), None)
+    monkeypatch.setattr(gate, "_BF16_SHARES", (0.3,))
+    monkeypatch.setattr(gate, "_AIM", 2)
+    monkeypatch.setattr(gate, "HELD_OUT", ["Hi"] * 5)
+    plan = gate.plan_fp8(prepare_bundle(ROOT / family, precision="bf16"), None)
     assert 0.3 < plan.agreement <= 1
     assert plan.in_bf16
 
 
 def test_the_gate_rounds_as_the_exporter_does(tiny_model, ungated):
-    plain, fp8 = (calibration.prepare_calibrated(tiny_model, name) for name in ("bf16", "fp8"))
+    plain, fp8 = (gate.prepare_calibrated(tiny_model, name) for name in ("bf16", "fp8"))
     name, stored = "layers.1.down.weight", {n: x.copy() for n, x in fp8.tensors()}
     matrix = Matrix(to_tensor(dict(plain.tensors())[name].copy())).quantised(has_fp8_products=False)
     assert torch.equal(matrix.weight, to_tensor(stored[f"{name}.codes"]).bfloat16())
     assert torch.equal(matrix.scales[0], to_tensor(stored[f"{name}.scales"]).float())
 
 
-def test_a_gpu_holds_the_codes_and_no_request_changes_anothers_rounding(tiny_model, ungated):
-    bundle = calibration.prepare_calibrated(tiny_model, "fp8")
+def test_a_gpu_holds_the_codes_and_no_request_changes_anothers_rounding(
+    tiny_model, ungated, matrices
+):
+    bundle = gate.prepare_calibrated(tiny_model, "fp8")
     runtime = TorchRuntime(bundle, LIMITS, PretendDevice(0))
     own, others = text_pass(0, tiny.random_ids(9)), [tiny.random_ids(9, seed) for seed in (1, 2)]
     assert torch.equal(
         *(runtime.run(batch_of(own, text_pass(0, ids)))[:9].clone() for ids in others)
     )
-    matrices = [runtime.head, *(m.weight for m in runtime.matrices.values())]
-    held = {id(x): x for x in [*runtime.weights.values(), *matrices]}
+    held = {id(x): x for x in [*runtime.weights.values(), *(m.weight for m in matrices.values())]}
     assert sum(x.nbytes for x in held.values()) == pytest.approx(
         weight_bytes(bundle, "torch"), 0.02
     )
-    assert {matrix.weight.dtype for matrix in runtime.matrices.values()} == {torch.float8_e4m3fn}
+    assert {matrices[name].weight.dtype for name in bundle.architecture.layer_matrices} == {
+        torch.float8_e4m3fn
+    }
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 """The memory of a first start, on a device that counts what is allocated."""
 
-import gc
 import weakref
 from types import SimpleNamespace
 
@@ -59,6 +58,9 @@ def allocator(gpus, monkeypatch):
         def active(self):
             return Counting()
 
+        def capture(self, launch):
+            return launch  # the stand-in for a graph keeps all of a step's tensors
+
         def zeros(self, size):
             with torch._C._DisableTorchDispatch():
                 memory = super().zeros(size)
@@ -66,7 +68,6 @@ def allocator(gpus, monkeypatch):
             return memory
 
         def free_memory(self):
-            gc.collect()
             return CARD - allocator.used
 
     def load_counted(runtime, data):

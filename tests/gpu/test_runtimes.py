@@ -15,7 +15,9 @@ from remask.runtimes.gpu.ops import TorchRuntime
 from remask.runtimes.gpu.tensorrt import TensorRTRuntime, profiles_for
 from remask.runtimes.onnx.cuda import OnnxGpuRuntime
 from remask_build import compile_pieces
+from remask_build.pieces import cut
 from remask_client import Reply
+from remask_export.onnx.graph import graph_of
 from tests import tiny
 from tests.goldens import GOLDENS, ROOT, expected_of, request_of, result_of, shortest_cases
 from tests.gpu import fake_tensorrt
@@ -59,6 +61,16 @@ def test_every_family_in_16_bits(family, tmp_path):
     ):
         share = recorder.compare(runtime).within(MARGINS["bf16"])
         assert share >= 0.8, runtime.name  # random weights magnify rounding, and flip routers
+
+
+@pytest.mark.parametrize("family", GOLDENS)
+def test_no_tensorrt_piece_takes_the_kv_cache(family):
+    bundle = prepare_bundle(ROOT / family)
+    program = bundle.program()
+    pieces = [piece for piece, is_engine in cut(program) if is_engine]
+    taken = {value.name for piece in pieces for value in graph_of(bundle, piece).graph.inputs}
+    taken -= {value.name for op in program.ops for value in op.inputs}
+    assert {"input_ids", "logit_indices"} <= taken <= {"input_ids", "logit_indices", "gate"}
 
 
 def test_the_pytorch_runtime_needs_no_gpu():

@@ -13,7 +13,7 @@ from remask.bundle.files import home
 from remask.cli import main
 from remask.engine.limits import MB, Limits, gpu_reserve
 from remask.errors import ModelError
-from remask.loading import tensorrt as building
+from remask.loading import tensorrt
 from remask.loading.models import prepare_bundle
 from remask.loading.selection import choose
 from remask.runtimes.gpu.device import CudaDevice
@@ -68,7 +68,7 @@ def test_auto_without_tensorrt_or_without_pytorch(gpus, tiny_model, monkeypatch,
 
 def test_auto_serves_the_faster_runtime(gpus, tiny_model, monkeypatch, caplog):
     caplog.set_level("INFO", "remask")
-    monkeypatch.setattr(building, "time_pass", timed_as(tensorrt=8, torch=5))
+    monkeypatch.setattr(tensorrt, "time_pass", timed_as(tensorrt=8, torch=5))
     for runtime, expected in [("auto", "torch"), ("auto", "torch"), ("tensorrt", "tensorrt")]:
         caplog.clear()
         assert chosen(tiny_model, precision="fp32", runtime=runtime)[0] == expected

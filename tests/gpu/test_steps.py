@@ -4,6 +4,7 @@ import random
 import threading
 
 import pytest
+import torch
 
 from remask import Engine
 from remask.engine.draft_model import DraftSetup
@@ -14,6 +15,7 @@ from remask.runtimes.gpu.ops import TorchRuntime
 from remask_client import InternalError, Reply, Unavailable
 from tests.dflash import golden
 from tests.gpu.conftest import PretendDevice
+from tests.gpu.graphs import Graph
 from tests.passes import LIMITS, batch_of, text_pass
 from tests.probe import DRAFTER_LATENCY, FIXED_LATENCY, ProbedRuntime, random_request
 
@@ -70,6 +72,17 @@ def test_a_mixed_load_captures_nothing_and_waits_at_most_once_a_pass(
     waits = device.counts.pop("waits")
     assert device.counts == {"replays": passes, "uploads": passes}
     assert waits < passes if drafter == "dflash" else waits == passes  # its drafts are not read
+
+
+def test_the_stand_in_for_a_graph_keeps_addresses_and_refuses_reads_on_the_host():
+    held, out = [torch.ones(2)], torch.zeros(2)
+    graph = Graph(lambda: out.copy_(held[0] * 2))
+    held[0] += 1
+    held[0] = torch.full([2], 9.0)
+    graph.replay()
+    assert out.tolist() == [4, 4]
+    with pytest.raises(AssertionError, match="waits for the device"):
+        Graph(lambda: out * int(out[0]))
 
 
 def test_few_buckets_hold_every_batch():

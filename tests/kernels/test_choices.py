@@ -62,7 +62,7 @@ def test_candidates_are_timed_once_and_cublas_is_one_only_for_speed(batch_invari
         used[tiles.rows, tiles.arrivals is not None] += 1
         return kernels.matmul(x, weights, epilogue, tiles, out)
 
-    products = Products(kernels._replace(matmul=matmul), torch.bfloat16, batch_invariant)
+    products = Products(kernels._replace(matmul=matmul), batch_invariant)
     x, weight = torch.ones(100, 8).bfloat16(), torch.ones(4, 8).bfloat16()
     products.plain(x, weight)
     assert used.total() == batch_invariant

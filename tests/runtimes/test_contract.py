@@ -13,7 +13,7 @@ from remask.program.caches import PAGE_SIZE
 from remask.runtimes.autograd import Network, PaddedBatch
 from remask.runtimes.gpu.ops import TorchRuntime
 from remask.runtimes.gpu.tensorrt import TensorRTRuntime, profiles_for
-from remask.runtimes.kernels import attention_reference
+from remask.runtimes.kernels import reference
 from remask.runtimes.native.runtime import NativeRuntime
 from remask.runtimes.onnx import tiling
 from remask.runtimes.onnx.cpu import OnnxCpuRuntime
@@ -238,7 +238,7 @@ def test_unused_pages_take_no_memory_on_a_cpu(open_runtime, tiny_bundle, tiny_or
 @pytest.mark.parametrize("open_runtime", ["torch", "onnxruntime", "onnxruntime-gpu"], indirect=True)
 def test_attention_in_chunks_gives_the_same_logits(runtime, tiny_oracle, monkeypatch):
     monkeypatch.setattr(tiling, "_MAX_GATHERED_SLOTS", 64)  # two sequences
-    monkeypatch.setattr(attention_reference, "_MAX_SCORES", 210)  # seven queries
+    monkeypatch.setattr(reference, "_MAX_SCORES", 210)  # seven queries
     expected = [tiny.oracle_logits(tiny_oracle, ids) for ids in (A, B, C)]
     for span in (slice(0, 30), slice(30, 32)):
         logits = run(runtime, *(text_pass(span.start, ids[span]) for ids in (A, B, C)))

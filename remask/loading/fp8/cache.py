@@ -52,22 +52,27 @@ def gated_cache_scales(bundle: Bundle, gpu: Gpu | None) -> np.ndarray | None:
 
 def plan_fp8_cache(bundle: Bundle, gpu: Gpu | None) -> CachePlan:
     """The scales come from other tasks than the gate's. One runtime is loaded at a time."""
+    from remask.loading.fp8.runtimes import PeakRuntime
     from remask.loading.parity import Recorder
     from remask.runtimes.gpu.ops import TorchRuntime
+    from remask.runtimes.gpu.runtime import check_fp8_cache
 
+    check_fp8_cache(bundle)
     log.info("Comparing an FP8 KV cache with a 16-bit one on the model's own answers")
     device, limits = open_device(gpu), gate.gate_limits(bundle)
     sizes = limits.for_runtime(bundle, GPU.token_budget)
-    runtime = TorchRuntime(bundle, sizes, device)
+    runtime = PeakRuntime(bundle, sizes, device)
     exercise(bundle, limits, runtime, gate.TASKS)
-    scales, recorder = scales_for(runtime.cache_peaks()), Recorder(runtime, bundle)
+    with device.active():
+        scales = scales_for(device.start_download(runtime.peaks)())
+    recorder = Recorder(runtime, bundle)
     gate.answer_for_comparison(bundle, recorder, gate.HELD_OUT)
     del runtime
     recorder.release()
     device.free_memory()
-    runtime = TorchRuntime(bundle, sizes._replace(fp8_cache=True), device)
-    runtime.set_cache_scales(scales)
-    return CachePlan(scales.tolist(), recorder.compare(runtime).same_tokens)
+    in_fp8 = TorchRuntime(bundle, sizes._replace(fp8_cache=True), device)
+    in_fp8.set_cache_scales(scales)
+    return CachePlan(scales.tolist(), recorder.compare(in_fp8).same_tokens)
 
 
 def scales_for(peaks: np.ndarray) -> np.ndarray:

@@ -1,13 +1,17 @@
-"""The two ways in which the FP8 gate runs a bf16 bundle. Neither holds all of it in bf16."""
+"""The ways in which the FP8 gates run a 16-bit bundle."""
 
 from collections.abc import Container, Iterator, Sequence
+from functools import cached_property
+from itertools import groupby
 
+import torch
 from torch import Tensor
 
 from remask.bundle.bundle import Bundle
 from remask.forward import ForwardBatch
+from remask.program.ops import Attention, Program, Value
 from remask.runtimes.gpu.device import Device
-from remask.runtimes.gpu.ops import TorchRuntime
+from remask.runtimes.gpu.ops import Binder, Pass, Result, Step, TorchRuntime
 from remask.runtimes.gpu.products import Matrix
 from remask.runtimes.gpu.weights import DeviceWeights
 from remask.runtimes.kernels.arguments import StepInputs
@@ -34,31 +38,45 @@ class LayerwiseRuntime(TorchRuntime):
 
     def replay(self, batches: Sequence[ForwardBatch]) -> Iterator[Tensor]:
         """Each batch's logits, as `run` gives them on a whole model."""
-        self._paused: dict[int, Iterator[None]] = {}
-        self._is_at_head = False
-        for layer in range(self._architecture.layers):
+        binder, paused = Binder(self, self.program), [dict[Value, Result]() for _ in batches]
+        for _, layer in groupby(self.program.ops, lambda op: op.out.name.rpartition(".")[0]):
+            ops = list(layer)
+            self._is_last = ops[-1] is self.program.ops[-1]
+            self.steps.clear()
             with self.device.active():
-                self._load_layers([layer])
-            for index, batch in enumerate(batches):
-                self._index = index
-                self.run(batch)
-        self._is_at_head = True
-        for index, batch in enumerate(batches):
-            self._index = index
-            yield self.run(batch)
+                self.steps += map(binder.bind, ops)
+            for batch, self._values in zip(batches, paused, strict=True):
+                logits = self.run(batch)
+                if self._is_last:
+                    yield logits
 
-    def _load_layers(self, layers: Sequence[int]) -> None:
-        super()._load_layers(layers[:1])
+    def _bind(self, program: Program) -> list[Step]:
+        return []
 
     def _step(self, inputs: StepInputs) -> None:
         """Until the last layer is done, there is nothing to sample."""
-        if self._is_at_head:
+        if self._is_last:
             super()._step(inputs)
         else:
-            self._forward(inputs, self._logits[: len(inputs.by_row.is_live)])
+            self._forward(inputs)
 
-    def _forward(self, inputs: StepInputs, logits: Tensor) -> None:
-        """A paused pass finds its inputs where it left them, since `run` uploads them again."""
-        if self._index not in self._paused:
-            self._paused[self._index] = self._forward_by_layer(inputs, logits)
-        next(self._paused[self._index], None)
+    def _forward(self, inputs: StepInputs) -> None:
+        Pass(inputs, self._dtype, self._buffers, self._values).run(self.steps)
+
+
+class PeakRuntime(TorchRuntime):
+    """Notes the largest keys and values as they are written: cache groups share the lanes."""
+
+    @cached_property
+    def peaks(self) -> Tensor:
+        """In the layout of `cache_scales`."""
+        return self._allocate(
+            (self._architecture.layers, self._architecture.heads, 2), torch.float32
+        )
+
+    def _forward(self, inputs: StepInputs) -> None:
+        super()._forward(inputs)
+        for op in (op for op in self.program.ops if isinstance(op, Attention)):
+            slots = inputs.in_group(self.layout.places[op.cache].group).by_position.slots
+            new = [each[slots].abs().amax((0, 2)) for each in self.kv_cache(op)[:2]]
+            self.peaks[op.cache.layer, : op.shape.kv_heads].clamp_(min=torch.stack(new, 1))

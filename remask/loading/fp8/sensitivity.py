@@ -19,8 +19,9 @@ from remask.runtimes.gpu.device import Device
 from remask.runtimes.gpu.products import Matrix, Products
 from remask.runtimes.gpu.weights import DeviceWeights
 from remask.runtimes.kernels import reference_kernels
+from remask.runtimes.kernels.arguments import Epilogue
 
-_LONGEST_TEXT = 128  # tokens, from its end
+_LONGEST_TEXT = 128  # only this many tokens at the end of each text are used
 _MASK_EVERY = 3  # where attention is not causal, only a mask's prediction says anything
 
 
@@ -29,7 +30,7 @@ def measure_sensitivity(
 ) -> dict[str, float]:
     """`bundle` is in bf16. One layer is loaded at a time, and runs again for its gradients."""
     a, kernels, harm = bundle.architecture, reference_kernels(), dict[str, Tensor]()
-    products = Products(kernels, torch.bfloat16, batch_invariant=False)
+    products = Products(kernels, batch_invariant=False)
     weights, matrices = DeviceWeights(bundle, device), dict[str, Matrix]()
     weights.keeps_four_bits = False
     program = a.program
@@ -49,8 +50,8 @@ def measure_sensitivity(
     def observe(name: str, x: Tensor, y: Tensor) -> None:
         matrix = replace(matrices[name].quantised(device.has_fp8_products), adapter=None)
         with torch.no_grad():
-            rounded = products.project(matrix, kernels.quantise(x.flatten(0, 1), matrix.form), None)
-            error = rounded.view_as(y) - y
+            codes = kernels.quantise(x.flatten(0, 1), matrix.form)
+            error = products.project(matrix, codes, Epilogue(y.dtype)).operand.view_as(y) - y
 
         def weigh(gradient: Tensor) -> None:
             harm[name] = (gradient.float() * error).sum(-1).square().sum()

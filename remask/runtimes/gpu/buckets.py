@@ -12,7 +12,7 @@ _MEMORY_BOUND = (4, 16, 32, 64, 128)
 
 
 class Bucket(NamedTuple):
-    """The context is no part of it, since kernels read that from device memory."""
+    """A step's padded size. Context lengths are not part of it: kernels read them as data."""
 
     positions: int
     rows: int  # of logits
@@ -23,7 +23,7 @@ def max_positions(limits: RuntimeLimits) -> int:
 
 
 def buckets_for(limits: RuntimeLimits) -> list[Bucket]:
-    """In rising order. A wide step has one for few rows of logits, and one for all."""
+    """In rising order. Each size above 128 has two buckets: for 128 rows of logits, and for all."""
     most, sizes = max_positions(limits), list(_MEMORY_BOUND)
     while sizes[-1] < most:
         sizes.append(sizes[-1] * 3 // 2 if sizes[-1] % 3 else sizes[-1] * 4 // 3)
@@ -36,8 +36,10 @@ def buckets_for(limits: RuntimeLimits) -> list[Bucket]:
     )
 
 
-def check(batch: ForwardBatch, limits: RuntimeLimits) -> None:
+def check(batch: ForwardBatch, limits: RuntimeLimits, groups: int = 1) -> None:
     """An index that is out of range on a GPU ends the process's use of it, so the host checks."""
+    if len(batch.block_tables) != groups:
+        raise ValueError(f"a batch has {len(batch.block_tables)} cache groups, not {groups}")
     count, sequences, rows = len(batch.input_ids), len(batch.lengths), len(batch.logit_indices)
     if (
         count > max_positions(limits)

@@ -1,29 +1,284 @@
-"""The forward pass as GPU kernels. On a CPU, the kernels' references run."""
+"""The operators on our GPU kernels, and the `torch` runtime. On a CPU, their references run.
 
-from collections.abc import Iterator, Sequence
+A program is bound once into a list of steps, which a CUDA graph captures. Three fusions cross
+operators. An addition stays `Pending` until a norm reads it. A kernel writes FP8 if the only reader
+of its output is an FP8 matrix. And the QKV product applies RoPE and writes the KV cache.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+from weakref import proxy
 
 import torch
 from torch import Tensor
 
 from remask.bundle.bundle import Bundle
-from remask.runtimes.autograd import dtype_of
+from remask.program import ops
+from remask.program.ops import Op, Program, Value
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.gpu.device import Device
-from remask.runtimes.gpu.expert_layers import ExpertLayers
-from remask.runtimes.gpu.products import COUNTERS, Products
+from remask.runtimes.gpu.products import Matrix
 from remask.runtimes.gpu.runtime import GpuRuntime
 from remask.runtimes.gpu.weights import DeviceWeights
-from remask.runtimes.kernels.arguments import Activations, Form, StepInputs
+from remask.runtimes.kernels import arguments
+from remask.runtimes.kernels.arguments import Activations, Epilogue, Form, Pending, StepInputs
+
+_LARGEST_FUSED_HEAD = 128  # a larger head doesn't fit one program of the QKV product
+
+Result = Tensor | Pending | Activations
+
+
+@dataclass
+class Pass:
+    """One forward pass in progress."""
+
+    inputs: StepInputs
+    dtype: torch.dtype
+    buffers: Mapping[Value, Tensor]  # of the values that have a fixed address
+    values: dict[Value, Result] = field(default_factory=dict)  # those that are still to be read
+
+    def run(self, steps: Iterable["Step"]) -> None:
+        for step in steps:
+            step(self)
+
+    def rows(self, value: Value) -> int:
+        return len(self.inputs.by_row.is_live if value.per_row else self.inputs.by_position.slots)
+
+    def memory_for(self, value: Value) -> Tensor:
+        """The value's buffer, or a new tensor if it has none."""
+        if value in self.buffers:
+            return self.buffers[value][: self.rows(value)]
+        return self.inputs.heap.new_empty(self.rows(value), value.width, dtype=self.dtype)
+
+    def plain(self, value: Value) -> Tensor:
+        if value not in self.values:  # an input of the program, or an output of a TensorRT engine
+            return self.buffers[value][: self.rows(value)]
+        if isinstance(result := self.values[value], Pending):
+            result = self.values[value] = result.computed()
+        return result.operand if isinstance(result, Activations) else result
+
+    def pending(self, value: Value) -> Pending:
+        result = self.values.get(value)
+        return result if isinstance(result, Pending) else Pending(self.plain(value).contiguous())
+
+    def plus(self, x: Tensor, value: Value) -> Pending:
+        return Pending(x.contiguous(), self.plain(value).contiguous())
+
+    @cached_property
+    def gate(self) -> Tensor:
+        return self.inputs.by_position.gate[:, None].to(self.dtype)
+
+
+Step = Callable[[Pass], None]
+_Compute = Callable[[Pass], Result]
+
+
+class Binder:
+    """Loads an operator's weights, and makes the step that runs it. Bind them in their order."""
+
+    def __init__(self, runtime: GpuRuntime, program: Program) -> None:
+        self._runtime: GpuRuntime = proxy(runtime)  # a cycle would delay freeing its memory
+        self._weights, self._places = runtime.weights, runtime.layout.places
+        self._kernels, self._products = runtime.device.kernels(), runtime.products
+        self._readers = defaultdict[Value, list[Op]](list)
+        for op in program.ops:
+            for value in op.inputs:
+                self._readers[value].append(op)
+        self._forms: dict[Value, Form] = {}  # that a value's only reader wants
+        self._rotated: set[Value] = set()  # outputs of QKV products that apply RoPE themselves
+
+    def bind(self, op: Op) -> Step:
+        compute = OPERATORS[type(op)](self, op)
+        finished = [value for value in op.inputs if self._readers[value][-1] is op]
+
+        def step(p: Pass) -> None:
+            p.values[op.out] = compute(p)
+            if op.out in p.buffers:
+                buffer, result = p.memory_for(op.out), p.plain(op.out)
+                if result.data_ptr() != buffer.data_ptr():
+                    buffer.copy_(result)
+            for value in finished:
+                p.values.pop(value, None)
+
+        return step
+
+    def embed(self, op: ops.Embed) -> _Compute:
+        table, mask_row = self._weights[op.table], self._weights.optional(op.mask_row)
+
+        def compute(p: Pass) -> Tensor:
+            x = table.index_select(0, p.inputs.by_position.input_ids)
+            if mask_row is not None:
+                x = torch.where(p.inputs.by_position.is_mask[:, None] != 0, mask_row, x)
+            return x if op.scale == 1 else x * op.scale
+
+        return compute
+
+    def linear(self, op: ops.Linear) -> _Compute:
+        (source, *add), weights = op.inputs, self._weights
+        gains, rope = weights.optional(op.norm), None
+        exact = weights.in_fp32(f"{op.name}.weight") if op.is_exact else None
+        matrix = weights.matrix(op.name) if exact is None else Matrix(exact)
+        if not op.norm and self._readers[source] == [op]:
+            self._forms[source] = self._products.form_in_blocks(matrix)
+        match self._readers[op.out]:
+            case [ops.Attention(shape=shape) as reader] if shape.size <= _LARGEST_FUSED_HEAD:
+                if not (add or op.activation):
+                    rope = self._rope(reader)
+                    self._rotated.add(op.out)
+
+        def compute(p: Pass) -> Result:
+            x = p.values.get(source)
+            if op.norm:
+                x = self._normed(p, source, gains, op.eps, matrix.form)
+            elif not isinstance(x, Activations) or x.codes is None:
+                x = self._kernels.quantise(p.plain(source).contiguous(), matrix.form)
+            epilogue, out = Epilogue(p.dtype, rope=rope(p) if rope else None), None
+            if op.is_exact:
+                x, epilogue = Activations(x.operand.float()), Epilogue(torch.float32)
+            elif op.activation:
+                form = Form.PLAIN if add else self._forms.get(op.out, Form.PLAIN)
+                epilogue = Epilogue(p.dtype, activation=op.activation, form=form)
+            elif op.out in p.buffers:
+                out = p.memory_for(op.out)
+            y = self._products.project(matrix, x, epilogue, p.gate if matrix.adapter else None, out)
+            return p.plus(y.operand, add[0]) if add else y
+
+        return compute
+
+    def norm(self, op: ops.Norm) -> _Compute:
+        (source, *add), gains = op.inputs, self._weights.optional(op.gains)
+
+        def compute(p: Pass) -> Result:
+            y = self._normed(p, source, gains, op.eps, Form.PLAIN).operand
+            return p.plus(y, add[0]) if add else y
+
+        return compute
+
+    def attention(self, op: ops.Attention) -> _Compute:
+        shape, rope_of, group = op.shape, self._rope(op), self._places[op.cache].group
+
+        def compute(p: Pass) -> Result:
+            qkv, rope = p.plain(op.inputs[0]), rope_of(p)
+            if op.inputs[0] not in self._rotated:
+                self._kernels.rope(qkv, rope)  # it overwrites the queries
+            if not shape.heads:
+                return qkv
+            if form := self._forms.get(op.out):
+                out = Activations.empty(qkv, op.out.width, form, shape.size)
+            else:
+                out = Activations(p.memory_for(op.out))
+            inputs, arrivals = p.inputs.in_group(group), self._runtime.attention_arrivals
+            self._kernels.attention(
+                qkv, rope.cache, inputs, shape.window, shape.scale, arrivals, out
+            )
+            return out
+
+        return compute
+
+    def conv(self, op: ops.Conv) -> _Compute:
+        taps, group = self._weights[op.taps], self._places[op.cache].group
+
+        def compute(p: Pass) -> Tensor:
+            x, out = p.plain(op.inputs[0]).contiguous(), p.memory_for(op.out)
+            self._kernels.conv(
+                x, taps, self._runtime.lanes(op.cache), p.inputs.in_group(group), out
+            )
+            return out
+
+        return compute
+
+    def experts(self, op: ops.Experts) -> _Compute:
+        bias, gains = (
+            self._weights.in_fp32(name) if name else None for name in (op.bias, op.gains)
+        )
+        router = arguments.Router(op.routing, bias, gains)
+        matrices = tuple(
+            self._weights.stacked([name for name in op.matrices if name.endswith(module)])
+            for module in ("gate_up", "down")
+        )
+
+        def compute(p: Pass) -> Tensor:
+            (x, logits), out = map(p.plain, op.inputs), p.memory_for(op.out)
+            routes = self._kernels.route(logits, router, p.inputs.by_position.slots)
+            self._kernels.experts(x.contiguous(), routes, matrices, op.activation == "gelu", out)
+            return out
+
+        return compute
+
+    def pointwise(self, op: ops.Pointwise) -> _Compute:
+        gains = self._weights.optional(op.weight)
+
+        def compute(p: Pass) -> Result:
+            x, y = p.plain(op.inputs[0]), op.inputs[-1]
+            match op.kind:
+                case "add":
+                    return p.plus(x, y)
+                case "mul":
+                    return x * p.plain(y)
+                case "scale":
+                    return x.to(p.dtype) * op.constant
+                case "softcap":
+                    out = torch.div(x, op.constant, out=p.memory_for(op.out))
+                    return out.tanh_().mul_(op.constant)
+                case "select":
+                    return torch.where(p.inputs.by_position.gate[:, None] != 0, x, p.plain(y))
+                case "gate_gains":
+                    assert gains is not None
+                    return x * gains.index_select(0, p.inputs.by_position.gate)[:, None]
+
+        return compute
+
+    def columns(self, op: ops.Columns) -> _Compute:
+        def compute(p: Pass) -> Tensor:
+            first, *more = map(p.plain, op.inputs)
+            joined = torch.cat([first, *more], 1) if more else first
+            return joined[:, op.start : op.start + op.out.width]
+
+        return compute
+
+    def logit_rows(self, op: ops.LogitRows) -> _Compute:
+        return lambda p: p.pending(op.inputs[0])._replace(rows=p.inputs.by_row.logit_indices)
+
+    def _normed(
+        self, p: Pass, value: Value, gains: Tensor | None, eps: float, form: Form
+    ) -> Activations:
+        p.values[value], normed = self._kernels.norm(p.pending(value), gains, eps, form)
+        return normed
+
+    def _rope(self, op: ops.Attention) -> Callable[[Pass], arguments.Rope]:
+        weights, runtime, group = self._weights, self._runtime, self._places[op.cache].group
+        own = arguments.RopeWeights(
+            (weights[op.query_rope[0]], weights[op.query_rope[1]]),
+            (weights[op.key_rope[0]], weights[op.key_rope[1]]),
+            weights.optional(op.query_norm),
+            weights.optional(op.key_norm),
+            op.eps,
+            op.shape.value_norm,
+        )
+        return lambda p: arguments.Rope(
+            own, runtime.kv_cache(op), p.inputs.in_group(group).by_position
+        )
+
+
+OPERATORS: dict[type[Op], Callable[[Binder, Any], _Compute]] = {
+    ops.Embed: Binder.embed,
+    ops.Linear: Binder.linear,
+    ops.Norm: Binder.norm,
+    ops.Attention: Binder.attention,
+    ops.Conv: Binder.conv,
+    ops.Experts: Binder.experts,
+    ops.Pointwise: Binder.pointwise,
+    ops.Columns: Binder.columns,
+    ops.LogitRows: Binder.logit_rows,
+}
 
 
 class TorchRuntime(GpuRuntime):
-    """A block's output waits as an `addend`, which the next norm adds to the residual stream.
-
-    QKV and gate/up can be sharded by rows, and the other two matrices by columns. The kernels take
-    their numbers of heads and their widths from the tensors.
-    """
-
     name = "torch"
+    has_fp32_logits = False
 
     def __init__(
         self,
@@ -33,131 +288,25 @@ class TorchRuntime(GpuRuntime):
         taps: Sequence[int] = (),
         weights: DeviceWeights | None = None,
     ) -> None:
-        a, dtype = bundle.architecture, dtype_of(bundle)
-        super().__init__(bundle, limits, device, taps, logits_dtype=dtype, weights=weights)
+        super().__init__(bundle, limits, device, taps, weights)
+        by_name = {ops.LOGITS: self._logits, ops.FEATURES: self._features}
+        self._buffers = {value: by_name[name] for name, value in self.program.outputs.items()}
+        self._buffers |= dict.fromkeys(self.program.inputs, self._conditioning)
+        self._context = bundle.context_program()
         with device.active():
-            arrivals = self._allocate([COUNTERS], torch.int32)
-            self._products = Products(self._kernels, dtype, limits.batch_invariant, arrivals)
-            weights = self.weights
-            self._load_layers(range(a.layers))
-            self._attention = self._paged_attention()
-            self._routers = {
-                layer: weights.optional(f"layers.{layer}.router.weight", torch.float32)
-                for layer in range(a.layers)
-            }
-            self._embedding = weights["embedding.weight"]
-            self.head = self._embedding if a.tied else weights.matrix("head").weight
-        self._has_adapter = any(weights.has(f"adapter.{name}.a") for name in a.layer_matrices)
+            self.steps = self._bind(self.program)
+            self._context_steps = self._bind(self._context) if self._context else []
 
-    def capture_graphs(self) -> int:
-        self._products.timer = self.device.fastest  # each bucket runs once before it is captured
-        return super().capture_graphs()
+    def join_steps_of(self, target: GpuRuntime) -> None:
+        """For a draft head: from now on, each step of `target` also writes this one's KV cache."""
+        target.after_pass = self._write_context
 
-    def _load_layers(self, layers: Sequence[int]) -> None:
-        """The FP8 gate loads one at a time."""
-        a = self._architecture
-        names = [f"layers.{n}.{module}" for n in layers for module in a.matrices(n)]
-        names += ["conditioning.gate_up", "conditioning.down"] * a.self_conditioning
-        self.matrices = {name: self.weights.matrix(name) for name in names}
-        self.experts = ExpertLayers(a, self.weights, self._kernels, layers)
+    def _write_context(self, inputs: StepInputs, features: Tensor) -> None:
+        assert self._context
+        Pass(inputs, self._dtype, {self._context.inputs[0]: features}).run(self._context_steps)
 
-    def _forward(self, inputs: StepInputs, logits: Tensor) -> None:
-        for _ in self._forward_by_layer(inputs, logits):
-            pass
+    def _bind(self, program: Program) -> list[Step]:
+        return list(map(Binder(self, program).bind, program.ops))
 
-    def _forward_by_layer(self, inputs: StepInputs, logits: Tensor) -> Iterator[None]:
-        """Pauses after each layer, so that the FP8 gate can load the next."""
-        a, at = self._architecture, inputs.by_position
-        has_gate = self._has_adapter or a.self_conditioning
-        gate = at.gate[:, None].to(self._dtype) if has_gate else None
-        residual, addend = self._embed(inputs, gate), None
-        for layer in range(a.layers):
-            addend = self._layer(layer, residual, addend, inputs, gate)
-            yield
-        x = self._normed(residual, "norm", addend)
-        self._tap(a.layers - 1, residual)
-        self._products.plain(x.index_select(0, inputs.by_row.logit_indices), self.head, logits)
-        if a.logit_cap:
-            logits.div_(a.logit_cap).tanh_().mul_(a.logit_cap)
-
-    def _soft_embeddings(self, probabilities: Tensor) -> Tensor:
-        return self._products.plain(probabilities, self._embedding.T)
-
-    def _embed(self, inputs: StepInputs, gate: Tensor | None) -> Tensor:
-        a, at = self._architecture, inputs.by_position
-        x = self._embedding.index_select(0, at.input_ids)
-        if (mask := self.weights.optional("adapter.mask_embedding")) is not None:
-            x = torch.where(at.is_mask[:, None] != 0, mask, x)
-        if not a.self_conditioning:
-            return x if a.embedding_scale == 1 else x * a.embedding_scale
-        assert gate is not None
-        x, earlier = (
-            each.to(x.dtype) * a.embedding_scale for each in (x, self._conditioning[: len(x)])
-        )
-        both = self._mlp("conditioning", "conditioning.norm", earlier, None, None)
-        normed = self._kernels.norm(both, x, None, a.eps, Form.PLAIN).values
-        assert normed is not None
-        return torch.where(gate != 0, normed, x)
-
-    def _layer(
-        self,
-        layer: int,
-        residual: Tensor,
-        addend: Tensor | None,
-        inputs: StepInputs,
-        gate: Tensor | None,
-    ) -> Tensor | None:
-        name, products = f"layers.{layer}", self._products
-        qkv, out = self.matrices[f"{name}.qkv"], self.matrices[f"{name}.out"]
-        x = self._norm(residual, addend, f"{name}.attention_norm", qkv.form)
-        self._tap(layer - 1, residual)
-        queries = products.rotated(qkv, x, gate, self._attention.rope(layer, inputs))
-        heads, size = self._architecture.heads, self._architecture.heads_of(layer).size
-        attended = Activations.empty(residual, heads * size, products.form_in_blocks(out), size)
-        self._attention.attend(layer, queries, inputs, attended)
-        addend = products.project(out, attended, gate)
-        addend = self._optionally_normed(addend, f"{name}.attended_norm")
-        if (router := self._routers[layer]) is None:
-            y = self._mlp(name, f"{name}.mlp_norm", residual, addend, gate)
-            return self._optionally_normed(y, f"{name}.sum_norm")
-
-        for_router = for_experts = self._normed(residual, f"{name}.mlp_norm", addend)
-        if self.weights.has(f"{name}.router_norm.weight"):
-            for_router = self._normed(residual, f"{name}.router_norm")
-            for_experts = self._normed(residual, f"{name}.experts_norm")
-        y = torch.empty_like(residual)
-        self.experts(
-            layer, for_experts, self._products.plain(for_router.float(), router), inputs, y
-        )
-        y = self._optionally_normed(y, f"{name}.routed_norm")
-        if f"{name}.down" in self.matrices:
-            shared = self._mlp(name, f"{name}.mlp_norm", residual, None, gate)
-            y += self._optionally_normed(shared, f"{name}.shared_norm")
-        y = self._optionally_normed(y, f"{name}.sum_norm")
-        if (gains := self.weights.optional(f"{name}.output_gains.weight")) is None:
-            return y
-        residual.add_(y).mul_(gains.index_select(0, inputs.by_position.gate)[:, None])
-        return None
-
-    def _mlp(
-        self, name: str, norm: str, residual: Tensor, addend: Tensor | None, gate: Tensor | None
-    ) -> Tensor:
-        gate_up, down = self.matrices[f"{name}.gate_up"], self.matrices[f"{name}.down"]
-        x, form = (
-            self._norm(residual, addend, norm, gate_up.form),
-            self._products.form_in_blocks(down),
-        )
-        inner = self._products.gated(gate_up, x, gate, self._architecture.gelu, form)
-        return self._products.project(down, inner, gate)
-
-    def _norm(self, residual: Tensor, addend: Tensor | None, name: str, form: Form) -> Activations:
-        gains = self.weights[name + ".weight"]
-        return self._kernels.norm(residual, addend, gains, self._architecture.eps, form)
-
-    def _normed(self, x: Tensor, name: str, addend: Tensor | None = None) -> Tensor:
-        values = self._norm(x, addend, name, Form.PLAIN).values
-        assert values is not None
-        return values
-
-    def _optionally_normed(self, x: Tensor, name: str) -> Tensor:
-        return self._normed(x, name) if self.weights.has(name + ".weight") else x
+    def _forward(self, inputs: StepInputs) -> None:
+        Pass(inputs, self._dtype, self._buffers).run(self.steps)

@@ -9,13 +9,12 @@ from torch import Tensor
 
 from remask.bundle.precisions import FP8_MAX, SMALLEST_FP8_SCALE
 from remask.runtimes.kernels import Kernels
-from remask.runtimes.kernels.arguments import FP8, Activations, Epilogue, Form, Rope, Tiles, Weights
-from remask.runtimes.kernels.quantise_reference import to_fp8
+from remask.runtimes.kernels.arguments import FP8, Activations, Epilogue, Form, Tiles, Weights
+from remask.runtimes.kernels.reference import to_fp8
 
-_LARGEST_FUSED_HEAD = 128
-COUNTERS = 512  # of a product's tiles. With more, the GPU is busy without splitting them
-_FP8_MULTIPLE = 16  # of both sizes of a matrix, for cuBLAS
-_ROUNDED_PARTS = 8  # of a matrix: rounding all of it at once takes 8 more bytes a weight
+COUNTERS = 512  # a product with more tiles than this fills the GPU without splitting its inputs
+_FP8_MULTIPLE = 16  # cuBLAS needs both sizes of an FP8 matrix to be multiples of this
+_ROUNDED_PARTS = 8  # a matrix is rounded in parts: all at once takes 8 more bytes a weight
 
 
 @dataclass(frozen=True)
@@ -57,47 +56,33 @@ class Products:
     """
 
     def __init__(
-        self,
-        kernels: Kernels,
-        dtype: torch.dtype,
-        batch_invariant: bool,
-        arrivals: Tensor | None = None,
+        self, kernels: Kernels, batch_invariant: bool, arrivals: Tensor | None = None
     ) -> None:
         """`arrivals` has `COUNTERS` zeros in int32, and lets programs share a tile."""
-        self._kernels, self._dtype, self._batch_invariant = kernels, dtype, batch_invariant
+        self._kernels, self._batch_invariant = kernels, batch_invariant
         self.timer: Callable[[Sequence[Callable[[], object]]], int] | None = None
         self._fastest: dict[tuple[object, ...], int] = {}
         self._arrivals = arrivals
 
     def form_in_blocks(self, matrix: Matrix) -> Form:
-        """For an input whose FP8 form has scales for blocks of a row, which cuBLAS can't take."""
+        """The form that `matrix` needs from a kernel that gives FP8 scales for blocks of a row.
+
+        cuBLAS can't take such scales, so where it is a candidate it needs the plain values too.
+        """
         return matrix.form if self._batch_invariant else matrix.form | Form.PLAIN
 
-    def plain(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-        return self._multiply(Activations(x), Weights(weight), Epilogue(x.dtype), out).operand
+    def plain(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self._multiply(Activations(x), Weights(weight), Epilogue(x.dtype), None).operand
 
-    def project(self, matrix: Matrix, x: Activations, gate: Tensor | None) -> Tensor:
+    def project(
+        self,
+        matrix: Matrix,
+        x: Activations,
+        epilogue: Epilogue,
+        gate: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Activations:
         """`gate` is [positions, 1], and says where the adapter acts."""
-        return self._project(matrix, x, gate, Epilogue(self._dtype)).operand
-
-    def gated(
-        self, matrix: Matrix, x: Activations, gate: Tensor | None, gelu: bool, form: Form
-    ) -> Activations:
-        """The product, and then SwiGLU."""
-        epilogue = Epilogue(self._dtype, activation="gelu" if gelu else "silu", form=form)
-        return self._project(matrix, x, gate, epilogue)
-
-    def rotated(self, matrix: Matrix, x: Activations, gate: Tensor | None, rope: Rope) -> Tensor:
-        """The QKV product, and then RoPE. The result starts with the queries."""
-        if rope.cache.keys.shape[2] <= _LARGEST_FUSED_HEAD:
-            return self._project(matrix, x, gate, Epilogue(self._dtype, rope=rope)).operand
-        qkv = self.project(matrix, x, gate)
-        self._kernels.rope(qkv, rope)
-        return qkv
-
-    def _project(
-        self, matrix: Matrix, x: Activations, gate: Tensor | None, epilogue: Epilogue
-    ) -> Activations:
         addend = None
         if matrix.adapter:
             assert x.values is not None and gate is not None
@@ -105,10 +90,11 @@ class Products:
             addend = self.plain(low, matrix.adapter[1])
         if matrix.order is not None:
             x = Activations(x.operand.index_select(1, matrix.order))
-        return self._multiply(x, matrix.weights, epilogue._replace(bias=matrix.bias, addend=addend))
+        epilogue = epilogue._replace(bias=matrix.bias, addend=addend)
+        return self._multiply(x, matrix.weights, epilogue, out)
 
     def _multiply(
-        self, x: Activations, weights: Weights, epilogue: Epilogue, out: Tensor | None = None
+        self, x: Activations, weights: Weights, epilogue: Epilogue, out: Tensor | None
     ) -> Activations:
         candidates = [
             partial(self._kernels.matmul, x, weights, epilogue, tiles, out)

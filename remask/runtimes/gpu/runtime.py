@@ -12,18 +12,19 @@ import torch
 from torch import Tensor
 
 from remask.bundle.bundle import Bundle
+from remask.errors import ModelError
 from remask.forward import CAUSAL_GRID, ForwardBatch, prefill_pass
-from remask.program.caches import PAGE_SIZE
-from remask.runtimes.autograd import DTYPES
+from remask.program import ops
+from remask.program.caches import PAGE_SIZE, Cache
+from remask.runtimes.autograd import dtype_of
 from remask.runtimes.base import DeviceFault, RuntimeLimits
 from remask.runtimes.gpu import buckets, step_inputs
 from remask.runtimes.gpu.attention_plan import AttentionPlan, AttentionPlanner
 from remask.runtimes.gpu.device import Device, Launch
-from remask.runtimes.gpu.paged_attention import PagedAttention
-from remask.runtimes.gpu.step_inputs import StepShape
-from remask.runtimes.gpu.texts import Seats
+from remask.runtimes.gpu.products import COUNTERS, Products
+from remask.runtimes.gpu.step_inputs import Seats, StepShape
 from remask.runtimes.gpu.weights import DeviceWeights
-from remask.runtimes.kernels import results
+from remask.runtimes.kernels import arguments, results
 from remask.runtimes.kernels.arguments import FP8, StepInputs
 from remask.sampling import Sampler, SamplingRequest, SamplingResult
 from remask_client import Request
@@ -37,6 +38,7 @@ class GpuRuntime(ABC):
 
     name: str
     is_asynchronous = runs_ahead = True
+    has_fp32_logits = True  # otherwise they have the type of the activations
 
     def __init__(
         self,
@@ -44,48 +46,51 @@ class GpuRuntime(ABC):
         limits: RuntimeLimits,
         device: Device,
         taps: Sequence[int] = (),
-        logits_dtype: torch.dtype = torch.float32,
         weights: DeviceWeights | None = None,
     ) -> None:
+        if limits.fp8_cache:
+            check_fp8_cache(bundle)
         a = self._architecture = bundle.architecture
-        self.limits, self.device, self._taps = limits, device, taps
-        self._kernels, self._dtype = device.kernels(), DTYPES[bundle.recipe.precision]
+        self.limits, self.device, self.program = limits, device, bundle.program(taps)
+        self.layout, self._groups = self.program.layout, len(self.program.layout.windows)
+        self._kernels, self._dtype = device.kernels(), dtype_of(bundle)
         self.kernels = self._kernels.name
         # A draft head writes its context here, from the features, inside the target's step.
         self.after_pass: Callable[[StepInputs, Tensor], None] = lambda inputs, features: None
-        # All layers share a plan, so its tiles must fit the one with the most queries a KV head.
-        kv_heads = min(a.heads_of(layer).kv_heads for layer in range(a.layers))
-        self._planner = AttentionPlanner(a.heads, kv_heads, device.programs)
+        # All layers share a plan, so its tiles must fit the layer with the most queries a KV head.
+        shapes = [op.shape for op in self.program.ops if isinstance(op, ops.Attention)]
+        widest = max(shapes, key=lambda shape: shape.heads // shape.kv_heads)
+        self._planner = AttentionPlanner(widest.heads, widest.kv_heads, device.programs)
         self._graphs: dict[StepShape, Launch] = {}
         self._wait: Callable[[], np.ndarray]
         most, rows = buckets.max_positions(limits), limits.token_budget
         words = self._shape_of(buckets.Bucket(most, rows)).words
-        pool = (2 * a.layers, limits.pages, PAGE_SIZE, a.cache_width)
+        words += step_inputs.heap_words(limits, a.vocab, self._groups)
+        counters = self._planner.most_shared * max(shape.kv_heads for shape in shapes)
         with device.active():  # none of these ever moves, since CUDA graphs hold their addresses
-            self._pages = self._allocate(pool, FP8 if limits.fp8_cache else self._dtype)
-            self._inputs = self._allocate(
-                [words + step_inputs.heap_words(limits, a.vocab)], torch.int32
-            )
+            self._pages = self._allocate_pool()
+            self._inputs = self._allocate([words], torch.int32)
             self.cache_scales: Tensor | None = None  # [layers, heads, 2]: of keys and of values
             if limits.fp8_cache:
                 self.cache_scales = self._allocate((a.layers, a.heads, 2), torch.float32).fill_(1)
+            logits_dtype = torch.float32 if self.has_fp32_logits else self._dtype
             self._logits = self._allocate((rows, a.vocab), logits_dtype)
             soft = a.hidden * a.self_conditioning
             self._table = self._allocate((rows, results.SOFT_EMBEDDING + soft), torch.float32)
             self._seats, self._texts = self._shared_texts()
             self.weights = DeviceWeights(bundle, device) if weights is None else weights
-            self._conditioning = self._table[:0]
+            self.attention_arrivals = self._allocate([max(counters, 1)], torch.int32)
+            arrivals = self._allocate([COUNTERS], torch.int32)
+            self.products = Products(self._kernels, limits.batch_invariant, arrivals)
+            self._conditioning = self._features = self.features = self._logits[:0]
             if soft:
                 self._conditioning = self._allocate((most, soft), torch.float32)
-            self._features = self._logits[:0]
             if taps:
                 self._features = self._allocate((most, len(taps) * a.hidden), self._dtype)
-        self.features = self._features[:0]
-        self._pool = self._pages.flatten(1, 2)  # the same memory, by slot
 
     @abstractmethod
-    def _forward(self, inputs: StepInputs, logits: Tensor) -> None:
-        """Queue a pass that fills `logits` and any taps."""
+    def _forward(self, inputs: StepInputs) -> None:
+        """Queue a pass that fills `_logits`, and `_features` if there are taps."""
 
     @torch.inference_mode()
     def capture_graphs(self) -> int:
@@ -93,7 +98,8 @@ class GpuRuntime(ABC):
         if not self.device.has_graphs:
             return 0
         idle = prefill_pass(0, [0], CAUSAL_GRID, Sampler(Request(prompt=[0]), 0))
-        batch, graphs = ForwardBatch.of([idle], [[0]]), {}
+        batch, graphs = ForwardBatch.of([idle], [[0] * self._groups], self._groups), {}
+        self.products.timer = self.device.fastest  # each bucket runs once before it is captured
         with self._on_device():
             for shape in map(self._shape_of, reversed(buckets.buckets_for(self.limits))):
                 self._upload(batch, self._planner.plan(batch), shape)
@@ -105,15 +111,12 @@ class GpuRuntime(ABC):
     @torch.inference_mode()
     def run(self, batch: ForwardBatch) -> Tensor:
         """Queue the pass and its sampling. The logits are valid until the next call."""
-        buckets.check(batch, self.limits)
-        count, rows, plan = (
-            len(batch.input_ids),
-            len(batch.logit_indices),
-            self._planner.plan(batch),
-        )
+        buckets.check(batch, self.limits, self._groups)
+        count, rows = len(batch.input_ids), len(batch.logit_indices)
+        plan = self._planner.plan(batch)
         fitting = (each for each in self._graphs if each.positions >= count and each.rows >= rows)
         shape = next(fitting, None) or StepShape(
-            count, len(plan.work[0]), max(rows, 1), int(plan.splits.sum())
+            count, len(plan.work[0]), max(rows, 1), int(plan.splits.sum()), self._groups
         )
         with self._on_device():
             self._upload(batch, plan, shape)
@@ -131,7 +134,7 @@ class GpuRuntime(ABC):
     def sample_later(
         self, requests: Sequence[SamplingRequest]
     ) -> Callable[[], list[SamplingResult]]:
-        """The step has sampled already. The function is its one wait for the device."""
+        """The step has sampled already. The returned function waits for its results."""
         wait = self._wait
 
         def collect() -> list[SamplingResult]:
@@ -146,25 +149,24 @@ class GpuRuntime(ABC):
 
         The graphs hold the old pool's address, so `capture_graphs` must run before the next step.
         """
-        layers, _, *page = self._pages.shape
-        with self._on_device():
-            self._pages = self._allocate((layers, limits.pages, *page), self._pages.dtype)
-            new = self._pages.flatten(1, 2)  # it is set in place, since the layers hold `_pool`
-            self._pool.set_(new.untyped_storage(), new.storage_offset(), new.shape, new.stride())
         self.limits = limits
-
-    def cache_peaks(self) -> np.ndarray:
-        """The largest magnitudes in a 16-bit pool, in the layout of `cache_scales`."""
         with self._on_device():
-            a, attention = self._architecture, self._paged_attention()
-            peaks = self._allocate((a.layers, a.heads, 2), torch.float32)
-            for layer in range(a.layers):
-                both = [each.abs().amax((0, 2)) for each in attention.cache(layer)[:2]]
-                peaks[layer, : len(both[0])] = torch.stack(both, 1)
-            return self.device.start_download(peaks)().copy()
+            self._pages = self._allocate_pool()
+
+    def lanes(self, cache: Cache) -> Tensor:
+        """One layer's part of the pool, [lanes, slots, width]. It is valid until `resize`."""
+        own = self.layout.places[cache].lanes
+        return self._pages[own.start : own.stop].flatten(1, 2)
+
+    def kv_cache(self, op: ops.Attention) -> arguments.Cache:
+        heads, size, scales = op.shape.kv_heads, op.shape.size, self.cache_scales
+        keys, values = self.lanes(op.cache)[:, :, : heads * size].unflatten(2, (heads, size))
+        return arguments.Cache(
+            keys, values, None if scales is None else scales[op.cache.layer, :heads]
+        )
 
     def set_cache_scales(self, scales: np.ndarray) -> None:
-        """While the FP8 pool is still empty."""
+        """Call it while the FP8 pool is still empty."""
         assert self.cache_scales is not None
         with self._on_device():
             self.cache_scales.copy_(torch.from_numpy(scales))
@@ -181,36 +183,24 @@ class GpuRuntime(ABC):
     def _step(self, inputs: StepInputs) -> None:
         logits = self._logits[: len(inputs.by_row.is_live)]
         self._kernels.resolve(inputs, self._texts, self._architecture.vocab)
-        self._forward(inputs, logits)
+        self._forward(inputs)
         self.after_pass(inputs, self._features[: len(inputs.by_position.slots)])
         table = self._table[: len(logits)]
         if self._architecture.self_conditioning:
             logits *= inputs.by_row.logit_scales[:, None]
             probabilities = logits.softmax(-1).to(self._dtype)
-            table[:, results.SOFT_EMBEDDING :] = self._soft_embeddings(probabilities)
+            embedding = self.weights["embedding.weight"]
+            table[:, results.SOFT_EMBEDDING :] = self.products.plain(probabilities, embedding.T)
         self._kernels.sampling(logits, inputs.by_row, inputs.heap, table)
         self._kernels.accept(inputs, self._texts, table)
 
     def _shared_texts(self) -> tuple[Seats, Tensor]:
-        by_size, size = (
-            _TEXTS.setdefault(self.device, {}),
-            (self.limits.sequences, self.limits.slots),
-        )
+        by_size = _TEXTS.setdefault(self.device, {})
+        size = self.limits.sequences, self.limits.slots
         if size not in by_size:
             seats = Seats(self.limits)
             by_size[size] = seats, self._allocate([seats.words], torch.int32)
         return by_size[size]
-
-    def _soft_embeddings(self, probabilities: Tensor) -> Tensor:
-        return probabilities @ self.weights["embedding.weight"]
-
-    def _paged_attention(self) -> PagedAttention:
-        a, shared = self._architecture, self._planner.most_shared
-        kv_heads = max(a.heads_of(layer).kv_heads for layer in range(a.layers))
-        arrivals = self._allocate([max(shared * kv_heads, 1)], torch.int32)
-        return PagedAttention(
-            a, self.weights, self._pool, self.cache_scales, arrivals, self._kernels
-        )
 
     def _upload(self, batch: ForwardBatch, plan: AttentionPlan, shape: StepShape) -> None:
         words = step_inputs.pack(batch, plan, shape, self._architecture.vocab, self._seats)
@@ -222,13 +212,13 @@ class GpuRuntime(ABC):
     def _shape_of(self, bucket: buckets.Bucket) -> StepShape:
         positions, rows = bucket
         work = self._planner.most_work(positions, self.limits.sequences)
-        return StepShape(positions, work, rows, self._planner.most_partials(positions))
+        return StepShape(
+            positions, work, rows, self._planner.most_partials(positions), self._groups
+        )
 
-    def _tap(self, layer: int, residual: Tensor) -> None:
-        """Keep the residual stream after `layer`, if a draft head reads it."""
-        for index, tap in enumerate(self._taps):
-            if tap == layer:
-                self._features.chunk(len(self._taps), 1)[index][: len(residual)].copy_(residual)
+    def _allocate_pool(self) -> Tensor:
+        shape = self.layout.lanes, self.limits.pages, PAGE_SIZE, self.layout.width
+        return self._allocate(shape, FP8 if self.limits.fp8_cache else self._dtype)
 
     def _allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self.device.zeros(prod(shape) * dtype.itemsize).view(dtype).view(*shape)
@@ -243,3 +233,12 @@ class GpuRuntime(ABC):
             if self.device.is_usable():
                 raise
             raise DeviceFault(str(error).partition("\n")[0]) from error
+
+
+def check_fp8_cache(bundle: Bundle) -> None:
+    """A convolution's inputs share the pool with the keys and values, and are never in FP8."""
+    if any(isinstance(op, ops.Conv) for op in bundle.architecture.program.ops):
+        raise ModelError(
+            f"{bundle.recipe.origin.model} has convolution layers, which can't use an fp8 KV "
+            "cache: use --kv-cache-dtype auto"
+        )

@@ -1,12 +1,14 @@
 """Packs all that a step reads into one buffer, so that one copy uploads it.
 
 Three tables come first, each with a row for each field of its tuple in `kernels/arguments.py`, and
-a bucket's size fixes their addresses. The heap follows, and only its used part is uploaded.
+a bucket's size fixes their addresses. The first has two more rows for each further cache group.
+The heap follows, and only its used part is uploaded.
 """
 
 import struct
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -14,12 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from remask.forward import MOST_CARRIED_ROWS, ON_DEVICE, ForwardBatch
+from remask.forward import MAX_DRAFT_WIDTH, MOST_CARRIED_ROWS, ON_DEVICE, ForwardBatch
 from remask.program.caches import PAGE_SIZE
 from remask.runtimes import noise
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.gpu.attention_plan import AttentionPlan
-from remask.runtimes.gpu.texts import Seats
 from remask.runtimes.kernels.arguments import (
     AttentionWork,
     CarryRecord,
@@ -27,14 +28,15 @@ from remask.runtimes.kernels.arguments import (
     RowInputs,
     StepInputs,
 )
-from remask.sampling import Action, Sampler, SamplingRequest
+from remask.sampling import Action, DeviceText, Sampler, SamplingRequest
 from remask_client.option_types import MOST_BIASES
 
-_FIELDS = [len(kind._fields) for kind in (PositionInputs, AttentionWork, RowInputs)]
+_SHARED_FIELDS = PositionInputs._fields.index("slots")  # those before it serve all cache groups
 _FLOAT_FIELDS = RowInputs._fields.index("is_live")
 _OPTIONS = struct.Struct(f"{_FLOAT_FIELDS}f6i")
 _RECORD = struct.Struct("".join("f" if f == "threshold" else "i" for f in CarryRecord._fields))
 _ALIGNMENT = 4  # words: Triton compiles a kernel again for an address that is not aligned
+_SEPARATOR = -2  # matches no token, so that no n-gram runs from the prediction into the prompt
 
 
 class StepShape(NamedTuple):
@@ -42,19 +44,70 @@ class StepShape(NamedTuple):
     work: int
     rows: int
     partial_rows: int
+    groups: int = 1
 
     @property
     def table_shapes(self) -> list[tuple[int, int]]:
-        return [(n, size + -size % _ALIGNMENT) for n, size in zip(_FIELDS, self, strict=False)]
+        fields = (
+            _SHARED_FIELDS + 2 * self.groups,
+            len(AttentionWork._fields),
+            len(RowInputs._fields),
+        )
+        return [(n, size + -size % _ALIGNMENT) for n, size in zip(fields, self, strict=False)]
 
     @property
     def words(self) -> int:
         return sum(fields * size for fields, size in self.table_shapes)
 
 
-def heap_words(limits: RuntimeLimits, vocab: int) -> int:
-    """The most that any batch needs."""
-    a_sequence = limits.slots // PAGE_SIZE + 2 * (min(limits.slots, vocab) + MOST_BIASES)
+@dataclass(slots=True)
+class Seat:
+    """One sequence's part of the device's copy of the texts, which passes with a `Carry` use.
+
+    Its first word is the position of the last token. The prediction and then the text follow.
+    """
+
+    start: int
+    text: int  # the word of position 0. The prediction is at negative positions
+    lookup_start: int
+    uploaded: int  # up to this position
+
+    def take_upload(self, text: DeviceText) -> tuple[int, list[int]]:
+        """The tokens that the host has not yet sent, and the position of the first."""
+        start, self.uploaded = self.uploaded, len(text.tokens)
+        if start < 0:
+            return start, [*text.prediction[: -start - 1], _SEPARATOR, *text.tokens]
+        return start, text.tokens[start:]
+
+
+class Seats:
+    """Decides which words of the device's buffer belong to which sequence.
+
+    The seat that was used longest ago is taken over. There are seats for two whole batches, so a
+    sequence keeps its own from one step to the next. Otherwise its text is just uploaded again.
+    """
+
+    def __init__(self, limits: RuntimeLimits) -> None:
+        self._count, self._slots = 2 * limits.sequences, limits.slots
+        self._width = 2 * limits.slots + 2 * MAX_DRAFT_WIDTH
+        self._seats: OrderedDict[DeviceText, Seat] = OrderedDict()
+        self.words = self._count * self._width
+
+    def of(self, text: DeviceText) -> Seat:
+        if seat := self._seats.get(text):
+            self._seats.move_to_end(text)
+            return seat
+        start = len(self._seats) * self._width
+        if len(self._seats) == self._count:
+            start = self._seats.popitem(last=False)[1].start
+        lookup_start = -min(len(text.prediction) + 1, self._slots - 1)
+        seat = self._seats[text] = Seat(start, start + self._slots, lookup_start, lookup_start)
+        return seat
+
+
+def heap_words(limits: RuntimeLimits, vocab: int, groups: int) -> int:
+    """The size of the largest heap that a batch can need."""
+    a_sequence = groups * limits.slots // PAGE_SIZE + 2 * (min(limits.slots, vocab) + MOST_BIASES)
     a_sequence += len(CarryRecord._fields) + 2 * limits.slots + 4 * MOST_CARRIED_ROWS
     a_row = -(-vocab // 32) + 2 * max(min(limits.token_budget, vocab), MOST_CARRIED_ROWS)
     return limits.sequences * a_sequence + limits.token_budget * a_row
@@ -67,9 +120,9 @@ def views_of(buffer: Tensor, shape: StepShape) -> StepInputs:
         tables.append(table.view(fields, padded)[:, :size])
     positions, work, rows = tables
     by_row = RowInputs(*rows[:_FLOAT_FIELDS].view(torch.float32), *rows[_FLOAT_FIELDS:])
-    return StepInputs(
-        PositionInputs(*positions), AttentionWork(*work), by_row, buffer, shape.partial_rows
-    )
+    by_position = PositionInputs(*positions[: _SHARED_FIELDS + 2])
+    groups = positions[_SHARED_FIELDS:].unflatten(0, (-1, 2))
+    return StepInputs(by_position, groups, AttentionWork(*work), by_row, buffer, shape.partial_rows)
 
 
 def pack(
@@ -81,21 +134,24 @@ def pack(
 ) -> np.ndarray:
     positions, work, rows = (np.zeros(each, np.int32) for each in shape.table_shapes)
     heap, pages = _Heap(), -(-batch.lengths // PAGE_SIZE)
-    heap.add(batch.block_tables[0][np.arange(batch.block_tables.shape[2]) < pages[:, None]])
-    positions[PositionInputs._fields.index("slots")] = -1
-    positions[:, : len(batch.input_ids)] = (
-        *(
-            batch.input_ids,
-            batch.is_mask,
-            batch.gate,
-            batch.positions,
-            batch.window_ends,
-            batch.slots[0],
-        ),
-        *(batch.visible_until, batch.visible_bits.astype(np.int32), batch.visible_bits >> 32),
-        *(batch.lengths[batch.sequence], (pages.cumsum() - pages)[batch.sequence]),
-        *(plan.splits.cumsum() - plan.splits, plan.splits),
+    count, is_used = len(batch.input_ids), np.arange(batch.block_tables.shape[2]) < pages[:, None]
+    positions[:_SHARED_FIELDS, :count] = (
+        batch.input_ids,
+        batch.is_mask,
+        batch.gate,
+        batch.positions,
+        batch.window_ends,
+        batch.visible_until,
+        batch.visible_bits.astype(np.int32),
+        batch.visible_bits >> 32,
+        batch.lengths[batch.sequence],
+        plan.splits.cumsum() - plan.splits,
+        plan.splits,
     )
+    groups = positions[_SHARED_FIELDS:].reshape(shape.groups, 2, -1)
+    starts = [heap.add(tables[is_used]) for tables in batch.block_tables]
+    groups[:, 0, :count], groups[:, 0, count:] = batch.slots, -1
+    groups[:, 1, :count] = np.add.outer(starts, (pages.cumsum() - pages)[batch.sequence])
     work[:, : len(plan.work[0])] = plan.work
     _pack_rows(batch, rows[:, : len(batch.logit_indices)], heap, vocab)
     if seats:
@@ -110,7 +166,7 @@ class _Heap:
         self.bytes = bytearray()
 
     def add(self, words: np.ndarray) -> int:
-        """Returns where they start."""
+        """Append `words`, and return the index of the first."""
         return self.add_bytes(words.astype(np.int32, copy=False).tobytes())
 
     def add_bytes(self, words: bytes) -> int:

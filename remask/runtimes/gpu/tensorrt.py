@@ -1,29 +1,35 @@
-"""TensorRT engines for the pieces of a pass, with our attention and expert kernels in between.
+"""The `torch` runtime's steps, with a TensorRT engine for each run of stateless operators.
 
 TensorRT never sees the KV cache. Its calls fail without raising, so each result is checked.
 """
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
+from weakref import proxy
 
 import torch
 from torch import Tensor
 
 from remask.bundle.bundle import Bundle
 from remask.errors import ModelError
+from remask.program.ops import Program
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.gpu.buckets import DECODE_WIDTH, max_positions
 from remask.runtimes.gpu.device import Device
-from remask.runtimes.gpu.expert_layers import ExpertLayers
-from remask.runtimes.gpu.runtime import GpuRuntime
-from remask.runtimes.kernels.arguments import Activations, StepInputs
-from remask_build import Profiles
-from remask_build.messages import logger_for
-from remask_build.pieces import read_pieces
+from remask.runtimes.gpu.ops import OPERATORS as KERNEL_OPERATORS
+from remask.runtimes.gpu.ops import Binder, Pass, Step, TorchRuntime
+from remask.runtimes.kernels.arguments import StepInputs
+from remask_build.compiler import Profiles, logger_for
+from remask_build.pieces import Piece, cut, read_pieces
+from remask_export.onnx.graph import EMITTERS
+
+OPERATORS = KERNEL_OPERATORS.keys() & EMITTERS.keys()
 
 
 def profiles_for(limits: RuntimeLimits) -> Profiles:
@@ -32,8 +38,9 @@ def profiles_for(limits: RuntimeLimits) -> Profiles:
     )
 
 
-class TensorRTRuntime(GpuRuntime):
+class TensorRTRuntime(TorchRuntime):
     name = "tensorrt"
+    has_fp32_logits = True
 
     def __init__(
         self,
@@ -59,11 +66,8 @@ class TensorRTRuntime(GpuRuntime):
             self._scratch = device.zeros(max(scratch, 1))
         super().__init__(bundle, limits, device, taps)
         self._contexts: dict[tuple[int, int, int], Any] = {}
-        self._buffers: dict[tuple[str, int, int], Tensor] = {}
-        a, most = bundle.architecture, max_positions(limits)
+        most = max_positions(limits)
         with device.active():
-            self._attention = self._paged_attention()
-            self._experts = ExpertLayers(a, self.weights, self._kernels, range(a.layers))
             # The engines take other types than the kernels, so these are copies.
             self._engine_inputs = {
                 "input_ids": self._allocate((most,), torch.int64),
@@ -91,47 +95,59 @@ class TensorRTRuntime(GpuRuntime):
             for layer in json.loads(_inspect(engine, as_json))["Layers"]
         )
 
-    def _forward(self, inputs: StepInputs, logits: Tensor) -> None:
-        layers, positions = self._architecture.layers, len(inputs.by_position.slots)
+    def _bind(self, program: Program) -> list[Step]:
+        binder, pieces, engines, steps = Binder(self, program), cut(program), count(), list[Step]()
+        self._assign_buffers(program, pieces)
+        for piece, is_engine in pieces:
+            if is_engine:
+                steps.append(partial(TensorRTRuntime._execute, proxy(self), next(engines), piece))
+            else:
+                steps += map(binder.bind, piece.ops)
+        return steps
+
+    def _assign_buffers(self, program: Program, pieces: list[Piece]) -> None:
+        """Each value that passes between pieces gets a fixed address, which later values reuse."""
+        spare, done = defaultdict[tuple[int, bool], list[Tensor]](list), 0
+        for piece, _ in pieces:
+            for value in [each for each in piece.outputs.values() if each not in self._buffers]:
+                free = spare[value.width, value.is_fp32]
+                shape = max_positions(self.limits), value.width
+                dtype = torch.float32 if value.is_fp32 else self._dtype
+                self._buffers[value] = free.pop() if free else self._allocate(shape, dtype)
+            done += len(piece.ops)
+            for value in piece.inputs:
+                if program.last_uses[value] < done and value not in program.inputs:
+                    spare[value.width, value.is_fp32].append(self._buffers[value])
+
+    def _forward(self, inputs: StepInputs) -> None:
         given = inputs.by_position._asdict() | inputs.by_row._asdict()
         for name, buffer in self._engine_inputs.items():
             buffer[: len(given[name])].copy_(given[name])
-        pieces = count()
+        super()._forward(inputs)
 
-        def rows(*kinds: str) -> list[Tensor]:
-            return [self._buffer(f"{kind}.{layer}")[:positions] for kind in kinds]
-
-        for layer in range(layers):
-            self._execute(next(pieces), positions)
-            residual, qkv, attended = rows("residual", "qkv", "attended")
-            self._tap(layer - 1, residual)
-            self._kernels.rope(qkv, self._attention.rope(layer, inputs))
-            self._attention.attend(layer, qkv, inputs, Activations(attended))
-            if self._architecture.is_sparse(layer):
-                self._execute(next(pieces), positions)
-                x, scores, routed = rows("expert_input", "router", "routed")
-                self._experts(layer, x, scores, inputs, routed)
-        self._execute(next(pieces), positions, len(logits))
-
-    def _execute(self, piece: int, positions: int, logit_rows: int = 0) -> None:
+    def _execute(self, engine: int, piece: Program, p: Pass) -> None:
         """Each shape has a context of its own, since a CUDA graph freezes a context's state."""
-        if (key := (piece, positions, logit_rows)) not in self._contexts:
-            self._contexts[key] = self._create_context(*key)
+        key = engine, len(p.inputs.by_position.slots), p.rows(piece.ops[-1].out)
+        if key not in self._contexts:
+            self._contexts[key] = self._create_context(self._engines[engine], piece, p)
         self._check(self._contexts[key].execute_async_v3(self.device.stream_handle), "run a pass")
 
-    def _create_context(self, piece: int, positions: int, logit_rows: int) -> Any:
-        trt, engine, stream = self._trt, self._engines[piece], self.device.stream_handle
+    def _create_context(self, engine: Any, piece: Program, p: Pass) -> Any:
+        trt, stream = self._trt, self.device.stream_handle
+        given = p.inputs.by_position._asdict() | p.inputs.by_row._asdict()
         context = engine.create_execution_context(
             trt.ExecutionContextAllocationStrategy.USER_MANAGED
         )
         self._check(context is not None, "create a context")
         context.set_device_memory(self._scratch.data_ptr(), len(self._scratch))
-        profile = self._profiles.index_for(positions)
+        profile = self._profiles.index_for(len(given["slots"]))
         self._check(context.set_optimization_profile_async(profile, stream), "choose a profile")
-        buffers = {
-            name: self._buffer(name)[: logit_rows if name.startswith("logit") else positions]
-            for name in map(engine.get_tensor_name, range(engine.num_io_tensors))
-        }
+        names = set(map(engine.get_tensor_name, range(engine.num_io_tensors)))
+        values = {value.name: value for value in piece.inputs} | dict(piece.outputs)
+        self._check(values.keys() <= names, "find a piece's tensors in its engine")
+        buffers = {name: p.memory_for(value) for name, value in values.items()}
+        for name in names - values.keys():
+            buffers[name] = self._engine_inputs[name][: len(given[name])]
         for name, buffer in buffers.items():
             if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT:
                 self._check(context.set_input_shape(name, tuple(buffer.shape)), f"shape {name}")
@@ -139,22 +155,6 @@ class TensorRTRuntime(GpuRuntime):
         for name, buffer in buffers.items():
             self._check(context.set_tensor_address(name, buffer.data_ptr()), f"bind {name}")
         return context
-
-    def _buffer(self, name: str) -> Tensor:
-        """Layers share theirs. Each is made in a bucket's first run, before the capture."""
-        (kind, _, number), a = name.partition("."), self._architecture
-        if not number:
-            return (
-                self._engine_inputs | {"logits": self._logits, "conditioning": self._conditioning}
-            )[name]
-        shapes, dtype = a.matrices(layer := int(number)), self._dtype
-        width = {"qkv": shapes["qkv"][0], "attended": shapes["out"][1]}.get(kind, a.hidden)
-        if kind == "router" and a.experts:
-            width, dtype = a.experts.count, torch.float32
-        # A piece reads one residual stream and writes the next.
-        if (key := (kind, width, layer % 2 if kind == "residual" else 0)) not in self._buffers:
-            self._buffers[key] = self._allocate((max_positions(self.limits), width), dtype)
-        return self._buffers[key]
 
     def _check(self, succeeded: bool, what: str) -> None:
         if not succeeded:

@@ -9,14 +9,16 @@ from torch import Tensor
 from remask.bundle.bundle import Bundle
 from remask.runtimes.autograd import dtype_of, to_tensor
 from remask.runtimes.gpu.device import Device
-from remask.runtimes.gpu.four_bits import are_adjacent, stays_in_four_bits
 from remask.runtimes.gpu.products import Matrix
+from remask.runtimes.kernels.arguments import FP8, Weights
+from remask.runtimes.kernels.reference import expanded
+from remask.runtimes.memory import are_adjacent, stays_in_four_bits
 
-_EXPANDED_PARTS = 16  # of a matrix: expanding all of it at once takes 12 more bytes a weight
+_EXPANDED_PARTS = 16  # a matrix is expanded in parts: all at once takes 12 more bytes a weight
 
 
 class DeviceWeights(dict[str, Tensor]):
-    """By the graph's names, in the type of the activations. It lists those loaded so far."""
+    """The weights that have been loaded so far, by name, in the type of the activations."""
 
     def __init__(self, bundle: Bundle, device: Device) -> None:
         self._stored, self._device, self._dtype = dict(bundle.tensors()), device, dtype_of(bundle)
@@ -30,22 +32,39 @@ class DeviceWeights(dict[str, Tensor]):
     def has(self, name: str) -> bool:
         return name in self._stored
 
-    def optional(self, name: str, dtype: torch.dtype | None = None) -> Tensor | None:
-        if not self.has(name):
-            return None
-        return self._load(name).to(dtype) if dtype else self[name]
+    def optional(self, name: str | None) -> Tensor | None:
+        return self[name] if name and self.has(name) else None
+
+    def in_fp32(self, name: str) -> Tensor:
+        return self._load(name).float()
 
     def matrix(self, name: str) -> Matrix:
-        """With its bias and adapter. The weight itself is not kept here."""
+        """With its bias and adapter. The weight itself is freed with the `Matrix`."""
         weight, lora = f"{name}.weight", f"adapter.{name}"
         adapter = (self[f"{lora}.a"], self[f"{lora}.b"]) if self.has(f"{lora}.a") else None
         rest = None, self.optional(f"{name}.bias"), adapter
+        if weight in self:  # a tied LM head
+            return Matrix(self[weight], *rest)
         if self.has(f"{weight}.codes"):
             codes, scales = (self._load(f"{weight}.{kind}") for kind in ("codes", "scales"))
             return Matrix(codes, *rest).with_codes(codes, scales, self._device.has_fp8_products)
         if self.keeps_four_bits and stays_in_four_bits(self._stored, weight):
             return self._in_four_bits(weight, Matrix(self._load(f"{weight}.packed"), *rest))
         return Matrix(self._load(weight).to(self._dtype), *rest)
+
+    def stacked(self, names: list[str]) -> Weights:
+        """One matrix of each of a layer's experts, in one tensor."""
+        matrices = [self.matrix(name).weights for name in names]
+        scales = [each.scales for each in matrices if each.scales is not None]
+        if len(scales) < len(matrices):  # a quantiser can skip experts, but a launch takes one form
+            plain = [
+                m.weight if m.scales is None else expanded(m).to(self._dtype) for m in matrices
+            ]
+            return Weights(torch.stack(plain))
+        if matrices[0].has_four_bits:
+            return Weights(torch.stack([each.weight for each in matrices]), torch.stack(scales))
+        codes = torch.stack([each.weight.to(FP8).view(torch.uint8) for each in matrices])
+        return Weights(codes.view(FP8), torch.stack(scales))
 
     def _in_four_bits(self, name: str, stored: Matrix) -> Matrix:
         """In the layout that `Weights` describes."""

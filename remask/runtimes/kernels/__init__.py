@@ -1,4 +1,4 @@
-"""The GPU kernels, in the Triton language. `NAME_reference.py` is each one in plain PyTorch.
+"""The GPU kernels, in the Triton language. `reference.py` has each one in plain PyTorch.
 
 A kernel and its reference take the same arguments. No kernel waits for the device or reads a value
 on the host, so a CUDA graph can capture all of them.
@@ -10,18 +10,20 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from remask.runtimes.kernels import reference
 from remask.runtimes.kernels.arguments import Activations
 
 
 class Kernels(NamedTuple):
-    """Each field is named after the module that has it."""
+    """One implementation of the kernels. In Triton, each is `run` in the module of its name."""
 
     name: str
     accept: Callable[..., None]
     attention: Callable[..., None]
+    conv: Callable[..., None]
     experts: Callable[..., None]
     matmul: Callable[..., Activations]
-    norm: Callable[..., Activations]
+    norm: Callable[..., tuple[Tensor, Activations]]
     quantise: Callable[..., Activations]
     resolve: Callable[..., None]
     rope: Callable[..., None]
@@ -31,14 +33,10 @@ class Kernels(NamedTuple):
 
 
 def triton_kernels() -> Kernels:
-    return _load("triton", "")
+    """Imported lazily: CPU builds of PyTorch don't include Triton."""
+    modules = (import_module(f"{__name__}.{each}") for each in Kernels._fields[1:])
+    return Kernels("triton", *(module.run for module in modules))
 
 
 def reference_kernels() -> Kernels:
-    return _load("pytorch", "_reference")
-
-
-def _load(name: str, suffix: str) -> Kernels:
-    """On use, since a CPU's PyTorch comes without Triton."""
-    functions = (import_module(f"{__name__}.{each}{suffix}").run for each in Kernels._fields[1:])
-    return Kernels(name, *functions)
+    return Kernels("pytorch", *(getattr(reference, each) for each in Kernels._fields[1:]))

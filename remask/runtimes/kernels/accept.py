@@ -20,21 +20,9 @@ _SEARCH_BLOCK = tl.constexpr(2048)
 
 
 def run(inputs: StepInputs, texts: Tensor, table: Tensor) -> None:
-    at, by_row = inputs.by_position, inputs.by_row
-    common.launch(
-        accept,
-        (len(by_row.carries),),
-        texts,
-        inputs.heap,
-        table,
-        by_row.carries,
-        by_row.logit_indices,
-        at.input_ids,
-        at.positions,
-        STRIDE=table.stride(0),
-        ROWS=MOST_CARRIED_ROWS,
-        num_warps=8,
-    )
+    args = texts, inputs.heap, table, inputs.by_row, inputs.by_position
+    sizes = {"STRIDE": table.stride(0), "ROWS": MOST_CARRIED_ROWS}
+    common.launch(accept, (len(inputs.by_row.carries),), *args, **sizes, num_warps=8)
 
 
 @triton.jit
@@ -42,27 +30,25 @@ def accept(
     texts: tl.tensor,
     heap: tl.tensor,
     table: tl.tensor,
-    carries: tl.tensor,
-    logit_indices: tl.tensor,
-    input_ids: tl.tensor,
-    positions: tl.tensor,
+    by_row: tl.tuple,
+    at: tl.tuple,
     STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """A program for each row. That of a sequence's first row does all of the sequence's work."""
+    """Each row of logits has a program, but only a sequence's first row does any work."""
     row = tl.program_id(0)
-    start = tl.load(carries + row)
+    start = tl.load(by_row.carries + row)
     if start == 0:
         return
     record, lanes = heap + start, tl.arange(0, ROWS)
     text, rows = texts + tl.load(record + index_of("text")), tl.load(record + index_of("rows"))
     inside, own = lanes < rows, table + (row + lanes) * STRIDE
-    indices = tl.load(logit_indices + row + lanes, inside, 0)
+    indices = tl.load(by_row.logit_indices + row + lanes, inside, 0)
     tokens = tl.load(own, inside, 0.0).to(tl.int32)
-    places = tl.load(positions + indices) + tl.load(record + index_of("offset"))
+    places = tl.load(at.positions + indices) + tl.load(record + index_of("offset"))
     action = tl.load(record + index_of("action"))
     if action == _VERIFY:
-        drafts = tl.load(input_ids + indices + 1, lanes + 1 < rows, -1)
+        drafts = tl.load(at.input_ids + indices + 1, lanes + 1 < rows, -1)
         accepted = tl.min(tl.where(tokens == drafts, ROWS, lanes))
         tl.store(text + places, tokens, lanes <= accepted)
         last = tl.sum(tl.where(lanes == accepted, places, 0))
@@ -70,7 +56,7 @@ def accept(
         tl.debug_barrier()  # the lookup reads those tokens
         stop = tl.where(tl.load(record + index_of("copies")) != 0, last, 0)
         matched = _look_up(text, tl.load(record + index_of("lookup_start")), stop, last)
-        tl.store(own + _INPUT, tl.load(input_ids + indices).to(tl.float32), inside)
+        tl.store(own + _INPUT, tl.load(at.input_ids + indices).to(tl.float32), inside)
         tl.store(own + _OUTCOME, matched.to(tl.float32), inside)
     elif action == _DRAFT:
         tl.store(text + places, tokens, inside)

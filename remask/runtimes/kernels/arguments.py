@@ -12,9 +12,9 @@ FP8 = torch.float8_e4m3fn
 SMALLEST_PEAK = 1e-10  # so that a row of zeros has a scale to divide by
 
 LONGEST_MATCH = 32  # n-gram lookup compares this many tokens at most
-SHORTEST_SPLIT = 128  # slots of a context
-SPLITS_AN_OCTAVE = 8  # of a long context, between one power of two and the next
-GATED_BLOCK = 64  # outputs of a gated product that one program has, and so that share an FP8 scale
+SHORTEST_SPLIT = 128  # attention splits a context into parts of at least this many slots
+SPLITS_AN_OCTAVE = 8  # and a long context into this many between two powers of two
+GATED_BLOCK = 64  # outputs of a gated product that one program computes. They share an FP8 scale
 _QUERY_ROWS = 64  # the fewest that Hopper's matrix instruction takes
 
 
@@ -51,6 +51,18 @@ class Activations(NamedTuple):
         return either
 
 
+class Pending(NamedTuple):
+    """`(x + addend)[rows]`, not yet computed. The norm kernel computes it as it reads its input."""
+
+    x: Tensor
+    addend: Tensor | None = None
+    rows: Tensor | None = None
+
+    def computed(self) -> Tensor:
+        total = self.x if self.addend is None else self.x + self.addend
+        return total if self.rows is None else total.index_select(0, self.rows)
+
+
 class PositionInputs(NamedTuple):
     """An entry for each position of a `ForwardBatch`, and then zeros to the end of its bucket."""
 
@@ -59,14 +71,15 @@ class PositionInputs(NamedTuple):
     gate: Tensor
     positions: Tensor
     window_ends: Tensor
-    slots: Tensor  # -1 for padding, which is not written
     visible_until: Tensor
     low_bits: Tensor  # the two halves of `visible_bits`
     high_bits: Tensor
     lengths: Tensor  # of its sequence
-    tables: Tensor  # where its sequence's block table starts in the heap
     first_partials: Tensor  # its first row among attention's partial results
     splits: Tensor  # how many of those rows it has
+    # These two are for one cache group:
+    slots: Tensor  # in the pool; -1 for padding, which is not written
+    tables: Tensor  # where its sequence's block table starts in the heap
 
 
 class AttentionWork(NamedTuple):
@@ -137,10 +150,16 @@ class CarryRecord(NamedTuple):
 
 class StepInputs(NamedTuple):
     by_position: PositionInputs
+    groups: Tensor  # [cache groups, 2, positions]: each group's `slots` and `tables`
     work: AttentionWork
     by_row: RowInputs
     heap: Tensor  # all that varies in length: block tables, grammar bits and histories
-    partial_rows: int  # a bound on those of all positions together
+    partial_rows: int  # the most rows of partial results that attention can need
+
+    def in_group(self, group: int) -> "StepInputs":
+        """The inputs for a layer of this cache group. Without this call they are for the first."""
+        slots, tables = self.groups[group]
+        return self._replace(by_position=self.by_position._replace(slots=slots, tables=tables))
 
 
 class RopeWeights(NamedTuple):
@@ -212,5 +231,5 @@ class Tiles(NamedTuple):
 
 
 def query_rows(group: int) -> int:
-    """A tile's positions times the `group` query heads that share one KV head, with padding."""
+    """The rows of an attention tile: positions times the `group` query heads of one KV head."""
     return max(_QUERY_ROWS, 1 << (group - 1).bit_length())

@@ -22,7 +22,7 @@ from remask.runtimes.kernels.common import arrives_last, narrow, operand, store_
 LOWEST = tl.constexpr(-1e30)  # the score of a hidden key. It is finite, so differences are too
 _SHORTEST_SPLIT = tl.constexpr(arguments.SHORTEST_SPLIT)
 _SPLITS_AN_OCTAVE = tl.constexpr(arguments.SPLITS_AN_OCTAVE)
-_KEYS = 64  # that a program reads at once
+_KEYS = 64  # a program reads this many keys at once
 
 
 def run(
@@ -48,8 +48,18 @@ def run(
     common.launch(
         attend,
         (kv_heads, items + triton.cdiv(count * group, query_rows(group))),
-        *(queries, *cache, *out.tensors, partials, statistics, arrivals),
-        *(inputs.heap, inputs.work, inputs.by_position, items, count, math.log2(math.e) * scale),
+        queries,
+        cache,
+        out.tensors,
+        partials,
+        statistics,
+        arrivals,
+        inputs.heap,
+        inputs.work,
+        inputs.by_position,
+        items,
+        count,
+        math.log2(math.e) * scale,
         STRIDE=queries.stride(0),
         SLOT_STRIDE=cache.keys.stride(0),
         WINDOW=window,
@@ -68,12 +78,8 @@ def run(
 @triton.jit(do_not_specialize=["items", "positions"])
 def attend(
     queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    cache_scales: tl.tensor,
-    out: tl.tensor,
-    out_codes: tl.tensor,
-    out_scales: tl.tensor,
+    cache: tl.tuple,
+    out: tl.tuple,
     partials: tl.tensor,
     statistics: tl.tensor,
     arrivals: tl.tensor,
@@ -96,6 +102,7 @@ def attend(
 ) -> None:
     HEADS: tl.constexpr = KV_HEADS * GROUP
     DTYPE: tl.constexpr = queries.dtype.element_ty
+    keys, values, cache_scales = cache
     kv_head, item = tl.program_id(0), tl.program_id(1)
     rows, columns = tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
     if item >= items:  # these programs write zeros for the batch's padding
@@ -103,7 +110,7 @@ def attend(
         is_padding = tl.load(at.splits + flat // GROUP, flat // GROUP < positions, 1) == 0
         padded = flat // GROUP * HEADS + kv_head * GROUP + flat % GROUP
         zeros = tl.full([ROWS, BLOCK], 0, tl.float32)
-        _store(zeros, out, out_codes, out_scales, padded, is_padding, DTYPE, SIZE)
+        _store(zeros, out, padded, is_padding, DTYPE, SIZE)
         return
     count = tl.load(work.counts + item)
     if count == 0:
@@ -121,7 +128,8 @@ def attend(
     start, end = tl.load(work.key_starts + item), tl.minimum(tl.load(work.key_ends + item), length)
     if WINDOW:
         oldest = tl.load(at.window_ends + index, is_live, 1 << 30) - WINDOW + 1
-        start = tl.maximum(start, tl.maximum(tl.min(oldest), 0) // KEYS * KEYS)
+        window_start = tl.maximum(tl.min(oldest), 0)
+        start = tl.maximum(start, window_start // KEYS * KEYS)
     if cache_scales is not None:
         scale *= tl.load(cache_scales + 2 * kv_head)
 
@@ -133,6 +141,8 @@ def attend(
         pages = tl.load(table + slots // PAGE, slots < end, 0).to(tl.int64)
         places = ((pages * PAGE + slots % PAGE) * SLOT_STRIDE + kv_head * SIZE)[:, None] + columns
         is_stored = (slots < end)[:, None] & (columns < SIZE)
+        if WINDOW:  # nor are those behind the window, whose pages may have been freed
+            is_stored &= (slots >= window_start)[:, None]
         # An FP8 cache is widened first, since Hopper adds FP8 products up too coarsely.
         k = operand(tl.load(keys + places, is_stored, 0.0), DTYPE)
         v = operand(tl.load(values + places, is_stored, 0.0), DTYPE)
@@ -172,12 +182,12 @@ def attend(
     if cache_scales is not None:
         factor *= tl.load(cache_scales + 2 * kv_head + 1)
     result = merged[2] * factor[:, None]
-    _store(result, out, out_codes, out_scales, index * HEADS + head, is_live, DTYPE, SIZE)
+    _store(result, out, index * HEADS + head, is_live, DTYPE, SIZE)
 
 
 @triton.jit
 def _ends_a_split(slot: tl.tensor) -> tl.tensor:
-    """As `attention_plan.py` has it."""
+    """These are the same slots at which `attention_plan.py` starts a split."""
     lowest_bit = slot & -slot
     return (lowest_bit >= _SHORTEST_SPLIT) & (lowest_bit * (2 * _SPLITS_AN_OCTAVE) > slot)
 
@@ -203,9 +213,7 @@ def _merge(
 @triton.jit
 def _store(
     x: tl.tensor,
-    values: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
+    out: tl.tuple,
     heads: tl.tensor,
     is_row: tl.tensor,
     DTYPE: tl.constexpr,
@@ -214,4 +222,4 @@ def _store(
     """`heads` counts through the heads of all positions."""
     columns = tl.arange(0, x.shape[1])[None, :]
     places = heads.to(tl.int64)[:, None] * SIZE + columns
-    store_blocks(narrow(x, DTYPE), values, codes, scales, places, heads, is_row, columns < SIZE)
+    store_blocks(narrow(x, DTYPE), out, places, heads, is_row, columns < SIZE)

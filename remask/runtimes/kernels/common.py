@@ -7,15 +7,15 @@ import torch
 import triton
 import triton.language as tl
 
+from remask.bundle import precisions
 from remask.runtimes.kernels import arguments
-from remask_export.onnx import linear
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-FP8_MAX = tl.constexpr(linear.FP8_MAX)
+FP8_MAX = tl.constexpr(precisions.FP8_MAX)
 SMALLEST_PEAK = tl.constexpr(arguments.SMALLEST_PEAK)
 INFINITY = tl.constexpr(float("inf"))
 
-# Values that one program takes, if rows are shorter. The interpreter's time is in the programs.
+# A program takes several short rows, up to this many values. The interpreter is slow per program.
 TILE = 1 << 16 if INTERPRETED else 1 << 10
 
 _lock = threading.Lock()  # the interpreter keeps its state in globals
@@ -46,7 +46,7 @@ def rows_a_program(count: int, width: int) -> int:
 
 @triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """From fp32 to the nearest `dtype`. The interpreter casts only exact values rightly."""
+    """From fp32 to the nearest `dtype`. The interpreter's casts don't round, so this does."""
     if dtype == tl.float8e4nv:
         x = tl.minimum(tl.maximum(x, -FP8_MAX), FP8_MAX)
         if INTERPRETED:  # adding a large number drops all but three bits of the fraction
@@ -61,32 +61,25 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def store_activations(
-    x: tl.tensor,
-    values: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    rows: tl.tensor,
-    count: tl.tensor,
-    WIDTH: tl.constexpr,
+    x: tl.tensor, out: tl.tuple, rows: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
     """Write whole rows, which have zeros past `WIDTH`."""
     columns = tl.arange(0, x.shape[1])[None, :]
     places = rows[:, None].to(tl.int64) * WIDTH + columns
-    store_blocks(x, values, codes, scales, places, rows, rows < count, columns < WIDTH)
+    store_blocks(x, out, places, rows, rows < count, columns < WIDTH)
 
 
 @triton.jit
 def store_blocks(
     x: tl.tensor,
-    values: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
+    out: tl.tuple,
     places: tl.tensor,
     scale_places: tl.tensor,
     is_row: tl.tensor,
     is_column: tl.tensor,
 ) -> None:
-    """Write each form whose pointer is not None. In FP8, each row of `x` gets one scale."""
+    """`out` is `Activations.tensors`. In FP8, each row of `x` gets one scale."""
+    values, codes, scales = out
     inside = is_row[:, None] & is_column
     if values is not None:
         tl.store(values + places, x, inside)

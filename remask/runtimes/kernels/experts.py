@@ -12,7 +12,7 @@ from remask.runtimes.kernels import common, matmul, quantise
 from remask.runtimes.kernels.arguments import Epilogue, Tiles, Weights
 from remask.runtimes.kernels.common import narrow
 
-_FEW_ROWS, _MANY_ROWS = 16, 64  # of a tile
+_FEW_ROWS, _MANY_ROWS = 16, 64  # the two sizes of a tile
 _PICKS_AT_ONCE = 1024
 
 

@@ -21,9 +21,10 @@ from remask.runtimes.kernels.rope import rotate
 from remask.runtimes.kernels.swiglu import gated
 
 _COLUMNS = 2 * GATED_BLOCK  # outputs of one program
-_STEP_BYTES = 128  # of a row of weights
-_SCALED_STEP = 64  # inputs, where each step has scales of its own. More would spill registers
-_PROGRAMS, _MOST_SPLITS, _SHORTEST_SPLIT = 128, 16, 4  # the last is in steps
+_STEP_BYTES = 128  # of each row of weights, that one step of the inner loop reads
+_SCALED_STEP = 64  # the most inputs in a step that has its own scales. More would spill registers
+# Inputs are split to reach this many programs, into at most 16 parts of at least 4 steps.
+_PROGRAMS, _MOST_SPLITS, _SHORTEST_SPLIT = 128, 16, 4
 _PIPELINE_BYTES = 96 << 10  # of shared memory, so that two programs fit on a multiprocessor
 
 
@@ -47,16 +48,12 @@ def run(
         width, column_tiles = outputs // 2, triton.cdiv(outputs // 2, GATED_BLOCK)
     elif epilogue.rope:
         of_rope = rope.arguments_of(epilogue.rope, outputs)
-        width, column_tiles = (
-            of_rope["HEADS"] * 2 * of_rope["HALF"],
-            outputs // of_rope["HALF"] // 2,
-        )
+        head_size = 2 * of_rope["HALF"]
+        width, column_tiles = of_rope["HEADS"] * head_size, outputs // head_size
     like = source.new_empty(count, 0, dtype=epilogue.dtype)
-    result = (
-        Activations.empty(like, width, epilogue.form, GATED_BLOCK)
-        if out is None
-        else Activations(out)
-    )
+    result = Activations(out)
+    if out is None:
+        result = Activations.empty(like, width, epilogue.form, GATED_BLOCK)
 
     steps = _steps(x, weights, tiles.rows)
     splits = min(triton.cdiv(_PROGRAMS, column_tiles), steps["STEPS"] // _SHORTEST_SPLIT)
@@ -71,8 +68,17 @@ def run(
     common.launch(
         matmul,
         (row_tiles, column_tiles, 1 if arrivals is None else splits),
-        *(source, x.scales, weight, scales, epilogue.bias, epilogue.addend, *result.tensors),
-        *(partials, arrivals, *(groups or (None, None)), count),
+        source,
+        x.scales,
+        weight,
+        scales,
+        epilogue.bias,
+        epilogue.addend,
+        result.tensors,
+        partials,
+        arrivals,
+        groups,
+        count,
         DTYPE=common.triton_type(epilogue.dtype),
         ACTIVATION=epilogue.activation,
         INPUTS=inputs,
@@ -118,13 +124,10 @@ def matmul(
     weight_scales: tl.tensor,
     bias: tl.tensor,
     addend: tl.tensor,
-    values: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
+    out: tl.tuple,
     partials: tl.tensor,
     arrivals: tl.tensor,
-    expert_tiles: tl.tensor,
-    picks: tl.tensor,
+    groups: tl.tuple,
     count: tl.tensor,
     DTYPE: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -155,7 +158,8 @@ def matmul(
     FOUR_BITS: tl.constexpr = weight.dtype.element_ty == tl.uint8
     SPAN: tl.constexpr = INPUTS // 2 if FOUR_BITS else INPUTS
     row_tile, tile = tl.program_id(0), tl.program_id(1)
-    if picks is not None:
+    if groups is not None:
+        expert_tiles, picks = groups
         own = expert_tiles + 3 * row_tile
         expert, first, end = tl.load(own).to(tl.int64), tl.load(own + 1), tl.load(own + 2)
         if first >= end:
@@ -239,7 +243,7 @@ def matmul(
         across = tl.arange(0, COLUMNS // 2)[None, :]
         if HALF:
             where = rows[:, None], tl.full([1, 1], 0, tl.int32) + tile, is_row[:, None]
-            q = values + starts + tile * (2 * HALF) + across
+            q = out[0] + starts + tile * (2 * HALF) + across
             rotate(
                 left, right, where, q, operands, EPS, SLOT_STRIDE, VALUE_NORM, HEADS, KV_HEADS, HALF
             )
@@ -248,9 +252,9 @@ def matmul(
             across += tile * (COLUMNS // 2)
             places, block = starts + across, rows * tl.num_programs(1) + tile
             inner = narrow(inner, DTYPE)
-            store_blocks(inner, values, codes, scales, places, block, is_row, across < WIDTH)
+            store_blocks(inner, out, places, block, is_row, across < WIDTH)
     else:
-        tl.store(values + starts + columns[None, :], y, is_row[:, None] & is_column[None, :])
+        tl.store(out[0] + starts + columns[None, :], y, is_row[:, None] & is_column[None, :])
 
 
 @triton.jit

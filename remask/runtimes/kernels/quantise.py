@@ -13,17 +13,16 @@ def run(x: Tensor, form: Form) -> Activations:
     if Form.FP8 not in form:
         return Activations(x)
     count, width = x.shape
-    _, codes, scales = Activations.empty(x, width, Form.FP8).tensors
+    out = Activations.empty(x, width, Form.FP8)
     grid, blocks = common.row_blocks(count, width)
-    common.launch(quantise, grid, x, codes, scales, count, WIDTH=width, **blocks)
-    return Activations(x, codes, scales)
+    common.launch(quantise, grid, x, out.tensors, count, WIDTH=width, **blocks)
+    return out._replace(values=x)
 
 
 @triton.jit(do_not_specialize=["count"])
 def quantise(
     x: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
+    out: tl.tuple,
     count: tl.tensor,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -33,4 +32,4 @@ def quantise(
     columns = tl.arange(0, BLOCK)[None, :]
     inside = (rows[:, None] < count) & (columns < WIDTH)
     values = tl.load(x + rows[:, None].to(tl.int64) * WIDTH + columns, inside, 0.0)
-    store_activations(values, None, codes, scales, rows, count, WIDTH)
+    store_activations(values, out, rows, count, WIDTH)

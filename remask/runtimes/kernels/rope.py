@@ -30,20 +30,12 @@ def run(qkv: Tensor, given: Rope) -> None:
     size = given.cache.keys.shape[2]
     count, block = qkv.numel() // size, triton.next_power_of_2(size // 2)
     rows = common.rows_a_program(count, 2 * block)
-    common.launch(
-        rope,
-        (triton.cdiv(count, rows),),
-        qkv,
-        count,
-        **arguments_of(given, qkv.shape[1]),
-        STRIDE=qkv.stride(0),
-        ROWS=rows,
-        BLOCK=block,
-    )
+    named = arguments_of(given, qkv.shape[1]) | {"STRIDE": qkv.stride(0)}
+    common.launch(rope, (triton.cdiv(count, rows),), qkv, count, **named, ROWS=rows, BLOCK=block)
 
 
 def arguments_of(given: Rope, width: int) -> dict[str, Any]:
-    """Those that a kernel passes on to `rotate`, for a QKV projection of this width."""
+    """The arguments that a kernel passes on to `rotate`, for a QKV projection of this width."""
     (weights, cache, at), (_, kv_heads, size) = given, given.cache.keys.shape
     tables = *weights.query_tables, *weights.key_tables
     gains = weights.query_gains, weights.key_gains

@@ -15,18 +15,10 @@ def run(logits: Tensor, router: Router, slots: Tensor) -> tuple[Tensor, Tensor]:
     e, count = router.experts, len(logits)
     ids, shares = (logits.new_empty(count, e.chosen, dtype=t) for t in (torch.int32, torch.float32))
     grid, blocks = common.row_blocks(count, e.count)
-    common.launch(
-        route,
-        grid,
-        *(logits, router.bias, router.gains, slots, ids, shares, count, e.scale),
-        EXPERTS=e.count,
-        CHOSEN=e.chosen,
-        GROUPS=e.groups,
-        CHOSEN_GROUPS=e.chosen_groups,
-        SIGMOID=e.sigmoid,
-        NORMALISE=e.normalise,
-        **blocks,
-    )
+    args = logits, router.bias, router.gains, slots, ids, shares, count, e.scale
+    sizes = {"EXPERTS": e.count, "CHOSEN": e.chosen, "GROUPS": e.groups}
+    rules = {"CHOSEN_GROUPS": e.chosen_groups, "SIGMOID": e.sigmoid, "NORMALISE": e.normalise}
+    common.launch(route, grid, *args, **sizes, **rules, **blocks)
     return ids, shares
 
 
@@ -82,10 +74,8 @@ def route(
         scores /= tl.sum(tl.where(places >= 0, scores, 0.0), 1)[:, None] + 1e-20
     if gains is not None:
         scores *= tl.load(gains + experts, is_expert, 0.0)
-    is_chosen, is_real = (
-        (rows < count) & (places >= 0),
-        tl.load(slots + rows, rows < count, -1) >= 0,
-    )
+    is_chosen = (rows < count) & (places >= 0)
+    is_real = tl.load(slots + rows, rows < count, -1) >= 0
     tl.store(ids + rows * CHOSEN + places, tl.where(is_real, experts, EXPERTS), is_chosen)
     tl.store(shares + rows * CHOSEN + places, scores * scale, is_chosen)
 

@@ -16,45 +16,30 @@ from remask.runtimes.kernels.common import INFINITY
 from remask.sampling import CANDIDATES
 
 _GROUPS, _TOKENS_A_PROGRAM = 2048, 4096
+_TOPS, _CANDIDATES = tl.constexpr(results.TOPS), tl.constexpr(CANDIDATES)
 _FIRST_MIXER, _SECOND_MIXER = (tl.constexpr(each) for each in noise.MIXERS)
 
 
 def run(logits: Tensor, by_row: RowInputs, heap: Tensor, table: Tensor) -> None:
     """`table` has the columns that `results.py` reads."""
-    (count, vocab), at = logits.shape, by_row
-    scored = scores.run(logits, at, heap)
-    floors = truncation.run(scored, at)
+    count, vocab = logits.shape
+    scored = scores.run(logits, by_row, heap)
+    floors = truncation.run(scored, by_row)
     groups = min(max(triton.next_power_of_2(vocab), 64), _GROUPS)
     depth = triton.next_power_of_2(triton.cdiv(vocab, groups))
     lanes = min(_TOKENS_A_PROGRAM // depth, groups)
     bests, best_ids = scored.new_empty(count, groups), heap.new_empty(count, groups)
     sums = scored.new_empty(count, 3, groups // lanes)
     rows = common.rows_a_program(count, depth * lanes)
-    common.launch(
-        draw,
-        (triton.cdiv(count, rows), groups // lanes),
-        *(logits, scored, floors, bests, best_ids, sums),
-        *(at.is_live, at.temperatures, at.multipliers, at.increments, count),
-        VOCAB=vocab,
-        GROUPS=groups,
-        ROWS=rows,
-        DEPTH=depth,
-        LANES=lanes,
-        num_warps=8,
-    )
+    args: tuple[object, ...] = logits, scored, floors, bests, best_ids, sums, by_row, count
+    sizes = {"VOCAB": vocab, "GROUPS": groups, "ROWS": rows, "DEPTH": depth, "LANES": lanes}
+    common.launch(draw, (triton.cdiv(count, rows), groups // lanes), *args, **sizes, num_warps=8)
+
+    top_scores, top_groups = bests.topk(CANDIDATES)
+    args = logits, bests, best_ids, top_scores, top_groups, sums, table, by_row, count
+    sizes = {"VOCAB": vocab, "STRIDE": table.stride(0), "PARTS": groups // lanes}
     grid, blocks = common.row_blocks(count, groups)
-    common.launch(
-        report,
-        grid,
-        *(logits, bests, best_ids, *bests.topk(CANDIDATES), sums, table),
-        *(at.is_live, at.top_logprobs, count),
-        VOCAB=vocab,
-        STRIDE=table.stride(0),
-        PARTS=groups // lanes,
-        TOPS=results.TOPS,
-        CANDIDATES=CANDIDATES,
-        **blocks,
-    )
+    common.launch(report, grid, *args, **sizes, **blocks)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -65,10 +50,7 @@ def draw(
     bests: tl.tensor,
     best_ids: tl.tensor,
     sums: tl.tensor,
-    is_live: tl.tensor,
-    temperatures: tl.tensor,
-    multipliers: tl.tensor,
-    increments: tl.tensor,
+    by_row: tl.tuple,
     count: tl.tensor,
     VOCAB: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -78,7 +60,7 @@ def draw(
 ) -> None:
     """The best token of each of `LANES` groups, and those groups' part of the softmax's sums."""
     rows, part = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
-    live = tl.load(is_live + rows, rows < count, 0)
+    live = tl.load(by_row.is_live + rows, rows < count, 0)
     if tl.max(live) == 0:
         return
     is_real, lanes = live != 0, part * LANES + tl.arange(0, LANES)
@@ -87,10 +69,10 @@ def draw(
     inside = is_real[:, None, None] & (tokens < VOCAB)
 
     x = tl.load(scored + places, inside, -INFINITY)
-    temperature = tl.load(temperatures + rows, is_real, 0.0)[:, None, None]
+    temperature = tl.load(by_row.temperatures + rows, is_real, 0.0)[:, None, None]
     if tl.max(temperature) > 0:
-        multiplier = tl.load(multipliers + rows, is_real, 0)[:, None, None]
-        increment = tl.load(increments + rows, is_real, 0)[:, None, None]
+        multiplier = tl.load(by_row.multipliers + rows, is_real, 0)[:, None, None]
+        increment = tl.load(by_row.increments + rows, is_real, 0)[:, None, None]
         x = tl.where(x >= tl.load(floors + rows, is_real, 0.0)[:, None, None], x, -INFINITY)
         x = tl.where(temperature > 0, x / temperature + _gumbel(tokens, multiplier, increment), x)
     best = tl.max(x, 1)
@@ -135,20 +117,17 @@ def report(
     top_groups: tl.tensor,
     sums: tl.tensor,
     table: tl.tensor,
-    is_live: tl.tensor,
-    top_logprobs: tl.tensor,
+    by_row: tl.tuple,
     count: tl.tensor,
     VOCAB: tl.constexpr,
     STRIDE: tl.constexpr,
     PARTS: tl.constexpr,
-    TOPS: tl.constexpr,
-    CANDIDATES: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """`BLOCK` is the number of groups. Among equal scores the lowest id wins, as on the host."""
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    is_real = tl.load(is_live + rows, rows < count, 0) != 0
+    is_real = tl.load(by_row.is_live + rows, rows < count, 0) != 0
     inside, own_logits = is_real[:, None], logits + rows.to(tl.int64) * VOCAB
     parts = sums + rows[:, None] * (3 * PARTS) + tl.arange(0, PARTS)[None, :]
     peaks, totals = tl.load(parts, inside, 0.0), tl.load(parts + PARTS, inside, 1.0)
@@ -160,12 +139,10 @@ def report(
 
     columns = tl.arange(0, BLOCK)[None, :]
     groups = rows[:, None] * BLOCK + columns
-    best = tl.load(top_scores + rows * CANDIDATES, is_real, 0.0)
+    best = tl.load(top_scores + rows * _CANDIDATES, is_real, 0.0)
     is_best = tl.load(bests + groups, inside, 0.0) == best[:, None]
     token = tl.min(tl.where(is_best, tl.load(best_ids + groups, inside, 0), VOCAB), 1)
-    token = tl.minimum(
-        token, VOCAB - 1
-    )  # a valid id whatever the logits are: the next step reads it
+    token = tl.minimum(token, VOCAB - 1)  # valid whatever the logits are: the next step reads it
     out = table + rows * STRIDE
     tl.store(out, token.to(tl.float32), is_real)
     tl.store(out + 1, tl.load(own_logits + token, is_real, 0.0).to(tl.float32) - log_total, is_real)
@@ -173,15 +150,15 @@ def report(
     tl.store(out + 3, entropy, is_real)  # it is NaN if any logit is not finite
 
     ranks = tl.arange(0, 64)[None, :]
-    is_ranked, ranked = inside & (ranks < CANDIDATES), rows[:, None] * CANDIDATES + ranks
+    is_ranked, ranked = inside & (ranks < _CANDIDATES), rows[:, None] * _CANDIDATES + ranks
     top_group = tl.load(top_groups + ranked, is_ranked, 0)
     ids = tl.load(best_ids + rows[:, None] * BLOCK + top_group, is_ranked, 0)
-    candidates = out[:, None] + 4 + 2 * TOPS + ranks
+    candidates = out[:, None] + 4 + 2 * _TOPS + ranks
     tl.store(candidates, ids.to(tl.float32), is_ranked)
-    tl.store(candidates + CANDIDATES, tl.load(top_scores + ranked, is_ranked, 0.0), is_ranked)
+    tl.store(candidates + _CANDIDATES, tl.load(top_scores + ranked, is_ranked, 0.0), is_ranked)
 
     # Few requests want top logprobs, so each of them takes one more sweep over the logits.
-    wanted = tl.load(top_logprobs + rows, is_real, 0)
+    wanted = tl.load(by_row.top_logprobs + rows, is_real, 0)
     last, last_id = tl.full([ROWS], INFINITY, tl.float32), tl.full([ROWS], -1, tl.int32)
     for rank in range(0, tl.max(wanted)):
         top = tl.full([ROWS, BLOCK], -INFINITY, tl.float32)
@@ -196,4 +173,4 @@ def report(
         last = tl.max(top, 1)
         last_id = tl.min(tl.where(top == last[:, None], top_id, VOCAB - 1), 1)
         tl.store(out + 4 + rank, last_id.to(tl.float32), rank < wanted)
-        tl.store(out + 4 + TOPS + rank, last - log_total, rank < wanted)
+        tl.store(out + 4 + _TOPS + rank, last - log_total, rank < wanted)

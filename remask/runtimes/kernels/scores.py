@@ -15,28 +15,14 @@ LARGEST = tl.constexpr(1e30)
 
 def run(logits: Tensor, by_row: RowInputs, heap: Tensor) -> Tensor:
     """Each score is finite or minus infinity, whatever its logit is, so searches over them end."""
-    (count, vocab), at = logits.shape, by_row
+    count, vocab = logits.shape
     scores = torch.empty_like(logits, dtype=torch.float32)
     block = min(triton.next_power_of_2(vocab), _LONGEST_BLOCK)
     rows = common.rows_a_program(count, block)
-    common.launch(
-        forbid,
-        (triton.cdiv(count, rows), triton.cdiv(vocab, block)),
-        *(logits, scores, heap, at.is_live, at.mask_ids, at.bitmasks, count),
-        VOCAB=vocab,
-        ROWS=rows,
-        BLOCK=block,
-    )
-    common.launch(
-        penalise,
-        (triton.cdiv(count, rows),),
-        *(logits, scores, heap, at.repetition, at.presence, at.frequency),
-        *(at.history_starts, at.history_sizes, at.draft_starts, at.draft_sizes),
-        *(at.bias_starts, at.bias_sizes, count),
-        VOCAB=vocab,
-        ROWS=rows,
-        BLOCK=_HISTORY_BLOCK,
-    )
+    grid = triton.cdiv(count, rows), triton.cdiv(vocab, block)
+    args = logits, scores, heap, by_row, count
+    common.launch(forbid, grid, *args, VOCAB=vocab, ROWS=rows, BLOCK=block)
+    common.launch(penalise, grid[:1], *args, VOCAB=vocab, ROWS=rows, BLOCK=_HISTORY_BLOCK)
     return scores
 
 
@@ -45,9 +31,7 @@ def forbid(
     logits: tl.tensor,
     scores: tl.tensor,
     heap: tl.tensor,
-    is_live: tl.tensor,
-    mask_ids: tl.tensor,
-    bitmasks: tl.tensor,
+    by_row: tl.tuple,
     count: tl.tensor,
     VOCAB: tl.constexpr,
     ROWS: tl.constexpr,
@@ -55,13 +39,13 @@ def forbid(
 ) -> None:
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    inside = (tl.load(is_live + rows, rows < count, 0) != 0) & (tokens < VOCAB)
+    inside = (tl.load(by_row.is_live + rows, rows < count, 0) != 0) & (tokens < VOCAB)
     places = rows.to(tl.int64) * VOCAB + tokens
     x = tl.load(logits + places, inside, 0.0).to(tl.float32)
-    start = tl.load(bitmasks + rows, rows < count, -1)
+    start = tl.load(by_row.bitmasks + rows, rows < count, -1)
     words = tl.load(heap + start + tokens // 32, inside & (start >= 0), -1)
     allowed = (words >> tokens % 32 & 1) != 0
-    allowed &= (tokens != tl.load(mask_ids + rows, rows < count, -1)) & (tl.abs(x) < LARGEST)
+    allowed &= (tokens != tl.load(by_row.mask_ids + rows, rows < count, -1)) & (tl.abs(x) < LARGEST)
     tl.store(scores + places, tl.where(allowed, x, -INFINITY), inside)
 
 
@@ -70,51 +54,37 @@ def penalise(
     logits: tl.tensor,
     scores: tl.tensor,
     heap: tl.tensor,
-    repetition: tl.tensor,
-    presence: tl.tensor,
-    frequency: tl.tensor,
-    history_starts: tl.tensor,
-    history_sizes: tl.tensor,
-    draft_starts: tl.tensor,
-    draft_sizes: tl.tensor,
-    bias_starts: tl.tensor,
-    bias_sizes: tl.tensor,
+    by_row: tl.tuple,
     count: tl.tensor,
     VOCAB: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    factor = tl.load(repetition + rows, rows < count, 1.0)
-    once = tl.load(presence + rows, rows < count, 0.0)
-    each = tl.load(frequency + rows, rows < count, 0.0)
+    factor = tl.load(by_row.repetition + rows, rows < count, 1.0)
+    once = tl.load(by_row.presence + rows, rows < count, 0.0)
+    each = tl.load(by_row.frequency + rows, rows < count, 0.0)
     for is_draft in tl.static_range(2):
-        start = tl.load((draft_starts if is_draft else history_starts) + rows, rows < count, 0)
-        size = tl.load((draft_sizes if is_draft else history_sizes) + rows, rows < count, 0)
+        starts = by_row.draft_starts if is_draft else by_row.history_starts
+        sizes = by_row.draft_sizes if is_draft else by_row.history_sizes
+        start = tl.load(starts + rows, rows < count, 0)
+        size = tl.load(sizes + rows, rows < count, 0)
         for offset in range(0, tl.max(size), BLOCK):
             entries = offset + tl.arange(0, BLOCK)[None, :]
             inside = entries < size
             places = rows.to(tl.int64) * VOCAB + tl.load(heap + start + 2 * entries, inside, 0)
             uses = tl.load(heap + start + 2 * entries + 1, inside, 0)
             x = tl.load(logits + places, inside, 0.0).to(tl.float32)
-            x = tl.where(x > 0, x / factor, x * factor) - tl.where(
-                uses > 0, once + each * uses, 0.0
-            )
+            x = tl.where(x > 0, x / factor, x * factor)
+            x -= tl.where(uses > 0, once + each * uses, 0.0)
             is_allowed = tl.load(scores + places, inside, -INFINITY) > -INFINITY
             tl.store(scores + places, tl.minimum(tl.maximum(x, -LARGEST), LARGEST), is_allowed)
         tl.debug_barrier()  # the next list can have a token that another thread has just written
-    start, size = (
-        tl.load(bias_starts + rows, rows < count, 0),
-        tl.load(bias_sizes + rows, rows < count, 0),
-    )
+    start = tl.load(by_row.bias_starts + rows, rows < count, 0)
+    size = tl.load(by_row.bias_sizes + rows, rows < count, 0)
     for offset in range(0, tl.max(size), BLOCK):
         entries = offset + tl.arange(0, BLOCK)[None, :]
-        own = (
-            scores
-            + rows.to(tl.int64) * VOCAB
-            + tl.load(heap + start + 2 * entries, entries < size, 0)
-        )
-        bias = tl.load(heap + start + 2 * entries + 1, entries < size, 0).to(
-            tl.float32, bitcast=True
-        )
-        tl.store(own, tl.load(own, entries < size, 0.0) + bias, entries < size)
+        entry, inside = heap + start + 2 * entries, entries < size
+        own = scores + rows.to(tl.int64) * VOCAB + tl.load(entry, inside, 0)
+        bias = tl.load(entry + 1, inside, 0).to(tl.float32, bitcast=True)
+        tl.store(own, tl.load(own, inside, 0.0) + bias, inside)

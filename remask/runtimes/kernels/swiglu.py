@@ -13,16 +13,14 @@ def run(gate_up: Tensor, form: Form, gelu: bool = False) -> Activations:
     count, width = len(gate_up), gate_up.shape[1] // 2
     out = Activations.empty(gate_up, width, form)
     grid, blocks = common.row_blocks(count, width)
-    common.launch(swiglu, grid, gate_up, *out.tensors, count, GELU=gelu, WIDTH=width, **blocks)
+    common.launch(swiglu, grid, gate_up, out.tensors, count, GELU=gelu, WIDTH=width, **blocks)
     return out
 
 
 @triton.jit(do_not_specialize=["count"])
 def swiglu(
     gate_up: tl.tensor,
-    values: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
+    out: tl.tuple,
     count: tl.tensor,
     GELU: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -36,7 +34,7 @@ def swiglu(
     gate = tl.load(gates, inside, 0.0).to(tl.float32)
     up = tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
     inner = narrow(gated(gate, up, GELU), gate_up.dtype.element_ty)
-    store_activations(inner, values, codes, scales, rows, count, WIDTH)
+    store_activations(inner, out, rows, count, WIDTH)
 
 
 @triton.jit

@@ -12,13 +12,15 @@ from remask.errors import ModelError
 from remask.forward import ForwardBatch
 from remask.program.ops import CONDITIONING, FEATURES, LOGITS, Program
 from remask.runtimes.base import RuntimeLimits
-from remask.runtimes.gpu import buckets
 from remask.runtimes.gpu.device import Device
 from remask.runtimes.gpu.runtime import GpuRuntime
 from remask.runtimes.kernels.arguments import StepInputs
 from remask.runtimes.onnx.cpu import open_session
 from remask.runtimes.onnx.tiling import graph_inputs, split_batch
 from remask_export.onnx.attention import cache_inputs
+from remask_export.onnx.graph import EMITTERS
+
+OPERATORS = EMITTERS.keys()
 
 _CUDA = "CUDAExecutionProvider"
 _ONNX_TYPES = {
@@ -37,22 +39,20 @@ class OnnxGpuRuntime(GpuRuntime):
     def __init__(
         self, bundle: Bundle, limits: RuntimeLimits, device: Device, taps: Sequence[int] = ()
     ) -> None:
-        program, context = bundle.program(taps), bundle.context_program()
-        self._session, self._lanes = open_on(device, bundle, program), cache_inputs(program.layout)
+        super().__init__(bundle, limits, device, taps)
+        self._session, context = open_on(device, bundle, self.program), bundle.context_program()
         self._context = open_on(device, bundle, context) if context else None
         inputs = self._session.get_inputs()
         self._declared = {each.name: each.shape for each in inputs if each.name != CONDITIONING}
         self._options = ort.RunOptions()
         self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        super().__init__(bundle, limits, device, taps)
-        self.kernels = "onnxruntime"
+        self._lanes, self.kernels = cache_inputs(self.layout), "onnxruntime"
 
     def capture_graphs(self) -> int:
         """ONNX Runtime computes shapes on the host, in the middle of a pass."""
         return 0
 
     def run(self, batch: ForwardBatch) -> Tensor:
-        buckets.check(batch, self.limits)
         self._batch = batch
         return super().run(batch)
 
@@ -65,9 +65,9 @@ class OnnxGpuRuntime(GpuRuntime):
                 self._context, {FEATURES: features, "positions": both[0], "slots": both[1:]}
             )
 
-    def _forward(self, inputs: StepInputs, logits: Tensor) -> None:
+    def _forward(self, inputs: StepInputs) -> None:
         """The graph has an attention of its own, whose inputs are made from the batch."""
-        first = 0
+        first, logits = 0, self._logits
         for part, rows in split_batch(self._batch):
             arrays = graph_inputs(part, self._declared)
             # The graph takes no empty input, so there is always one more row.
@@ -82,7 +82,7 @@ class OnnxGpuRuntime(GpuRuntime):
     def _execute(self, session: ort.InferenceSession, tensors: dict[str, Tensor]) -> None:
         """Bind `tensors` and the pool by name, and queue the graph."""
         for name, lane in self._lanes.items():
-            tensors[name] = tensors[f"{name}.updated"] = self._pool[lane]
+            tensors[name] = tensors[f"{name}.updated"] = self._pages[lane].flatten(0, 1)
         binding = session.io_binding()
         place = self.device.torch.type, self.device.torch.index or 0
         for bind, values in (
@@ -99,10 +99,7 @@ def open_on(device: Device, bundle: Bundle, program: Program) -> ort.InferenceSe
     provider, settings = "CPUExecutionProvider", {}
     if device.torch.type == "cuda":
         provider = _CUDA
-        settings = {
-            "device_id": device.torch.index,
-            "user_compute_stream": device.stream_handle,
-        }
+        settings = {"device_id": device.torch.index, "user_compute_stream": device.stream_handle}
     if provider not in ort.get_available_providers():
         raise ModelError("onnxruntime-gpu is not installed in place of onnxruntime")
     session = open_session(bundle, program, 1, (provider, {k: str(v) for k, v in settings.items()}))
