@@ -30,7 +30,7 @@ _VOCAB = 1024
 
 
 def dense_twin(a: Architecture) -> dict[str, Any]:
-    """With the MLP weights that a position of the sparse model uses, spread over all layers."""
+    """The config of a dense model with as many MLP weights as a position of `a` uses."""
     mlps = sum(prod(shape) for name, shape in a.layer_matrices.items() if name.endswith(".down"))
     active = mlps - a.program.idle_parameters // 3
     return {

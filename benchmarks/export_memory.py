@@ -20,14 +20,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="sdar-1.7b")
     parser.add_argument("--precision", default="fp32")
-    parser.add_argument("--layers", type=int, default=0, help="only so many")
+    parser.add_argument("--layers", type=int, default=0, help="default: all")
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
-        folder, bundle = (
-            write_random_checkpoint(Path(scratch), arguments.shape, arguments.layers),
-            f"{scratch}/bundle",
-        )
+        folder = write_random_checkpoint(Path(scratch), arguments.shape, arguments.layers)
+        bundle = f"{scratch}/bundle"
         flags = ["export", str(folder), "--precision", arguments.precision, "--output", bundle]
         began = time.perf_counter()
         status = subprocess.check_output([sys.executable, "-c", _EXPORT, *flags], text=True)

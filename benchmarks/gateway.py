@@ -46,7 +46,7 @@ def chat(client: openai.OpenAI, question: str, **options: Any) -> Iterator[str]:
 
 
 def overhead(client: openai.OpenAI, engine: Engine, rounds: int) -> None:
-    """Both at one width, so that they do the same work."""
+    """The gateway and the engine get the same draft width, so that they do the same work."""
     options: dict[str, Any] = {"max_tokens": 128, "width": 6}
     ratios = []
     for question in _QUESTIONS * rounds:

@@ -95,14 +95,10 @@ def main() -> None:
         rounds = []
         for seed in range(arguments.rounds * max(4 // streams, 1)):
             group = [prompts[n] for n in chance.choice(len(prompts), streams)]
-            options = {
-                "max_tokens": arguments.max_tokens,
-                "temperature": arguments.temperature,
-                "seed": seed,
-            }
+            options = {"max_tokens": arguments.max_tokens, "temperature": arguments.temperature}
             with turn:
-                ours.enter(group, **options)
-                plain.enter(group, strategy="autoregressive", **options)
+                ours.enter(group, seed=seed, **options)
+                plain.enter(group, strategy="autoregressive", seed=seed, **options)
                 turn.wait_for(lambda: ours.is_done and plain.is_done)
             if ours.answers != plain.answers:
                 print(f"The texts differ, at {streams} streams with the seed {seed}")

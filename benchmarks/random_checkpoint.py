@@ -220,7 +220,7 @@ def write_random_bundle(
 
 def write_random_checkpoint(parent: Path, shape: str, layers: int = 0, **changes: Any) -> Path:
     """It has no stop id, so every answer runs to `max_tokens`. `layers` cuts it short."""
-    import torch  # on use, since it takes seconds and a bundle is written without it
+    import torch  # imported late: it takes seconds, and a random bundle doesn't need it
     from safetensors.torch import save_file
 
     folder = _write_settings(parent, shape, layers, **changes)

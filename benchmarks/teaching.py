@@ -45,10 +45,8 @@ def score(model: str, rows: list[dict[str, str]]) -> None:
                 temperature=0,
             ).model_dump()
             text, usage = reply["choices"][0]["message"]["content"], reply["usage"]
-            shaped, exact = (
-                shaped + bool(_FORMAT.fullmatch(text)),
-                exact + (text == row["completion"]),
-            )
+            shaped += bool(_FORMAT.fullmatch(text))
+            exact += text == row["completion"]
             tokens, passes = tokens + usage["completion_tokens"], passes + usage["passes"]
     print(f"Of {len(rows)}: {shaped} in form, {exact} exact, {tokens / passes:.1f} tokens a pass")
 

@@ -1,4 +1,4 @@
-"""This checkout's engine against another's, on the default model and in the same memory.
+"""This checkout's engine against another's, with the same model and the same KV cache.
 
 Each runs in a process of its own and through the public API alone, and they take turns. In the
 chat load, every user holds a conversation under one system prompt, and sends its next message as
@@ -19,14 +19,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-# The release's defaults for this model: 8 rows of 2,048 tokens, and 256 MB of prefixes.
-_MEMORY_MB, _ROW_MB = 998, 92.8
+_KV_CACHE_MB = 1000
 _SYSTEM_WORDS = 750  # about 1,000 tokens
 
 
 def work(options: dict[str, Any]) -> None:
-    """Runs in a checkout. Each input line is some conversations, which it holds at once."""
-    from remask import Engine
+    """The worker process. Each input line has conversations to run concurrently."""
+    import remask
 
     def converse(texts: list[str], system: str, max_tokens: int) -> list[list[int]]:
         messages, answers = [{"role": "system", "content": system}] if system else [], []
@@ -37,8 +36,8 @@ def work(options: dict[str, Any]) -> None:
             answers.append(reply.token_ids)
         return answers
 
-    with Engine.load(max_wait=3600, **options) as engine:
-        print("null", flush=True)
+    with remask.Engine.load(max_wait=3600, **options) as engine:
+        print(json.dumps(remask.__file__), flush=True)
         for line in sys.stdin:
             users, *others = json.loads(line)
             with ThreadPoolExecutor(len(users)) as pool:
@@ -55,7 +54,8 @@ class Worker(subprocess.Popen[str]):
         command = [sys.executable, __file__, "--work", json.dumps(options)]
         pipe = subprocess.PIPE
         super().__init__(command, stdin=pipe, stdout=pipe, text=True, env=environment)
-        self._read()
+        if not Path(self._read()).resolve().is_relative_to(checkout.resolve()):
+            sys.exit(f"{checkout} is not a checkout of Remask")
 
     def ask(self, *load: Any) -> tuple[list[list[int]], float]:
         print(json.dumps(load), file=self.stdin, flush=True)
@@ -66,32 +66,29 @@ class Worker(subprocess.Popen[str]):
         return json.loads(self.stdout.readline())
 
 
-def compare(name: str, ours: Worker, others: list[Worker], loads: list[tuple[Any, ...]]) -> None:
-    """The other checkout counts with whichever of its settings is fastest over all loads."""
-    workers = [ours, *others]
-    runs: dict[Worker, list[Any]] = {worker: [] for worker in workers}
+def compare(name: str, workers: list[Worker], loads: list[tuple[Any, ...]]) -> None:
+    """Print a row of the table. The first worker is ours."""
+    runs: list[list[Any]] = [[], []]
     for turn, load in enumerate(loads):
-        for worker in workers[:: -1 if turn % 2 else 1]:
-            runs[worker].append(worker.ask(*load))
-
-    def rate(worker: Worker) -> float:
-        tokens = sum(len(answer) for answers, _ in runs[worker] for answer in answers)
-        return tokens / sum(seconds for _, seconds in runs[worker])
-
-    best = max(others, key=rate)
-    pairs = list(zip(runs[ours], runs[best], strict=True))
-    ratios = [theirs[1] / own[1] for own, theirs in pairs]
+        for index in (turn % 2, 1 - turn % 2):
+            runs[index].append(workers[index].ask(*load))
+    ours, theirs = (
+        sum(len(answer) for answers, _ in run for answer in answers) / sum(s for _, s in run)
+        for run in runs
+    )
+    pairs = list(zip(*runs, strict=True))
+    ratios = [other[1] / own[1] for own, other in pairs]
     same = statistics.mean(a == b for x, y in pairs for a, b in zip(x[0], y[0], strict=True))
-    cells = [f"{rate(ours):.0f}", " or ".join(f"{rate(other):.0f}" for other in others)]
-    cells.append(f"{rate(ours) / rate(best):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
-    print(f"| {name} | {' | '.join(cells)} | {same:.0%} |", flush=True)
+    ratio = f"{ours / theirs:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    print(f"| {name} | {ours:.0f} | {theirs:.0f} | {ratio} | {same:.0%} |", flush=True)
 
 
 def main() -> None:
     from remask.text.input_files.prompt_file import read_prompts
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--other", type=Path, required=True, help="a checkout of release 0.1")
+    parser.add_argument("--other", type=Path, required=True, help="another checkout of Remask")
+    parser.add_argument("--model", help="a hub id or a folder")
     own_prompts = Path(__file__).with_name("prompts.txt")
     parser.add_argument("--prompts", type=Path, default=own_prompts, help="text or JSON Lines")
     parser.add_argument("--streams", type=int, nargs="*", default=[1, 8, 32])
@@ -110,29 +107,21 @@ def main() -> None:
     print("| Load | Tokens/s | The other's | Ratio (range over turns) | Same answers |")
     print("|---|---|---|---|---|")
     with ExitStack() as stack:
-        homes = [stack.enter_context(tempfile.TemporaryDirectory()) for _ in range(2)]
-        ours = Worker(Path(__file__).parents[1], homes[0], kv_cache_mb=_MEMORY_MB)
-        stack.enter_context(ours)
-
-        def other(rows: int, **options: Any) -> Worker:
-            return stack.enter_context(Worker(arguments.other, homes[1], max_batch=rows, **options))
-
+        workers = []
+        for checkout in (Path(__file__).parents[1], arguments.other):
+            home = stack.enter_context(tempfile.TemporaryDirectory())
+            worker = Worker(checkout, home, model=arguments.model, kv_cache_mb=_KV_CACHE_MB)
+            workers.append(stack.enter_context(worker))
         for count in arguments.streams:
-            rounds = range(arguments.rounds * max(8 // count, 2 - count // 32))
+            rounds = range(arguments.rounds * max(8 // count, 2 if count < 32 else 1))
             loads = [([messages(1) for _ in range(count)], "", 128) for _ in rounds]
-            compare(f"{count} at once", ours, [other(max(count, 8))], loads)
-        words = " ".join(texts).split()
-        chats = [
-            (
-                [messages(arguments.turns) for _ in range(arguments.users)],
-                " ".join(chance.choices(words, k=_SYSTEM_WORDS)),
-                64,
-            )
-            for _ in range(arguments.chat_rounds)
-        ]
+            compare(f"{count} at once", workers, loads)
+        words, chats = " ".join(texts).split(), []
+        for _ in range(arguments.chat_rounds):
+            users = [messages(arguments.turns) for _ in range(arguments.users)]
+            chats.append((users, " ".join(chance.choices(words, k=_SYSTEM_WORDS)), 64))
         if chats:
-            splits = [other(rows, prefix_cache_mb=_MEMORY_MB - rows * _ROW_MB) for rows in (8, 4)]
-            compare(f"{arguments.users} chats of {arguments.turns} turns", ours, splits, chats)
+            compare(f"{arguments.users} chats of {arguments.turns} turns", workers, chats)
 
 
 if __name__ == "__main__":

@@ -6,9 +6,8 @@ import subprocess
 import openpyxl
 import pytest
 
-from remask.batch.items import read_items
+from remask.batch.items import Template, read_items
 from remask.batch.spreadsheet import write_spreadsheet
-from remask.batch.template import Template
 from remask.cli import main
 from remask.gateway.app import Settings
 from remask.gateway.routing.backends import LocalBackend

@@ -35,8 +35,8 @@ def ask(url: str, body: Body, count_tokens: Callable[[str], int]) -> Answer:
                         first = first or time.perf_counter() - began
                         texts.append(text)
         seconds = time.perf_counter() - began
-    counts = usage["prompt_tokens"], usage["completion_tokens"], count_tokens(texts[0])
-    return Answer("".join(texts), *counts, first, seconds)
+    prompt_tokens, tokens = usage["prompt_tokens"], usage["completion_tokens"]
+    return Answer("".join(texts), prompt_tokens, tokens, count_tokens(texts[0]), first, seconds)
 
 
 def ask_together(
@@ -47,11 +47,11 @@ def ask_together(
 
 
 def decoding_rate(answers: Sequence[Answer]) -> float:
-    """All tokens over all time after each first chunk, without that chunk's tokens."""
+    """Tokens a second after each answer's first chunk, so without prefill."""
     tokens = sum(each.tokens - each.first_chunk_tokens for each in answers)
     return tokens / sum(each.seconds - each.first_chunk_seconds for each in answers)
 
 
 def total_rate(answers: Sequence[Answer]) -> float:
-    """Of streams that began together, with their prompts' time: servers order prefill apart."""
+    """Tokens a second of concurrent streams, with prefill: each server schedules that its way."""
     return sum(each.tokens for each in answers) / max(each.seconds for each in answers)

@@ -55,14 +55,8 @@ def speculations(draft: Path | None) -> dict[str, list[str]]:
     if not draft:
         return settings | {"ngram-simple 12, 48": ["--spec-type", "ngram-simple"]}
     for most, least in ((2, 0), (3, 0), (7, 0.5), (7, 0.75)):
-        flags = [
-            "-md",
-            str(draft),
-            "--spec-draft-n-max",
-            str(most),
-            "--spec-draft-p-min",
-            str(least),
-        ]
+        flags = ["-md", str(draft), "--spec-draft-n-max", str(most)]
+        flags += ["--spec-draft-p-min", str(least)]
         settings[f"draft {most}, p {least}"] = ["--spec-type", "draft-simple", *flags]
     both = ["--spec-type", "ngram-mod,draft-simple", *hashed, "--spec-ngram-mod-n-max", "15"]
     return settings | {"ngram-mod and draft 3": [*both, "-md", str(draft)]}

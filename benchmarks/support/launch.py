@@ -43,10 +43,8 @@ def serving(model: str | None, *flags: str) -> Iterator[Server]:
         try:
             if not any(line.startswith("Ready") for line in process.stdout or ()):
                 sys.exit(f"the server did not start:\n{Path(log.name).read_text()}")
-            server, seconds = (
-                Server(addresses, psutil.Process(process.pid), Path(log.name)),
-                time.perf_counter() - began,
-            )
+            seconds = time.perf_counter() - began
+            server = Server(addresses, psutil.Process(process.pid), Path(log.name))
             print(f"ready in {seconds:.1f} s, in {server.memory_bytes() / 1e9:.2f} GB")
             yield server
         finally:

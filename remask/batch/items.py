@@ -1,16 +1,16 @@
-"""The requests in a batch file."""
+"""Turns a batch file's rows into requests, with or without a `--template`."""
 
 import hashlib
 import json
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from remask.batch.template import Template
 from remask.gateway.apis.handler import ROUTES
 from remask.gateway.apis.openai_requests import Object
 from remask.text.input_files.prompt_file import as_messages
-from remask.text.input_files.rows import Row
+from remask.text.input_files.rows import Row, column_name
 from remask_client import InvalidRequest
 
 _CHAT, _RESPONSES = "/v1/chat/completions", "/v1/responses"
@@ -21,15 +21,54 @@ _NUMBERS = ("max_tokens", "max_completion_tokens", "temperature", "top_p", "seed
 _PLAIN_OPTIONS = [*_NUMBERS, "stop", "response_format", "json_schema", "choices"]
 _PLAIN_OPTIONS += ["tools", "tool_choice"]
 _SCHEDULING = ("user", "priority")  # they change no answer, so a run may resume with others
+# Braces around anything with a double quote are text, so a template can show JSON as it is.
+_FIELD = r'\{(?P<title>[^{}"\n]*\w[^{}"\n]*)\}'
 
 
 class Item(NamedTuple):
-    id: str  # the same as long as the row, the model and the defaults are, wherever the row moves
+    id: str  # a hash of the row, the model and the defaults, so a resume finds a row that moved
     custom_id: Any
     line: int
     url: str = _CHAT
     body: Object | None = None
     fault: str | None = None
+
+
+class Template:
+    """Fills `--template`, such as "Classify: {review}", from a row's columns."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        escapes = r"\{\{|\}\}|" if "{{" in text else ""  # else `}}` closes nested JSON
+        self._marks = re.compile(escapes + _FIELD)
+        titles = (mark["title"] for mark in self._marks.finditer(text))
+        self.columns = [column_name(title) for title in titles if title]
+        if not self.columns:
+            raise InvalidRequest('--template must name a column, as in "Classify: {review}"')
+
+    def check(self, rows: Sequence[Row]) -> None:
+        """Refuses a column that the file doesn't have."""
+        if header := rows[0].header:
+            known = [column_name(title) for title in header.titles if title]
+        else:
+            known = list({name: 0 for row in rows if not row.fault for name in _fields(row)})
+        if unknown := [name for name in self.columns if name not in known]:
+            raise InvalidRequest(
+                f"--template names {{{unknown[0]}}}, but the file's columns are "
+                f"{', '.join(known):.300}. For braces as text, write {{{{ and }}}}"
+            )
+
+    def fill(self, row: Row) -> str:
+        if row.fault:
+            raise InvalidRequest(row.fault)
+        fields = _fields(row)
+        texts = {name: as_text(fields.get(name)) for name in self.columns}
+        if not "".join(texts.values()).strip():
+            raise InvalidRequest(f"the row has nothing in a column named {' or '.join(texts)}")
+        return self._marks.sub(
+            lambda mark: texts[column_name(mark["title"])] if mark["title"] else mark[0][0],
+            self.text,
+        )
 
 
 def read_items(
@@ -117,3 +156,15 @@ def _from_text(name: str, text: str) -> Any:
 def _without_nulls(fields: Object) -> Object:
     """A table's export has null in each empty cell."""
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def as_text(value: Any) -> str:
+    """A value from a JSON row, as a prompt or a cell shows it."""
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _fields(row: Row) -> dict[str, Any]:
+    fields = row.value if isinstance(row.value, dict) else {"prompt": row.value}
+    return {column_name(key): value for key, value in fields.items()}

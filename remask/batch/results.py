@@ -45,7 +45,7 @@ class Results:
             file.write(_encode(row))
 
     def tidy(self) -> None:
-        """Write the file anew, in the input's order. It is whole at every moment."""
+        """Atomically rewrite the file in the input's order."""
         draft = self._path.with_name(f"{self._path.name}.partial")
         with draft.open("wb") as file:
             for item in self._items:
@@ -58,7 +58,7 @@ class Results:
 
 @contextmanager
 def claimed(path: Path) -> Iterator[None]:
-    """Two runs on one file would answer its rows twice."""
+    """Lock the results file, since two runs on it would answer its rows twice."""
     if path.exists() and not path.is_file():
         raise InvalidRequest(f"--output must be a plain file, and {path} is not")
     lock = path.with_name(f"{path.name}.lock")

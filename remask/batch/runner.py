@@ -10,7 +10,7 @@ from remask.gateway.errors import ApiError
 from remask_client import Unavailable
 
 _PAUSE_SECONDS = 1
-_PATIENCE = 45  # pauses for a server that is away: time enough for a restart
+_PATIENCE = 45  # retries while the server is unreachable, which is long enough for a restart
 
 
 async def answer_all(
@@ -19,7 +19,7 @@ async def answer_all(
     at_once: int,
     on_answer: Callable[[Item, int, Object], None],
 ) -> None:
-    """A row's own fault is its answer. A server that stays away ends the run."""
+    """A bad row gets an error as its result. A server that stays unreachable ends the run."""
     waiting = iter(items)
 
     async def work() -> None:

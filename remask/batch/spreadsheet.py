@@ -9,8 +9,8 @@ from pathlib import Path
 from openpyxl import Workbook
 from openpyxl.cell import WriteOnlyCell
 
+from remask.batch.items import as_text
 from remask.batch.results import holds_results
-from remask.batch.template import as_text
 from remask.bundle.files import replacing
 from remask.gateway.apis.openai_requests import Object
 from remask.text.input_files.rows import Cell, Row, column_name
@@ -44,7 +44,7 @@ def protect_existing(output: Path) -> None:
     if not results.exists():
         if not holds_results(output):
             raise InvalidRequest(f"{output} is not from an earlier run: choose another --output")
-        output.rename(results)  # release 0.1 wrote JSON Lines under any name
+        output.rename(results)  # an earlier run's JSON Lines, under a spreadsheet's name
     elif (changed := output.stat().st_mtime) > results.stat().st_mtime:
         kept = output.rename(output.with_stem(f"{output.stem}.edited-{changed:.0f}"))
         log.warning("%s was changed after the last run, so it is kept as %s", output, kept.name)

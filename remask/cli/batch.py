@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from remask.api import Engine
-from remask.batch.template import Template
 from remask.cli import display, flags, request_flags
 from remask.text.input_files.prompt_file import PROMPT_COLUMNS, read_rows
 from remask_client import InvalidRequest, Unavailable
@@ -53,8 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    # On use, since FastAPI's libraries would slow every command.
-    from remask.batch.items import Item, read_items
+    # Imported late, since FastAPI would slow every command's start.
+    from remask.batch.items import Item, Template, read_items
     from remask.batch.results import Results, claimed
     from remask.batch.runner import answer_all
     from remask.batch.spreadsheet import protect_existing, results_path, write_spreadsheet

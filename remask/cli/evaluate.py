@@ -7,6 +7,8 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--lengths",
         type=_listed(_COUNT),
         default="1024,2048",
-        help="the needle's, in tokens (default: %(default)s)",
+        help="of the needle's prompts, in tokens (default: %(default)s)",
     )
     add(
         "-o",
@@ -58,13 +60,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="requests at once (default: %(default)s)",
     )
     add("--max-tokens", type=_COUNT, metavar="N", help="default: each task's own")
-    add = parser.add_argument_group("sweep", "Each takes a list, parted by commas.").add_argument
+    add = parser.add_argument_group("sweep", "Each takes a list, separated by commas.").add_argument
     add("--strategies", type=_listed(str), default=[], help="default: the model's own")
     add(
         "--thresholds",
         type=_listed(flags.number(float, 0, 1)),
         default=[],
-        help="confidences to trust unverified",
+        help="confidences at which a token is kept unverified",
     )
     add("--steps", type=_listed(_COUNT), default=[], help="passes for a block")
     flags.add_bundle_flags(parser)
@@ -72,19 +74,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from remask.evaluation import report  # on use, since these would slow every command
-    from remask.evaluation.targets import Local, Remote
+    from remask.evaluation import report  # imported late, to keep other commands quick
+    from remask.evaluation.targets import local_target, remote_target
+    from remask.gateway.callers import HttpCaller
 
     loaded = [task for given in arguments.tasks if (task := _load(given, arguments))]
     arguments.output.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        target: Target
         if arguments.url:
             key = arguments.api_key or os.environ.get("REMASK_API_KEY")
             flags.refuse_loading_flags(arguments)
-            target = Remote(arguments.url, arguments.model, key)
+            target = asyncio.run(remote_target(HttpCaller(arguments.url, key, arguments.model)))
         else:
-            target = Local(stack.enter_context(Engine.load(arguments.model, **_loading(arguments))))
+            engine = stack.enter_context(Engine.load(arguments.model, **_loading(arguments)))
+            target = local_target(engine)
         results = asyncio.run(_sweep(target, loaded, arguments))
 
     print(report.table(results))
@@ -103,7 +106,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _load(given: str, arguments: argparse.Namespace) -> Task | None:
-    """All but the needle, whose size the target must measure."""
+    """None for the needle, which is built later, once the target can count its tokens."""
     name, _, file = given.partition("=")
     if name not in _TASKS or (file and name not in tasks.WITH_DATA):
         raise InvalidRequest(f"there is no task {given}: use {', '.join(_TASKS)}")
@@ -116,7 +119,7 @@ def _load(given: str, arguments: argparse.Namespace) -> Task | None:
 
 
 def _loading(arguments: argparse.Namespace) -> dict[str, Any]:
-    """No prefix cache, or each setting would be faster for those before it."""
+    """The prefix cache is off, so that no run is sped up by the one before it."""
     usual: dict[str, Any] = {"prefix_cache_mb": 0, "max_wait": 86400}
     if "needle" in arguments.tasks and max(arguments.lengths) > 2048:
         usual["max_context"] = max(arguments.lengths)
@@ -136,26 +139,23 @@ async def _sweep(
     settings = sweep.settings_of(arguments.strategies, arguments.thresholds, arguments.steps)
     shared = {"max_tokens": arguments.max_tokens} if arguments.max_tokens else {}
     try:
-        await target.open()
+        depths, at_once = arguments.limit or synthetic.DEPTHS, arguments.concurrency
         for length in arguments.lengths if "needle" in arguments.tasks else ():
-            loaded.append(
-                await synthetic.needle(length, arguments.limit or synthetic.DEPTHS, count)
-            )
-        runs = [(task, setting) for task in loaded for setting in settings]
+            loaded.append(await synthetic.needle(length, depths, count))
+        runs = list(product(loaded, settings))
         with display.progress() as show:
-            for number, (task, setting) in enumerate(runs):
-                title, size = f"run {number + 1} of {len(runs)}, {task.name}", len(task.problems)
-
-                def tell(done: int, title: str = title, size: int = size) -> None:
-                    show(done, size, f"{title}: {done} of {size}")
-
-                at_once = arguments.concurrency
+            for number, (task, setting) in enumerate(runs, 1):
+                tell = partial(_show_run, show, f"run {number} of {len(runs)}, {task.name}")
                 results.append(
                     await sweep.run(target, task, setting, shared, at_once, journal, tell)
                 )
     finally:
-        await target.close()
+        await target.caller.close()
     return results
+
+
+def _show_run(show: Callable[[float, float, str], None], title: str, done: int, size: int) -> None:
+    show(done, size, f"{title}: {done} of {size}")
 
 
 def _listed(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:

@@ -36,7 +36,7 @@ _ASK = 'Work it out step by step, and end with "The answer is" and the number.'
 
 
 def final_number(text: str) -> Decimal | None:
-    """The last one that is announced as the answer, or else the last of all."""
+    """The last number after a marker such as "answer is", or else the last in the text."""
     text = re.sub(r"\{,\}|,\\!", ",", text).replace("\u2212", "-")
     found = re.findall(_ANNOUNCED, text, re.IGNORECASE) or re.findall(_NUMBER, text)
     return _value(found[-1]) if found else None
@@ -56,7 +56,7 @@ def gsm8k(row: Row) -> Problem:
 
 
 def own(row: Row, match: str) -> Problem:
-    """The answer may be a list of right ones, or a chat's closing message."""
+    """A row of `custom`. Its answer may be a list of alternatives, or a chat's last message."""
     fields, messages = row.value, as_messages(row)
     given: Any = next(
         (fields[k] for k in ("answer", "completion", "expected") if k in fields), None
@@ -75,7 +75,7 @@ def own(row: Row, match: str) -> Problem:
 
 
 def _judge(right: str | float, match: str) -> Callable[[str], bool]:
-    if isinstance(right, float):  # as people write it
+    if isinstance(right, float):  # without an exponent or trailing zeros
         right = f"{Decimal(repr(right)).normalize():f}"
     if match == "number":
         number = _required_number(str(right))
@@ -118,7 +118,7 @@ def _numbers_in(text: str) -> list[Decimal]:
 
 
 def _contains(text: str, part: str) -> bool:
-    """Not inside a longer word or number. Scripts without spaces have no such edges."""
+    """A match inside a longer word or number counts only in scripts that have no spaces."""
     before = rf"(?<!{_LETTER})(?<!\d[.,])" if re.match(_LETTER, part) else ""
     before += r"(?<!\W-)(?<!^-)" if part[:1].isdigit() else ""
     after = rf"(?!{_LETTER}|[.,]\d)" if re.search(f"{_LETTER}$", part) else ""

@@ -1,4 +1,4 @@
-"""What a task is made of."""
+"""A task is a list of problems: requests, each with a judge of its answer."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ class Problem(NamedTuple):
 class Task(NamedTuple):
     name: str
     problems: Sequence[Problem]
-    by_agreement: bool = False  # right is what most of the judged answers say
+    by_agreement: bool = False  # the most common answer counts as the right one
 
 
 def chat(text: str, judge: Callable[[str], bool] | None, **options: Any) -> Problem:

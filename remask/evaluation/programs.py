@@ -26,7 +26,7 @@ def completion(row: Row) -> Problem:
 
 
 def instructed(row: Row) -> Problem:
-    """The prompt goes first, for its imports and helpers. The answer then defines it anew."""
+    """The program is the prompt, for its imports and helpers, and then the answer's code."""
     prompt, tests = _parts(row)
 
     def judge(text: str) -> bool:

@@ -1,17 +1,16 @@
 """Scores with their intervals, as a table and as a plot."""
 
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Self
 
 from remask.evaluation.problems import Body
-from remask.evaluation.targets import Answer
 
 _Z = 1.96  # for 95%
+_COLUMNS = ["Task", "Setting", "Right", "Accuracy", "95% interval"]
+_COLUMNS += ["Median s", "Tokens/s", "Tokens a pass"]
 
 
 def wilson(right: int, count: int) -> tuple[float, float]:
@@ -34,26 +33,6 @@ class Result:
     tokens_per_pass: float | None
     refusals: list[str]
 
-    @classmethod
-    def of(
-        cls,
-        task: str,
-        model: str,
-        setting: Body,
-        right: int,
-        answers: Sequence[Answer],
-        refusals: list[str],
-    ) -> Self:
-        count, seconds = len(answers) + len(refusals), [each.seconds for each in answers]
-        tokens, passes = sum(a.tokens for a in answers), sum(a.passes for a in answers)
-        return cls(
-            *(task, model, setting, right, count, right / count, wilson(right, count)),
-            median_seconds=statistics.median(seconds) if answers else None,
-            tokens_per_second=tokens / sum(seconds) if tokens else None,
-            tokens_per_pass=tokens / passes if passes else None,
-            refusals=refusals,
-        )
-
     @property
     def label(self) -> str:
         words = (f"{v} steps" if k == "steps_per_block" else v for k, v in self.setting.items())
@@ -64,13 +43,15 @@ def table(results: Sequence[Result]) -> str:
     def shown(value: float | None, digits: int) -> str:
         return "-" if value is None else f"{value:.{digits}f}"
 
-    rows = [["Task", "Setting", "Right", "Accuracy", "95% interval", "Median s", "Tokens/s"]]
-    rows[0].append("Tokens a pass")
+    rows = [_COLUMNS]
     for r in results:
-        low, high = r.interval
-        rows.append([r.task, r.label, f"{r.right}/{r.count}", f"{r.accuracy:.1%}"])
-        rows[-1] += [f"{low:.1%} to {high:.1%}", shown(r.median_seconds, 2)]
-        rows[-1] += [shown(r.tokens_per_second, 0), shown(r.tokens_per_pass, 2)]
+        score = [
+            f"{r.right}/{r.count}",
+            f"{r.accuracy:.1%}",
+            "{:.1%} to {:.1%}".format(*r.interval),
+        ]
+        speed = map(shown, (r.median_seconds, r.tokens_per_second, r.tokens_per_pass), (2, 0, 2))
+        rows.append([r.task, r.label, *score, *speed])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
@@ -81,7 +62,7 @@ def plot(results: Sequence[Result], path: Path) -> None:
 
     A line joins the settings of one strategy.
     """
-    from matplotlib.figure import Figure  # an extra
+    from matplotlib.figure import Figure  # only the `eval` extra installs it
 
     tasks = list(dict.fromkeys(result.task for result in results))
     labels = list(dict.fromkeys(result.label for result in results))

@@ -22,6 +22,7 @@ def why_unavailable() -> str | None:
 
 
 def _fault(program: str, seconds: int, stderr: int) -> str | None:
+    """Why the program did not run to its end, or None if it did."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         mark = Path(folder, secrets.token_hex(8))
         Path(folder, "program.py").write_bytes(program.encode(errors="replace"))

@@ -3,23 +3,27 @@
 import asyncio
 import hashlib
 import json
+import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from remask.evaluation.problems import Body, Problem, Task
-from remask.evaluation.report import Result
+from remask.evaluation.report import Result, wilson
 from remask.evaluation.targets import Answer, Target
 from remask_client import InvalidRequest
 
-_LEAST_LOAD = 4  # requests at once, where the task is about load
+_LEAST_LOAD = 4  # the least concurrency of the repeatability task
 
 
 def settings_of(
     strategies: Sequence[str], thresholds: Sequence[float], steps: Sequence[int]
 ) -> list[Body]:
-    """Thresholds and steps each multiply the strategies that have them, or bring their own."""
+    """A setting for each strategy, and for each threshold or step count that it takes.
+
+    If no strategy takes the given thresholds or steps, one that does is added.
+    """
     names = list(strategies)
     if thresholds and not any(name.startswith("threshold") for name in names):
         names.append("threshold")
@@ -37,7 +41,7 @@ def settings_of(
 
 
 class Journal:
-    """A line for each answer. One that a kill has cut short is asked again."""
+    """The saved answers, one on each line. A line that was cut short is ignored."""
 
     def __init__(self, path: Path) -> None:
         self._path, self.answers = path, dict[str, Answer]()
@@ -59,7 +63,7 @@ async def run(
     shared: Body,
     at_once: int,
     journal: Journal,
-    progress: Callable[[int], None],
+    progress: Callable[[int, int], None],
 ) -> Result:
     """`shared` goes into every request. A request that is refused counts as wrong."""
     at_once = max(at_once, _LEAST_LOAD) if task.by_agreement else at_once
@@ -80,14 +84,28 @@ async def run(
                 outcomes[number] = await answer(number, problem)
             except InvalidRequest as error:
                 outcomes[number] = error
-            progress(len(outcomes))
+            progress(len(outcomes), len(task.problems))
 
     await asyncio.gather(*(work() for _ in range(at_once)))
     judged = [(p.judge, outcomes[n]) for n, p in enumerate(task.problems) if p.judge]
     answers = [each for _, each in judged if isinstance(each, Answer)]
     if task.by_agreement:
         right = max(Counter(each.text for each in answers).values(), default=0)
-    else:  # only now, so that no program competes with an answer that is being timed
+    else:  # judging runs programs, so it waits until no answer is being timed
         right = sum(judge(each.text) for judge, each in judged if isinstance(each, Answer))
     refusals = [str(each) for _, each in judged if not isinstance(each, Answer)]
-    return Result.of(task.name, target.name, setting, right, answers, refusals)
+    seconds = [each.seconds for each in answers]
+    tokens, passes = sum(each.tokens for each in answers), sum(each.passes for each in answers)
+    return Result(
+        task=task.name,
+        model=target.name,
+        setting=setting,
+        right=right,
+        count=len(judged),
+        accuracy=right / len(judged),
+        interval=wilson(right, len(judged)),
+        median_seconds=statistics.median(seconds) if answers else None,
+        tokens_per_second=tokens / sum(seconds) if tokens else None,
+        tokens_per_pass=tokens / passes if passes else None,
+        refusals=refusals,
+    )

@@ -2,14 +2,13 @@
 
 import random
 from collections.abc import Awaitable, Callable
-from functools import partial
 
 from remask.evaluation.problems import Problem, Task, chat
 
 DEPTHS = 5
 RUNS = 10
 
-_KINDS = 12  # of sentences in the hay
+_KINDS = 12  # different sentences in the haystack
 _ROOM = 48  # tokens of the context that are left for the answer
 _SUBJECTS = ["The baker", "A sailor", "Our neighbour", "The old teacher", "A child", "The farmer"]
 _DEEDS = ["painted", "repaired", "looked at", "walked past", "sold", "cleaned", "forgot"]
@@ -18,7 +17,7 @@ _TIMES = ["at dawn", "before lunch", "in the rain", "last winter", "after the fa
 
 
 async def needle(length: int, depths: int, count: Callable[[Problem], Awaitable[int]]) -> Task:
-    """`count` gives a prompt's tokens. Only the server knows them, so it is asked for two."""
+    """`count` asks the server for a prompt's token count. Two counts give a line's size."""
     short, long = [await count(_hidden(lines, 0, 0)) for lines in (0, _KINDS)]
     lines = max(int(0.98 * (length - _ROOM - short) * _KINDS / max(long - short, _KINDS)), 0)
     places = [round(lines * n / max(depths - 1, 1)) for n in range(depths)]
@@ -26,7 +25,7 @@ async def needle(length: int, depths: int, count: Callable[[Problem], Awaitable[
 
 
 def repeatability() -> Task:
-    """One sampled request again and again, between others of all sizes."""
+    """Repeats one seeded, sampled request among other requests of varied sizes."""
     problems, chance = [], random.Random(0)
     for run in range(RUNS):
         options = {"temperature": 0.8, "seed": 1, "max_tokens": 64}
@@ -40,16 +39,12 @@ def repeatability() -> Task:
 
 def _hidden(lines: int, place: int, seed: int) -> Problem:
     chance = random.Random(0)
-    hay = [_sentence(chance) for _ in range(_KINDS)]  # those that were counted, so the size holds
+    hay = [_sentence(chance) for _ in range(_KINDS)]  # the same that `needle` measured
     text = [each for _ in range(lines // _KINDS + 1) for each in chance.sample(hay, _KINDS)][:lines]
     code = str(random.Random(seed).randint(10000, 99999))
     text.insert(place, f"The secret code is {code}.")
     question = f"{' '.join(text)}\n\nWhat is the secret code in the text above?"
-    return chat(question, partial(_has, code), max_tokens=24)
-
-
-def _has(code: str, text: str) -> bool:
-    return code in text
+    return chat(question, lambda answer: code in answer, max_tokens=24)
 
 
 def _sentence(chance: random.Random) -> str:

@@ -1,7 +1,6 @@
-"""Who is evaluated: an engine in this process, or any server with OpenAI's routes."""
+"""What is evaluated: an engine in this process, or any server with OpenAI's routes."""
 
 import asyncio
-from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from remask.api import Engine
@@ -12,7 +11,7 @@ from remask.gateway.routing.models import Catalogue
 from remask_client import InvalidRequest, Unavailable
 
 _RETRIED = (429, 500, 502, 503, 504)
-_OWN_FAULT = (400, 413, 422, 500, 504)
+_OWN_FAULT = (400, 413, 422, 500, 504)  # blamed on the request, so retried at most once
 _PAUSES = (1, 2, 4, 8, 16)
 
 
@@ -24,17 +23,17 @@ class Answer(NamedTuple):
     passes: int  # 0 if the server doesn't say
 
 
-class Target(ABC):
+class Target(NamedTuple):
+    caller: Caller
     name: str
-    identity: str  # answers are reused for as long as this stays the same
-    _caller: Caller
+    identity: str  # saved answers are reused for as long as this stays the same
 
     async def ask(self, route: str, body: Body) -> Answer:
-        """`InvalidRequest` is this request's fault alone, and `Unavailable` everyone's."""
+        """Raises `InvalidRequest` if only this request failed, and `Unavailable` if all would."""
         clock = asyncio.get_running_loop().time
         for pause in (*_PAUSES, 0):
             began = clock()
-            status, reply = await self._caller.post(f"/v1{route}", body, "eval")
+            status, reply = await self.caller.post(f"/v1{route}", body, "eval")
             if status not in _RETRIED or (status in _OWN_FAULT and pause != _PAUSES[0]):
                 break
             await asyncio.sleep(pause)
@@ -49,29 +48,19 @@ class Target(ABC):
         except (LookupError, TypeError, AttributeError):
             raise Unavailable(f"the reply is not in OpenAI's form: {message_of(reply)}") from None
 
-    @abstractmethod
-    async def open(self) -> None: ...
 
-    async def close(self) -> None:
-        await self._caller.close()
-
-
-class Local(Target):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-
-    async def open(self) -> None:
-        facts = self._engine.describe()
-        self.name = facts["model"]
-        self.identity = repr([self._engine.bundle.recipe, facts["runtime"], self._engine.limits])
-        self._caller = DirectCaller(Catalogue({self.name: LocalBackend(self._engine)}))
+def local_target(engine: Engine) -> Target:
+    facts = engine.describe()
+    caller = DirectCaller(Catalogue({facts["model"]: LocalBackend(engine)}))
+    return Target(
+        caller, facts["model"], repr([engine.bundle.recipe, facts["runtime"], engine.limits])
+    )
 
 
-class Remote(Target):
-    def __init__(self, url: str, model: str | None, key: str | None) -> None:
-        self._caller = self._http = HttpCaller(url, key, model)
-
-    async def open(self) -> None:
-        http = self._http
-        self.name = http.model = http.model or (await http.models())[0]["id"]
-        self.identity = f"{http.url} {self.name}"
+async def remote_target(http: HttpCaller) -> Target:
+    """Of the caller's model, or else of the first that the server lists."""
+    try:
+        http.model = name = http.model or (await http.models())[0]["id"]
+    finally:
+        await http.close()
+    return Target(http, name, f"{http.url} {name}")

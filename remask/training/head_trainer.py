@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import numpy as np
 import torch
@@ -34,22 +34,18 @@ def design_head(checkpoint: Checkpoint, layers: int, block_size: int) -> HeadCon
     if a.layers < 2:
         raise ModelError("a head needs a target of at least two layers")
     spread = np.linspace(min(1, a.layers - 2), a.layers - 2, _MOST_TAPS).round()
-    rope = {"rope_type": "default", "rope_theta": a.rope["rope_theta"]}
-    taps = sorted({int(tap) for tap in spread})
-    own = {
-        "layers": layers,
-        "rope": rope,
-        "windows": (),
-        "optional": QK_NORMS,
-        "tapped_layers": taps,
-    }
-    return HeadConfig(
-        DFlash(**{each.name: getattr(a, each.name) for each in fields(Architecture)} | own),
-        block_size,
-        a.vocab - 1 if mask_id is None else mask_id,  # the last row is padding, or a rare token
-        a.layers,
-        checkpoint.origin.fingerprint,
+    sizes = {each.name: getattr(a, each.name) for each in fields(Architecture)}
+    head = replace(
+        DFlash(**sizes),
+        layers=layers,
+        rope={"rope_type": "default", "rope_theta": a.rope["rope_theta"]},
+        windows=(),
+        optional=QK_NORMS,
+        tapped_layers=sorted({int(tap) for tap in spread}),
     )
+    if mask_id is None:
+        mask_id = a.vocab - 1  # the last row is padding, or a rare token
+    return HeadConfig(head, block_size, mask_id, a.layers, checkpoint.origin.fingerprint)
 
 
 class HeadTrainer(DraftTrainer):

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from remask.cli import main
-from remask.evaluation import data
+from remask.evaluation import tasks
 from tests.evaluation.test_judging import DOUBLE
 
 CAPITALS = [
@@ -115,13 +115,13 @@ def test_data_is_downloaded_and_code_runs_only_with_the_flag(
 ):
     monkeypatch.setenv("REMASK_HOME", str(tmp_path))
     with other_server(lambda _: (200, "    return 2 * x")) as url:
-        monkeypatch.setattr(data, "PUBLISHER", url)
+        monkeypatch.setattr(tasks, "PUBLISHER", url)
         assert main(["eval", "humaneval", f"--url={url}"]) == 1
         assert "--run-code" in capsys.readouterr().err
         assert evaluate("humaneval", "--run-code", f"--url={url}")[0]["right"] == 1
-        kept = data.download("a/HumanEval.jsonl.gz")
+        kept = tasks.download("a/HumanEval.jsonl.gz")
         kept.write_bytes(bytes(len(whole := kept.read_bytes())))
-        assert data.download("a/HumanEval.jsonl.gz").read_bytes()[10:] == whole[10:]
+        assert tasks.download("a/HumanEval.jsonl.gz").read_bytes()[10:] == whole[10:]
     assert main(["eval", "gsm8k"]) == 1
     assert "give --data" in capsys.readouterr().err
 

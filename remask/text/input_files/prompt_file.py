@@ -32,7 +32,7 @@ class Prompt(NamedTuple):
 def read_rows(
     path: Path, encoding: str | None = None, columns: Collection[str] = PROMPT_COLUMNS
 ) -> list[Row]:
-    """A table must have one of `columns`. There and in JSON Lines, a bad row spoils no other."""
+    """A table must have one of `columns`. A bad row of a table or JSON Lines gets a `fault`."""
     try:
         data = path.read_bytes()
         data = gzip.decompress(data) if data.startswith(_GZIP) else data
@@ -77,9 +77,8 @@ def _rows(data: bytes, suffix: str, encoding: str | None, columns: Collection[st
     if data.startswith(_OLD_EXCEL):
         raise InvalidRequest("it is an .xls workbook, or has a password: save it as a plain .xlsx")
     if data.startswith(_ZIP):
-        from remask.text.input_files.workbooks import (
-            workbook_rows,  # on use: openpyxl would slow every command
-        )
+        # Imported late, since openpyxl would slow every command's start.
+        from remask.text.input_files.workbooks import workbook_rows
 
         return workbook_rows(data, columns)
     text = _decoded(data, encoding or json.detect_encoding(data))
@@ -110,7 +109,7 @@ def _lines(text: str) -> list[tuple[int, str]]:
 
 
 def _starts_as_json(text: str) -> bool:
-    """A prompt can start with a brace too, but then more than JSON stands on its line."""
+    """A plain prompt can start with a brace too, but its line is then not valid JSON."""
     rows: list[Row] = []
     try:
         rows.extend(islice(_json_values(text), 2 if _JSON_START.match(text) else 0))

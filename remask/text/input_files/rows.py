@@ -1,4 +1,4 @@
-"""What the readers of input files give."""
+"""The rows that every kind of input file is read into."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
