@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from remask.errors import ModelError
+from remask.loading.fp8.sensitivity import measure_sensitivity
 from remask.loading.models import prepare_bundle
 from remask.runtimes.autograd import PaddedBatch
 from remask.training.adapter_trainer import AdapterTrainer, predict
@@ -16,6 +17,7 @@ from remask_export.merging import write_merged
 from tests import tiny
 from tests.families.test_causal import IDS, KINDS
 from tests.goldens import ROOT
+from tests.gpu.conftest import PretendDevice
 from tests.passes import batch_of, draft_pass
 from tests.probe import native_runtime
 from tests.training.networks import load_network
@@ -71,3 +73,10 @@ def test_a_merged_checkpoint_computes_what_was_trained(model, tmp_path):
 def test_an_operator_that_training_lacks_is_named():
     with pytest.raises(ModelError, match="not trained: training has no Experts operator"):
         load_for_training(Checkpoint.open(ROOT / "qwen3-moe"))
+
+
+def test_fp8s_gate_can_rank_every_matrix(model):
+    bundle = prepare_bundle(model, precision="bf16")
+    harm = measure_sensitivity(bundle, PretendDevice(0), [IDS, IDS[:20]])
+    assert harm.keys() == bundle.architecture.layer_matrices.keys()
+    assert all(0 < each < np.inf for each in harm.values())
