@@ -60,7 +60,7 @@ def start_the_clock(**_: Any) -> None:
 
 @events.test_start.add_listener
 def prepare(environment: Environment) -> None:
-    """Every way in must answer before it is loaded."""
+    """Check that each endpoint answers before the load starts."""
     options: Any = environment.parsed_options
     if options.ramp and not objective.is_given(options):
         log.error("--ramp needs an objective, such as --first-token-ms 2000")
@@ -97,7 +97,7 @@ def judge(environment: Environment) -> None:
 
 @events.quit.add_listener
 def print_verdicts(exit_code: int) -> None:
-    """Last of all, since Locust's tables fill a screen."""
+    """Print the verdicts last, since Locust's tables fill a screen."""
     print(*_verdicts, sep="\n", flush=True)
 
 

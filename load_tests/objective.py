@@ -68,18 +68,14 @@ class Outcome:
         return True, "Met"
 
     def misses(self, options: argparse.Namespace) -> list[str]:
-        slowest, least, most = (
-            options.first_token_ms,
-            options.tokens_per_second,
-            options.refused_share,
-        )
+        slowest, least = options.first_token_ms, options.tokens_per_second
         refused = self.refusals / max(self.answers + self.refusals, 1)
         checks = {
             "no answers": not self.answers,
             "failures": self.failures,
             "first token": slowest is not None and self.first_token_ms > slowest,
             "tokens/s": least is not None and self.stream_rate < least,
-            "refusals": most is not None and refused > most,
+            "refusals": options.refused_share is not None and refused > options.refused_share,
         }
         return [name for name, is_missed in checks.items() if is_missed]
 

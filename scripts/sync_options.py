@@ -7,7 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from remask_client import wire
-from remask_client.option import Option
+from remask_client.option_types import Option
 from remask_client.request import OPTIONS, Request
 
 ROOT = Path(__file__).parents[1]

@@ -1,4 +1,4 @@
-"""Reads messages and tools in OpenAI's form, with the liberties that its clients take."""
+"""Validates and normalises messages and tools in OpenAI's format, and its common variants."""
 
 import json
 import re
@@ -37,7 +37,7 @@ def read_messages(messages: Any) -> list[Message]:
 
 
 def read_content(name: str, content: Any, between: str = "") -> str:
-    """A string, or a list of text parts. A refusal is text too."""
+    """Join a message's content, a string or a list of text and refusal parts, into one string."""
     if not isinstance(content, list | tuple):
         return read_text(name, content)
     for part in content:
@@ -93,7 +93,7 @@ def _read_message(name: str, given: Any) -> Message:
 
 
 def _read_call(name: str, call: Any) -> dict[str, Any]:
-    """Any name is taken: another model may have made the call, and made the name up."""
+    """Read a past tool call. Any name is accepted, since another model may have invented it."""
     if isinstance(call, Mapping) and isinstance(custom := call.get("custom"), Mapping):
         text = json.dumps({"input": read_text(name, custom.get("input"))}, ensure_ascii=False)
         call = {"id": call.get("id"), "function": {"name": custom.get("name"), "arguments": text}}
@@ -121,7 +121,7 @@ def _read_tool(name: str, tool: Any) -> Tool:
     function["parameters"] = read_schema(f"{name}.parameters", parameters)
     if given.get("strict") is True:
         function["strict"] = True
-    barred = {"allowed": False} if tool.get("allowed") is False else {}  # shown, but not called
+    barred = {"allowed": False} if tool.get("allowed") is False else {}  # shown, never called
     return {"type": "function", "function": function, **barred}
 
 

@@ -3,8 +3,8 @@
 import json
 import os
 from collections.abc import AsyncGenerator, Generator, Sequence
-from contextlib import aclosing, closing
-from typing import TYPE_CHECKING, Any, Self
+from contextlib import aclosing, closing, suppress
+from typing import Any, ClassVar, Self
 from urllib.parse import SplitResult, urlsplit
 
 from remask_client import wire
@@ -12,23 +12,15 @@ from remask_client.errors import InvalidRequest, Unavailable
 from remask_client.reply import Reply, Update
 from remask_client.request import Request
 
-# The transports are imported on use: the server needs this package's types, but neither of them.
-if TYPE_CHECKING:
-    from remask_client.grpc_transport import AsyncGrpcTransport, GrpcTransport
-    from remask_client.http_transport import AsyncHttpTransport, HttpTransport
-
 DEFAULT_URL = "grpc://127.0.0.1:8001"
 DEFAULT_TIMEOUT = 600.0
 
+_SCHEMES = ("grpc", "grpcs", "http", "https")
 _CUT_SHORT = "the server closed the stream before the answer ended"
 
 
-class Client:
-    """Thread-safe. `url` is grpc://, grpcs://, http:// or https://, with Triton's port.
-
-    `timeout` is the deadline in seconds of each request that doesn't give its own. `api_key` is
-    REMASK_API_KEY by default.
-    """
+class _BaseClient:
+    _is_async: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -38,37 +30,55 @@ class Client:
         api_key: str | None = None,
     ) -> None:
         self._timeout, self._api_key = timeout, _checked_key(api_key)
-        self._transport: GrpcTransport | HttpTransport
         parts = _split(url)
-        self._must_stream = _misses_disconnects(parts)
-        if parts.scheme.startswith("grpc"):
-            from remask_client import grpc_transport
+        self._is_http = parts.scheme.startswith("http")
+        # Import lazily: the server needs this package's types, but neither transport.
+        if self._is_http:
+            from remask_client.http_transport import AsyncHttpTransport, HttpTransport
 
-            self._transport = grpc_transport.GrpcTransport(parts.netloc, parts.scheme == "grpcs")
+            http = AsyncHttpTransport if self._is_async else HttpTransport
+            self._transport: Any = http(url.rstrip("/"))
         else:
-            from remask_client import http_transport
+            from remask_client.grpc_transport import AsyncGrpcTransport, GrpcTransport
 
-            self._transport = http_transport.HttpTransport(url.rstrip("/"))
+            grpc = AsyncGrpcTransport if self._is_async else GrpcTransport
+            self._transport = grpc(parts.netloc, parts.scheme == "grpcs")
+
+    def _encode(self, prompt: Any, options: dict[str, Any], stream: bool) -> dict[str, Any]:
+        """HTTP always streams, since Triton notices that a client has gone only when it writes."""
+        if options.get("timeout") is None:
+            options = options | {"timeout": self._timeout}
+        return wire.encode_request(Request.of(prompt=prompt, **options), stream or self._is_http)
+
+
+class Client(_BaseClient):
+    """A thread-safe client. `url` is grpc://, grpcs://, http:// or https://, with Triton's port.
+
+    `timeout` is the deadline in seconds of each request that doesn't give its own. `api_key` is
+    REMASK_API_KEY by default.
+    """
 
     def generate(self, prompt: Any = None, **options: Any) -> Reply:
-        return Reply.join(self._call(_encode(prompt, options, self._timeout, self._must_stream)))
+        return self._reply(self._encode(prompt, options, stream=False))
 
     def stream(self, prompt: Any = None, **options: Any) -> Generator[Update, None, None]:
         """The request is sent at the first read. Closing the generator cancels it."""
-        yield from self._call(_encode(prompt, options, self._timeout, stream=True))
+        yield from self._call(self._encode(prompt, options, stream=True))
 
     def tokenize(self, prompt: Any = None, **options: Any) -> list[int]:
-        """The ids that the model would get for this request, also if they exceed the context."""
-        values = wire.tokenize_query(Request.of(prompt=prompt, **options))
-        return Reply.join(self._call({"timeout": self._timeout} | values)).token_ids
+        """The ids that the model would get for this request, even if they exceed the context."""
+        return self._reply(wire.tokenize_query(Request.of(prompt=prompt, **options))).token_ids
 
     def detokenize(self, ids: Sequence[int]) -> str:
-        """With special tokens spelled out."""
-        return Reply.join(self._call({"timeout": self._timeout} | wire.detokenize_query(ids))).text
+        """The text of these ids, special tokens included."""
+        return self._reply(wire.detokenize_query(ids)).text
 
     def describe(self, timeout: float = 10) -> dict[str, Any]:
-        """The model and its limits. The loop itself answers, however full its queue."""
-        return json.loads(Reply.join(self._call(wire.PROBE | {"timeout": timeout})).text)
+        """The model and its limits. The engine's loop answers, however full its queue."""
+        return json.loads(self._reply(wire.PROBE | {"timeout": timeout}).text)
+
+    def _reply(self, values: dict[str, Any]) -> Reply:
+        return Reply.join(self._call({"timeout": self._timeout} | values))
 
     def close(self) -> None:
         self._transport.close()
@@ -89,52 +99,31 @@ class Client:
         self.close()
 
 
-class AsyncClient:
+class AsyncClient(_BaseClient):
     """`Client` for asyncio. Cancelling a task cancels its request."""
 
-    def __init__(
-        self,
-        url: str = DEFAULT_URL,
-        *,
-        timeout: float = DEFAULT_TIMEOUT,
-        api_key: str | None = None,
-    ) -> None:
-        self._timeout, self._api_key = timeout, _checked_key(api_key)
-        self._transport: AsyncGrpcTransport | AsyncHttpTransport
-        parts = _split(url)
-        self._must_stream = _misses_disconnects(parts)
-        if parts.scheme.startswith("grpc"):
-            from remask_client import grpc_transport
-
-            secure = parts.scheme == "grpcs"
-            self._transport = grpc_transport.AsyncGrpcTransport(parts.netloc, secure)
-        else:
-            from remask_client import http_transport
-
-            self._transport = http_transport.AsyncHttpTransport(url.rstrip("/"))
+    _is_async = True
 
     async def generate(self, prompt: Any = None, **options: Any) -> Reply:
-        values = _encode(prompt, options, self._timeout, self._must_stream)
-        return Reply.join([update async for update in self.call(values)])
+        return await self._reply(self._encode(prompt, options, stream=False))
 
     async def stream(self, prompt: Any = None, **options: Any) -> AsyncGenerator[Update, None]:
-        async with aclosing(self.call(_encode(prompt, options, self._timeout, True))) as updates:
+        async with aclosing(self.call(self._encode(prompt, options, stream=True))) as updates:
             async for update in updates:
                 yield update
 
     async def tokenize(self, prompt: Any = None, **options: Any) -> list[int]:
         values = wire.tokenize_query(Request.of(prompt=prompt, **options))
-        (update,) = [each async for each in self.call({"timeout": self._timeout} | values)]
-        return update.token_ids
+        return (await self._reply(values)).token_ids
 
     async def detokenize(self, ids: Sequence[int]) -> str:
-        values = wire.detokenize_query(ids)
-        (update,) = [each async for each in self.call({"timeout": self._timeout} | values)]
-        return update.text
+        return (await self._reply(wire.detokenize_query(ids))).text
 
     async def describe(self, timeout: float = 10) -> dict[str, Any]:
-        updates = [update async for update in self.call(wire.PROBE | {"timeout": timeout})]
-        return json.loads(updates[0].text)
+        return json.loads((await self._reply(wire.PROBE | {"timeout": timeout})).text)
+
+    async def _reply(self, values: dict[str, Any]) -> Reply:
+        return Reply.join([each async for each in self.call({"timeout": self._timeout} | values)])
 
     async def call(self, values: dict[str, Any], api_key: str = "") -> AsyncGenerator[Update, None]:
         """Send a request that `wire` has encoded, with its `timeout`, and maybe another key."""
@@ -158,16 +147,10 @@ class AsyncClient:
 
 
 def _split(url: str) -> SplitResult:
-    try:
+    with suppress(ValueError):
         parts = urlsplit(url)
-        if (
-            parts.scheme in ("grpc", "grpcs", "http", "https")
-            and parts.hostname
-            and parts.port != 0
-        ):
+        if parts.scheme in _SCHEMES and parts.hostname and parts.port != 0:
             return parts
-    except ValueError:
-        pass
     raise InvalidRequest(f"{url} is not a URL like {DEFAULT_URL} or http://127.0.0.1:8000")
 
 
@@ -176,14 +159,3 @@ def _checked_key(given: str | None) -> str:
     if not (key.isascii() and key.isprintable()):
         raise InvalidRequest("the API key has a character that a header can't carry: use ASCII")
     return key
-
-
-def _misses_disconnects(parts: SplitResult) -> bool:
-    """Triton notices that an HTTP client has gone only while writing to it."""
-    return parts.scheme.startswith("http")
-
-
-def _encode(prompt: Any, options: dict[str, Any], timeout: float, stream: bool) -> dict[str, Any]:
-    if options.get("timeout") is None:
-        options = options | {"timeout": timeout}
-    return wire.encode_request(Request.of(prompt=prompt, **options), stream)

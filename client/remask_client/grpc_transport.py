@@ -28,7 +28,7 @@ _ERRORS = {
     grpc.StatusCode.DEADLINE_EXCEEDED: errors.DeadlineExceeded,
     grpc.StatusCode.UNAUTHENTICATED: errors.Unauthenticated,
     grpc.StatusCode.UNAVAILABLE: errors.Unavailable,
-    grpc.StatusCode.CANCELLED: errors.Unavailable,  # our own cancellations are never read
+    grpc.StatusCode.CANCELLED: errors.Unavailable,  # by the server: we never read our own
 }
 
 

@@ -97,7 +97,7 @@ class AsyncHttpTransport:
 
 
 class _Events:
-    """Server-sent events, from chunks that can end anywhere."""
+    """Parses server-sent events from chunks that can end anywhere."""
 
     def __init__(self) -> None:
         self._rest = b""

@@ -1,7 +1,7 @@
-"""The types that a request option can have. Each says how it is validated, sent and documented."""
+"""How `Request` declares an option, and how each type of value is validated and sent."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -50,7 +50,11 @@ def texts(most: int, longest: int, *, or_one: bool = False) -> Kind:
 
     def read(name: str, value: Any) -> tuple[str, ...]:
         listed = [value] if or_one and isinstance(value, str) else value
-        return values.read_texts(name, listed, most, longest)
+        if not isinstance(listed, list | tuple) or len(listed) > most:
+            raise InvalidRequest(f"{name} must be a list of at most {most} strings")
+        if not all(0 < len(values.read_text(name, text)) <= longest for text in listed):
+            raise InvalidRequest(f"each string in {name} must have 1 to {longest} characters")
+        return tuple(listed)
 
     return Kind(read, f"up to {most} strings of 1 to {longest} characters", list[str], is_list=True)
 
@@ -60,7 +64,7 @@ def _read_text_or_ids(name: str, value: Any) -> str | tuple[int, ...]:
 
 
 def _read_logit_bias(given: Any) -> dict[int, float]:
-    """JSON's keys are strings."""
+    """Token ids may be given as strings, since JSON has no other keys."""
     if not isinstance(given, Mapping) or len(given) > MOST_BIASES:
         raise InvalidRequest(f"logit_bias must map up to {MOST_BIASES} token ids to numbers")
     ids = [int(k) if isinstance(k, str) and k.isdecimal() and len(k) < 20 else k for k in given]
@@ -91,3 +95,19 @@ LOGIT_BIAS = _json(_read_logit_bias, f"up to {MOST_BIASES} token ids, each with 
 MESSAGES = _json(chat.read_messages, f"up to {chat.MOST_MESSAGES} `{{role, content}}` objects")
 TOOLS = _json(chat.read_tools, f"up to {chat.MOST_TOOLS} functions")
 TOOL_CHOICE = _json(chat.read_tool_choice, f"{one_of(*chat.TOOL_MODES).accepts} or a function")
+
+
+@dataclass(frozen=True)
+class Option:
+    default: Any
+    kind: Kind
+    help: str
+    unset: str = ""  # what a default of None stands for
+    see: str = ""  # a Markdown link, for the table in docs/api.md
+    cli: bool = False  # `remask generate`, `chat` and `batch` have a flag for it
+    gateway: bool = False  # the gateway copies it from the body's field of the same name
+
+
+def option(default: Any, kind: Kind, help: str, **more: Any) -> Any:
+    """A dataclass field that carries an `Option`."""
+    return field(default=default, metadata={"option": Option(default, kind, help, **more)})

@@ -1,7 +1,7 @@
-"""What comes back: updates while an answer grows, and the reply that they add up to."""
+"""The updates that are streamed while an answer grows, and the reply that they add up to."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -17,7 +17,7 @@ class Span(NamedTuple):
 
 
 class ToolCall(NamedTuple):
-    """In an update, `arguments` is what is new of them, and only a call's first piece is named."""
+    """A tool call. In a stream, `arguments` is a delta, and only the first piece has the `name`."""
 
     number: int
     name: str
@@ -26,7 +26,7 @@ class ToolCall(NamedTuple):
 
 @dataclass(frozen=True)
 class Update:
-    """Texts, calls, ids and logprobs are what is new, and the counts are totals so far.
+    """A part of an answer. Texts, calls, ids and logprobs are deltas, and counts are totals so far.
 
     With `diffusing`, `text` is the whole canvas instead, and `canvas` has it in spans.
     """
@@ -54,10 +54,11 @@ class Update:
     queue_seconds: float = field(default=0.0, compare=False)  # until the first pass; sent last
     # With logprobs of an infill: how much of the prompt's end the first tokens spell again.
     healed_characters: int = 0
+    truncated: bool = False  # in the last update: a code task's input was cut to fit the context
 
     @classmethod
     def join(cls, updates: "Iterable[Update]") -> Self:
-        """One update that says what all of these do."""
+        """Merge consecutive updates into one."""
         parts = list(updates)
         last = parts[-1]
         joined: dict[str, Any] = {
@@ -72,6 +73,9 @@ class Update:
         for name in ("prompt_ids", "prompt_logprobs", "prompt_top_logprobs"):
             joined[name] = [each for part in parts for each in getattr(part, name)]
         return cls(**(vars(last) | joined))
+
+    def with_warnings(self, *warnings: str | None) -> Self:
+        return replace(self, warning="; ".join(filter(None, [self.warning, *warnings])) or None)
 
     @property
     def tokens_per_pass(self) -> float:

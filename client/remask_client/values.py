@@ -1,4 +1,4 @@
-"""Reads single values of a request. Each reader returns a clean one, or names what is wrong."""
+"""Validators for a request's values. Each returns a clean value, or raises `InvalidRequest`."""
 
 import json
 import math
@@ -59,26 +59,18 @@ def read_word(name: str, value: Any, words: Collection[str]) -> str:
     return value
 
 
-def read_texts(name: str, value: Any, most: int, longest: int) -> tuple[str, ...]:
-    if not isinstance(value, list | tuple) or len(value) > most:
-        raise InvalidRequest(f"{name} must be a list of at most {most} strings")
-    if not all(0 < len(read_text(name, text)) <= longest for text in value):
-        raise InvalidRequest(f"each string in {name} must have 1 to {longest} characters")
-    return tuple(value)
-
-
 def read_ids(name: str, value: Any) -> tuple[int, ...]:
     ids = value.tolist() if isinstance(value, np.ndarray) else value
     if not isinstance(ids, list | tuple):
         wanted = "a list" if name == "stop_ids" else "a string or a list"
         raise InvalidRequest(f"{name} must be {wanted} of token ids, not {brief(value)}")
-    if all(type(id_) is int and 0 <= id_ <= INT32 for id_ in ids):  # far quicker, when all is well
+    if all(type(id_) is int and 0 <= id_ <= INT32 for id_ in ids):  # the fast path
         return tuple(ids)
     return tuple(read_number(f"a token id in {name}", id_, int, 0, INT32) for id_ in ids)
 
 
 def read_schema(name: str, value: Any) -> dict[str, Any]:
-    """A copy, of plain JSON. A Pydantic class stands for its schema."""
+    """Copy a schema as plain JSON. A Pydantic class is replaced by its schema."""
     if isinstance(value, type) and hasattr(value, "model_json_schema"):
         value = value.model_json_schema()
     if not isinstance(value, Mapping):

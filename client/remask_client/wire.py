@@ -5,6 +5,7 @@ A value is a plain scalar for a tensor of shape [1], and a list for one of shape
 
 import json
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,12 +73,18 @@ QUERIES = (
 )
 
 _AS_JSON = [name for name, option in OPTIONS.items() if option.kind.is_json]
-# An update's rarer fields share the tensor `details`, since each tensor slows every response.
-_DETAILS = (
-    *("reasoning", "reasoning_tokens", "tool_calls", "token_bytes", "progress", "warning"),
-    *("prompt_ids", "prompt_logprobs", "prompt_top_logprobs", "queue_seconds", "healed_characters"),
-)
 _COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens", "passes")
+_HAVE_TENSORS = {
+    "text",
+    "finish_reason",
+    "token_ids",
+    "logprobs",
+    "top_logprobs",
+    "canvas",
+    *_COUNTS,
+}
+# An update's other fields share the tensor `details`, since each tensor slows every response.
+_DETAILS = [field.name for field in fields(Update) if field.name not in _HAVE_TENSORS]
 _ALWAYS_SENT = {"text_output", "finish_reason", "token_top_logprobs", "canvas", *_COUNTS}
 
 
@@ -121,7 +128,7 @@ def encode_request(request: Request, stream: bool) -> dict[str, Any]:
 
 
 def key_header(api_key: str) -> dict[str, str]:
-    """For HTTP's headers, and gRPC's metadata."""
+    """The API key as an HTTP header, or as gRPC metadata."""
     return {KEY_HEADER: f"Bearer {api_key}"} if api_key else {}
 
 
@@ -164,7 +171,7 @@ def decode_request(values: Mapping[str, Any], can_chat: bool) -> tuple[Request, 
 
 
 def _with_our_names(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Takes the fields that clients of Triton's TensorRT-LLM and vLLM backends send."""
+    """Rename the inputs of Triton's TensorRT-LLM and vLLM backends to Remask's options."""
     options = dict(values)
     if "sampling_parameters" in options:
         sampling = _parse("sampling_parameters", options.pop("sampling_parameters"))
@@ -183,7 +190,7 @@ def _with_our_names(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def encode_update(update: Update) -> dict[str, Any]:
-    """Every output is always there, so a client may ask for any: what has no value is empty."""
+    """Fill every output tensor, if only with an empty value, since a client may ask for any."""
     details = {name: value for name in _DETAILS if (value := getattr(update, name))}
     if not update.finish_reason:
         details.pop("queue_seconds", None)
@@ -223,7 +230,7 @@ def _parse(name: str, text: Any) -> Any:
     try:
         return json.loads(text)
     except (ValueError, TypeError, RecursionError) as error:
-        raise InvalidRequest(f"{name} is not valid JSON: {error}") from None
+        raise InvalidRequest(f"{name} is not valid JSON: {error}", name) from None
 
 
 def _as_pairs(tops: Any) -> list[list[tuple[int, float]]]:

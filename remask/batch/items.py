@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from remask.gateway.apis.fields import Object
 from remask.gateway.apis.handler import ROUTES
-from remask.gateway.apis.openai_requests import Object
 from remask.text.input_files.prompt_file import as_messages
 from remask.text.input_files.rows import Row, column_name
 from remask_client import InvalidRequest

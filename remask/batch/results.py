@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from remask.batch.items import Item
-from remask.gateway.apis.openai_requests import Object
+from remask.gateway.apis.fields import Object
 from remask_client import InvalidRequest
 
 _START = b'{"id": "batch_req_'

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterable
 
 from remask.batch.items import Item
-from remask.gateway.apis.openai_requests import Object
+from remask.gateway.apis.fields import Object
 from remask.gateway.callers import Caller, message_of
 from remask.gateway.errors import ApiError
 from remask_client import Unavailable

@@ -12,7 +12,7 @@ from openpyxl.cell import WriteOnlyCell
 from remask.batch.items import as_text
 from remask.batch.results import holds_results
 from remask.bundle.files import replacing
-from remask.gateway.apis.openai_requests import Object
+from remask.gateway.apis.fields import Object
 from remask.text.input_files.rows import Cell, Row, column_name
 from remask_client import InvalidRequest
 

@@ -23,7 +23,7 @@ from remask.forward import MAX_DRAFT_WIDTH
 from remask.models.families import DFLASH
 from remask.program.caches import PAGE_SIZE
 from remask.runtimes.base import DeviceFault, Runtime
-from remask.tasks import Model, prepare
+from remask.tasks import PromptBuilder, prepare
 from remask.text.tokenizer import Tokenizer
 from remask_client import InternalError, Request, Unavailable, Update
 
@@ -52,7 +52,7 @@ class EngineCore:
             runs_ahead=runtime.runs_ahead,
         )
         advice = limits.context_advice(bundle)
-        self._model = Model(bundle, self.tokenizer, limits.max_context, advice)
+        self._model = PromptBuilder(bundle, self.tokenizer, limits.max_context, advice)
         budget = limits.max_num_batched_tokens or runtime.limits.token_budget
         self._step_limits = runtime.limits._replace(token_budget=budget)
         self._slowest_step = self._predict_slowest_step()

@@ -73,6 +73,7 @@ class OutputProcessor:
             token_bytes={id_: self._bytes_of(id_) for id_ in named},
             progress=1.0 if reason else count / self._prepared.max_tokens,
             warning=self._warning() if reason else None,
+            truncated=bool(reason) and self._prepared.truncated,
             healed_characters=self._prepared.healed if state.wants_logprobs else 0,
             prompt_ids=prompt,
             prompt_logprobs=[logprob for logprob, _ in scores],

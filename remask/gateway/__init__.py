@@ -1,1 +1,1 @@
-"""The OpenAI and Mercury routes. The gateway only translates: every feature is the engine's."""
+"""The HTTP gateway. It only translates requests and replies: the engine has every feature."""

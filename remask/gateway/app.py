@@ -16,19 +16,16 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from remask.gateway.apis.calls import Call, json_response
 from remask.gateway.apis.defaults import Defaults, WithDefaults
-from remask.gateway.apis.fields import read_json
-from remask.gateway.apis.openai_requests import Object
-from remask.gateway.apis.props import props
+from remask.gateway.apis.fields import Object, read_json
+from remask.gateway.apis.handler import Call, json_response
+from remask.gateway.apis.llama_server import props
 from remask.gateway.apis.refusals import unsupported
 from remask.gateway.apis.store import ResponseStore
 from remask.gateway.endpoints import ENDPOINTS, Endpoint
 from remask.gateway.errors import ApiError
-from remask.gateway.metrics import check_scraper, models_page
+from remask.gateway.metrics import REGISTRY, check_scraper, models_page
 from remask.gateway.middleware import Guard
-from remask.gateway.paths import no_route
-from remask.gateway.records import REGISTRY
 from remask.gateway.routing.models import Catalogue
 from remask.serving.access import Sites
 from remask_client import RemaskError
@@ -72,7 +69,7 @@ def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
         content = {"application/json": {"schema": endpoint.body.model_json_schema()}}
         described = {"requestBody": {"required": True, "content": content}}
         add = app.post(path, summary=endpoint.summary, openapi_extra=described)
-        add(_answerer(endpoint, catalogue, store, settings.defaults))
+        add(_route_function(endpoint, catalogue, store, settings.defaults))
     _add_stored_responses(app, store)
     _add_listings(app, catalogue)
 
@@ -117,12 +114,12 @@ def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
 
 
 def _wrapped(catalogue: Catalogue, settings: Settings) -> Catalogue:
-    """Names that share a backend still do."""
+    """Wrap each backend in the defaults and any tracing. Aliases still share one backend."""
     wrapped = {}
     for name, backend in catalogue.distinct().items():
         inner = backend
         if settings.tracer:
-            from remask.gateway.tracing import Traced  # on use, since the SDK is slow to import
+            from remask.gateway.tracing import Traced  # the SDK is slow to import
 
             inner = Traced(backend, name, settings.tracer)
         wrapped[id(backend)] = WithDefaults(inner, settings.defaults)
@@ -131,7 +128,7 @@ def _wrapped(catalogue: Catalogue, settings: Settings) -> Catalogue:
 
 def _add_listings(app: FastAPI, catalogue: Catalogue) -> None:
     async def list_models() -> Object:
-        """A model that can't be reached is left out, unless that goes for all."""
+        """List the models that can be reached, or fail if there is none."""
         asked = map(catalogue.entry, catalogue.backends)
         entries = await asyncio.gather(*asked, return_exceptions=True)
         found = [entry for entry in entries if isinstance(entry, dict)]
@@ -172,7 +169,7 @@ def _add_stored_responses(app: FastAPI, store: ResponseStore) -> None:
         return {"id": response_id, "object": "response", "deleted": True}
 
 
-def _answerer(
+def _route_function(
     endpoint: Endpoint, catalogue: Catalogue, store: ResponseStore, defaults: Defaults
 ) -> Callable[[Request], Awaitable[Response]]:
     async def answer(request: Request) -> Response:
@@ -186,7 +183,9 @@ def _answerer(
 async def _refuse(request: Request, error: Exception) -> Response:
     refusal = ApiError.of(error)
     if isinstance(error, HTTPException) and refusal.status in (404, 405):
-        refusal = no_route(request.method, request.scope["path"], refusal.status)
+        route = f"{request.method} {request.scope['path'][:100]}"
+        advice = "It serves text generation: /openapi.json lists the routes"
+        refusal = ApiError(refusal.status, f"Remask has no route {route}. {advice}", "unknown_url")
     response = refusal.response(request.scope)
     response.headers.update(getattr(error, "headers", None) or {})
     return response

@@ -1,12 +1,12 @@
-"""Calls the routes for a command: on a backend of this process, or on a server over HTTP."""
+"""Calls the gateway's routes for `batch` and `eval`: in this process, or over HTTP."""
 
 import json
-from typing import Any, Protocol
+from typing import Any
 
 import aiohttp
 
-from remask.gateway.apis.calls import Call
-from remask.gateway.apis.openai_requests import Object
+from remask.gateway.apis.fields import Object
+from remask.gateway.apis.handler import Call
 from remask.gateway.apis.store import ResponseStore
 from remask.gateway.endpoints import ENDPOINTS
 from remask.gateway.errors import ApiError
@@ -14,13 +14,6 @@ from remask.gateway.routing.models import Catalogue
 from remask_client import InvalidRequest, Unavailable
 
 _TIMEOUT = aiohttp.ClientTimeout(total=3600, sock_connect=10)
-
-
-class Caller(Protocol):
-    async def post(self, route: str, body: Object, id_: str) -> tuple[int, Any]:
-        """The status and the reply. `route` is a path such as /v1/completions."""
-
-    async def close(self) -> None: ...
 
 
 class DirectCaller:
@@ -40,7 +33,7 @@ class DirectCaller:
 
 
 class HttpCaller:
-    """For any server with OpenAI's routes."""
+    """Calls any server that has OpenAI's routes."""
 
     def __init__(self, url: str, key: str | None, model: str | None = None) -> None:
         if not url.startswith(("http://", "https://")):
@@ -87,6 +80,10 @@ class HttpCaller:
             return response.status, json.loads(text)
         except ValueError:
             return response.status, text
+
+
+# Each `post` takes a path such as /v1/completions, and returns the status and the reply.
+Caller = DirectCaller | HttpCaller
 
 
 def message_of(reply: Any) -> str:

@@ -8,12 +8,10 @@ from pydantic import BaseModel
 from starlette.responses import Response
 
 from remask.gateway.apis.anthropic import MessagesBody, count_tokens, create_message
-from remask.gateway.apis.calls import Call, EventStream, json_response
-from remask.gateway.apis.handler import ROUTES, Exchange, Route
-from remask.gateway.apis.infill import InfillBody, infill
+from remask.gateway.apis.handler import ROUTES, Call, complete
+from remask.gateway.apis.llama_server import InfillBody, infill
 from remask.gateway.apis.responses import ResponsesBody, compact, count_input_tokens, respond
 from remask.gateway.apis.tokenize import DetokenizeBody, TokenizeBody, detokenize, tokenize
-from remask.gateway.errors import ApiError
 
 
 class Endpoint(NamedTuple):
@@ -22,15 +20,8 @@ class Endpoint(NamedTuple):
     summary: str
 
 
-async def _complete(route: Route, call: Call) -> Response:
-    exchange = Exchange(route, call.given, call.catalogue, call.id, call.api_key)
-    if exchange.body.stream:
-        return EventStream(exchange.chunks(), ApiError.body)
-    return json_response(await exchange.reply())
-
-
 ENDPOINTS = {
-    path: Endpoint(route.body, partial(_complete, route), route.summary)
+    path: Endpoint(route.body, partial(complete, route), route.summary)
     for path, route in ROUTES.items()
 } | {
     "/v1/responses": Endpoint(ResponsesBody, respond, "Answer in OpenAI's Responses API"),

@@ -1,8 +1,7 @@
-"""Errors' statuses, and their bodies in OpenAI's and Anthropic's shapes."""
+"""Maps errors to HTTP statuses, and to bodies in OpenAI's and Anthropic's formats."""
 
 import json
 import logging
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,6 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from remask_client import RemaskError
-from remask_client.request import OPTIONS
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +26,6 @@ _STATUSES = {
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
 _TOO_LONG = "context_length_exceeded"
-_CHARACTERS_A_TOKEN = 4  # in ordinary text
-_OPTION = re.compile(rf"(?:unsupported |a token id in |each )?({'|'.join(OPTIONS)})\b")
 
 
 @dataclass
@@ -38,16 +34,17 @@ class ApiError(Exception):
     message: str
     code: str | None = None
     param: str | None = None
+    limit: int | None = None  # these two are as in `RemaskError`
+    prompt_tokens: int | None = None
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
-        """What we didn't foresee goes to the log, and not to the client."""
+        """Convert any exception. An unexpected one is logged, and the client sees only its type."""
         if isinstance(error, ApiError):
             return error
         if isinstance(error, RemaskError):
             status, code = _STATUSES.get(error.code, (500, "server_error"))
-            option = _OPTION.match(str(error))
-            return cls(status, str(error), code, option[1] if option else None)
+            return cls(status, str(error), code, error.param, error.limit, error.prompt_tokens)
         if isinstance(error, HTTPException):
             return cls(error.status_code, error.detail)
         if isinstance(error, ValidationError):
@@ -59,22 +56,26 @@ class ApiError(Exception):
 
     def anthropic_body(self, request_id: str) -> dict[str, Any]:
         usual = "invalid_request_error" if self.status < 500 else "api_error"
-        message = _as_anthropics_overflow(self.message) if self.code == _TOO_LONG else self.message
+        message = self.message
+        if self.code == _TOO_LONG:  # LiteLLM matches these words, and Claude Code reads the numbers
+            sizes = (
+                f"{self.prompt_tokens} tokens > {self.limit - 1} maximum: " if self.limit else ""
+            )
+            message = f"prompt is too long: {sizes}{message}"
         error = {"type": _ANTHROPIC_TYPES.get(self.status, usual), "message": message}
         return {"type": "error", "error": error, "request_id": request_id}
 
     def body(self) -> dict[str, Any]:
         message = self.message
         if self.code == _TOO_LONG:  # LiteLLM and several agents know it by OpenAI's words
-            size = re.search(r"context of (\d+)", message)
-            limit = f"{size[1]} tokens" if size else "exceeded"
+            limit = f"{self.limit} tokens" if self.limit else "exceeded"
             message = f"This model's maximum context length is {limit}: {message}"
         usual = "invalid_request_error" if self.status < 500 else "server_error"
         kind = _TYPES.get(self.status, usual)
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
     def response(self, scope: Scope) -> Response:
-        """In the shape of the API that the path belongs to."""
+        """The HTTP response, in the error format of the API that the path belongs to."""
         is_anthropics = scope["path"].startswith("/v1/messages") or (
             scope["path"].startswith("/v1/models")
             and b"anthropic-version" in dict(scope["headers"])
@@ -82,15 +83,3 @@ class ApiError(Exception):
         body = self.anthropic_body(scope["request_id"]) if is_anthropics else self.body()
         headers = {"Retry-After": _RETRY_SECONDS} if self.status in (429, 503) else {}
         return Response(json.dumps(body), self.status, headers, "application/json")
-
-
-def _as_anthropics_overflow(message: str) -> str:
-    """LiteLLM knows this error by its first words, and Claude Code compacts by its numbers."""
-    context = re.search(r"context of (\d+)", message)
-    found = re.search(r"(?:has|limit is) (\d+) (tokens|characters)", message)
-    if not (context and found):
-        return f"prompt is too long: {message}"
-    size, most = int(found[1]), int(context[1]) - 1
-    if found[2] == "characters":  # it was too long to be worth counting
-        size = max(size // _CHARACTERS_A_TOKEN, most + 1)
-    return f"prompt is too long: {size} tokens > {most} maximum: {message}"

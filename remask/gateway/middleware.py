@@ -9,14 +9,18 @@ from starlette.datastructures import Headers
 from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from remask.gateway.endpoints import ENDPOINTS
 from remask.gateway.errors import ApiError
-from remask.gateway.paths import canonical, is_public
-from remask.gateway.records import HUNG_UP, record
+from remask.gateway.metrics import HUNG_UP, record
 from remask.serving.access import Sites, check_key
 from remask_client.values import REQUEST_ID
 
-_SILENCE_SECONDS = 60  # of a client in the middle of its body
-_LEAST_BYTES_A_SECOND = 1024  # of a body that takes longer than that
+_SILENCE_SECONDS = 60  # the longest pause in a body
+_LEAST_BYTES_A_SECOND = 1024  # the slowest rate for a long upload
+
+# Every other path asks for a key. `/metrics` checks its own.
+_PUBLIC = {"/", "/health", "/health/live", "/ping", "/version", "/openapi.json", "/metrics"}
+_UNDER_V1 = {"models", *(path.split("/")[2] for path in ENDPOINTS if path.startswith("/v1/"))}
 
 
 class Guard:
@@ -47,7 +51,7 @@ class Guard:
         try:
             if refusal := self._sites.refusal(headers, scope["server"][0]):
                 raise ApiError(403, refusal, "forbidden_site")
-            if not is_public(scope["path"]):
+            if scope["path"] not in _PUBLIC and not scope["path"].startswith("/playground/"):
                 scope["api_key"] = check_key(self._keys, headers).encode("latin-1")
             if (body := await self._read(headers, receive)) is not None:
                 await self._run_until_hang_up(scope, body, receive, send_with_id)
@@ -57,7 +61,7 @@ class Guard:
             record(id_, scope["path"], status, time.monotonic() - began)
 
     async def _read(self, headers: Headers, receive: Receive) -> bytes | None:
-        """None if the client has gone."""
+        """Read the body within the size and time limits. Return None if the client has gone."""
         body, announced = bytearray(), int(headers.get("content-length", 0))
         began = time.monotonic()
         while max(len(body), announced) <= self._most_bytes:
@@ -90,3 +94,12 @@ class Guard:
             work.cancel()
         if work.done():
             work.result()
+
+
+def canonical(path: str, root_path: str) -> str:
+    """The route's path: remove `root_path` unless a proxy has, and add a missing `/v1`."""
+    if path.startswith(f"{root_path}/"):
+        path = path.removeprefix(root_path)
+    if path == "/v1/health":  # as in llama-server
+        return "/health"
+    return f"/v1{path}" if path.removeprefix("/").partition("/")[0] in _UNDER_V1 else path

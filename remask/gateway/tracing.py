@@ -24,7 +24,7 @@ _HTTP_PATH = "/v1/traces"
 
 
 def open_tracer(endpoint: str) -> Tracer:
-    """Spans are sent in batches by a thread of the SDK's, and the rest when the process ends."""
+    """A tracer that exports spans in batches from a background thread, and at exit."""
     name = os.environ.get("OTEL_SERVICE_NAME") or "remask"
     provider = TracerProvider(resource=Resource.create({SERVICE_NAME: name}))
     provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))

@@ -1,5 +1,6 @@
 """Turns a request into a `PreparedPrompt`: the model's input, and how its answer is parsed."""
 
+import hashlib
 import json
 from dataclasses import replace
 
@@ -7,29 +8,41 @@ from remask.tasks.apply import prepare_apply
 from remask.tasks.chat import encode_chat_request, prepare_chat, prepare_prompt
 from remask.tasks.edit import prepare_edit
 from remask.tasks.fim import prepare_fim
-from remask.tasks.model import Model, PreparedPrompt
+from remask.tasks.prompt_builder import PreparedPrompt, PromptBuilder
 from remask_client import InvalidRequest, Request
 
-__all__ = ["Model", "PreparedPrompt", "prepare", "prompt_ids"]
+__all__ = ["PreparedPrompt", "PromptBuilder", "prepare", "prompt_ids"]
 
 _TEMPLATE_OPTIONS = ("chat_template_kwargs", "add_generation_prompt", "continue_final_message")
 _TASKS = {"fim": prepare_fim, "edit": prepare_edit, "apply": prepare_apply}
 
 
-def prompt_ids(request: Request, model: Model) -> list[int]:
-    """Also of a prompt that is too long, so that a client can count it."""
-    model.refuse_uncountable(_text_of(request))
-    model = replace(model, context=2 * model.most_counted)
+def prompt_ids(request: Request, builder: PromptBuilder) -> list[int]:
+    """A request's token ids, even if they exceed the context, so that a client can count them."""
+    builder.refuse_uncountable(_text_of(request))
+    builder = replace(builder, context=2 * builder.most_counted)
     if request.messages and not request.task:
-        return encode_chat_request(request, model)[0]
+        return encode_chat_request(request, builder)[0]
     unconstrained = replace(request, json_schema=None, regex=None, choices=())
-    return list(_prepare(unconstrained, model).prompt)
+    return list(_prepare(unconstrained, builder).prompt)
 
 
-def prepare(request: Request, model: Model) -> PreparedPrompt:
-    if not request.task and request.suffix is None:  # the others cut their text to fit
-        model.refuse_uncountable(_text_of(request))
-    return _prepare(request, model)
+def prepare(request: Request, builder: PromptBuilder) -> PreparedPrompt:
+    """Render and tokenize a request, once for all its choices.
+
+    The `n` choices of a call arrive as separate requests that differ only in their seed. They
+    have a `request_id` and a tenant in common, so no other request finds their prompt.
+    """
+
+    def build() -> PreparedPrompt:
+        if not request.task and request.suffix is None:  # the others cut their text to fit
+            builder.refuse_uncountable(_text_of(request))
+        return _prepare(request, builder)
+
+    if not request.request_id:
+        return build()
+    key = hashlib.sha256(json.dumps(vars(request) | {"seed": None}).encode()).digest()
+    return builder.recent.get(key, build).for_another_choice()
 
 
 def _text_of(request: Request) -> str:
@@ -38,16 +51,16 @@ def _text_of(request: Request) -> str:
     return "".join(each for each in (request.prompt, request.suffix) if isinstance(each, str))
 
 
-def _prepare(request: Request, model: Model) -> PreparedPrompt:
+def _prepare(request: Request, builder: PromptBuilder) -> PreparedPrompt:
     if request.task or not request.messages:
         for name in _TEMPLATE_OPTIONS:
             if getattr(request, name) not in (None, {}):
                 other = f"the task {request.task}" if request.task else "a prompt"
-                raise InvalidRequest(f"{name} goes with a chat, not with {other}")
+                raise InvalidRequest(f"{name} goes with a chat, not with {other}", name)
     if request.task:
-        return _TASKS[request.task](request, model)
+        return _TASKS[request.task](request, builder)
     if request.messages:
-        return prepare_chat(request, model)
-    if request.suffix is not None and not model.has_full_attention:
-        return prepare_fim(request, model)
-    return prepare_prompt(request, model)
+        return prepare_chat(request, builder)
+    if request.suffix is not None and not builder.has_full_attention:
+        return prepare_fim(request, builder)
+    return prepare_prompt(request, builder)

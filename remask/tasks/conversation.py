@@ -1,13 +1,14 @@
 """Renders a conversation into the prompt that `transformers` would give for it."""
 
+import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any, Literal
 
-from remask.tasks.roles import arrangements
 from remask.tasks.tools import presentations
-from remask.text.escaping import Escaper
+from remask.text.template import Escaper, occurs_in
 from remask.text.tokenizer import Tokenizer
 from remask.text.tools.formats import CallForm
 from remask_client import InvalidRequest
@@ -15,6 +16,8 @@ from remask_client.chat import Message, Tool
 
 # A prompt ends by opening the assistant's turn, inside the last message, or after that message.
 Ending = Literal["new turn", "continued", "closed"]
+
+_MOST_SEARCHED = 8  # system messages: each takes a search of the whole chat
 
 
 def encode_conversation(
@@ -24,19 +27,25 @@ def encode_conversation(
     variables: Mapping[str, Any] | None = None,
     ending: Ending = "new turn",
 ) -> tuple[list[int], CallForm]:
-    """The prompt, and the form in which it leads the model to write calls.
+    """The prompt's token ids, and the format in which the model is to write tool calls.
 
-    A template that deletes or joins text could make a control token's spelling out of a request's
-    fragments. It can't if those are strictly escaped, but then it may not find the text that it
-    looks for. So the strict rendering counts only where it has fewer control tokens.
+    A template that deletes or joins text could build a control token from a request's fragments.
+    So the chat is rendered with each character that can start a control token escaped. Those
+    escapes are then undone, unless that would add a control token. Only a template that may
+    treat the escaped text differently has to render the chat a second time.
     """
     messages = messages if tokenizer.shows_names else _with_names(messages, ending)
     tools = list(map(_as_shown, tools))
-    renderings = [
-        (*_render(tokenizer, escaper, messages, tools, variables, ending), escaper)
-        for escaper in (tokenizer.escaper(), tokenizer.escaper(is_strict=True))
-    ]
-    text, form, escaper = min(renderings, key=lambda each: tokenizer.count_control_tokens(each[0]))
+    strict = tokenizer.escaper(is_strict=True)
+    strict_text, strict_form = _render(tokenizer, strict, messages, tools, variables, ending)
+    if strict.is_used and tokenizer.template_may_see_escapes([messages, tools, variables]):
+        escaper = tokenizer.escaper()
+        text, form = _render(tokenizer, escaper, messages, tools, variables, ending)
+    else:
+        escaper, form = strict, strict_form
+        text = strict.restore(strict_text, keep=tokenizer.control_ids)
+    if tokenizer.count_control_tokens(text) > tokenizer.count_control_tokens(strict_text):
+        return tokenizer.encode_rendered(strict_text, strict), strict_form
     return tokenizer.encode_rendered(text, escaper), form
 
 
@@ -87,7 +96,7 @@ def _render(
         for arranged in arrangements(shown.messages):
             try:
                 text = tokenizer.render(arranged, given)
-                _check_system_messages(tokenizer, arranged, given)
+                _check_system_messages(tokenizer, arranged, given, text)
             except InvalidRequest as error:
                 refusals.append(escaper.restore(str(error)))
                 continue
@@ -96,21 +105,31 @@ def _render(
 
 
 def _check_system_messages(
-    tokenizer: Tokenizer, messages: list[Message], variables: Mapping[str, Any]
+    tokenizer: Tokenizer, messages: list[Message], variables: Mapping[str, Any], rendered: str
 ) -> None:
-    """Some templates skip a system message without a word. Marks in their place show that."""
-    mark, marked = secrets.token_hex(16), list(messages)
+    """Raise if the template has silently skipped a system message.
+
+    Usually the message's text is in `rendered`, and can have come from nowhere else. Otherwise
+    the chat is rendered again, with a marker in place of each system message.
+    """
     places = [n for n, m in enumerate(messages) if m["role"] == "system" and m["content"]]
+
+    def is_plainly_shown(n: int) -> bool:
+        text = messages[n]["content"].strip()
+        others = [messages[:n], messages[n + 1 :], variables, tokenizer.template_source]
+        return text in rendered and not occurs_in(text, json.dumps(others))
+
+    if len(places) <= _MOST_SEARCHED and all(map(is_plainly_shown, places)):
+        return
+    mark, marked = secrets.token_hex(16), list(messages)
     for n in places:
         marked[n] = messages[n] | {"content": f"{mark}{n}."}
-    if places:
-        shown = set(re.findall(rf"{mark}(\d+)", tokenizer.render(marked, variables)))
-        if len(shown) < len(places):
-            raise InvalidRequest("the chat template drops a system message")
+    if len(set(re.findall(rf"{mark}(\d+)", tokenizer.render(marked, variables)))) < len(places):
+        raise InvalidRequest("the chat template drops a system message")
 
 
 def _hidden(message: Message, escaper: Escaper, tokenizer: Tokenizer) -> Message:
-    """A whole thought at the start of an answer stays one, for the template to keep or drop."""
+    """Escape a message. An answer's leading thought keeps its tags, for the template to see."""
     hidden: Message = escaper.hide(message)
     if "reasoning_content" in message:
         hidden["reasoning"] = hidden["reasoning_content"]  # templates read either name
@@ -123,8 +142,45 @@ def _hidden(message: Message, escaper: Escaper, tokenizer: Tokenizer) -> Message
 
 
 def _up_to(end: str, text: str) -> str:
-    """A template that has trimmed the space after `end` would have trimmed the message's too."""
+    """The text before the marker `end`, trimmed if the template trimmed the space after it."""
     head, found, rest = text.rpartition(end)
     if not found:
-        raise InvalidRequest("continue_final_message: the chat template drops the last message")
+        param = "continue_final_message"
+        raise InvalidRequest(f"{param}: the chat template drops the last message", param)
     return head if rest.startswith(" ") else head.rstrip()
+
+
+def arrangements(messages: list[Message]) -> Iterator[list[Message]]:
+    """Versions of a chat for strict templates: as it is, with one system message, with none.
+
+    A later system message becomes a user message in place, so the turns before it stay cached.
+    """
+    yield messages
+    opening = list(takewhile(lambda message: message["role"] == "system", messages))
+    rest = list(map(_as_users, messages[len(opening) :]))
+    first: list[Message] = []
+    if rest and rest[0]["role"] != "user":
+        first = [{"role": "user", "content": ""}]
+    if (alternating := _joined([*opening, *first, *rest])) != messages:
+        yield alternating
+    if opening:
+        yield _joined([*map(_as_users, opening), *rest])
+
+
+def _as_users(message: Message) -> Message:
+    return message | {"role": "user"} if message["role"] == "system" else message
+
+
+def _joined(messages: Sequence[Message]) -> list[Message]:
+    """Merge consecutive messages of one role, except for tool results and after tool calls."""
+    runs: list[list[Message]] = []
+    for message in messages:
+        last = runs[-1][-1] if runs else {}
+        if last.get("role") == message["role"] != "tool" and "tool_calls" not in last:
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return [
+        run[-1] | {"content": "\n\n".join(each["content"] for each in run if each["content"])}
+        for run in runs
+    ]

@@ -2,8 +2,13 @@
 
 import re
 
-from remask.tasks.model import Model, PreparedPrompt, stops_of
-from remask.tasks.trimming import first_tokens, last_tokens
+from remask.tasks.prompt_builder import (
+    PreparedPrompt,
+    PromptBuilder,
+    first_tokens,
+    last_tokens,
+    stop_stages,
+)
 from remask.text.insertion import Insertion
 from remask.text.output_parser import OutputParser
 from remask.text.stages import Skip
@@ -27,7 +32,7 @@ _EMPTY_FILE = re.compile(r"\A<\|file_sep\|>.*\n<\|fim_prefix\|>")
 _NO_SUFFIX = "<|endoftext|>"
 
 
-def prepare_fim(request: Request, model: Model) -> PreparedPrompt:
+def prepare_fim(request: Request, builder: PromptBuilder) -> PreparedPrompt:
     whole_prefix, whole_suffix = request.prompt, request.suffix or ""
     if not isinstance(whole_prefix, str) or not isinstance(whole_suffix, str):
         raise InvalidRequest("filling in between token ids needs a full-attention model")
@@ -36,38 +41,37 @@ def prepare_fim(request: Request, model: Model) -> PreparedPrompt:
     whole_prefix = _EMPTY_FILE.sub("", whole_prefix)
     whole_suffix = "" if whole_suffix == _NO_SUFFIX else whole_suffix
 
-    tokenizer = model.tokenizer
-    room = max(model.context - min(request.max_tokens, model.context // 8) - _OVERHEAD, 8)
+    tokenizer = builder.tokenizer
+    room = max(builder.context - min(request.max_tokens, builder.context // 8) - _OVERHEAD, 8)
     suffix = first_tokens(tokenizer, whole_suffix, room // 4)
     prefix = last_tokens(tokenizer, whole_prefix, room - len(tokenizer.token_starts(suffix)))
-    insertion = [*stops_of(request), Insertion(whole_prefix, suffix)]
-    decode = tokenizer.decoder_for_stops(request.stop)
-    if model.has_full_attention:
-        prompt = [*tokenizer.start_of_text(), *tokenizer.encode_literal(prefix)]
-        parser = OutputParser(decode, insertion, prompt)
-        prepared = model.fit(request, prompt, parser, tokenizer.encode_literal(suffix or "\n"))
-        prepared.max_tokens = min(prepared.max_tokens, _MOST_MASKS)
+    if builder.has_full_attention:
+        prompt, lead = [*tokenizer.start_of_text(), *tokenizer.encode_literal(prefix)], ""
+        after_masks, constraint = tokenizer.encode_literal(suffix or "\n"), None
     else:
-        prompt, lead, constraint = model.heal(_prompt(model, prefix, suffix), len(prefix) + 1)
-        parser = OutputParser(decode, [Skip(len(lead)), *insertion], prompt)
-        prepared = model.fit(request, prompt, parser)
-        prepared.constraint, prepared.healed = constraint, len(lead)
-    marks = (*_ENDS, *(marker for markers in _MARKERS for marker in markers))
-    prepared.stop_ids = {
-        *prepared.stop_ids,
-        *(tokenizer.added_ids[m] for m in marks if m in tokenizer.added_ids),
-    }
-    cuts = {
-        "the prompt's start": prefix != whole_prefix,
-        "the suffix's end": suffix != whole_suffix,
-    }
-    notes = [f"{part} was left out, to fit {model.context} tokens" for part in cuts if cuts[part]]
-    prepared.warning = "; ".join(filter(None, (prepared.warning, *notes))) or None
+        prompt, lead, constraint = builder.heal(_prompt(builder, prefix, suffix), len(prefix) + 1)
+        after_masks = []
+
+    def make_parser() -> OutputParser:
+        stages = [Skip(len(lead)), *stop_stages(request), Insertion(whole_prefix, suffix)]
+        return OutputParser(tokenizer.decoder_for_stops(request.stop), stages, prompt)
+
+    prepared = builder.fit(request, prompt, make_parser, after_masks)
+    prepared.constraint, prepared.healed = constraint, len(lead)
+    if builder.has_full_attention:
+        prepared.max_tokens = min(prepared.max_tokens, _MOST_MASKS)
+    ends = tokenizer.added_ids.keys() & set(_ENDS).union(*_MARKERS)
+    prepared.stop_ids = {*prepared.stop_ids, *(tokenizer.added_ids[end] for end in ends)}
+    prepared.truncated = (prefix, suffix) != (whole_prefix, whole_suffix)
+    if prefix != whole_prefix:
+        prepared.warn(f"the prompt's start was left out, to fit {builder.context} tokens")
+    if suffix != whole_suffix:
+        prepared.warn(f"the suffix's end was left out, to fit {builder.context} tokens")
     return prepared
 
 
-def _prompt(model: Model, prefix: str, suffix: str) -> list[int]:
-    tokenizer = model.tokenizer
+def _prompt(builder: PromptBuilder, prefix: str, suffix: str) -> list[int]:
+    tokenizer = builder.tokenizer
     for markers in _MARKERS:
         if set(markers) <= tokenizer.added_ids.keys():
             texts = (suffix, prefix, "") if "suffix" in markers[0] else (prefix, suffix, "")

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from remask.text.escaping import Escaper
+from remask.text.template import Escaper
 from remask.text.tokenizer import Tokenizer
 from remask.text.tools.formats import HERMES, ID_LENGTH, ID_PATTERN, CallForm
 from remask_client.chat import Message, Tool
@@ -31,7 +31,7 @@ class Presentation(NamedTuple):
 def presentations(
     tokenizer: Tokenizer, messages: list[Message], tools: list[Tool], escaper: Escaper
 ) -> Iterator[Presentation]:
-    """The template's own way first, and then plainer ones for a template that refuses it.
+    """Yield ways to show tools and calls: the template's own, and then plain-text fallbacks.
 
     The messages and tools have been through `escaper`.
     """
@@ -43,7 +43,9 @@ def presentations(
         form = support.form or HERMES
         parsed = [_with_objects(message, escaper) for message in messages]
         if support.form:
-            chat = list(map(_with_short_ids, parsed)) if support.needs_short_ids else parsed
+            chat = (
+                [_with_short_ids(m, escaper) for m in parsed] if support.needs_short_ids else parsed
+            )
             chat = chat if form.between else _one_call_a_turn(chat)
             yield Presentation(
                 chat if support.shows_results else _results_as_text(chat), tools, form
@@ -68,7 +70,7 @@ def _with_objects(message: Message, escaper: Escaper) -> Message:
 
 
 def _as_object(text: str) -> dict[str, Any]:
-    """Arguments that are no object, as those of a call that was cut off, are kept as text."""
+    """Parse a call's arguments. Anything but an object, as from a cut call, is kept as text."""
     with suppress(ValueError, RecursionError):
         arguments = json.loads(text)
         json.dumps(arguments, ensure_ascii=False).encode()  # an escape can spell half a character
@@ -77,11 +79,11 @@ def _as_object(text: str) -> dict[str, Any]:
     return {"arguments": text}
 
 
-def _with_short_ids(message: Message) -> Message:
-    """An id is shortened alike in every turn, so that the prefix stays cached."""
+def _with_short_ids(message: Message, escaper: Escaper) -> Message:
+    """Shorten call ids by hashing, so that every turn gives the same ids and stays cached."""
 
     def short(id_: str) -> str:
-        digest = hashlib.sha256(id_.encode()).hexdigest()
+        digest = hashlib.sha256(escaper.restore(id_).encode()).hexdigest()
         return id_ if re.fullmatch(ID_PATTERN, id_) else digest[:ID_LENGTH]
 
     if message["role"] == "tool":
@@ -121,7 +123,7 @@ def _calls_as_text(messages: Sequence[Message], form: CallForm) -> list[Message]
 
 
 def _results_as_text(messages: Sequence[Message]) -> list[Message]:
-    """Results and a user's message after them share a turn, since some templates must alternate."""
+    """Turn tool results into user turns, merged because some templates need roles to alternate."""
     turns: list[list[Message]] = []
     for before, message in zip([{}, *messages], messages, strict=False):
         if message["role"] == "tool":

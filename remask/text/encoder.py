@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
 from remask.errors import ModelError
@@ -31,11 +32,11 @@ class Encoder:
         return tokenizer.added_tokens if _COMPILES else tokenizer.get_added_tokens_decoder()
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        """Special tokens' spellings are those tokens."""
+        """Tokenize, parsing special tokens in the text."""
         return _encode(self._tokenizer, text, add_special_tokens=add_special_tokens)
 
     def encode_literal(self, text: str) -> list[int]:
-        """Special tokens' spellings are text."""
+        """Tokenize, treating special tokens in the text as plain text."""
         if _COMPILES:
             options = {"add_special_tokens": False, "encode_special_tokens": True}
             return _encode(self._tokenizer, text, **options)
@@ -46,14 +47,34 @@ class Encoder:
 
     @cached_property
     def _literal(self) -> Any:
-        """In 0.x the choice is a tokenizer's state, so threads need a second tokenizer for it."""
+        """A second tokenizer for `encode_literal`, since 0.x has that mode as mutable state."""
         tokenizer: Any = Tokenizer.from_str(self._json)
         tokenizer.encode_special_tokens = True
         return tokenizer
 
 
 def _encode(tokenizer: Any, text: str, **options: bool) -> list[int]:
-    """In 0.x only a batch lets go of the GIL. Without that, a long text pauses every stream."""
+    """Encode long text as a batch: in 0.x only that releases the GIL, so that streams go on."""
     if _COMPILES or len(text) < _LONG_TEXT:
         return tokenizer.encode(text, **options).ids
     return tokenizer.encode_batch_fast([text], **options)[0].ids
+
+
+def token_starts(text: str, spellings: Sequence[bytes]) -> list[int]:
+    """The index of the character in which each token starts, given the tokens' bytes.
+
+    This is exact in every line that the tokens spell as it was written. In a line that the
+    tokenizer normalised, or dropped bytes from, the starts are scaled to the line's length.
+    """
+    if not text:
+        return [0] * len(spellings)
+    written, spelt = (np.frombuffer(b, np.uint8) for b in (text.encode(), b"".join(spellings)))
+    anchors = [np.flatnonzero(each == ord("\n")) + 1 for each in (spelt, written)]
+    if len(anchors[0]) != len(anchors[1]):
+        anchors = [each[:0] for each in anchors]
+    lengths = np.array([len(spelling) for spelling in spellings], int)
+    starts = np.interp(
+        lengths.cumsum() - lengths, [0, *anchors[0], len(spelt)], [0, *anchors[1], len(written)]
+    )
+    characters = np.cumsum(written & 0xC0 != 0x80) - 1  # of each byte; 10xxxxxx continues one
+    return characters[np.minimum(starts.astype(int), len(written) - 1)].tolist()

@@ -6,7 +6,7 @@ from remask.text.stages import Stage, start_of_partial
 
 _FENCE = "```"
 _LINES_WATCHED = 3  # of the suffix: a model that skips the first may still go on with the next
-_TELLING = 8  # characters: a shorter line further down could well be written twice
+_SHORTEST_ECHO = 8  # characters: a shorter line can repeat by chance
 
 
 class Insertion(Stage):
@@ -19,7 +19,7 @@ class Insertion(Stage):
         self._within = rest_of_line.strip() if self._line_so_far.strip() else ""
         self._gap = suffix[: len(suffix) - len(suffix.lstrip())]
         lines = [line.strip() for line in suffix.splitlines() if line.strip()][:_LINES_WATCHED]
-        self._echoes = lines[:1] + [line for line in lines[1:] if len(line) >= _TELLING]
+        self._echoes = lines[:1] + [line for line in lines[1:] if len(line) >= _SHORTEST_ECHO]
         self._indent = len((self._line_so_far + self._gap).rpartition("\n")[2])
         self._text, self._released = "", 0
         self._has_crlf = "\r\n" in prefix + suffix
@@ -39,7 +39,7 @@ class Insertion(Stage):
         return re.sub("\r?\n", "\r\n", new) if self._has_crlf else new
 
     def _sure(self, is_over: bool) -> tuple[str, bool]:
-        """The start of the insertion that nothing can change any more, and whether that is all."""
+        """The part of the insertion that is final, and whether the insertion has ended."""
         text, fence, _ = self._text.partition(_FENCE)
         is_over = is_over or bool(fence)
         if self._within:
@@ -65,7 +65,7 @@ class Insertion(Stage):
         return any(line == echo if is_whole else echo.startswith(line) for echo in self._echoes)
 
     def _up_to_suffix(self, text: str) -> str:
-        """Without the space at its end that the suffix brings itself."""
+        """Drop the trailing whitespace that the suffix already has."""
         if not self._echoes:
             return text
         if "\n" in self._gap:
@@ -75,7 +75,7 @@ class Insertion(Stage):
         return text.removesuffix(self._gap)
 
     def _without_rest(self, line: str) -> str:
-        """Cut where the line goes on as it already does. Brackets that it opened are its own."""
+        """Cut where the answer repeats the rest of the cursor's line, outside its own brackets."""
         rest = self._within
         for at in range(len(line)):
             tail = line[at:].rstrip()
@@ -90,5 +90,5 @@ def _is_open(code: str) -> bool:
 
 
 def _splits_word(line: str, at: int) -> bool:
-    """Of a suffix that starts inside a word, two characters are too few to be an echo."""
+    """Whether a cut at `at` takes only one or two characters off a word: too few for an echo."""
     return bool(at and re.fullmatch(r"\w\w\w?", line[at - 1 :].rstrip()))

@@ -1,4 +1,4 @@
-"""Filters between an answer's decoded text and its reader. How the text is cut up never matters."""
+"""Filters on an answer's decoded text. Their output doesn't depend on how it is chunked."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,7 +9,7 @@ class Stage:
     may_stop = False
 
     def push(self, text: str) -> str:
-        """What this text releases."""
+        """Take in more text, and return the text that can now be passed on."""
         return text
 
     def flush(self, was_cut: bool) -> str:
@@ -49,7 +49,7 @@ class Skip(Stage):
 
 
 class Whole(Stage):
-    """Releases nothing until the end, and then what `finish` makes of it all."""
+    """Holds the whole answer back, and at the end releases `finish(answer, was_cut)`."""
 
     def __init__(self, finish: Callable[[str, bool], str]) -> None:
         self._finish = finish

@@ -1,8 +1,9 @@
-"""Renders a checkpoint's chat template in a sandbox, in the dialect that checkpoints use."""
+"""Renders chat templates in a sandbox, and keeps a request's text from becoming control tokens."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Container, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -14,6 +15,10 @@ from remask_client.errors import InvalidRequest
 
 # These mark the assistant's text for training, and write nothing.
 _TRAINING_TAGS = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+# Filters and slices whose result can change when a character is replaced by an escape.
+_BY_CHARACTER = re.compile(
+    r"\|\s*(e|\w*escape|safe|striptags|truncate|urlencode|wordwrap)\b|:\d+\]"
+)
 
 
 class ChatTemplate:
@@ -26,9 +31,20 @@ class ChatTemplate:
             variables, raise_exception=_refuse, strftime_now=lambda f: datetime.now().strftime(f)
         )
         try:
-            self._template = environment.from_string(_TRAINING_TAGS.sub(_as_if, source))
+            tree = environment.parse(_TRAINING_TAGS.sub(_as_if, source))
+            self._constants = {str(node.value) for node in tree.find_all(jinja2.nodes.Const)}
+            self._template = environment.from_string(tree)
         except jinja2.TemplateError as error:
             raise ModelError(f"the checkpoint's chat template is invalid: {error}") from None
+        self._works_by_character = bool(_BY_CHARACTER.search(source))
+
+    def may_see_escapes(self, escaped: re.Pattern[str], dumped: str) -> bool:
+        """Whether escaping could change more than the escaped text, for this input in JSON.
+
+        It can if the template looks for a string, such as "<b>", that the escapes would hide.
+        """
+        sought = filter(escaped.search, self._constants)
+        return self._works_by_character or any(occurs_in(each, dumped) for each in sought)
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
@@ -49,3 +65,44 @@ def _refuse(message: str) -> NoReturn:
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML, which no model was trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(spellings, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+
+def occurs_in(text: str, dumped: str) -> bool:
+    """Whether `text` is part of any string in `dumped`, which `json.dumps` wrote."""
+    return json.dumps(text)[1:-1] in dumped
+
+
+class Escaper:
+    """Hides control tokens in one request's text behind random digits, which `upper` keeps."""
+
+    def __init__(self, control: re.Pattern[str]) -> None:
+        self._control, self._secret = control, str(10**30 + secrets.randbelow(10**30))
+        self._numbers: dict[str, int] = {}
+
+    def hide(self, value: Any) -> Any:
+        """A copy of any JSON value, with an escape for each control token's spelling."""
+        if isinstance(value, str):
+            return self._control.sub(self._escape, value)
+        if isinstance(value, Mapping):
+            return {self.hide(key): self.hide(each) for key, each in value.items()}
+        return list(map(self.hide, value)) if isinstance(value, list | tuple) else value
+
+    def is_in(self, text: str) -> bool:
+        return self._secret in text
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self._numbers)
+
+    def restore(self, text: str, keep: Container[str] = ()) -> str:
+        """Undo the escapes, except for those of the spellings in `keep`."""
+        originals = {str(n): each for each, n in self._numbers.items() if each not in keep}
+        return re.sub(rf"{self._secret}(\d+)\.", lambda m: originals.get(m[1], m[0]), text)
+
+    def _escape(self, match: re.Match[str]) -> str:
+        return f"{self._secret}{self._numbers.setdefault(match[0], len(self._numbers))}."

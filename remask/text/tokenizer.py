@@ -10,11 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from remask.bundle.bundle import Vocabulary
 from remask.errors import ModelError
-from remask.text.encoder import Encoder
-from remask.text.escaping import Escaper, any_of
-from remask.text.offsets import token_starts
-from remask.text.stream import Decode
-from remask.text.template import ChatTemplate
+from remask.text.encoder import Encoder, token_starts
+from remask.text.output_parser import Decode
+from remask.text.template import ChatTemplate, Escaper, any_of
 from remask.text.tools.formats import ToolSupport, find_support
 from remask_client.chat import Message, Tool
 from remask_client.errors import InvalidRequest
@@ -39,7 +37,7 @@ _TOOL_TAGS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response
 
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary, logits: int = 0) -> None:
-        """`logits` is the model's number of them, which can be more than there are tokens."""
+        """`logits` is the width of the model's output, which can exceed the number of tokens."""
         self._vocabulary = vocabulary
         self._encoder = Encoder(vocabulary.tokenizer_json)
         self.template_source = vocabulary.chat_template
@@ -69,7 +67,7 @@ class Tokenizer:
 
     @property
     def think_ids(self) -> tuple[int, int] | None:
-        """The same, unless the model's family has thinking off by default."""
+        """`thought_ids`, or None if the model's family has thinking off by default."""
         is_off = self._vocabulary.template_variables.get("enable_thinking") is False
         return None if is_off else self.thought_ids
 
@@ -80,7 +78,7 @@ class Tokenizer:
         """
         if not (ids := self.thought_ids):
             return None
-        control = set(self._control_ids.values())
+        control = set(self.control_ids.values())
         last = next((n for n in reversed(range(len(prompt))) if prompt[n] in control), None)
         if last is None or prompt[last] not in ids:
             return None
@@ -90,7 +88,7 @@ class Tokenizer:
 
     @cached_property
     def end_of_turn(self) -> int:
-        """Of the stop ids, the one that the template writes after an answer."""
+        """The stop id that the template writes after an answer."""
         stop_ids, written = self._vocabulary.stop_ids, []
         if not stop_ids:
             raise ModelError("the model has no stop token: set eos_token_id in config.json")
@@ -105,7 +103,7 @@ class Tokenizer:
 
     @cached_property
     def history_support(self) -> ToolSupport:
-        """For a chat that has calls but offers no tools, which another template may render."""
+        """`tool_support` for a chat with past calls but no tools: its template may differ."""
         return find_support(self._render_sample, with_tools=False)
 
     @cached_property
@@ -117,9 +115,8 @@ class Tokenizer:
 
     @cached_property
     def grammars(self) -> "Grammars":
-        from remask.text.grammar.grammars import (
-            Grammars,  # on use, so that a GPU benchmark runs without
-        )
+        # Import lazily, so that GPU benchmarks run without llguidance.
+        from remask.text.grammar.grammars import Grammars
 
         v = self._vocabulary
         return Grammars(v.tokenizer_json, self.size, v.stop_ids, self.added_ids)
@@ -132,13 +129,13 @@ class Tokenizer:
             return False
 
     def warm_up(self) -> None:
-        """Build now what would hold up every stream on its first use."""
+        """Build the lazy tokenizers now, since that would later stall every stream."""
         self.encode_literal("".join(self._special_ids))
-        self._chat_encoder.encode_literal("".join(self._control_ids))
+        self._chat_encoder.encode_literal("".join(self.control_ids))
         self.bytes_of(0)
 
     def bytes_of(self, token: int) -> bytes:
-        """Which can be a part of a character."""
+        """A token's bytes, which can be only part of a character."""
         if self.follows_grammars:
             return self.grammars.compiler.bytes_of(token)
         return self._encoder.decode([token], skip_special_tokens=False).encode()
@@ -150,14 +147,15 @@ class Tokenizer:
         return self._encoder.decode(list(ids), skip_special_tokens=False)
 
     def encode(self, prompt: str) -> list[int]:
-        """A raw prompt: special tokens' spellings are those tokens."""
+        """Tokenize a raw prompt: parse its special tokens, and add any BOS token."""
         return self._encoder.encode(prompt, add_special_tokens=True)
 
     def encode_suffix(self, suffix: str) -> list[int]:
+        """Tokenize text that continues a prompt: parse its special tokens, and add none."""
         return self._encoder.encode(suffix)
 
     def encode_literal(self, text: str) -> list[int]:
-        """Special tokens' spellings are text."""
+        """Tokenize, treating special tokens in the text as plain text."""
         if self._special.search(text):
             return self._encoder.encode_literal(text)
         return self._encoder.encode(text)
@@ -168,7 +166,7 @@ class Tokenizer:
         return token_starts(text, [spellings[id_] for id_ in ids])
 
     def start_of_text(self) -> list[int]:
-        """What stands in for an empty prompt."""
+        """The BOS token, if the model has one. It stands in for an empty prompt."""
         start = self._vocabulary.template_variables.get("bos_token") or ""
         return self.encode_suffix(start)
 
@@ -188,7 +186,7 @@ class Tokenizer:
     def encode_chat(
         self, messages: Sequence[Message], prefill: str = "", **variables: Any
     ) -> list[int]:
-        """Only the template can write control tokens: in a message, their spelling is text.
+        """Render and tokenize a simple chat. Control tokens in its messages stay plain text.
 
         `prefill` is the start of the answer, and `variables` go to the template. A thought that the
         template opens is closed before a prefill, and when `enable_thinking` is false.
@@ -202,20 +200,24 @@ class Tokenizer:
         return self.encode_rendered(rendered + escaper.hide(prefill), escaper)
 
     def escaper(self, is_strict: bool = False) -> Escaper:
-        """A strict one also hides each character with which a control token starts."""
+        """A new `Escaper`. A strict one also hides the first character of each control token."""
         return Escaper(self._control_or_start if is_strict else self._control)
+
+    def template_may_see_escapes(self, inputs: Any) -> bool:
+        dumped, templates = json.dumps(inputs), filter(None, (self._template, self._tool_template))
+        return any(each.may_see_escapes(self._control_or_start, dumped) for each in templates)
 
     def count_control_tokens(self, rendered: str) -> int:
         return len(self._control.findall(rendered))
 
     def encode_rendered(self, rendered: str, escaper: Escaper) -> list[int]:
-        """Control tokens' spellings are those tokens, but what `escaper` hid is text."""
+        """Tokenize a rendered chat. Control tokens are parsed, except those that `escaper` hid."""
         if not escaper.is_in(rendered):
             return self.encode_suffix(rendered)
         ids = []
         for index, piece in enumerate(self._control.split(rendered)):
             if index % 2:
-                ids.append(self._control_ids[piece])
+                ids.append(self.control_ids[piece])
             else:
                 ids += self._chat_encoder.encode_literal(escaper.restore(piece))
         return ids
@@ -239,7 +241,7 @@ class Tokenizer:
         return self.render(messages, {"tools": tools, "add_generation_prompt": False})
 
     @cached_property
-    def _control_ids(self) -> dict[str, int]:
+    def control_ids(self) -> dict[str, int]:
         """Special tokens, and the ordinary added ones that mark a turn, a thought or a call."""
         samples = [*_TOOL_TAGS, *(self.thought_marks or ()), self.tool_support.sample]
         roles = ("system", "user", "assistant", "user")
@@ -253,20 +255,20 @@ class Tokenizer:
 
     @cached_property
     def _control(self) -> re.Pattern[str]:
-        return any_of(self._control_ids)
+        return any_of(self.control_ids)
 
     @cached_property
     def _control_or_start(self) -> re.Pattern[str]:
-        return any_of({*self._control_ids, *(spelling[0] for spelling in self._control_ids)})
+        return any_of({*self.control_ids, *(spelling[0] for spelling in self.control_ids)})
 
     @cached_property
     def _chat_encoder(self) -> Encoder:
-        """One for which every control token is special, so that it can encode them as text."""
-        if self._control_ids == self._special_ids:
+        """An encoder in which all control tokens are special, so it can encode them as text."""
+        if self.control_ids == self._special_ids:
             return self._encoder
         contents = json.loads(self._vocabulary.tokenizer_json)
         for token in contents["added_tokens"]:
-            token["special"] = token["content"] in self._control_ids
+            token["special"] = token["content"] in self.control_ids
         return Encoder(json.dumps(contents))
 
 

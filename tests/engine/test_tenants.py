@@ -8,7 +8,7 @@ import pytest
 
 from remask.engine import waiting
 from remask.serving.pools import FairPool
-from remask.tasks import model
+from remask.tasks import prompt_builder
 from remask.text.grammar import compiler
 from remask_client import ContextLengthExceeded, InvalidRequest, Overloaded, Reply
 from tests import tiny
@@ -141,8 +141,8 @@ def test_tenants_take_turns_for_a_thread():
 
 def test_a_text_too_long_to_count_is_never_encoded_whole(probed, monkeypatch):
     engine, _ = probed(max_context=64)
-    monkeypatch.setattr(model, "_ALWAYS_COUNTED", 1000)
-    monkeypatch.setattr(model, "_PIECE", 100)
+    monkeypatch.setattr(prompt_builder, "_ALWAYS_COUNTED", 1000)
+    monkeypatch.setattr(prompt_builder, "_PIECE", 100)
     assert 64 < len(engine.tokenize("1 " * 400)) <= 1000
     text, chat = "1 " * 2000, [{"role": "user", "content": "1 " * 2000}]
     calls = [partial(each, text) for each in (engine.tokenize, engine.tokenize_bare)]

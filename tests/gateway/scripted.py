@@ -5,6 +5,7 @@ import json
 from fastapi.testclient import TestClient
 
 from remask.gateway.app import Settings, create_app
+from remask.gateway.routing.backends import LocalBackend
 from remask.gateway.routing.models import Catalogue
 from remask_client import wire
 
@@ -21,6 +22,10 @@ class Scripted:
             if isinstance(update, Exception):
                 raise update
             yield wire.decode_update(wire.encode_update(update))
+
+
+def in_process(engine):
+    return TestClient(create_app(Catalogue({"tiny": LocalBackend(engine)}), Settings()))
 
 
 def named_events(response):

@@ -7,7 +7,6 @@ import threading
 import httpx
 import pytest
 
-from remask.gateway import header_limits
 from remask.gateway.app import Settings
 from remask.gateway.routing.backends import LocalBackend, TritonBackend
 from remask.gateway.routing.models import Catalogue
@@ -43,7 +42,7 @@ def test_headers_have_a_limit_above_ordinary_ones(gateway):
 
 @pytest.mark.parametrize(("sent", "reply"), [(HEAD, b"HTTP/1.1 408"), (b"", b"")])
 def test_headers_that_never_end_lose_their_connection(gateway, monkeypatch, sent, reply):
-    monkeypatch.setattr(header_limits, "HEADER_SECONDS", 0.1)
+    monkeypatch.setattr("remask.gateway.server.HEADER_SECONDS", 0.1)
     with connect(gateway, sent) as connection:
         assert connection.recv(12) == reply
 
@@ -52,13 +51,13 @@ def test_a_stray_byte_after_a_reply_does_not_keep_the_connection(gateway, monkey
     with connect(gateway, b"GET /health/live HTTP/1.1\r\n\r\n") as connection:
         while not connection.recv(999).endswith(b"}"):
             pass
-        monkeypatch.setattr(header_limits, "HEADER_SECONDS", 0.1)
+        monkeypatch.setattr("remask.gateway.server.HEADER_SECONDS", 0.1)
         connection.sendall(b"\r\n")
         assert connection.recv(12) == b"HTTP/1.1 408"
 
 
 def test_a_half_sent_body_does_not_hold_the_drain(gateway, monkeypatch):
-    monkeypatch.setattr(header_limits, "_GRACE_SECONDS", 0.1)
+    monkeypatch.setattr("remask.gateway.server._GRACE_SECONDS", 0.1)
     with connect(gateway, HEAD + b"Expect: 100-continue\r\n\r\n") as connection:
         assert connection.recv(99).startswith(b"HTTP/1.1 100")
         gateway.finish(lambda: False)

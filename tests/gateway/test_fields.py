@@ -8,9 +8,10 @@ from pydantic import ValidationError
 from remask.gateway import middleware
 from remask.gateway.endpoints import ENDPOINTS
 from remask.serving.access import Sites
+from remask.text import encoder
 from remask_client import InvalidRequest, Unavailable, Update, wire
 from tests.gateway.calls import CHAT, FRANCE, events
-from tests.gateway.scripted import Scripted
+from tests.gateway.scripted import Scripted, in_process
 
 TEXT = "/v1/completions"
 DONE = Update(text="Hi", finish_reason="stop")
@@ -177,3 +178,62 @@ def test_a_large_request_that_is_refused_is_sent_once_whatever_n():
     assert len(gateway.post(TEXT, json=body).json()["choices"]) == 8
     sent = sorted((each.prompt, each.seed, len(each.prediction)) for each in gateway.requests)
     assert sent == [(prompt, seed, 2**18) for prompt in "ab" for seed in range(5, 9)]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"guided_regex": "ye[s]"}, {"guided_choice": ["yes"]}, {"extra_body": {"choices": ["yes"]}}],
+)
+def test_the_other_names_of_a_constraint_are_taken(engine, fields):
+    body = {"messages": [{"role": "user", "content": "Hi!"}], "max_tokens": 8, **fields}
+    reply = in_process(engine).post(CHAT, json=body).json()
+    assert reply["choices"][0]["message"]["content"] == "yes"
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"logit_bias": {"1": 101}}, "logit_bias"),
+        ({"regex": "a?" * 5000}, "regex"),
+        ({"prediction": {"content": 7}}, "prediction"),
+        ({"chat_template_kwargs": {"tools": []}}, "chat_template_kwargs"),
+        (
+            {"regex": "a", "tools": [{"function": {"name": "f", "parameters": {"type": 1}}}]},
+            "tools",
+        ),
+    ],
+)
+def test_an_error_names_its_field_again_when_it_is_cached(engine, fields, param):
+    http, body = in_process(engine), {"messages": [{"role": "user", "content": "Hi!"}], **fields}
+    assert [http.post(CHAT, json=body).json()["error"]["param"] for _ in "12"] == [param] * 2
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (CHAT, {"messages": [{"role": "user", "content": "Hi!"}], "regex": "[a-z]{6}"}),
+        (TEXT, {"prompt": "Hi!", "stop": "zz"}),
+        (TEXT, {"prompt": "Hi!", "suffix": "Bye"}),
+    ],
+)
+def test_all_choices_share_one_tokenization_and_nothing_else(engine, monkeypatch, path, body):
+    http, encoded, encode = in_process(engine), [], encoder._encode
+    monkeypatch.setattr(encoder, "_encode", lambda *a, **k: encoded.append(a[1]) or encode(*a, **k))
+
+    def answers(**more):
+        encoded.clear()
+        reply = http.post(path, json=body | {"max_tokens": 8, "temperature": 2} | more).json()
+        texts = [each.get("message") or each["text"] for each in reply["choices"]]
+        return texts, sum("Hi!" in text for text in encoded)
+
+    alone = [answers(seed=seed) for seed in range(4)]
+    together, count = answers(seed=0, n=4)
+    assert together == [texts[0] for texts, _ in alone]
+    assert count == alone[0][1] > 0
+
+
+def test_an_infill_says_whether_its_input_was_cut(probed):
+    http = in_process(probed(max_context=256)[0])
+    for prefix, is_cut in (("a\n", False), ("a\n" * 400, True)):
+        body = {"input_prefix": prefix, "n_predict": 1}
+        assert http.post("/infill", json=body).json()["truncated"] is is_cut

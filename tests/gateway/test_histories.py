@@ -6,16 +6,12 @@ import re
 
 import anthropic.types
 import pytest
-from fastapi.testclient import TestClient
 
-from remask.gateway.apis import calls
+from remask.gateway.apis import handler
 from remask.gateway.apis.lark_regex import lark_to_regex
-from remask.gateway.app import Settings, create_app
-from remask.gateway.routing.backends import LocalBackend
-from remask.gateway.routing.models import Catalogue
 from remask_client import ToolCall, Update
 from tests.gateway.calls import CHAT, user
-from tests.gateway.scripted import Scripted, named_events
+from tests.gateway.scripted import Scripted, in_process, named_events
 from tests.gateway.test_dialects import HI, LS, MESSAGES, RESPONSES, read_event
 from tests.tasks.templates import FORMATS, NotAllowedError, model_with, reply_to
 
@@ -46,8 +42,7 @@ def sent(path, history, **more):
 @pytest.fixture
 def small(probed):
     """A gateway on the tiny model, with a short context."""
-    catalogue = Catalogue({"tiny": LocalBackend(probed(max_context=128)[0])})
-    return TestClient(create_app(catalogue, Settings()))
+    return in_process(probed(max_context=128)[0])
 
 
 @pytest.mark.parametrize(
@@ -228,7 +223,7 @@ def test_a_long_prefill_is_not_silent(monkeypatch, path, opening):
             await asyncio.sleep(0.05)
             yield HI
 
-    monkeypatch.setattr(calls, "_SILENCE_SECONDS", 0.001)
+    monkeypatch.setattr(handler, "_SILENCE_SECONDS", 0.001)
     body = {"input" if path == RESPONSES else "messages": user("?"), "stream": True}
     text = Slow().post(path, json=body).text
     assert text.startswith(opening)

@@ -4,7 +4,7 @@ import pytest
 
 from remask.gateway.apis.store import ResponseStore
 from remask.gateway.errors import ApiError
-from remask.gateway.routing.prefixes import prefix_keys
+from remask.gateway.routing.replicas import prefix_keys
 from remask_client import Request
 from tests.gateway.scripted import Scripted
 

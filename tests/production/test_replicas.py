@@ -7,8 +7,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from remask.gateway.routing.prefixes import prefix_keys
-from remask.gateway.routing.replicas import Replicas
+from remask.gateway.routing.replicas import Replicas, prefix_keys
 from remask_client import Request
 from tests.gateway.calls import CHAT, ENDLESS, user
 from tests.servers import scrape, serving, wait_until
@@ -52,7 +51,7 @@ def test_an_overloaded_replica_gives_up_its_conversation():
         holder.prefixes.add(prefix_keys(Request(prompt="a" * 600)))
         keys = prefix_keys(Request(prompt="a" * 900))
         for in_flight, places, stays in ((3, 8, True), (4, 8, False), (2, 2, False)):
-            holder.in_flight, holder.places = in_flight, places
+            holder.in_flight, holder.max_batch = in_flight, places
             assert (await pool.ranked(keys))[0] is (holder if stays else other)
         await pool.close()
 

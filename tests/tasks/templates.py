@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cache
 
 from remask.bundle.bundle import Vocabulary
-from remask.tasks import Model, prepare
+from remask.tasks import PromptBuilder, prepare
 from remask.text.tokenizer import Tokenizer
 from remask_client import Reply, Request, Update
 from tests import tiny
@@ -74,7 +74,7 @@ def tokenizer_for(source):
 def model_with(source, bundle):
     tokenizer = tokenizer_for(source)
     architecture = replace(bundle.architecture, vocab=tokenizer.size)
-    return Model(replace(bundle, architecture=architecture), tokenizer, 1 << 16)
+    return PromptBuilder(replace(bundle, architecture=architecture), tokenizer, 1 << 16)
 
 
 class NotAllowedError(Exception):

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from remask.loading.models import prepare_bundle
-from remask.tasks import Model
+from remask.tasks import PromptBuilder
 from remask.tasks.edit import prepare_edit
 from remask.text.insertion import Insertion
 from remask_client import Request
@@ -120,7 +120,7 @@ def test_every_family_takes_the_code_tasks(probed, family):
 def test_an_edit_keeps_line_ends_and_stays_in_its_region(engine, written, region):
     old = "t = price * count\r\nshow(t, x)"
     edit = f"start()\r\n<|code_to_edit|>\r\n{old}<|cursor|>\r\n<|/code_to_edit|>\r\nsave()\r\n"
-    model = Model(engine.bundle, engine.tokenizer, 1024)
+    model = PromptBuilder(engine.bundle, engine.tokenizer, 1024)
     parser = prepare_edit(Request(messages=user(edit), task="edit"), model).parser
     parser.add_answer(engine.tokenizer.encode_literal(written))
     parser.close(was_cut=False)

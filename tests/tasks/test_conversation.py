@@ -183,3 +183,40 @@ def test_forbidden_tools_stay_in_the_prompt_and_cant_be_called(tiny_bundle, form
     assert reply_to(model, '{"name": "Ann"}', **barred).text == '{"name": "Ann"}'
     with pytest.raises(NotAllowedError):
         reply_to(model, call, **barred)
+
+
+CODE = [
+    {"role": "system", "content": "Review <code> in a[0] < b."},
+    {"role": "user", "content": "if a < b: <|end|> [TOOL_CALLS] <b>x"},
+]
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_chat_is_rendered_once_and_as_without_strict_escapes(tiny_bundle, monkeypatch, form):
+    model = model_with(FORMATS[form], tiny_bundle)
+    call = {"id": "<1>", "function": {"name": "wave", "arguments": '{"x": ["<", "<|end|>"]}'}}
+    result = {"role": "tool", "tool_call_id": "<1>", "content": "[<done>]"}
+    chat = [*CODE, {"role": "assistant", "tool_calls": [call]}, result]
+    request, renders, render = Request(messages=chat, tools=TOOLS), [], model.tokenizer.render
+    with monkeypatch.context() as patch:
+        patch.setattr(model.tokenizer, "template_may_see_escapes", lambda inputs: True)
+        expected = prompt_ids(request, model)
+    monkeypatch.setattr(model.tokenizer, "render", lambda *a: renders.append(a) or render(*a))
+    assert prompt_ids(request, model) == expected
+    assert len(renders) == 1
+
+
+@pytest.mark.parametrize(
+    ("expression", "prompt"),
+    [("split('<b>')[-1]", "x"), ("strip()[:6]", "if a <"), ("split(':')[0] | e", "if a &lt; b")],
+)
+def test_a_template_that_works_on_the_text_sees_it_unescaped(tiny_bundle, expression, prompt):
+    model = model_with("{{ messages[-1].content." + expression + " }}", tiny_bundle)
+    assert model.tokenizer.spell(prompt_ids(Request(messages=CODE[1:]), model)) == prompt
+
+
+def test_a_dropped_system_message_is_noticed_though_the_user_repeats_it(tiny_bundle):
+    source = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+    model = model_with(source, tiny_bundle)
+    request = Request(messages=[{"role": "system", "content": "Hi"}, *ASK])
+    assert model.tokenizer.spell(prompt_ids(request, model)) == "Hi\n\nHi"

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from remask.text.grammar import cache as grammar_cache
+from remask.text import cache as result_cache
+from remask.text.cache import ResultCache
 from remask.text.grammar import compiler, sandbox
-from remask.text.grammar.cache import GrammarCache
 from remask_client import InternalError, InvalidRequest
 
 
@@ -66,8 +66,8 @@ def test_requests_with_one_grammar_compile_it_once_and_follow_it_apart(engine, m
 
 
 def test_the_cache_keeps_refusals_and_forgets_the_oldest(monkeypatch):
-    monkeypatch.setattr(grammar_cache, "_MOST_ENTRIES", 2)
-    cache, made = GrammarCache(), []
+    monkeypatch.setattr(result_cache, "_MOST_ENTRIES", 2)
+    cache, made = ResultCache(), []
 
     def refuse():
         made.append("no")

@@ -11,7 +11,7 @@ import pytest
 from remask import Engine
 from remask.loading.models import prepare_bundle
 from remask.models.families import FAMILIES
-from remask.tasks import Model, prepare
+from remask.tasks import PromptBuilder, prepare
 from remask.text.grammar import grammars
 from remask_client import InvalidRequest, Reply, Request
 from tests import tiny
@@ -136,7 +136,7 @@ def test_others_are_answered_while_a_grammar_compiles(engine, monkeypatch):
 )
 def test_a_loop_is_left_unless_it_could_be_meant(engine, start, period, prompt, ruled_out):
     request = Request(prompt=f"{prompt}:", json_schema={})
-    constraint = prepare(request, Model(engine.bundle, engine.tokenizer, 1024)).constraint
+    constraint = prepare(request, PromptBuilder(engine.bundle, engine.tokenizer, 1024)).constraint
     following = None
     for char in start + period * 60:
         (token,) = engine.tokenizer.encode_literal(char)

@@ -6,10 +6,9 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from remask.bundle.bundle import Vocabulary
-from remask.text.offsets import token_starts
-from remask.text.output_parser import OutputParser
+from remask.text.encoder import token_starts
+from remask.text.output_parser import OutputParser, TextStream
 from remask.text.stages import Stops
-from remask.text.stream import TextStream
 from remask.text.tokenizer import Tokenizer
 from remask_client import InvalidRequest
 from tests import tiny

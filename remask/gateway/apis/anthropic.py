@@ -10,15 +10,11 @@ from typing import ClassVar
 from pydantic import Field
 from starlette.responses import Response
 
-from remask.gateway.apis.blocks import Block, Blocks, Change
-from remask.gateway.apis.calls import Call, EventStream, json_response
-from remask.gateway.apis.content import PartReader
-from remask.gateway.apis.fields import member, objects, wrong_type
-from remask.gateway.apis.handler import without_answer
-from remask.gateway.apis.history import History
-from remask.gateway.apis.openai_requests import Body, ListOf, Object
+from remask.gateway.apis.content import Block, Blocks, Change, History, PartReader
+from remask.gateway.apis.fields import ListOf, Object, member, objects, wrong_type
+from remask.gateway.apis.handler import Call, EventStream, json_response, without_answer
+from remask.gateway.apis.openai_requests import Body
 from remask.gateway.apis.refusals import Harmless, unsupported
-from remask.serving.tenants import tenant_input
 from remask_client import Request, Update, wire
 
 # Agents send these beside their own tools, whatever the provider.
@@ -30,8 +26,13 @@ _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:(?: *[\w-]+=[^;\n]*;?)*
 _THINKS = {"enabled": True, "adaptive": True, "disabled": False, "between_tools": False}
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-_MEDIUM_BUDGET, _HIGH_SHARE = 2048, 0.75  # the most that those efforts think
-_STOP_TOKENS = 1024  # hold the longest stop string
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+_MEDIUM_BUDGET, _HIGH_SHARE = 2048, 0.75  # the thinking limits of two efforts
+_STOP_TOKENS = 1024  # enough to hold the longest stop string
 _SIGNATURE = "unsigned"  # clients drop a thinking block that has none
 
 
@@ -174,7 +175,7 @@ def _thinking_fields(body: MessagesBody, effort: str | None) -> Object:
     variables = body.chat_template_kwargs or {}
     if isinstance(variables, dict):
         variables = {"enable_thinking": _THINKS[kind]} | variables
-    effort = effort if _THINKS[kind] else None  # ours would turn thinking on
+    effort = effort if _THINKS[kind] else None  # any effort would turn thinking on
     return {"reasoning_effort": effort, "chat_template_kwargs": variables}
 
 
@@ -182,7 +183,7 @@ class _Answer:
     def __init__(self, call: Call) -> None:
         self.body = MessagesBody.model_validate(call.given)
         model, self._backend = call.catalogue.find(self.body.model)
-        self._request, self._blocks = _request(self.body, call), Blocks()
+        self._call, self._request, self._blocks = call, _request(self.body, call), Blocks()
         id_ = f"msg_{uuid.uuid4().hex}"
         self._head = {"id": id_, "type": "message", "role": "assistant", "model": model}
 
@@ -216,18 +217,17 @@ class _Answer:
         return {"type": "message_start", "message": self._head | empty | {"usage": _usage(first)}}
 
     def _read(self, update: Update) -> tuple[Update, Iterable[Change]]:
-        """The changes come lazily, since a block must still be empty at its start event."""
+        """The update, and its block changes. Those are lazy: a block must be empty at its start."""
         if self.body.max_tokens == 0:
             return without_answer(update), []
         return self.body.with_warnings(update), self._blocks.add(update)
 
     async def _ending(self, last: Update, ids: list[int]) -> Object:
-        """An answer's ids still spell the stop string that its text leaves out."""
+        """The stop reason. A stop string is found in the token ids, since the text omits it."""
         request, reason = self._request, _STOP_REASONS[last.finish_reason or "stop"]
         if last.finish_reason == "stop" and request.stop and not request.is_structured:
             tail = ids[last.reasoning_tokens :][-_STOP_TOKENS:]
-            query = wire.detokenize_query(tail) | tenant_input(request.tenant)
-            text = (await self._backend.query(query)).text
+            text = (await self._call.query(self._backend, wire.detokenize_query(tail))).text
             if found := [stop for stop in request.stop if stop in text]:
                 return {"stop_reason": "stop_sequence", "stop_sequence": min(found, key=text.find)}
         if last.finish_reason == "length" and last.completion_tokens != self.body.max_tokens:
@@ -246,11 +246,7 @@ def _changed(change: Change) -> Iterator[Object]:
     if change.what == "start":
         yield event("start", content_block=_content(block))
     elif change.what == "delta":
-        kind, key = {
-            "reasoning": ("thinking_delta", "thinking"),
-            "text": ("text_delta", "text"),
-            "call": ("input_json_delta", "partial_json"),
-        }[block.kind]
+        kind, key = _DELTAS[block.kind]
         yield event("delta", delta={"type": kind, key: change.text})
     else:
         if block.kind == "reasoning":

@@ -1,25 +1,34 @@
-"""Reads a message's content as text, in the parts and blocks of any of the three chat APIs.
-
-A client sends its whole history in every turn, and its user can't edit it. So what the model can't
-read is replaced by a note that says so, since a refusal would end the conversation for good.
-"""
+"""Converts between chat messages and the parts, items and blocks of the three chat APIs."""
 
 import base64
 import re
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
-from remask.gateway.apis.fields import member, objects, wrong_type
+from remask.gateway.apis.fields import Object, member, objects, wrong_type
+from remask_client import Update
+from remask_client.chat import LONGEST_NAME
 
 _TEXTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+_TEXT_KEYS = dict.fromkeys(_TEXTS, "text") | {"refusal": "refusal"}  # by a part's type
 _THOUGHTS = ("thinking", "reasoning", "redacted_thinking")
 _TEXT_FILE = re.compile(r"data:(?:text/[\w.+-]+|application/json)(?:;[\w=-]+)?;base64,")
 _MOST_NAMED = 8  # types, in a warning
 
+_SEPARATORS = {"content": "\n\n", "reasoning_content": ""}
+
+Kind = Literal["reasoning", "text", "call"]
+
 
 class PartReader:
-    """For one request."""
+    """Reads one request's content parts as text.
+
+    A part that the model can't read, such as an image, becomes a note that says so. Clients resend
+    their whole history and users can't edit it, so a refusal would end the conversation for good.
+    """
 
     def __init__(self) -> None:
         self._unread: dict[str, str] = {}  # each type that has become a note, and its first place
@@ -32,17 +41,15 @@ class PartReader:
         return f"the model can't read these, and was given a note in their place: {kinds}"
 
     def text(self, place: str, content: Any) -> str:
-        """Of a string or a list of parts."""
+        """The text of a string, or of a list of parts."""
         if content is None or isinstance(content, str):
             return content or ""
         return "\n".join(self.part(at, part) for at, part in objects(place, content))
 
     def part(self, at: str, part: Mapping[str, Any]) -> str:
         kind, text = member(part, f"{at}.type", str, "text"), None
-        if kind in _TEXTS:
-            text = member(part, f"{at}.text", str)
-        elif kind == "refusal":
-            text = member(part, f"{at}.refusal", str)
+        if kind in _TEXT_KEYS:
+            text = member(part, f"{at}.{_TEXT_KEYS[kind]}", str)
         elif kind == "tool_reference":
             text = f"You can now call {member(part, f'{at}.tool_name', str)}."
         elif kind in ("document", "search_result", "compaction"):
@@ -56,7 +63,7 @@ class PartReader:
         return f"[Left out, because you can't read it: {kind}]"
 
     def chat_message(self, at: str, message: dict[str, Any]) -> dict[str, Any]:
-        """With its content as a string, and its thinking parts as `reasoning_content`."""
+        """Flatten a message's content to a string, and move thinking to `reasoning_content`."""
         if not isinstance(message.get("content"), list):
             return message
         texts, thoughts = [], []
@@ -71,7 +78,7 @@ class PartReader:
         return read
 
     def refuse_lone_question(self, messages: Sequence[Mapping[str, Any]], has_tools: bool) -> None:
-        """A single question about an image has no history to save, and no useful answer."""
+        """Refuse a one-message chat with an unreadable part: a note would only waste an answer."""
         turns = [each for each in messages if each.get("role") not in ("system", "developer")]
         if self._unread and len(turns) == 1 and turns[0].get("role") == "user" and not has_tools:
             kind, at = next(iter(self._unread.items()))
@@ -79,7 +86,7 @@ class PartReader:
             raise wrong_type(at, {"type": kind}, advice)
 
     def _document(self, at: str, part: Mapping[str, Any]) -> str | None:
-        """None unless it is made of text."""
+        """A document's text, or None if it isn't a text document."""
         source, content = part.get("source"), part.get("content")
         if isinstance(source, dict):
             content = source.get("data" if source.get("type") == "text" else "content")
@@ -102,3 +109,117 @@ def _text_file(file: Mapping[str, Any]) -> str | None:
             contents = base64.b64decode(data[head.end() :]).decode("utf-8-sig")
             return f"{file['filename']}\n{contents}" if file.get("filename") else contents
     return None
+
+
+class History:
+    """Builds a chat's messages from Responses items or Anthropic blocks.
+
+    A turn's texts are kept as a list and joined at the end, so that the work stays linear.
+    """
+
+    def __init__(self, *earlier: Object) -> None:
+        self._turns = [
+            message | {key: [message[key]] for key in _SEPARATORS if key in message}
+            for message in earlier
+        ]
+        calls = (call for message in earlier for call in message.get("tool_calls", ()))
+        self._names = {call["id"]: call["function"]["name"] for call in calls}
+
+    def messages(self) -> list[Object]:
+        return list(map(_joined, self._turns))
+
+    def say(self, role: str, text: str) -> None:
+        if role in ("assistant", "system"):  # most templates take only one of these in a row
+            self._turn_of(role)["content"].append(text)
+        else:
+            self._turns.append({"role": role, "content": [text]})
+
+    def think(self, text: str) -> None:
+        if text:
+            self._turn_of("assistant").setdefault("reasoning_content", []).append(text)
+
+    def call(self, id_: str, name: str, arguments: str) -> None:
+        self._names[id_] = name = name[:LONGEST_NAME]  # each of its results has a copy
+        call = {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+        self._turn_of("assistant").setdefault("tool_calls", []).append(call)
+
+    def result(self, id_: str, text: str) -> None:
+        """Some templates write the function's name, which these dialects give only in the call."""
+        name = self._names.get(id_)
+        self._turns.append({"role": "tool", "tool_call_id": id_, "name": name, "content": [text]})
+
+    def _turn_of(self, role: str) -> Object:
+        if not self._turns or self._turns[-1]["role"] != role:
+            self._turns.append({"role": role, "content": []})
+        return self._turns[-1]
+
+
+def _joined(turn: Object) -> Object:
+    keys = turn.keys() & _SEPARATORS.keys()
+    return turn | {key: _SEPARATORS[key].join(filter(None, turn[key])) for key in keys}
+
+
+@dataclass
+class Block:
+    kind: Kind
+    index: int
+    name: str = ""  # of a call's function
+    text: str = ""  # or a call's arguments
+    is_cut: bool = False
+    id: str = field(default_factory=lambda: uuid.uuid4().hex[:24])
+
+
+class Change(NamedTuple):
+    what: Literal["start", "delta", "stop"]
+    block: Block
+    text: str = ""
+
+
+class Blocks:
+    """Divides an answer into blocks of reasoning, text and tool calls. One is open at a time."""
+
+    def __init__(self) -> None:
+        self.all: list[Block] = []
+        self._calls: dict[int, Block] = {}
+        self._blank = ""  # white space around calls makes no block of its own
+
+    def add(self, update: Update) -> Iterator[Change]:
+        calls = Update.join([update]).tool_calls
+        for call in calls:  # the rest of an open call was written before any new text
+            if call.number in self._calls:
+                yield from self._extend(self._calls[call.number], call.arguments)
+        if update.reasoning:
+            yield from self._write("reasoning", update.reasoning)
+        text, self._blank = self._blank + update.text, ""
+        is_all = update.finish_reason and not calls and not self._calls
+        if text.strip() or self._is_open("text") or is_all:
+            yield from self._write("text", text)
+        else:
+            self._blank = text
+        for call in calls:
+            if call.number not in self._calls:
+                yield from self._start("call", call.name)
+                self._calls[call.number] = self.all[-1]
+                yield from self._extend(self.all[-1], call.arguments)
+        if update.finish_reason and self.all:
+            self.all[-1].is_cut = update.finish_reason == "length"
+            yield Change("stop", self.all[-1])
+
+    def _is_open(self, kind: Kind) -> bool:
+        return bool(self.all) and self.all[-1].kind == kind
+
+    def _write(self, kind: Kind, text: str) -> Iterator[Change]:
+        if not self._is_open(kind):
+            yield from self._start(kind)
+        yield from self._extend(self.all[-1], text)
+
+    def _start(self, kind: Kind, name: str = "") -> Iterator[Change]:
+        if self.all:
+            yield Change("stop", self.all[-1])
+        self.all.append(Block(kind, len(self.all), name))
+        yield Change("start", self.all[-1])
+
+    def _extend(self, block: Block, text: str) -> Iterator[Change]:
+        if text:
+            block.text += text
+            yield Change("delta", block, text)

@@ -1,4 +1,4 @@
-"""What a request gets where it says nothing, and the operator's limit on answers."""
+"""The server's default options for requests, and its limit on an answer's length."""
 
 import json
 import random
@@ -21,7 +21,7 @@ class Defaults:
     seeds: random.Random | None = None  # for the requests that have none
 
     def fill(self, body: Any) -> Any:
-        """Only a body shows which sampling options were left out: a `Request` has them all."""
+        """Add default sampling options to a raw body. A `Request` can't tell which were unset."""
         if not self.sampling or not isinstance(body, dict):
             return body
         extra = body.get("extra_body")
@@ -41,7 +41,7 @@ class Defaults:
         return replace(request, **changes) if changes else request
 
     def variables(self, own: Mapping[str, Any], effort: str | None) -> dict[str, Any]:
-        """A request's `reasoning_effort` says whether to think, so it wins over the default."""
+        """Merge the template variables. A `reasoning_effort` overrides a default for thinking."""
         usual = dict(self.chat_template_kwargs)
         if effort:
             usual.pop("enable_thinking", None)
@@ -60,13 +60,11 @@ class WithDefaults(Wrapper):
             async for update in updates:
                 if is_lowered and update.finish_reason == "length":
                     note = f"max_tokens was lowered to the server's limit of {sent.max_tokens}"
-                    update = replace(
-                        update, warning="; ".join(filter(None, [update.warning, note]))
-                    )
+                    update = update.with_warnings(note)
                 yield update
 
     async def query(self, values: dict[str, Any]) -> Update:
-        """So that a chat is counted as it would be answered."""
+        """Add the default template variables, so that a count matches the real prompt."""
         if self._defaults.chat_template_kwargs and "messages" in values:
             own = json.loads(values.get("chat_template_kwargs", "{}"))
             variables = self._defaults.variables(own, values.get("reasoning_effort"))

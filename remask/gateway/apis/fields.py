@@ -3,11 +3,18 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any, TypeVar
+
+from pydantic import Field
 
 from remask.gateway.apis.refusals import unsupported
 from remask.gateway.errors import ApiError
 from remask_client.values import brief
+
+Object = dict[str, Any]
+_Item = TypeVar("_Item")
+FAIL_FAST = Field(fail_fast=True)  # an error for each item of a long list takes seconds
+ListOf = Annotated[list[_Item], FAIL_FAST]
 
 _NOUNS = {str: "a string", dict: "an object", list: "a list", int: "an integer", bool: "a boolean"}
 _REQUIRED: Any = object()
@@ -16,7 +23,7 @@ _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]|\xed[\xa0-\xbf]")
 
 
 def read_json(body: bytes) -> Any:
-    """Half of a surrogate pair becomes U+FFFD. JavaScript leaves one where it cuts an emoji."""
+    """Parse a body. A lone surrogate, which JavaScript leaves in a cut emoji, becomes U+FFFD."""
     if body.count(b"{") + body.count(b"[") > _MOST_BRACKETS:
         message = f"the body has more than {_MOST_BRACKETS} of the characters {{ and ["
         raise ApiError(413, message, "request_too_large")
@@ -30,26 +37,28 @@ def read_json(body: bytes) -> Any:
 
 
 def member(given: Mapping[str, Any], place: str, kind: type, default: Any = _REQUIRED) -> Any:
-    """The member that the last part of `place` names. Null means the default."""
+    """Read and type-check the field that ends the path `place`. Null means the default."""
     value = given.get(place.rpartition(".")[2])
     if value is None and default is not _REQUIRED:
         return default
     if type(value) is not kind:
-        raise ApiError(400, f"{place} must be {_NOUNS[kind]}, not {brief(value)}", None, _of(place))
+        raise ApiError(
+            400, f"{place} must be {_NOUNS[kind]}, not {brief(value)}", None, _top_field(place)
+        )
     return value
 
 
 def objects(place: str, given: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    """A list's items, each with its place."""
+    """A list's objects, each with its path for error messages."""
     if not isinstance(given, list) or not all(isinstance(item, dict) for item in given):
-        raise ApiError(400, f"{place} must be a list of objects", None, _of(place))
+        raise ApiError(400, f"{place} must be a list of objects", None, _top_field(place))
     return ((f"{place}[{index}]", item) for index, item in enumerate(given))
 
 
 def wrong_type(place: str, given: Mapping[str, Any], advice: str) -> ApiError:
     message = f"{place} has the type {brief(given.get('type'))}, which is not supported: {advice}"
-    return unsupported(_of(place), message)
+    return unsupported(_top_field(place), message)
 
 
-def _of(place: str) -> str:
+def _top_field(place: str) -> str:
     return re.split(r"[.\[]", place)[0]

@@ -55,7 +55,7 @@ _COMMON = {
 
 
 def lark_to_regex(grammar: str) -> str:
-    """Raises a `ValueError` that says why there is none."""
+    """Translate a grammar, or raise a `ValueError` that says why it has no regex."""
     try:
         return _Translator(grammar).expand("start")
     except RecursionError:

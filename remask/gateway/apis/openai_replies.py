@@ -6,13 +6,16 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
-from typing import Any
+from typing import ClassVar
 
-from remask.gateway.apis.openai_requests import Body, Object
+from remask.gateway.apis.fields import Object
+from remask.gateway.apis.openai_requests import Body
 from remask_client import ToolCall, Update
 
 
 class Format(ABC):
+    _closing: ClassVar[Object]  # the content of a choice's last chunk
+
     def __init__(self, body: Body, model: str, id_prefix: str, whole: str, chunk: str) -> None:
         self._body, self._whole, self._chunk = body, whole, chunk
         self._began = time.monotonic()
@@ -41,7 +44,7 @@ class Format(ABC):
             chunk = self._wrap([self._choice(index, update, self._delta(index, update, is_first))])
             yield chunk if update.canvas is None else chunk | {"diffusion_meta": _meta(update)}
         if update.finish_reason:
-            closing = self._choice(index, Update(), self._closing(), update.finish_reason)
+            closing = self._choice(index, Update(), self._closing, update.finish_reason)
             yield self._wrap([closing]) | ({"warning": update.warning} if update.warning else {})
 
     def last_chunks(self) -> Iterator[Object]:
@@ -56,16 +59,13 @@ class Format(ABC):
     def _delta(self, index: int, update: Update, is_first: bool) -> Object: ...
 
     @abstractmethod
-    def _closing(self) -> Object: ...
-
-    @abstractmethod
     def _logprobs(self, index: int, update: Update) -> Object: ...
 
     def _choice(
-        self, index: int, update: Update, said: Object, reason: str | None = None
+        self, index: int, update: Update, fields: Object, reason: str | None = None
     ) -> Object:
         logprobs = self._logprobs(index, update) if update.logprobs or update.prompt_ids else None
-        return {"index": index, **said, "logprobs": logprobs, "finish_reason": reason}
+        return {"index": index, **fields, "logprobs": logprobs, "finish_reason": reason}
 
     def _wrap(self, choices: list[Object]) -> Object:
         usage: Object = {"usage": None} if self._body.wants_usage else {}
@@ -74,7 +74,7 @@ class Format(ABC):
         return {**self._head, "object": self._chunk, "choices": choices, **usage}
 
     def _usage(self) -> Object:
-        """A prompt counts once, and a token that one of its choices computed is not cached."""
+        """Count each prompt once. A token counts as cached only if it was for all its choices."""
         ends, n = [end for _, end in sorted(self._last.items())], self._body.n or 1
         prompts = [ends[start : start + n] for start in range(0, len(ends), n)]
         asked = sum(choices[0].prompt_tokens for choices in prompts)
@@ -93,6 +93,8 @@ class Format(ABC):
 
 
 class ChatFormat(Format):
+    _closing: ClassVar[Object] = {"delta": {}}  # an empty `content` would blank some clients
+
     def __init__(self, body: Body, model: str, whole: str = "chat.completion") -> None:
         super().__init__(body, model, "chatcmpl-", whole, "chat.completion.chunk")
 
@@ -102,15 +104,17 @@ class ChatFormat(Format):
     def _content(self, index: int, reply: Update) -> Object:
         content = None if reply.tool_calls and not reply.text else reply.text
         return {
-            "message": {"role": "assistant", **_said(reply), "content": content, "refusal": None}
+            "message": {
+                "role": "assistant",
+                **_message_fields(reply),
+                "content": content,
+                "refusal": None,
+            }
         }
 
     def _delta(self, index: int, update: Update, is_first: bool) -> Object:
         # Only the first has the role: some SDKs append every string in a delta.
-        return {"delta": ({"role": "assistant"} if is_first else {}) | _said(update)}
-
-    def _closing(self) -> Object:
-        return {"delta": {}}  # an empty `content` would blank a client that replaces
+        return {"delta": ({"role": "assistant"} if is_first else {}) | _message_fields(update)}
 
     def _logprobs(self, index: int, update: Update) -> Object:
         def entry(id_: int, logprob: float) -> Object:
@@ -126,6 +130,8 @@ class ChatFormat(Format):
 
 
 class TextFormat(Format):
+    _closing: ClassVar[Object] = {"text": ""}
+
     def __init__(self, body: Body, model: str) -> None:
         super().__init__(body, model, "cmpl-", "text_completion", "text_completion")
         self.prompts: dict[int, str] = {}  # each choice's, if it is echoed or has logprobs
@@ -140,9 +146,6 @@ class TextFormat(Format):
     def _delta(self, index: int, update: Update, is_first: bool) -> Object:
         starts_over = is_first or update.canvas is not None
         return self._content(index, update) if starts_over else {"text": update.text}
-
-    def _closing(self) -> Object:
-        return {"text": ""}
 
     def _logprobs(self, index: int, update: Update) -> Object:
         spelt = {id_: _token_name(raw) for id_, raw in update.token_bytes.items()}
@@ -166,7 +169,7 @@ class TextFormat(Format):
 
 
 class _Offsets:
-    """Counts whole characters, of which one may take several tokens."""
+    """Tracks each token's offset in characters. A character may take several tokens."""
 
     def __init__(self, start: int) -> None:
         self._next, self._decoder = start, codecs.getincrementaldecoder("utf-8")("replace")
@@ -184,13 +187,13 @@ def _token_name(raw: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
 
-def _said(update: Update) -> Object:
-    said: Object = {"content": update.text}
+def _message_fields(update: Update) -> Object:
+    fields: Object = {"content": update.text}
     if update.reasoning:
-        said["reasoning_content"] = update.reasoning
+        fields["reasoning_content"] = update.reasoning
     if update.tool_calls:
-        said["tool_calls"] = list(map(_call, Update.join([update]).tool_calls))
-    return said
+        fields["tool_calls"] = list(map(_call, Update.join([update]).tool_calls))
+    return fields
 
 
 def _call(call: ToolCall) -> Object:
@@ -201,7 +204,7 @@ def _call(call: ToolCall) -> Object:
     return {"index": call.number, "id": id_, "type": "function", "function": function}
 
 
-def _meta(update: Update) -> dict[str, Any]:
+def _meta(update: Update) -> Object:
     return {
         "diffusion_content": True,
         "diffusion_progress": update.progress,

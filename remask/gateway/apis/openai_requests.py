@@ -1,30 +1,30 @@
-"""The bodies that the routes take, and the engine's requests that they stand for.
+"""The bodies of OpenAI's routes, and their translation into the engine's requests.
 
 An unknown field gets a warning, unless `refusals` lists it, and null means the default.
-`Request` checks the values.
+`Request` validates the values.
 """
 
+import hashlib
 import json
-from dataclasses import replace
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, ConfigDict, Field, create_model, model_validator
 
 from remask.gateway.apis.content import PartReader
-from remask.gateway.apis.fields import member, objects
+from remask.gateway.apis.fields import FAIL_FAST, ListOf, Object, member, objects
 from remask.gateway.apis.refusals import (
     EVERYWHERE,
-    UNREMARKED,
+    NO_WARNING,
     Harmless,
     refuse_fields,
     unsupported,
 )
 from remask.gateway.errors import ApiError
-from remask.gateway.users import queue_user
 from remask.serving.tenants import tenant_of
 from remask_client import Request, Update
 from remask_client.chat import read_content
+from remask_client.errors import blame
 from remask_client.request import OPTIONS
 
 MOST_CHOICES = 32  # `n`, times the prompts
@@ -47,17 +47,12 @@ _NO_LIMIT = -1  # llama-server's `max_tokens`
 _MOST_NAMED = 8  # fields, in a warning
 _WRAPPER_KEYS = {"name", "description", "strict", "type"}  # those beside a `schema`
 
-Object = dict[str, Any]
-_Item = TypeVar("_Item")
-_FAIL_FAST = Field(fail_fast=True)  # an error for each item of a long list takes seconds
-ListOf = Annotated[list[_Item], _FAIL_FAST]
-
 
 def _passed_through(name: str) -> Any:
-    """The type and the field of a request option that a body gives as it is."""
+    """The Pydantic type and field for a body field that is copied to the option of its name."""
     option = OPTIONS[name]
     alias = AliasChoices(name, _OTHER_NAMES[name]) if name in _OTHER_NAMES else None
-    kind: Any = Annotated[option.kind.type, _FAIL_FAST] if option.kind.is_list else option.kind.type
+    kind: Any = Annotated[option.kind.type, FAIL_FAST] if option.kind.is_list else option.kind.type
     return kind | None, Field(None, description=option.help, validation_alias=alias)
 
 
@@ -113,8 +108,8 @@ class Body(Options):
 
     @cached_property
     def warnings(self) -> list[str]:
-        """The gateway's own. Whoever reads the body can add to them."""
-        known = {*UNREMARKED, *EVERYWHERE, *self.refused}
+        """The gateway's warnings about this body. Callers may append to the list."""
+        known = {*NO_WARNING, *EVERYWHERE, *self.refused}
         extra = self.model_extra.items()
         ignored = [name[:40] for name, value in extra if value is not None and name not in known]
         return [f"ignored fields: {', '.join(ignored[:_MOST_NAMED])}"] if ignored else []
@@ -123,15 +118,14 @@ class Body(Options):
         """An answer's last update gets the gateway's warnings after the engine's."""
         if not update.finish_reason:
             return update
-        found = filter(None, [update.warning, *self.warnings, self.parts.warning])
-        return replace(update, warning="; ".join(found) or None)
+        return update.with_warnings(*self.warnings, self.parts.warning)
 
     def shared_fields(self) -> Object:
-        """Those that every route takes."""
+        """The fields that every route takes."""
         return {name: getattr(self, name) for name in Body.model_fields}
 
     def as_chat(self, **translated: Any) -> "ChatBody":
-        """For another dialect's body: its shared fields, with what its own fields translate to."""
+        """Make a chat body from another API's body: the shared fields, and `translated`."""
         given = {name: value for name, value in translated.items() if value is not None}
         self.parts.refuse_lone_question(given["messages"], bool(given["tools"]))
         return ChatBody.model_validate(self.shared_fields() | given)
@@ -141,14 +135,13 @@ class Body(Options):
         return bool((self.stream_options or {}).get("include_usage"))
 
     def requests(self, task: str | None, id_: str, api_key: bytes = b"") -> list[Request]:
-        """One for each choice. Those of one prompt take successive seeds."""
+        """An engine request for each choice. The choices of one prompt take successive seeds."""
         if self.diffusing and not self.stream:
             raise ApiError(400, "diffusing needs stream", "diffusing_not_supported", "diffusing")
         prompts, count = self._prompts(task), self.n or 1
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         shared = {name: getattr(self, name) for name in Options.model_fields} | {
-            "stop": [s for s in self.stop if s]
-            if isinstance(self.stop, list)
-            else self.stop or None,
+            "stop": [stop for stop in stops if stop],
             "stop_ids": self.stop_token_ids,
             "json_schema": self._schema(),
             "request_id": id_,
@@ -157,7 +150,8 @@ class Body(Options):
             "reasoning_effort": _EFFORTS.get(self.reasoning_effort or "", self.reasoning_effort),
         }
         if self.prediction:
-            prediction = read_content("prediction", self.prediction.get("content"))
+            with blame("prediction"):
+                prediction = read_content("prediction", self.prediction.get("content"))
             shared["prediction"] = prediction[: _PREDICTED // (len(prompts) * count)]
         first = None if self.seed == _RANDOM_SEED else self.seed
         seeds = [None if first is None else (first + n) % 2**64 for n in range(count)]
@@ -184,12 +178,8 @@ class Body(Options):
                 return form.get("schema") or {"type": "object"}
             case "json_schema", dict(named):
                 return _unwrapped(named)
-        raise ApiError(
-            400,
-            "response_format must have the type text, json_object, or json_schema with a "
-            "json_schema object",
-            param="response_format",
-        )
+        types = "text, json_object, or json_schema with a json_schema object"
+        raise ApiError(400, f"response_format must have the type {types}", None, "response_format")
 
 
 class ChatBody(Body):
@@ -207,9 +197,8 @@ class ChatBody(Body):
     parallel_tool_calls: bool | None = None
 
     def _prompts(self, task: str | None) -> list[Object]:
-        limit = (
-            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        )
+        if (limit := self.max_completion_tokens) is None:
+            limit = self.max_tokens
         limit = None if limit == _NO_LIMIT else limit
         messages = [self.parts.chat_message(*each) for each in objects("messages", self.messages)]
         self.parts.refuse_lone_question(messages, bool(self.tools))
@@ -244,15 +233,15 @@ class TextBody(Body):
 
     @property
     def each_prompt(self) -> list[Any]:
-        is_many = (
-            isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        )
-        return list(self.prompt) if is_many else [self.prompt]
+        if isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int):
+            return list(self.prompt)
+        return [self.prompt]
 
     def _prompts(self, task: str | None) -> list[Object]:
         if len(self.each_prompt) * (self.n or 1) > MOST_CHOICES:
             raise ApiError(400, f"at most {MOST_CHOICES} choices: n times the prompts", None, "n")
-        task = "fim" if self.suffix or (self.suffix == "" and self._is_text) else task
+        is_text = isinstance(self.each_prompt[0], str)
+        task = "fim" if self.suffix or (self.suffix == "" and is_text) else task
         scores = bool(self.echo) and self.logprobs is not None
         if scores and task:
             raise unsupported("echo", "echo with logprobs is not supported when filling in")
@@ -265,19 +254,14 @@ class TextBody(Body):
             "temperature": self._temperature(task),
             "logprobs": self.logprobs is not None,
             "top_logprobs": self.logprobs,
+            "prompt_logprobs": scores,
         }
-        if scores:
-            options["prompt_logprobs"] = True
         if self.only_echoes:
             options["max_tokens"] = 1  # the least that the engine writes; it is then dropped
         elif scores and self.max_tokens == 1:
             # lm-eval discards the last logprob as the answer's, so a stop token must have one too.
             options["ignore_eos"] = True
         return [options | {"prompt": prompt} for prompt in self.each_prompt]
-
-    @property
-    def _is_text(self) -> bool:
-        return all(isinstance(prompt, str) for prompt in self.each_prompt)
 
     @property
     def only_echoes(self) -> bool:
@@ -326,3 +310,9 @@ def _parsed_schema(given: Object | str) -> Any:
         return json.loads(given) if isinstance(given, str) else given
     except (ValueError, RecursionError):
         raise ApiError(400, "guided_json is not valid JSON", None, "guided_json") from None
+
+
+def queue_user(body_user: Any) -> str | None:
+    """Hash the body's `user` for the scheduler, so that any length fits. Ignore other types."""
+    name = str(body_user) if type(body_user) in (str, int) else ""
+    return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32] if name else None

@@ -32,13 +32,14 @@ _LLAMA_SERVER: Harmless = {
 }
 EVERYWHERE: Harmless = {**_OPENAI, **_VLLM, **_LLAMA_SERVER}
 
-# These change no answer, or are read before the body is. Any other unknown field gets a warning.
-UNREMARKED = {
-    *("store", "metadata", "client_metadata", "service_tier", "safety_identifier", "request_id"),
-    *("prompt_cache_key", "prompt_cache_retention", "cache_control", "cache_prompt", "id_slot"),
-    *("realtime", "nextEdit", "reasoning_summary", "reasoning_summary_wait", "t_max_prompt_ms"),
-    *("extra_body", "structured_outputs", "n_predict", "best_of", "prompt_logprobs"),
-}
+# Fields that are ignored without a warning, because they change no answer.
+_LABELS = {"store", "metadata", "client_metadata", "safety_identifier", "request_id"}
+_CACHE_HINTS = {"prompt_cache_key", "prompt_cache_retention", "cache_control", "cache_prompt"}
+_SCHEDULING_HINTS = {"service_tier", "id_slot", "t_max_prompt_ms"}
+_MERCURY_HINTS = {"realtime", "nextEdit", "reasoning_summary", "reasoning_summary_wait"}
+# Fields that `Body` reads before it is validated, and that need no warning either.
+_READ_EARLY = {"extra_body", "structured_outputs", "n_predict", "best_of", "prompt_logprobs"}
+NO_WARNING = _LABELS | _CACHE_HINTS | _SCHEDULING_HINTS | _MERCURY_HINTS | _READ_EARLY
 
 
 def unsupported(param: str, message: str = "") -> ApiError:

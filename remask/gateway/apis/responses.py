@@ -10,14 +10,12 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 from starlette.responses import Response
 
-from remask.gateway.apis.blocks import Block, Blocks, Change
-from remask.gateway.apis.calls import Call, EventStream, json_response
-from remask.gateway.apis.fields import member, wrong_type
-from remask.gateway.apis.history import History
-from remask.gateway.apis.openai_requests import Body, ListOf, Object
+from remask.gateway.apis.content import Block, Blocks, Change, History
+from remask.gateway.apis.fields import ListOf, Object, member, wrong_type
+from remask.gateway.apis.handler import Call, EventStream, json_response
+from remask.gateway.apis.openai_requests import Body
 from remask.gateway.apis.refusals import Harmless, unsupported
-from remask.gateway.apis.response_input import InputReader, item_id
-from remask.gateway.apis.response_tools import SEARCH, Toolbox, custom_input
+from remask.gateway.apis.response_input import SEARCH, InputReader, Toolbox, custom_input, item_id
 from remask.gateway.errors import ApiError
 from remask_client import ContextLengthExceeded, Request, Update, wire
 
@@ -87,7 +85,7 @@ class _Prompt:
         self.reader.add(body.input)
 
     async def request(self) -> Request:
-        """The instructions are not part of the history, so a later response has only its own."""
+        """Build the request. `instructions` stay out of the history, so they aren't inherited."""
         if not (messages := self.history.messages()):
             raise ApiError(400, "input is empty", None, "input")
         texts = [self.body.instructions]
@@ -103,7 +101,7 @@ class _Prompt:
         return len((await self.backend.query(wire.tokenize_query(request))).token_ids)
 
     async def _newest_that_fit(self, system: list[Object], messages: list[Object]) -> list[Object]:
-        """A call's results go with it, and the last turn always stays."""
+        """Drop the oldest turns until the chat fits. A tool call is dropped with its results."""
         context = (await self.backend.describe())["max_context"]
         room = context - min(self.body.max_output_tokens or context, _ANSWER_SHARE * context)
         starts = [n for n, message in enumerate(messages) if n == 0 or message["role"] != "tool"]
@@ -127,12 +125,11 @@ class _Prompt:
 
     def _request_for(self, messages: list[Object]) -> Request:
         body = self.body
+        continues = None if self.reader.is_open else bool(body.continue_final_message)
         chat = body.as_chat(
             messages=messages,
             max_tokens=body.max_output_tokens,
-            continue_final_message=None
-            if self.reader.is_open
-            else bool(body.continue_final_message),
+            continue_final_message=continues,
             parallel_tool_calls=body.parallel_tool_calls,
             response_format=_response_format(body.text or {}),
             reasoning_effort=(body.reasoning or {}).get("effort"),
@@ -180,7 +177,7 @@ class _Answer:
         }
 
     async def stream(self) -> AsyncGenerator[list[Object], None]:
-        """Codex knows a full context only by an event, and not by status 400."""
+        """Stream the events. A full context is an event too, since Codex ignores status 400."""
         try:
             async with aclosing(self.events()) as batches:
                 async for events in batches:
@@ -189,7 +186,7 @@ class _Answer:
             yield [*self.progress(), self.failure(ApiError.of(error))]
 
     async def events(self) -> AsyncGenerator[list[Object], None]:
-        """Those that are ready together, as a list. The very last has the whole response."""
+        """Yield the events in lists, one for each update. The last has the whole response."""
         request = await self._prompt.request()
         self._response |= {"temperature": request.temperature, "top_p": request.top_p}
         async with aclosing(self._prompt.backend.call(request, bool(self.body.stream))) as updates:
@@ -204,7 +201,7 @@ class _Answer:
                     yield events
 
     def progress(self) -> list[Object]:
-        """The events that open the stream, and later those that show that it lives."""
+        """The stream's opening events, and on later calls its heartbeat."""
         names = ["in_progress"] if self._has_begun else ["created", "in_progress"]
         self._has_begun = True
         return [self._event(name, response=self._response) for name in names]

@@ -3,7 +3,7 @@
 import json
 from collections import Counter, OrderedDict
 
-from remask.gateway.apis.openai_requests import Object
+from remask.gateway.apis.fields import Object
 from remask.gateway.errors import ApiError
 
 

@@ -5,14 +5,13 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import Response
 
-from remask.gateway.apis.calls import Call, json_response
-from remask.gateway.apis.openai_requests import ListOf, Object
+from remask.gateway.apis.fields import ListOf, Object
+from remask.gateway.apis.handler import Call, json_response
 from remask.gateway.apis.refusals import unsupported
-from remask.serving.tenants import tenant_input, tenant_of
 from remask_client import Request, wire
 from remask_client.values import read_text
 
-_OF_A_CHAT = {"tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"}
+_CHAT_FIELDS = {"tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"}
 
 
 class TokenizeBody(BaseModel):
@@ -37,7 +36,7 @@ class TokenizeBody(BaseModel):
         is_bare = self.prompt == "" or (self.prompt and self.add_special_tokens is False)
         if is_bare and self.messages is None:
             return {"query": "tokenize_bare", "text_input": read_text("prompt", self.prompt)}
-        names = {"prompt", "messages", *_OF_A_CHAT}
+        names = {"prompt", "messages", *_CHAT_FIELDS}
         return wire.tokenize_query(Request.of(**{name: getattr(self, name) for name in names}))
 
 
@@ -51,10 +50,9 @@ class DetokenizeBody(BaseModel):
 async def tokenize(call: Call) -> Response:
     body = TokenizeBody.model_validate(call.given)
     _, backend = call.catalogue.find(body.model)
-    own = tenant_input(tenant_of(call.api_key))
-    ids, strings = (await backend.query(body.query() | own)).token_ids, None
+    ids, strings = (await call.query(backend, body.query())).token_ids, None
     if body.return_token_strs:
-        spelt = (await backend.query(wire.detokenize_query(ids, "token_strings") | own)).token_bytes
+        spelt = (await call.query(backend, wire.detokenize_query(ids, "token_strings"))).token_bytes
         strings = [spelt[id_].decode() for id_ in ids]
     context = (await backend.describe())["max_context"]
     return json_response(
@@ -65,7 +63,5 @@ async def tokenize(call: Call) -> Response:
 async def detokenize(call: Call) -> Response:
     body = DetokenizeBody.model_validate(call.given)
     _, backend = call.catalogue.find(body.model)
-    spelt = await backend.query(
-        wire.detokenize_query(body.tokens) | tenant_input(tenant_of(call.api_key))
-    )
+    spelt = await call.query(backend, wire.detokenize_query(body.tokens))
     return json_response({"prompt": spelt.text})

@@ -1,18 +1,18 @@
-"""Who answers the gateway's requests: Triton over gRPC, or an engine in this process."""
+"""The backends that answer the gateway's requests: Triton over gRPC, or an in-process engine."""
 
 import asyncio
 import json
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import aclosing, suppress
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakSet
 
-from remask.gateway.routing.local_metrics import LocalRegistry
-from remask.gateway.routing.prefixes import prefix_keys
-from remask.gateway.routing.replica import Replica
-from remask.gateway.routing.replicas import Replicas
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from remask.gateway.routing.replicas import Replica, Replicas, prefix_keys
 from remask.serving.access import proof_of_all
 from remask.serving.metrics import Metrics
 from remask.serving.pools import Pools
@@ -25,10 +25,12 @@ if TYPE_CHECKING:
     from remask.api import Engine
     from remask.engine import Mailbox
 
-_TIMEOUT = 3600.0  # a client that tires sooner hangs up, which ends the work
+_TIMEOUT = 3600.0  # a client that hangs up sooner cancels its request
 _PROBE_TIMEOUT = 20.0
 _SCRAPE_TIMEOUT = 3.0
 _TRIES = 4
+
+_KINDS = {"COUNTER": Counter, "GAUGE": Gauge, "HISTOGRAM": Histogram}
 
 
 class Backend(Protocol):
@@ -36,10 +38,10 @@ class Backend(Protocol):
         """Closing the generator cancels the work. Without `stream`, updates may come as one."""
 
     async def describe(self) -> dict[str, Any]:
-        """Answered by the model's loop, so it shows that the loop runs."""
+        """The model and its limits. The engine's loop answers, so this is also a health check."""
 
     async def query(self, values: dict[str, Any]) -> Update:
-        """One of `wire.QUERIES`, for the tokenizer."""
+        """Ask the tokenizer one of `wire.QUERIES`."""
 
     async def metrics(self) -> dict[str, str | None]:
         """Each replica's page in Prometheus's format, or None if it doesn't answer."""
@@ -54,27 +56,15 @@ class Wrapper:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
-    def call(self, request: Request, stream: bool) -> AsyncGenerator[Update, None]:
-        return self._backend.call(request, stream)
-
-    async def describe(self) -> dict[str, Any]:
-        return await self._backend.describe()
-
-    async def query(self, values: dict[str, Any]) -> Update:
-        return await self._backend.query(values)
-
-    async def metrics(self) -> dict[str, str | None]:
-        return await self._backend.metrics()
-
-    async def close(self) -> None:
-        await self._backend.close()
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
 
 
 class TritonBackend:
     def __init__(self, *urls: str, drops_silent: bool = False, keys: Sequence[str] = ()) -> None:
         """With `drops_silent`, replicas are probed, and one that stops answering is dropped.
 
-        A call presents the one of `keys` that its tenant stands for, and other calls the first.
+        Each call sends its tenant's key from `keys`. A call without a tenant sends the first.
         """
         self._replicas = Replicas(urls, drops_silent, keys[0] if keys else None)
         self._keys = {tenant_of(key.encode()): key for key in keys}
@@ -162,7 +152,7 @@ class LocalBackend:
         return {"local": self._registry.page()}
 
     async def _run(self, request: Request, stream: bool) -> AsyncGenerator[Update, None]:
-        has_mail, on_post = _doorbell()
+        has_mail, on_post = _wake_up_event()
         # In a thread, since it tokenises and may compile a grammar.
         values = wire.encode_request(request, stream)
         submitted = self._pools.submit(values, self._engine.submit, request, on_post, stream)
@@ -176,17 +166,17 @@ class LocalBackend:
             submitted.add_done_callback(_cancel_job)
 
     async def describe(self) -> dict[str, Any]:
-        has_mail, on_post = _doorbell()
+        has_mail, on_post = _wake_up_event()
         (update,) = [each async for each in _read(self._engine.probe(on_post), has_mail)]
         return json.loads(update.text)
 
     async def close(self) -> None:
-        """The engine is its owner's to close."""
+        """Fail the calls in flight. Whoever made the engine closes it."""
         for mailbox in self._mailboxes:
             mailbox.post(Unavailable(STOPPED))
 
 
-def _doorbell() -> tuple[asyncio.Event, Callable[[], None]]:
+def _wake_up_event() -> tuple[asyncio.Event, Callable[[], None]]:
     loop, event = asyncio.get_running_loop(), asyncio.Event()
 
     def ring() -> None:
@@ -211,3 +201,28 @@ async def _read(mailbox: "Mailbox", has_mail: asyncio.Event) -> AsyncGenerator[U
 def _cancel_job(submitted: Future[Any]) -> None:
     if not submitted.cancelled() and not submitted.exception():
         submitted.result().cancel()
+
+
+class LocalRegistry:
+    """Keeps an engine's metrics in this process, where there is no Triton to keep them."""
+
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        self._families: dict[str, Any] = {}
+
+    def add(
+        self, name: str, kind: str, meaning: str, labels: Mapping[str, str], **options: Any
+    ) -> Any:
+        if name not in self._families:
+            make = _KINDS[kind]
+            self._families[name] = make(name, meaning, labels, registry=self._registry, **options)
+        metric = self._families[name].labels(**labels) if labels else self._families[name]
+        if kind == "HISTOGRAM":
+            return metric
+        return SimpleNamespace(increment=metric.inc, set=getattr(metric, "set", None))
+
+    def page(self) -> str:
+        return generate_latest(self._registry).decode()
+
+    def close(self) -> None:
+        self._families.clear()

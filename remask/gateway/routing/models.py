@@ -24,7 +24,7 @@ class Catalogue:
         self._created = int(time.time())
 
     def find(self, model: str | None) -> tuple[str, Backend]:
-        """The id to echo, and who answers to it."""
+        """The model id for the reply, and the backend that serves it."""
         first = next(iter(self.backends))
         if not model or model in self.backends:
             return model or first, self.backends[model or first]

@@ -46,13 +46,7 @@ def argument_rules(name: str, schema: Schema, form: CallForm, literal: Callable[
     """The rule `name` and those that it needs. `literal` spells text with special tokens."""
     if form.syntax == "json" and not wide_constants(schema):
         return f"{name}: {json_rule(schema)}"
-    writers: dict[str, type[_Writer]] = {
-        "json": _JsonWriter,
-        "xml": _XmlWriter,
-        "gemma": _GemmaWriter,
-    }
-    writer = writers[form.syntax]
-    return writer(name, fit_schema(schema), form, literal).write()
+    return _WRITERS[form.syntax](name, fit_schema(schema), form, literal).write()
 
 
 class _Writer(ABC):
@@ -238,6 +232,9 @@ class _GemmaWriter(_BracketWriter):
             return self._array(case)
         words = {"boolean": '"true" | "false"', "null": '"null"'}
         return words.get(kind) or self._rule(json_rule(case))
+
+
+_WRITERS: dict[str, type[_Writer]] = {"json": _JsonWriter, "xml": _XmlWriter, "gemma": _GemmaWriter}
 
 
 def _closed(text: str) -> str:

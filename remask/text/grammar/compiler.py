@@ -1,4 +1,4 @@
-"""Compiles llguidance's grammars for one vocabulary, and words its errors."""
+"""Compiles llguidance grammars for one vocabulary, and makes their errors readable."""
 
 import re
 import threading
@@ -47,7 +47,7 @@ class GrammarCompiler:
             del self._budget.end
 
     def compile(self, name: str, lark: str) -> LLMatcher:
-        """For a grammar that a request has shaped. `name` says which part of the request."""
+        """Compile an untrusted grammar, after a trial in the sandbox. `name` is for errors."""
         try:
             if time.thread_time() > self._budget.end:
                 raise TrialFailed(f"compiling it takes more than {MOST_SECONDS:g} s")
@@ -57,7 +57,7 @@ class GrammarCompiler:
         return self.compile_own(name, lark)
 
     def compile_own(self, name: str, lark: str) -> LLMatcher:
-        """llguidance lets go of the GIL meanwhile. Some faults show only in the first mask."""
+        """Compile a trusted grammar, and its first mask, since some errors show only there."""
         grammar = LLMatcher.grammar_from_lark(lark)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()
@@ -76,7 +76,7 @@ class GrammarCompiler:
             return False
 
     def after(self, matcher: LLMatcher, text: str) -> LLMatcher | None:
-        """A copy that has read this text, or None if its grammar doesn't start so."""
+        """A copy of the matcher that has consumed `text`, or None if the grammar rejects it."""
         ahead, tokens = matcher.deep_copy(), self._tokenizer.greedy_tokenize(text)
         return ahead if ahead.try_consume_tokens(tokens) == len(tokens) else None
 

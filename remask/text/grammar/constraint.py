@@ -1,18 +1,80 @@
-"""What may come next in an answer: thinking within its budget, and then what a grammar allows."""
+"""Limits an answer's next token: thinking within its budget, and then what a grammar allows."""
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from remask.sampling import Bitmask
-from remask.text.grammar.repetition import RepetitionGuard
 from remask_client import InvalidRequest
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+_LEAST_TOKENS, _LEAST_ROUNDS = 48, 4
+_REMEMBERED = 256  # tokens
+_NUMBERS = re.compile(rb"(?=.*,)([-\d.,\[\] ]|true|false|null)+")
 
 _MOST_BLANKS = 2
+
+
+class ExitTokens(NamedTuple):
+    """Bitmasks of the tokens that can end each kind of JSON value."""
+
+    of_string: np.ndarray
+    of_number: np.ndarray
+    # All but those that go on to another item, in a list of objects or lists, or of strings.
+    of_list: np.ndarray
+    of_strings: np.ndarray
+
+    @classmethod
+    def among(cls, spellings: Sequence[bytes]) -> "ExitTokens":
+        def matching(pattern: bytes) -> np.ndarray:
+            found = list(map(bool, map(re.compile(pattern).search, spellings)))
+            return np.packbits(found, bitorder="little")
+
+        closing = matching(rb'^[^\\]*"'), matching(rb"^[,}\]]")
+        return cls(*closing, ~matching(rb"[}\]],"), ~matching(rb'",|^,'))
+
+
+class RepetitionGuard(NamedTuple):
+    """Leads a JSON answer out of an exact loop, which would run to `max_tokens` and never parse.
+
+    Its strings hold token ids, one `chr(id)` each, so that `rfind` can search them.
+    """
+
+    exits: ExitTokens
+    bytes_of: Callable[[int], bytes]
+    prompt: str
+    tail: str = ""
+    period: str = ""  # of the loop that the answer is in
+    was_met: bool = False
+
+    def after(self, token: int) -> "RepetitionGuard":
+        tail = self.tail[1 - _REMEMBERED :] + chr(token)
+        ending = tail[-_LEAST_TOKENS // 2 :]
+        period = tail[tail.rfind(ending, 0, -1) + len(ending) :]
+        rounds = max(_LEAST_ROUNDS, -(-_LEAST_TOKENS // max(len(period), 1)))
+        # What the prompt has is being copied, and a list of equal numbers can well be meant.
+        is_loop = period and tail.endswith(period * rounds) and period * 2 not in self.prompt
+        if not is_loop or _NUMBERS.fullmatch(self._spell(period)):
+            period = ""
+        return self._replace(tail=tail, period=period, was_met=self.was_met or bool(period))
+
+    def narrow(self, allowed: bytes) -> bytes:
+        """In a loop, allow only the tokens that end the value, if the grammar allows any."""
+        if self.period:
+            exits, spelt = self.exits, self._spell(self.period)
+            of_list = exits.of_list if re.search(rb"[}\]]", spelt) else exits.of_strings
+            for wanted in [of_list] if b'"' in spelt else [exits.of_string, exits.of_number]:
+                if (both := np.frombuffer(allowed, np.uint8, len(wanted)) & wanted).any():
+                    return both.tobytes().ljust(len(allowed), b"\0")
+        return allowed
+
+    def _spell(self, text: str) -> bytes:
+        return b"".join(self.bytes_of(ord(token)) for token in text)
 
 
 class Thinking(NamedTuple):
@@ -55,7 +117,7 @@ class Constraint:
         return bool(self._matcher and not self._thinking and self._matcher.is_stopped())
 
     def fork(self) -> "Constraint":
-        """A copy that advances by itself."""
+        """A copy with its own position in the grammar."""
         other = copy.copy(self)
         other._matcher = self._matcher.deep_copy() if self._matcher else None
         return other
@@ -120,7 +182,7 @@ class Constraint:
     def bitmasks_along(self, draft: Sequence[int]) -> list[Bitmask]:
         """The bitmask now, and after each leading draft token that is worth verifying.
 
-        One that forced text follows is not: that text costs no pass, once the token is accepted.
+        The list ends at a token that forced text follows, since forced text needs no verifying.
         """
         trial, bitmasks = copy.copy(self), [self.bitmask()]
         for token in draft:

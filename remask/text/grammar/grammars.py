@@ -8,23 +8,24 @@ from typing import Any, NamedTuple
 
 from llguidance import LLMatcher
 
-from remask.text.escaping import any_of
+from remask.text.cache import ResultCache
 from remask.text.grammar.argument_grammars import argument_rules
-from remask.text.grammar.cache import GrammarCache
 from remask.text.grammar.compiler import GrammarCompiler, TooCostly
 from remask.text.grammar.lark import ANY, json_rule, pattern, quote, without
-from remask.text.json_schema.loosening import loosened
 from remask.text.json_schema.schemas import (
     Schema,
     fit_schema,
+    loosened,
     moved,
     wide_constants,
     without_spent_patterns,
     without_wide_constants,
 )
+from remask.text.template import any_of
 from remask.text.tools.formats import CALL_ID, ID_PATTERN, CallForm
 from remask_client import InvalidRequest, Request
 from remask_client.chat import Tool
+from remask_client.errors import blame
 
 _PYTHON_TAG = "<|python_tag|>"  # Llama 3 may write it before a call, though its template does not
 _SHAPING = ("json_schema", "regex", "choices", "tools", "tool_choice", "parallel_tool_calls")
@@ -42,33 +43,35 @@ class Grammars:
         self.compiler = GrammarCompiler(tokenizer_json, vocab, stop_ids, added)
         self._special, self._stop_ids = self.compiler.special, stop_ids
         self._spellings = any_of(self._special)
-        self._cache = GrammarCache[Grammar]()
+        self._cache = ResultCache[Grammar]()
 
     def without_calls(self, tools: Sequence[Tool], form: CallForm) -> LLMatcher:
-        """Any text that starts no call, for a model that sees tools which it may not use."""
-        heads = (quote(form.opening + tool["function"]["name"] + form.middle) for tool in tools)
-        no_call = without(form.tag) if form.tag else f"~(({' | '.join(heads)}) {ANY})"
-        return self.compiler.compile_own("tools", f"start: TEXT?\nTEXT: /(?s:.+)/ & {no_call}")
+        """A grammar that forbids tool calls, for a model that sees tools which it may not use."""
+        return self.compiler.compile_own("tools", f"start: TEXT?\n{_text_rule(tools, form)}")
 
     def starting_with(self, lead: str) -> LLMatcher:
         lark = f"start: TEXT\nTEXT: {quote(lead)} {ANY}"
         return self.compiler.compile_own("the prompt's end", lark)
 
     def matching(self, regex: str) -> LLMatcher:
-        """For a regex that Remask itself has written."""
+        """Compile a trusted regex, without the sandbox."""
         return self.compiler.compile_own("regex", f"start: {pattern(regex)}")
 
     def for_request(self, request: Request, form: CallForm) -> Grammar:
         shape = json.dumps([getattr(request, name) for name in _SHAPING])
         key = request.cache_scope, hashlib.sha256(shape.encode()).digest(), form
-        with self.compiler.for_one_request():
-            matcher, warning = self._cache.get(key, lambda: self._as_far_as_possible(request, form))
+        param = next(iter(request.structured_options), "tools")
+        with self.compiler.for_one_request(), blame(param):
+            matcher, warning = self._cache.get(
+                key, lambda: self._compile_enforceable(request, form)
+            )
         return Grammar(matcher.deep_copy(), warning)
 
-    def _as_far_as_possible(self, request: Request, form: CallForm) -> Grammar:
+    def _compile_enforceable(self, request: Request, form: CallForm) -> Grammar:
         if request.json_schema is not None:
             request = replace(request, json_schema=self._fitted(request.json_schema))
-        tools = [_with(tool, self._fitted(_schema(tool))) for tool in request.callable_tools]
+        with blame("tools"):
+            tools = [_with(tool, self._fitted(_schema(tool))) for tool in request.callable_tools]
         try:
             return Grammar(self._compile(request, tools, form))
         except TooCostly:
@@ -99,8 +102,9 @@ class Grammars:
         lark = f"{start}\n{self._calls(tools, form, request)}"
         return self.compiler.compile(name or "tools", lark)
 
+    @blame("tools")
     def _enforceable(self, tool: Tool, form: CallForm) -> tuple[Tool, set[str]]:
-        """The tool without the keywords that can't be enforced, and those. An error names it."""
+        """Drop a tool's schema keywords that can't be enforced. Return the tool, and those."""
         name = _parameters_of(tool)
 
         def check(version: Tool) -> Tool:
@@ -126,8 +130,9 @@ class Grammars:
                     continue
             raise
 
+    @blame("tools")
     def _check_schema(self, tool: Tool) -> None:
-        """Refuses one that is invalid, or can't be enforced in any syntax."""
+        """Refuse a tool whose schema is invalid, or can't be enforced in any call format."""
         rule = json_rule(without_wide_constants(_schema(tool)))
         self.compiler.compile(_parameters_of(tool), f"start: {rule}")
 
@@ -140,13 +145,11 @@ class Grammars:
         if answer:
             return f"start: answer | {tag} calls\nanswer: {answer}"
         if not form.tag:
-            heads = (quote(form.opening + tool["function"]["name"] + form.middle) for tool in tools)
-            text = f"TEXT: /(?s:.+)/ & ~(({' | '.join(heads)}) {ANY})"
-            return f"start: TEXT? | {tag} calls\n{text}"
+            return f"start: TEXT? | {tag} calls\n{_text_rule(tools, form)}"
         if form.tag not in self._special:
             return f"start: TEXT | head calls\nTEXT: {ANY}\nhead[lazy]: TEXT {tag}"
         # Spelt out in other tokens, the tag would look like a call and not be held to the form.
-        return f"start: TEXT? ({tag} calls)?\nTEXT: /(?s:.+)/ & {without(form.tag)}"
+        return f"start: TEXT? ({tag} calls)?\n{_text_rule(tools, form)}"
 
     def _tag(self, form: CallForm) -> str:
         if not form.tag and _PYTHON_TAG in self._special:
@@ -185,6 +188,13 @@ class Grammars:
         return f" /{ID_PATTERN}/ ".join(map(spell, text.split(CALL_ID)))
 
 
+def _text_rule(tools: Sequence[Tool], form: CallForm) -> str:
+    """The terminal TEXT, which matches any text that starts no tool call."""
+    heads = (quote(form.opening + tool["function"]["name"] + form.middle) for tool in tools)
+    no_call = without(form.tag) if form.tag else f"~(({' | '.join(heads)}) {ANY})"
+    return f"TEXT: /(?s:.+)/ & {no_call}"
+
+
 def _answer_rule(request: Request) -> tuple[str, str]:
     if request.json_schema is not None:
         return "json_schema", json_rule(request.json_schema)
@@ -214,7 +224,7 @@ def _parameters_of(tool: Tool) -> str:
 
 
 def _answer_or_call(answer: Mapping[str, Any], tools: Sequence[Tool], form: CallForm) -> Schema:
-    """One schema for both, since a lexer can't tell a bare call from other JSON at its start."""
+    """One schema for an answer or a call: a lexer can't tell an untagged call from other JSON."""
     name_key, arguments_key = json.loads(form.write([("", {})]).strip("[]"))
     branches = [moved(fit_schema(answer), "/anyOf/0")]
     for n, tool in enumerate(tools, 1):

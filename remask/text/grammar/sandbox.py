@@ -7,12 +7,11 @@ knowing that this is safe.
 import atexit
 import json
 import os
+import selectors
 import signal
 import subprocess
 import sys
-import threading
 from contextlib import suppress
-from queue import Empty, SimpleQueue
 
 import psutil
 
@@ -27,7 +26,7 @@ _CRASHES = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL")  # any other signal came f
 
 
 class TrialFailed(Exception):
-    """The message says what compiling the grammar would have done."""
+    """Compiling the grammar crashed the child process, or exceeded a limit."""
 
 
 class _Killed(InternalError):
@@ -44,9 +43,7 @@ class _Child:
             stderr=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C is its parent's to handle
         )
-        self._replies: SimpleQueue[bool] = SimpleQueue()  # false once it has ended
-        threading.Thread(target=self._read, name="remask-trial", daemon=True).start()
-        if not self._replies.get():
+        if not self._process.stdout.readline():
             self.close()
             raise RuntimeError(f"{sys.executable} could not run {worker.__file__}")
 
@@ -59,9 +56,11 @@ class _Child:
         with suppress(BrokenPipeError):  # it has ended, which its replies show
             self._process.stdin.write(json.dumps(lark).encode() + b"\n")
             self._process.stdin.flush()
+        replies = selectors.PollSelector()
+        replies.register(self._process.stdout, selectors.EVENT_READ)
         while True:
-            with suppress(Empty):
-                if self._replies.get(timeout=_POLL_SECONDS):
+            if replies.select(_POLL_SECONDS):
+                if self._process.stdout.readline():
                     return
                 status = self._process.wait() or 0
                 if status < 0 and signal.Signals(-status).name not in _CRASHES:
@@ -78,6 +77,7 @@ class _Child:
             self._process.kill()
         with suppress(OSError):
             self._process.stdin.close()
+        self._process.stdout.close()
         self._process.wait()
 
     def _usage(self) -> tuple[float, float]:
@@ -85,12 +85,6 @@ class _Child:
         with suppress(psutil.Error):
             return sum(self._process.cpu_times()[:2]), self._process.memory_info().rss / 2**20
         return 0, 0
-
-    def _read(self) -> None:
-        with self._process.stdout as output:
-            for _ in output:
-                self._replies.put(True)
-        self._replies.put(False)
 
 
 _idle: list[_Child] = []

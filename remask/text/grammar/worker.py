@@ -1,4 +1,4 @@
-"""The script that `grammar_trial` runs: it compiles each grammar that it is sent, and drops it.
+"""The script that `sandbox` runs: it compiles each grammar that it is sent, and drops it.
 
 It reads a JSON string a line, and writes an empty line when it is ready for the next.
 """

@@ -24,7 +24,7 @@ def type_of(value: Any) -> str:
 
 
 def cases_of(schema: Schema | bool, root: Schema) -> list[Schema]:
-    """Each has one `type`, perhaps a `const`, and no reference or combinator at its top.
+    """Split a schema into cases, each with one `type` and no top-level `$ref` or combinator.
 
     `oneOf` is read as `anyOf`: llguidance has refused one whose branches overlap.
     """
@@ -65,7 +65,7 @@ def _by_type(node: Schema) -> list[Schema]:
 
 
 def _merged(node: Schema, other: Schema | bool) -> Schema | None:
-    """A schema that asks for both. None if nothing can match it."""
+    """The intersection of two schemas, or None if nothing can match it."""
     if isinstance(other, bool):
         return dict(node) if other else None
     merged = dict(node)

@@ -1,8 +1,8 @@
-"""Fits a JSON Schema for llguidance. Whatever is valid afterwards was valid before."""
+"""Rewrites a JSON Schema so that llguidance can compile it."""
 
 import copy
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
@@ -30,6 +30,12 @@ _NO_LIMIT = 2**24 - 1  # characters, items or keys: no answer has that many
 
 # One spelling of whitespace, so that keys and punctuation are forced and cost no pass.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+_NEVER_ENFORCED = {"uniqueItems", "contains", "minContains", "maxContains", "propertyNames"}
+_NEVER_ENFORCED |= {"not", "if", "then", "else", "unevaluatedItems", "unevaluatedProperties"}
+_NEVER_ENFORCED |= {"dependencies", "dependentRequired", "dependentSchemas"}
+_SOMETIMES_ENFORCED = {"patternProperties", "minProperties", "maxProperties", "multipleOf"}
+_SOMETIMES_ENFORCED |= {"propertyNames"}
 
 
 def fit_schema(given: Mapping[str, Any]) -> Schema:
@@ -218,3 +224,33 @@ def _names_all_its_keys(node: Schema) -> bool:
     if not (named and isinstance(named, dict) and isinstance(required, list)):
         return False
     return not node.keys() & (_OPEN | {"const", "enum"}) and all(str(k) in named for k in required)
+
+
+def loosened(given: Schema, can_match: Callable[[str], bool]) -> Iterator[tuple[Schema, set[str]]]:
+    """Yield ever looser schemas for a non-strict tool, each with the keywords that it dropped."""
+
+    def never_enforced(node: Schema) -> set[str]:
+        found = {key for key in node.keys() & _NEVER_ENFORCED if not _is_harmless(node, key)}
+        found |= {"$ref"} if dangles(node, schema) else set()
+        is_too_hard = isinstance(node.get("pattern"), str) and not can_match(node["pattern"])
+        return found | ({"pattern"} if is_too_hard else set())
+
+    schema, dropped = copy.deepcopy(given), set[str]()
+    for choose in (never_enforced, lambda n: {"oneOf"}, lambda n: _SOMETIMES_ENFORCED):
+        found = [(node, key) for node in subschemas(schema) for key in choose(node) & node.keys()]
+        for node, key in found:
+            value = node.pop(key)
+            if key == "oneOf":
+                node.setdefault("anyOf", value)
+            elif key == "patternProperties":
+                node["additionalProperties"] = True
+        if found:
+            dropped |= {key for _, key in found}
+            yield schema, dropped
+
+
+def _is_harmless(node: Schema, key: str) -> bool:
+    """Whether `fit_schema` has an exact equivalent for this keyword."""
+    if key == "propertyNames":
+        return in_place_of_property_names(node) is not None
+    return (key, node[key]) in (("uniqueItems", False), ("not", {}), ("not", True))

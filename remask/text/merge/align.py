@@ -22,7 +22,7 @@ class _Link(NamedTuple):
 
 
 def chains(hunk: Hunk, file: Lines, after: int, beam: int) -> Iterator[tuple[float, list[Pair]]]:
-    """Scored ways to read the hunk, best first. Of equals, those from `after` on come first."""
+    """Yield the hunk's alignments to the file, best first. Ties go to lines past `after`."""
     new = _new_definitions(hunk, file)
     places = {at: found for at in hunk.filled if at not in new and (found := _find(hunk, at, file))}
     _drop_new_closers(hunk, places)
@@ -47,12 +47,12 @@ def chains(hunk: Hunk, file: Lines, after: int, beam: int) -> Iterator[tuple[flo
 
 
 def _find(hunk: Hunk, line: int, file: Lines) -> list[int]:
-    """A definition is the same one under a new signature."""
+    """The file's lines that equal a hunk's line, or else that define the same name."""
     return file.places.get(hunk.keys[line]) or file.definitions.get(hunk.names[line] or "", [])
 
 
 def _drop_new_closers(hunk: Hunk, places: dict[int, list[int]]) -> None:
-    """The bracket that closes a wholly new block is new too."""
+    """Leave unmatched each bracket that closes a wholly new block."""
     known = -1
     for line in list(places):
         if hunk.opener(line) > known:
@@ -62,7 +62,7 @@ def _drop_new_closers(hunk: Hunk, places: dict[int, list[int]]) -> None:
 
 
 def _new_definitions(hunk: Hunk, file: Lines) -> set[int]:
-    """The lines of definitions that the file lacks: what they share with it is chance."""
+    """The lines of definitions that the file lacks. They can match its lines only by chance."""
     new: set[int] = set()
     for at in hunk.filled:
         name = hunk.names[at]
@@ -99,7 +99,7 @@ def _weight(hunk: Hunk, line: int, places: dict[int, list[int]]) -> float:
 
 
 def _start(weight: float, line: int, place: int, shift: int) -> _Link:
-    """A snippet may have lost indentation, but seldom has too much."""
+    """Start a chain. Too little indentation costs less than too much, since it is commoner."""
     cost = 0.0 if shift == 0 else 0.2 if shift > 0 else 0.3
     return _Link(weight - cost, line, place, shift, None)
 

@@ -42,7 +42,7 @@ def rewritten_to(hunk: Hunk, file: Lines, paired: dict[int, int], line: int) -> 
 def _edited(
     hunk: Hunk, file: Lines, anchor: Pair, lines: Sequence[int], places: Sequence[int]
 ) -> list[Pair]:
-    """Walks away from the context. A line of the file that nothing resembles ends the walk."""
+    """Pair changed lines outward from the context, up to a file line that nothing resembles."""
     pairs: list[Pair] = []
     for place in places:
         scores = [(_edit_score(hunk, file, anchor, line, place), line) for line in lines]

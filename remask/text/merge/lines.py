@@ -23,7 +23,7 @@ def indent_of(line: str) -> str:
 
 
 def tab_width(*texts: Sequence[str]) -> int:
-    """What a tab is worth: the usual step of the first text that is indented with spaces."""
+    """A tab's width in spaces: the usual indent step of the first text that uses spaces."""
     for lines in texts:
         if sum(line[:1] == "\t" for line in lines) > sum(line[:1] == " " for line in lines):
             continue
@@ -58,7 +58,7 @@ class Lines:
 
     @cached_property
     def uses_tabs(self) -> bool | None:
-        """None where nothing is indented."""
+        """Whether tabs indent most lines, or None if nothing is indented."""
         starts = Counter(self.texts[at][0] for at in self.filled if self.keys[at][0] != "*")
         return starts["\t"] > starts[" "] if starts["\t"] or starts[" "] else None
 

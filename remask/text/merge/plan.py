@@ -7,9 +7,8 @@ from typing import NamedTuple
 from remask.text.merge.edits import Edit, Placement
 from remask.text.merge.hunks import Hunk, split_hunks, split_runs
 from remask.text.merge.lines import BOM, Lines, split_lines, tab_width
-from remask.text.merge.order import best_places
-from remask.text.merge.place import placements
-from remask.text.merge.unanchored import homes
+from remask.text.merge.place import best_places, placements
+from remask.text.merge.unanchored import unanchored_placements
 
 _DOUBTS, _OPTIONS = 8, 5
 _WORK = 12_000  # partial alignments to keep, shared between the snippet's lines
@@ -89,7 +88,8 @@ def _settle(hunks: list[Hunk], file: Lines) -> list[list[Placement]]:
         if at in anchored:
             starts.pop()
             after = anchored[at][0].end
-        settled.append(anchored.get(at) or homes(hunk, file, after, starts[-1] if starts else None))
+        before = starts[-1] if starts else None
+        settled.append(anchored.get(at) or unanchored_placements(hunk, file, after, before))
     return settled
 
 

@@ -1,4 +1,4 @@
-"""Guesses at what a line of code is, in no one language. Every line comes here stripped."""
+"""Language-independent heuristics about a line of code. Callers strip each line first."""
 
 import re
 

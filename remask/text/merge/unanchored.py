@@ -1,4 +1,4 @@
-"""Finds a home for a hunk that has no context: a new import, definition or statement."""
+"""Places a hunk that has no context lines: a new import, definition or statement."""
 
 from bisect import bisect_left
 
@@ -10,8 +10,10 @@ from remask.text.merge.syntax import is_closer, is_import
 _HEADER = 400  # lines at the top of a file in which imports are looked for
 
 
-def homes(hunk: Hunk, file: Lines, after: int | None, before: int | None) -> list[Placement]:
-    """One place, or several where there is no telling. The other hunks lie around this one."""
+def unanchored_placements(
+    hunk: Hunk, file: Lines, after: int | None, before: int | None
+) -> list[Placement]:
+    """Candidate places for the hunk. `after` and `before` are where its neighbours were placed."""
     top = hunk.filled[0]
     if (is_import(hunk.keys[top]) and not hunk.alone) or _only_imports(hunk):
         places = [_after_imports(file)]
@@ -58,7 +60,7 @@ def _beside_definitions(
 
 
 def _top(file: Lines) -> int:
-    """Past the lines that have to come first: a shebang and a docstring."""
+    """The first line after any shebang and docstring."""
     at = int(file.keys[0].startswith("#!"))
     for line in file.between(at, len(file), 1):
         quote = file.keys[line][:3]
@@ -81,7 +83,7 @@ def _after_imports(file: Lines) -> int:
 
 
 def _bottom(file: Lines) -> int:
-    """Past the last code, but ahead of a script's entry point, which may need the new lines."""
+    """The line after the last code, but before a script's entry point, which may use new code."""
     main = file.places.get('if __name__ == "__main__":') or file.places.get(
         "if __name__ == '__main__':", [len(file)]
     )

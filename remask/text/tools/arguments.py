@@ -5,7 +5,7 @@ A grammar has held the text to its syntax, so nothing is checked here.
 
 import json
 import re
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from remask.text.json_schema.cases import cases_of, type_of
 from remask.text.json_schema.schemas import Schema, without_dangling_references
@@ -29,11 +29,9 @@ class Progress(NamedTuple):
     is_done: bool
 
 
-class ArgumentReader(Protocol):
-    def read(self, text: str) -> Progress: ...
-
-
-def argument_reader(form: CallForm, parameters: Schema) -> ArgumentReader:
+def argument_reader(
+    form: CallForm, parameters: Schema
+) -> "_JsonReader | _XmlReader | _GemmaReader":
     if form.syntax == "xml":
         return _XmlReader(parameters)
     return _GemmaReader(form.quote) if form.syntax == "gemma" else _JsonReader()
@@ -59,7 +57,7 @@ class _JsonReader:
 
 
 class _XmlReader:
-    """Strings are bare, so only the schema says whether `2` is a number."""
+    """Reads XML parameters. Strings have no quotes, so the schema says whether `2` is a number."""
 
     def __init__(self, parameters: Schema) -> None:
         self._parameters, self._has_keys = without_dangling_references(parameters), False
@@ -127,7 +125,7 @@ def _settle(body: str, cases: list[Schema], is_whole: bool) -> str:
 
 
 class _GemmaReader:
-    """Keys are bare, and a token quotes strings, which have no escapes."""
+    """Reads Gemma's syntax: unquoted keys, and unescaped strings between two quote tokens."""
 
     def __init__(self, quote: str) -> None:
         self._quote, self._in_string, self._at_key = quote, False, False

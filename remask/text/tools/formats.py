@@ -25,7 +25,7 @@ _MARK = "SampleText"
 
 
 class CallForm(NamedTuple):
-    """Two calls read: tag, opening, name, middle, arguments, between, name, ..., closing."""
+    """A tool call format: tag, opening, name, middle, arguments, [between, name, ...] closing."""
 
     tag: str  # empty if a call is bare JSON, and the whole answer
     opening: str
@@ -43,7 +43,7 @@ class CallForm(NamedTuple):
         return self.write([("", {"": ""})] * 2)
 
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:
-        """Each call has a name, and arguments as an object or as JSON text."""
+        """Write calls in this format. Each is a name, and arguments as an object or JSON text."""
         between = self.between or f"{self.closing}\n{self.tag}{self.opening}"
         joined = between.join(name + self.middle + self.spell(given) for name, given in calls)
         first, *rest = (self.tag + self.opening + joined + self.closing).split(CALL_ID)

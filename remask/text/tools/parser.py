@@ -10,7 +10,7 @@ from remask_client import ToolCall
 from remask_client.chat import Tool
 
 MOST_REQUIRED_CALLS = 16
-_TELLING = 4  # characters of a tag; fewer could well be text
+_SHORTEST_TAG_START = 4  # characters of a tag; fewer could well be text
 
 
 class CallReader(Stage):
@@ -31,7 +31,7 @@ class CallReader(Stage):
         self._starts = [form.tag] if form.tag else heads
         middle = ID_PATTERN.join(map(re.escape, form.middle.split(CALL_ID)))
         self._middle = re.compile(middle or r"(?=[{<])")
-        self._read = self._read_text  # the step in hand; each returns whether to go on
+        self._read = self._read_text  # the parser's state; returns whether to go on
         self._rest = self._released = ""
         self._to_skip = len(form.tag + form.opening)
         self._pieces: list[ToolCall] = []
@@ -46,9 +46,9 @@ class CallReader(Stage):
         return released
 
     def flush(self, was_cut: bool) -> str:
-        """An answer that is cut off inside a call's opening doesn't get that as text."""
+        """Release the held text, unless it is the start of a call that was cut off."""
         rest = super().flush(was_cut)
-        is_markup = self._must_call or (self._form.tag and len(rest.strip()) >= _TELLING)
+        is_markup = self._must_call or (self._form.tag and len(rest.strip()) >= _SHORTEST_TAG_START)
         return "" if was_cut and is_markup else rest
 
     def take(self) -> list[ToolCall]:
@@ -103,7 +103,7 @@ class CallReader(Stage):
 
 
 class RequiredCallReader(CallReader):
-    """Ends a run of calls. A model that may write nothing else often goes on to its limit.
+    """Reads calls under `tool_choice: required`, where a model often repeats them without end.
 
     The answer ends at a call that repeats an earlier one, which is dropped, or when another call
     like the last would not fit. So a call is held back while it reads like an earlier one.

@@ -1,22 +1,28 @@
-"""llama-server's `/infill`, as llama.vim and llama.vscode call it."""
+"""llama-server's own routes: `/infill`, as llama.vim and llama.vscode call it, and `/props`."""
 
 import asyncio
 import re
 import time
 from contextlib import aclosing
+from importlib.metadata import version
 from typing import Any, ClassVar
 
 from pydantic import Field
 from starlette.responses import Response
 
-from remask.gateway.apis.calls import Call, json_response
-from remask.gateway.apis.fields import member, objects
-from remask.gateway.apis.openai_requests import MOST_CHOICES, Body, ListOf, Object, TextBody
+from remask.gateway.apis.defaults import Defaults
+from remask.gateway.apis.fields import ListOf, Object, member, objects
+from remask.gateway.apis.handler import Call, json_response
+from remask.gateway.apis.openai_requests import MOST_CHOICES, Body, ChatBody, TextBody
 from remask.gateway.apis.refusals import Harmless
 from remask.gateway.routing.backends import Backend
+from remask.gateway.routing.models import Catalogue
 from remask_client import Request, Update
 
 _VARIED_TEMPERATURE = 0.75  # several greedy completions would all be the same
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty")
+_UNSET = -1  # llama-server's word for no limit, and for a random seed
 
 
 class InfillBody(Body):
@@ -33,7 +39,7 @@ class InfillBody(Body):
     response_fields: ListOf[str] | None = None
 
     def as_fim(self) -> TextBody:
-        """Other files go first, so they stay cached, and are the first to go if room is short."""
+        """Make a FIM body. Other files come first, so they stay cached and are cut first."""
         extra = objects("input_extra", self.input_extra or [])
         chunks = [member(chunk, f"{at}.text", str).rstrip("\n") + "\n\n" for at, chunk in extra]
         fields = self.shared_fields() | {"suffix": self.input_suffix, "n": self.n_cmpl}
@@ -77,7 +83,7 @@ async def _complete(body: InfillBody, backend: Backend, request: Request) -> Obj
         "content": "" if body.n_predict == 0 else text[:end],
         "stop": True,
         "stop_type": "eos" if end is None and last.finish_reason == "stop" else "limit",
-        "truncated": "left out" in (last.warning or ""),
+        "truncated": last.truncated,
         "tokens_evaluated": last.prompt_tokens,
         "tokens_predicted": last.completion_tokens,
         "tokens_cached": last.prompt_tokens + last.completion_tokens,
@@ -87,7 +93,7 @@ async def _complete(body: InfillBody, backend: Backend, request: Request) -> Obj
 
 
 def _early_end(body: InfillBody, text: str, milliseconds: float) -> int | None:
-    """Before a line that is indented too little; or, once time is up, after the last whole line."""
+    """Where to cut the answer: at a line with too little indent, or at a line end on timeout."""
     least = body.n_indent or 0
     if least > 0 and (found := re.search(rf"\n[ \t]{{0,{least - 1}}}\S", text)):
         return found.start()
@@ -112,3 +118,24 @@ def _selected(result: Object, paths: list[str] | None) -> Object:
     flat: dict[str, Any] = {f"timings/{key}": value for key, value in result["timings"].items()}
     flat |= result
     return {path: flat[path] for path in paths if path in flat}
+
+
+async def props(catalogue: Catalogue, defaults: Defaults, model: str | None) -> Object:
+    """`/props`, from which clients read the context size and the chat template."""
+    id_, backend = catalogue.find(model)
+    facts, template = await backend.describe(), await backend.query({"query": "chat_template"})
+    plain = defaults.fill({"messages": [{"role": "user", "content": "?"}]})
+    (chat,) = ChatBody.model_validate(plain).requests(None, "props")
+    params = {name: getattr(chat, name) for name in _SAMPLING}
+    params["repeat_penalty"] = chat.repetition_penalty
+    params["seed"] = _UNSET if chat.seed is None else chat.seed
+    params["n_predict"] = params["max_tokens"] = defaults.max_new_tokens or _UNSET
+    return {
+        "default_generation_settings": {"n_ctx": facts["max_context"], "params": params},
+        "total_slots": facts["max_batch"],
+        "model_alias": id_,
+        "model_path": facts["model"],
+        "chat_template": template.text,
+        "modalities": {"vision": False, "audio": False},
+        "build_info": f"remask-{version('remask')}",
+    }
