@@ -14,6 +14,15 @@ TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+# Settings for `write_checkpoint` that give a KV cache of three groups, two of them with a window.
+WINDOWED = {
+    "body": "Qwen3",
+    "num_hidden_layers": 3,
+    "head_dim": 8,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "use_sliding_window": True,
+    "sliding_window": 20,
+}
 
 
 def byte_tokenizer():

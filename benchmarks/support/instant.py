@@ -55,6 +55,7 @@ class InstantRuntime:
         self, bundle: Bundle, limits: RuntimeLimits, timeline: Timeline, pass_seconds: float
     ) -> None:
         self.limits, self.timeline, self._pass_seconds = limits, timeline, pass_seconds
+        self.layout = bundle.architecture.program.layout
         self._vocab, self._seats = bundle.architecture.vocab, step_inputs.Seats(limits)
         self._planner = AttentionPlanner(32, 8, 264)  # an 8B model on an H100
         self._last: WeakKeyDictionary[DeviceText, int] = WeakKeyDictionary()

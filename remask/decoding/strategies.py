@@ -80,7 +80,8 @@ class Strategies:
         runs_ahead: bool = False,
     ) -> None:
         """`trees` can be off, since a GPU sums a tree's attention in another order."""
-        self._drafter, self._trees, self._runs_ahead = drafter, trees, runs_ahead
+        self._drafter, self._runs_ahead = drafter, runs_ahead
+        self._trees = trees and not bundle.architecture.program.takes_only_chains
         self._slots = (max_context or bundle.architecture.max_positions) + SPARE_POSITIONS
         self._of_drafter = Strategies(drafter) if drafter and drafter.family != DFLASH else None
         self._bundle, self._decoding = bundle, bundle.decoding

@@ -14,7 +14,7 @@ from remask.engine.cache.manager import KVCache
 from remask.engine.draft_model import DraftModel, DraftSetup
 from remask.engine.draft_pages import DraftPages, OwnPages, TargetPages
 from remask.engine.latency import LatencyModel, Workload
-from remask.engine.limits import Limits
+from remask.engine.limits import Limits, cache_tokens
 from remask.engine.mailbox import Mailbox
 from remask.engine.scheduler import Scheduler
 from remask.engine.sequence import Sequence
@@ -56,7 +56,7 @@ class EngineCore:
         budget = limits.max_num_batched_tokens or runtime.limits.token_budget
         self._step_limits = runtime.limits._replace(token_budget=budget)
         self._slowest_step = self._predict_slowest_step()
-        self._cache = KVCache(runtime, runtime.limits.pages, limits.most_cached_pages(bundle))
+        self._cache = self._open_cache(runtime)
         self._draft_model = self._open_draft_model(drafter) if drafter else None
         self._scheduler = Scheduler(
             self._cache,
@@ -120,7 +120,7 @@ class EngineCore:
             "max_context": self.limits.max_context,
             "max_output": self._model.longest_answer,
             "max_batch": self.limits.max_batch,
-            "kv_cache_tokens": self._cache.num_pages * PAGE_SIZE,
+            "kv_cache_tokens": cache_tokens(self.bundle, self._runtime),
             "slowest_step": round(self._slowest_step, 3),
         }
 
@@ -130,11 +130,11 @@ class EngineCore:
 
     def stats(self) -> dict[str, int]:
         """`load_now`, the KV cache's pages by their state, and totals since the start."""
-        cache, scheduler = self._cache, self._scheduler
+        pool, scheduler = self._cache.pool, self._scheduler
         return self.load_now() | {
-            "kv_cache_pages": cache.num_pages,
-            "kv_cache_pages_used": cache.num_pages - cache.num_available,
-            "kv_cache_pages_cached": cache.num_cached,
+            "kv_cache_pages": pool.size,
+            "kv_cache_pages_used": pool.size - pool.num_available,
+            "kv_cache_pages_cached": pool.num_cached,
             "prefix_cache_queries": scheduler.prefix_queries,
             "prefix_cache_hits": scheduler.prefix_hits,
             "preemptions": scheduler.preemptions,
@@ -194,16 +194,17 @@ class EngineCore:
                 )
         return False
 
+    def _open_cache(self, runtime: Runtime) -> KVCache:
+        most_cached = self.limits.most_cached_pages(self.bundle)
+        return KVCache(runtime, runtime.layout.windows, runtime.limits.pages, most_cached)
+
     def _open_draft_model(self, setup: DraftSetup) -> DraftModel:
         bundle, runtime, _ = setup
         pages: DraftPages = TargetPages(self._cache)
         grid = draft_grid(bundle)
         if bundle.family != DFLASH:
-            cache = KVCache(
-                runtime, runtime.limits.pages, self.limits.most_cached_pages(self.bundle)
-            )
             longest = min(bundle.architecture.max_positions, runtime.limits.slots - MAX_DRAFT_WIDTH)
-            pages = OwnPages(cache, grid, longest)
+            pages = OwnPages(self._open_cache(runtime), grid, longest)
         return DraftModel(setup, pages, grid, self._latency)
 
     def _check_open(self) -> None:

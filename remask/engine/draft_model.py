@@ -68,9 +68,7 @@ class DraftModel:
     ) -> None:
         _, self._runtime, self._latency = setup
         self.pages, self._grid, self._target = pages, grid, target
-        self._speedups: dict[
-            int, float
-        ] = {}  # the recent gain from drafts, by the step's positions
+        self._speedups: dict[int, float] = {}  # from recent drafts, by the step's positions
         self._logged, self._queued_seconds = -float("inf"), 0.0
 
     def take_queued_seconds(self) -> float:
@@ -187,7 +185,8 @@ class DraftModel:
         if not tables:
             return {}
         steps, began = [passes[sequence] for sequence in tables], time.perf_counter()
-        logits = self._runtime.run(ForwardBatch.of(steps, list(tables.values())))
+        groups = len(self._runtime.layout.windows)
+        logits = self._runtime.run(ForwardBatch.of(steps, list(tables.values()), groups))
         if all(step.sampling.carry for step in steps):
             self._queued_seconds += self._latency.predict(workload_of(steps))
             for sequence in tables:

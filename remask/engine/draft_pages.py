@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from remask.engine.cache.manager import BlockTable, KVCache
-from remask.engine.cache.prefixes import common_length
+from remask.engine.cache.pages import common_length
 from remask.engine.sequence import Sequence
 from remask.forward import BlockGrid, DraftPass, ForwardPass
 
@@ -49,15 +49,15 @@ class OwnPages:
         if not (held := self._held.get(sequence)):
             table = BlockTable(self._grid, sequence.table.scope)
             match = cache.match(table, tokens, limit)
-            if cache.pages_needed(match, match.length) > cache.num_available:
+            if cache.pages_needed(table, match, match.length, 0) > cache.pool.num_available:
                 match = cache.match(table, tokens, 0)
-            cache.open(table, match, match.length)
+            cache.open(table, match, match.length, 0)
             held = self._held[sequence] = _Held(table, tokens[: table.computed], table.computed)
         if held.caught_up_for == sequence.state.passes:
             held.tokens += tokens[len(held.tokens) :]
         held.caught_up_for, held.is_caught_up = None, False
         self._keep_accepted(held, tokens, limit)
-        cache.share(held.table, tokens, partial=False)
+        cache.commit(held.table, tokens, partial=False)
 
     def uncached(self, sequence: Sequence, wanted: DraftPass) -> int | None:
         held, step = self._held.get(sequence), wanted.forward_pass
@@ -92,7 +92,7 @@ class OwnPages:
     def release(self, sequence: Sequence) -> None:
         if held := self._held.pop(sequence, None):
             self._keep_accepted(held, sequence.tokens, len(sequence.tokens))
-            self.cache.share(held.table, sequence.tokens, partial=True)
+            self.cache.commit(held.table, sequence.tokens, partial=True)
             self.cache.release(held.table)
 
     def _keep_accepted(self, held: _Held, tokens: list[int], limit: int) -> None:
@@ -103,8 +103,11 @@ class OwnPages:
 
 
 class TargetPages:
-    """For a head whose context is written by each of the target's passes, into the same slots of
-    a pool of its own. So it shares the target's block tables, and its prefix cache with them."""
+    """For a DFlash head, whose context each of the target's passes writes.
+
+    The head has its own pool, but uses the block table and the prefix cache of the target's first
+    group, which has no window.
+    """
 
     def __init__(self, cache: KVCache) -> None:
         self._cache = cache
@@ -117,7 +120,8 @@ class TargetPages:
         return 0 if step.is_ahead or sequence.table.computed == step.context else None
 
     def reserve(self, sequence: Sequence, slots: int) -> Pages[int] | None:
-        return sequence.table.pages if self._cache.reserve(sequence.table, slots) else None
+        table, cache = sequence.table, self._cache
+        return table.pages[:: cache.groups] if cache.reserve(table, slots) else None
 
     def commit(self, sequence: Sequence, ran: ForwardPass, is_finite: bool) -> None:
         pass

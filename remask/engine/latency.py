@@ -11,7 +11,7 @@ import numpy as np
 
 from remask.forward import GATE, MAX_DRAFT_WIDTH, ForwardBatch, ForwardPass, draft_layout
 from remask.models.architecture import Architecture
-from remask.program.caches import PAGE_SIZE
+from remask.engine.cache.manager import pages_for
 from remask.runtimes.base import Runtime
 from remask.sampling import Sampler
 from remask_client import Request
@@ -100,15 +100,11 @@ class LatencyModel:
             seconds[width] = min(time_pass(runtime, width) for _ in range(3))
         added = [time_pass(runtime, 6, masks=3) - time_pass(runtime, 6) for _ in rounds[:3]]
         # Attention's terms start from its share of the bytes and of the arithmetic.
+        products_a_pair = 2 * a.layers * a.heads * a.head_dim
         return cls(
             seconds,
             per_slot=single * a.cache_values_per_token / a.active_parameters,
-            per_pair=_last_slope(seconds)
-            * 2
-            * a.layers
-            * a.heads
-            * a.head_dim
-            / a.active_parameters,
+            per_pair=_last_slope(seconds) * products_a_pair / a.active_parameters,
             adapter=max(float(np.median(added)), 0.01 * single),
             per_draft=_GPU_DRAFT_SECONDS if runtime.is_asynchronous else _CPU_DRAFT_SECONDS,
             learns=True,
@@ -192,9 +188,16 @@ def dummy_pass(context: int, count: int, request: Request, masks: int = 0) -> Fo
     )
 
 
+def dummy_batch(runtime: Runtime, step: ForwardPass, copies: int = 1) -> ForwardBatch:
+    """A batch for a runtime that no engine uses yet. It may name a page several times."""
+    groups = len(runtime.layout.windows)
+    table = [page % runtime.limits.pages for page in range(pages_for(step.end) * groups)]
+    return ForwardBatch.of([step] * copies, [table] * copies, groups)
+
+
 def time_pass(runtime: Runtime, width: int, masks: int = 0) -> float:
     step = dummy_pass(0, width, Request(prompt=[0]), masks)
-    batch = ForwardBatch.of([step], [range(-(-width // PAGE_SIZE))])
+    batch = dummy_batch(runtime, step)
     began = time.perf_counter()
     runtime.sample(runtime.run(batch), [step.sampling])
     return time.perf_counter() - began

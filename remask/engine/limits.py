@@ -1,15 +1,18 @@
 """An engine's limits: the size of its KV cache, its context, and how many requests run at once."""
 
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from remask.bundle.bundle import Bundle
 from remask.bundle.precisions import PRECISIONS
-from remask.engine.cache.manager import pages_for
+from remask.engine.cache.manager import RESERVED_CHUNK, most_pages, pages_for
 from remask.errors import ModelError
 from remask.models.architecture import Architecture
 from remask.program.caches import PAGE_SIZE, SPARE_POSITIONS
-from remask.runtimes.base import RuntimeLimits
+from remask.runtimes.base import Runtime, RuntimeLimits
 from remask.runtimes.machine import usable_cores, usable_memory
 from remask.runtimes.memory import weight_bytes
 
@@ -29,7 +32,7 @@ CPU = Defaults(32, 256, 0.5)
 GPU = Defaults(128, 1024, 0.9)
 
 # The prefix cache fills its pool in time, and a CPU's memory is shared with other programs.
-_USUAL_CPU_POOL_TOKENS = 24_576
+_USUAL_CPU_TOKENS = 24_576
 _LONGEST_FULL_CONTEXT = 8192  # by default: under full attention, every pass has all of it
 _SAMPLING_COPIES = 4  # of the logits: they and their scores, for a target and for a drafter
 _SCRATCH_BYTES = 2 << 30
@@ -100,11 +103,14 @@ class Limits:
                 page + page_bytes(drafter.architecture, drafter.recipe.precision, dtype)
             )
 
-        least_pages = _pages_of_context(max_context or 2)
+        program = a.trace(taps=drafter.taps) if drafter and drafter.taps else a.program
+        windows = program.layout.windows
+        pages_of = partial(_pages_of_context, bundle, windows)
+        least_pages = pages_of(max_context or 2)
         pool = spare * usual.cache_share
         if is_cpu:
             contexts = batch if max_batch and max_context else 1
-            wanted = max(contexts * _pages_of_context(context), pages_for(_USUAL_CPU_POOL_TOKENS))
+            wanted = max(contexts * pages_of(context), pages_for(_USUAL_CPU_TOKENS) * len(windows))
             pool = min(pool, wanted * page + prefix_mb * MB)
         usual_mb = max(pool // page, least_pages) * page / MB
         pool_mb = _given("kv_cache_mb", kv_cache_mb, float(usual_mb), least=0)
@@ -114,10 +120,10 @@ class Limits:
                 f"{pool_mb * MB / 1e9:.1f} GB, of {memory / 1e9:.1f} GB. "
                 "Lower kv_cache_mb or max_context, or use a smaller precision"
             )
-        if max_batch and batch * page > spare:
+        if max_batch and batch * page * len(windows) > spare:
             raise ModelError(
                 f"not enough memory: max_batch is {batch}, and each request takes a page of "
-                f"{page / MB:.4g} MB or more, of {spare / 1e9:.1f} GB"
+                f"{page * len(windows) / MB:.4g} MB or more, of {spare / 1e9:.1f} GB"
             )
         if (pages := _pages_in(pool_mb, bundle, dtype)) < least_pages:
             which = (
@@ -128,7 +134,7 @@ class Limits:
                 f"Raise kv_cache_mb{', or lower max_context' if max_context else ''}"
             )
         return cls(
-            min(context, pages * PAGE_SIZE - SPARE_POSITIONS),
+            bisect_right(range(1, context + 1), pages, key=pages_of),
             batch,
             pool_mb if prefix_cache_mb is None else prefix_mb,
             _given("max_wait", max_wait, DEFAULT_WAIT, least=0),
@@ -142,7 +148,7 @@ class Limits:
         )
 
     def for_runtime(self, bundle: Bundle, token_budget: int) -> RuntimeLimits:
-        pages, slots = self._pages(bundle), _pages_of_context(self.max_context) * PAGE_SIZE
+        pages, slots = self._pages(bundle), _slots_of(self.max_context)
         # Otherwise the widest pass is the largest block, led by the block before it.
         is_full = bundle.decoding.attention == "full"
         widest = slots if is_full else min(slots, 2 * GPU.token_budget + SPARE_POSITIONS)
@@ -154,15 +160,16 @@ class Limits:
 
     def context_advice(self, bundle: Bundle) -> str:
         """What an error about a prompt's length says of the limit."""
-        pages = self._pages(bundle)
-        is_bound = pages * PAGE_SIZE - SPARE_POSITIONS == self.max_context
+        windows = bundle.architecture.program.layout.windows
+        is_bound = _pages_of_context(bundle, windows, self.max_context + 1) > self._pages(bundle)
         if is_bound and self.kv_cache_mb and self.max_context < _longest_context(bundle):
             return f"that is all the KV cache's {self.kv_cache_mb:.4g} MB hold: see --kv-cache-mb"
         return "see --max-context"
 
     def _pages(self, bundle: Bundle) -> int:
         if self.kv_cache_mb is None:
-            contexts = self.max_batch * _pages_of_context(self.max_context)
+            groups = len(bundle.architecture.program.layout.windows)
+            contexts = self.max_batch * groups * pages_for(_slots_of(self.max_context))
             return contexts + self.most_cached_pages(bundle)
         return _pages_in(self.kv_cache_mb, bundle, self.kv_cache_dtype)
 
@@ -174,16 +181,33 @@ def gpu_reserve(architecture: Architecture) -> int:
 
 def page_bytes(architecture: Architecture, precision: str, kv_cache_dtype: str = "auto") -> int:
     size = 1 if kv_cache_dtype == "fp8" else PRECISIONS[precision].cache_dtype.bitwidth // 8
-    return size * architecture.cache_values_per_token * PAGE_SIZE
+    return size * architecture.program.layout.values_a_page
 
 
 def _pages_in(megabytes: float, bundle: Bundle, dtype: str) -> int:
     return int(megabytes * MB // page_bytes(bundle.architecture, bundle.recipe.precision, dtype))
 
 
-def _pages_of_context(context: int) -> int:
-    """Drafts and masks take slots after the text."""
-    return pages_for(context + SPARE_POSITIONS)
+def cache_tokens(bundle: Bundle, runtime: Runtime) -> int:
+    """The tokens that a runtime's pool holds, if every request has the longest context."""
+    pages, slots = runtime.limits.pages, runtime.limits.slots
+    context = slots - SPARE_POSITIONS
+    return pages * slots // _pages_of_context(bundle, runtime.layout.windows, context)
+
+
+def _slots_of(context: int) -> int:
+    """Whole pages, with room after the text for drafts and masks."""
+    return pages_for(context + SPARE_POSITIONS) * PAGE_SIZE
+
+
+def _pages_of_context(bundle: Bundle, windows: Sequence[int], context: int) -> int:
+    """The most pages that one request needs. `windows` are those of the cache's groups."""
+    decoding, widest = bundle.decoding, RESERVED_CHUNK  # more than any draft or scored chunk
+    if decoding.attention == "full":
+        widest = _slots_of(context)
+    elif decoding.mask_id is not None or decoding.renoising:
+        widest = 2 * GPU.token_budget  # the largest block, led by the block before it
+    return most_pages(windows, _slots_of(context), widest)
 
 
 def _longest_context(bundle: Bundle) -> int:

@@ -43,7 +43,7 @@ class Scheduler:
         self._waiting, self._wait_estimate = WaitingQueue(), WaitEstimate()
         self._admitted = 0  # the expected tokens of those admitted since the last step
         self.running: list[Sequence] = []
-        self._shares = Shares(self.running, limits.sequences, cache)
+        self._shares = Shares(self.running, limits.sequences, cache.pool)
         self.steps = self.preemptions = self.prefix_queries = self.prefix_hits = 0
 
     @property
@@ -165,8 +165,8 @@ class Scheduler:
         while kept and kept != ran.ids[: len(kept)]:
             kept.pop()
         table.computed = ran.context + len(kept)
-        if not sequence.is_prefilled or table.computed // PAGE_SIZE > table.full_pages:
-            self._cache.share(table, sequence.tokens, partial=not sequence.is_prefilled)
+        if not sequence.is_prefilled or table.computed // PAGE_SIZE > table.full_rows:
+            self._cache.commit(table, sequence.tokens, partial=not sequence.is_prefilled)
 
     # Admission and preemption. These run under the lock.
 
@@ -202,8 +202,10 @@ class Scheduler:
     ) -> bool:
         """Give each running sequence the pages for its next pass. False if too few are left."""
         for sequence in self.running.copy():
-            table, end = sequence.table, (followers.get(sequence) or sequence.next_pass).end
-            while table.pages and not self._cache.reserve(table, end):
+            table, follower = sequence.table, followers.get(sequence)
+            wanted = follower or sequence.next_pass
+            context = 0 if follower else wanted.context  # a follower's needs no prefill
+            while table.pages and not self._cache.reserve(table, wanted.end, context):
                 if not may_preempt:
                     return False
                 self._preempt(self._shares.victim_for_growth(), now)
@@ -260,7 +262,7 @@ class Scheduler:
         """Give it pages, or a prefill to wait for. False if too few pages are available."""
         cache, table, wanted = self._cache, sequence.table, sequence.next_pass
         # Some pages stay available, or the next step would preempt what this one admits.
-        available = cache.num_available - (len(self.running) + 1) // 2
+        available = cache.pool.num_available - (len(self.running) + 1) // 2 * cache.groups
         if available < sequence.pages_wanted and self.running:
             return False
         match = cache.match(table, sequence.tokens, wanted.context)
@@ -271,11 +273,13 @@ class Scheduler:
                     length = _shared_length(sequence, other, table.grid)
                     if length >= max(match.length, other.table.computed) + _WORTH_SHARING:
                         sequence.waits_for = other, length
+                        if length not in other.table.forks:
+                            other.table.forks.append(length)
                         return self._is_waiting_for_prefill(sequence, now)
-        sequence.pages_wanted = cache.pages_needed(match, wanted.end)
+        sequence.pages_wanted = cache.pages_needed(table, match, wanted.end, wanted.context)
         if available < sequence.pages_wanted:
             return False
-        cache.open(table, match, wanted.end)
+        cache.open(table, match, wanted.end, wanted.context)
         self.running.append(sequence)
         self._shares.add(sequence)
         sequence.is_prefilled, sequence.pages_wanted = False, 0
@@ -302,7 +306,7 @@ class Scheduler:
 
     def _stop_running(self, sequence: Sequence, now: float, is_suspect: bool = False) -> None:
         if not is_suspect:
-            self._cache.share(sequence.table, sequence.tokens, partial=True)
+            self._cache.commit(sequence.table, sequence.tokens, partial=True)
         self._cache.release(sequence.table, is_suspect)
         if self._draft_model:
             self._draft_model.pages.release(sequence)

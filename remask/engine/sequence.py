@@ -10,7 +10,8 @@ import numpy as np
 
 from remask.decoding.state import DecodingState
 from remask.decoding.strategies import Strategies
-from remask.engine.cache.manager import BlockTable, Tenant
+from remask.engine.cache.manager import BlockTable
+from remask.engine.cache.pages import Tenant
 from remask.engine.mailbox import Mailbox
 from remask.engine.output import OutputProcessor
 from remask.forward import ForwardPass

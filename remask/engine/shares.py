@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import TypeVar
 
-from remask.engine.cache.manager import KVCache, Tenant
+from remask.engine.cache.pages import PagePool, Tenant
 from remask.engine.sequence import Sequence, User
 
 Key = TypeVar("Key", bound=Hashable)
@@ -17,9 +17,9 @@ _HELD_PAGES_WEIGHT = 0.75
 class Shares:
     """Tenants are compared by what they hold. `priority` and `user` count only within a tenant."""
 
-    def __init__(self, running: list[Sequence], places: int, cache: KVCache) -> None:
+    def __init__(self, running: list[Sequence], places: int, pool: PagePool) -> None:
         """`running` is the scheduler's own list, and `places` the most that it may have."""
-        self._running, self._places, self._cache = running, places, cache
+        self._running, self._places, self._pool = running, places, pool
         self.tenants, self.users = Counter[Tenant](), Counter[User]()
 
     def add(self, sequence: Sequence) -> None:
@@ -32,7 +32,7 @@ class Shares:
 
     def victim_for_growth(self) -> Sequence:
         """When running sequences outgrow the pool: one of the tenant with the most pages."""
-        return self._most_expendable(max(self.tenants, key=self._cache.pages_in_use.__getitem__))
+        return self._most_expendable(max(self.tenants, key=self._pool.pages_in_use.__getitem__))
 
     def victim_of_another_tenant(self, waiting: Sequence, own_ahead: int = 0) -> Sequence | None:
         """One of a tenant that holds more than this one's would, once `own_ahead` more run too.
@@ -40,15 +40,15 @@ class Shares:
         When pages are short, a tenant's share is that of the places or of the pages, whichever is
         larger, as in dominant resource fairness.
         """
-        cache, own = self._cache, waiting.tenant
+        pool, own = self._pool, waiting.tenant
         lacks_pages = waiting.pages_wanted and len(self._running) < self._places
-        a_page = self._places / cache.num_pages if lacks_pages else 0  # in places
+        a_page = self._places / pool.size if lacks_pages else 0  # in places
 
         def held(tenant: Tenant) -> float:
-            pages = cache.pages_in_use[tenant] * _HELD_PAGES_WEIGHT
+            pages = pool.pages_in_use[tenant] * _HELD_PAGES_WEIGHT
             return max(self.tenants[tenant], pages * a_page)
 
-        pages = cache.pages_in_use[own] + waiting.pages_wanted
+        pages = pool.pages_in_use[own] + waiting.pages_wanted
         claimed = max(self.tenants[own] + own_ahead + 1, pages * a_page)
         larger = [tenant for tenant in self.tenants if tenant != own and held(tenant) > claimed]
         return self._most_expendable(max(larger, key=held)) if larger else None

@@ -72,7 +72,8 @@ class StepRunner:
             self.reporter.flush_if_due()
         drafting = self._draft_model.take_queued_seconds() if self._draft_model else 0
         began = time.perf_counter()
-        logits = runtime.run(ForwardBatch.of(passes, [s.table.pages for s, _, _ in batch]))
+        tables = [each.sequence.table.pages for each in batch]
+        logits = runtime.run(ForwardBatch.of(passes, tables, len(runtime.layout.windows)))
         if runtime.runs_ahead:
             wait = cast("AheadRuntime", runtime).sample_later(samplings)
         else:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from remask.engine.cache.manager import KVCache
+from remask.engine.cache.manager import RESERVED_CHUNK, KVCache
 from remask.engine.draft_model import Drafting, DraftModel
 from remask.engine.latency import LatencyModel, Workload, workload_of
 from remask.engine.sequence import Sequence
@@ -84,6 +84,8 @@ class TokenBudget:
         allowed = min(shrunk, chunk - self._prefill_tokens, self._left)
         # A token attends to its whole block, so a chunk has whole blocks: at least one.
         end = min(max(grid.floor(start + allowed), grid.ceil(start + 1)), wanted.context)
+        if not self._cache.reserve(sequence.table, wanted.end if end == wanted.context else end):
+            end = min(end, grid.floor(start + RESERVED_CHUNK + grid.size))
         if end == wanted.context and self._add_decoding(sequence):
             self._prefill_tokens += end - start
             return

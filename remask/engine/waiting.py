@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
-from remask.engine.cache.manager import Tenant
+from remask.engine.cache.pages import Tenant
 from remask.engine.sequence import Sequence, User
 from remask.engine.shares import Shares
 

@@ -7,7 +7,7 @@ from typing import Any
 from remask.bundle.bundle import Bundle
 from remask.engine.cache.manager import pages_for
 from remask.engine.core import EngineCore
-from remask.engine.latency import LatencyModel, dummy_pass
+from remask.engine.latency import LatencyModel, dummy_batch, dummy_pass
 from remask.engine.limits import Limits
 from remask.forward import MAX_DRAFT_WIDTH, ForwardBatch
 from remask.runtimes.base import Runtime
@@ -62,13 +62,13 @@ def exercise(
 
 def warm_up(runtime: Runtime) -> None:
     """Run the largest batches with the costliest sampling, so that memory runs out now or never."""
-    limits, table = runtime.limits, range(pages_for(runtime.limits.slots))
+    limits = runtime.limits
     request = Request(prompt=[0], temperature=1, top_p=0.5, top_logprobs=20)
     most = min(limits.sequences, limits.token_budget)
     shapes = (most, min(MAX_DRAFT_WIDTH, limits.token_budget // most)), (1, limits.widest_pass)
     for sequences, width in shapes:
         step = dummy_pass(limits.slots - width, width, request)
-        batch = ForwardBatch.of([step] * sequences, [table] * sequences)
+        batch = dummy_batch(runtime, step, sequences)
         batch.positions[:] = 0
         runtime.sample(runtime.run(batch), batch.samplings)
-    runtime.clear_pages(table)
+    runtime.clear_pages(range(batch.block_tables.max() + 1))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from remask.forward import ForwardBatch
+from remask.program.caches import CacheLayout
 from remask.sampling import SamplingRequest, SamplingResult
 
 
@@ -36,6 +37,7 @@ class Runtime(PageStore, Protocol):
     name: str
     kernels: str  # whose code runs its attention
     limits: RuntimeLimits
+    layout: CacheLayout  # of its KV cache
     is_asynchronous: bool  # `run` only queues the pass, so the host is free until `sample`
     runs_ahead: bool  # it is an `AheadRuntime`
 

@@ -110,8 +110,8 @@ def test_drafts_are_batched_across_requests_and_leak_no_page(probed, near, pages
 
     assert [r.token_ids for r in replies] == [plain(engine, **r).token_ids for r in requests]
     assert most_sequences(runtime.of_drafter) > 1
-    cache = engine._draft_model.pages.cache
-    assert cache.num_available == cache.num_pages
+    pool = engine._draft_model.pages.cache.pool
+    assert pool.num_available == pool.size
 
 
 def test_the_drafter_has_a_prefix_cache_and_delays_no_first_token(probed, near):

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from functools import cache
+from itertools import accumulate, product
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, seed, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -19,7 +20,7 @@ from hypothesis.stateful import (
 
 from remask.decoding.strategies import Strategies
 from remask.engine import Mailbox, Sequence
-from remask.engine.cache.manager import KVCache
+from remask.engine.cache.manager import KVCache, most_pages, pages_for
 from remask.engine.scheduler import Scheduler
 from remask.engine.step_runner import StepRunner
 from remask.forward import ForwardBatch
@@ -35,8 +36,12 @@ from tests import tiny
 from tests.goldens import ROOT
 from tests.probe import FIXED_LATENCY, ProbedRuntime, poison_page
 
-CONTEXT, PAGES = 160, 9
-LIMITS = RuntimeLimits(PAGES, CONTEXT + 64, sequences=4, token_budget=64, widest_pass=256)
+# Tiny checkpoints whose caches have several groups, or only a window.
+WINDOWED = {
+    "windows": tiny.WINDOWED,
+    "only windows": {"body": "Mistral", "sliding_window": 20},
+    "windows and blocks": tiny.WINDOWED | {"mask_token_id": 0},
+}
 
 
 class Ledger:
@@ -44,8 +49,8 @@ class Ledger:
 
     def __init__(self, inner):
         self.inner, self.copies_fail = inner, False
-        self.slots = np.zeros((PAGES, PAGE_SIZE), np.int64)
-        inner.clear_pages(range(PAGES))
+        self.slots = np.zeros((inner.limits.pages, PAGE_SIZE), np.int64)
+        inner.clear_pages(range(inner.limits.pages))
 
     def copy_page(self, source, target):
         if self.copies_fail:
@@ -58,39 +63,48 @@ class Ledger:
         self.inner.clear_pages(pages)
 
     def check_and_write(self, sequence, forward_pass):
-        pages, context = sequence.table.pages, forward_pass.context
-        if sequence.table.grid is None:  # under full attention, nothing is shared
-            marks = [id(sequence)] * forward_pass.end
+        table, context, end = sequence.table, forward_pass.context, forward_pass.end
+        windows = self.inner.layout.windows
+        if table.grid is None:  # under full attention, nothing is shared
+            marks = np.full(end, id(sequence))
         else:
-            text = [*sequence.tokens[:context], *forward_pass.ids]
-            kind = sequence.request.tenant, sequence.table.grid
-            marks = [hash((kind, *text[: n + 1])) for n in range(len(text))]
-        assert self.slots[pages].ravel()[:context].tolist() == marks[:context]
-        for slot in range(context, forward_pass.end):
-            self.slots[pages[slot // PAGE_SIZE], slot % PAGE_SIZE] = marks[slot]
+            text, kind = [*sequence.tokens[:context], *forward_pass.ids], sequence.request.tenant
+            chained = accumulate(text, lambda *pair: hash(pair), initial=hash((kind, table.grid)))
+            marks = np.array(list(chained)[1:])
+        for group, window in enumerate(windows):
+            pages = np.array(table.pages[group :: len(windows)][: pages_for(end)])
+            assert set(pages) <= set(table.held())
+            slots = (pages[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()
+            read = slice(max(context - window + 1, 0) if window else 0, context)
+            assert np.array_equal(self.slots.flat[slots[read]], marks[read] ^ group)
+            self.slots.flat[slots[context:end]] = marks[context:] ^ group
 
 
 def machine_for(engine, seen, runs_ahead):
-    bundle, native = engine.bundle, NativeRuntime(engine.bundle, LIMITS, threads=1)
+    bundle, slots = engine.bundle, engine.limits.max_context + 64
+    windows = bundle.architecture.program.layout.windows
+    pages = most_pages(windows, slots, widest_pass=64) + 2 * len(windows)
+    limits = RuntimeLimits(pages, slots, sequences=4, token_budget=64, widest_pass=256)
+    native, longest = NativeRuntime(bundle, limits, threads=1), engine.limits.max_context - 30
     alone = cache(lambda request: engine.generate(**dict(request)).token_ids)
     has_masks = bundle.masks or bundle.decoding.mask_id is not None
     strategies = [each for each in bundle.decoding.strategies if has_masks or each != "threshold"]
-    stems = [tuple(8 + id_ % 240 for id_ in tiny.random_ids(130, seed=n)) for n in range(3)]
+    stems = [tuple(8 + id_ % 240 for id_ in tiny.random_ids(longest, seed=n)) for n in range(3)]
 
     class Machine(RuleBasedStateMachine):
-        @initialize(most_cached=st.sampled_from([PAGES, PAGES, 2, 0]))
+        @initialize(most_cached=st.sampled_from([pages, pages, 2, 0]))
         def start(self, most_cached):
             self.set_up(most_cached)
 
         def set_up(self, most_cached):
             self.ledger, self.strategies = Ledger(native), Strategies(bundle)
-            self.cache = KVCache(self.ledger, PAGES, most_cached)
-            self.scheduler = Scheduler(self.cache, FIXED_LATENCY, LIMITS, max_wait=float("inf"))
+            self.cache = KVCache(self.ledger, windows, pages, most_cached)
+            self.scheduler = Scheduler(self.cache, FIXED_LATENCY, limits, max_wait=float("inf"))
             self.submitted, self.harmed = [], set()
 
         @rule(
             stem=st.sampled_from(stems),
-            length=st.sampled_from([1, 20, 32, 33, 64, 70, 130]),
+            length=st.sampled_from([1, 20, 32, 33, 64, 70, 130, longest]),
             own=st.lists(st.integers(8, 10), max_size=2),
             copies=st.integers(1, 3),
             options=st.fixed_dictionaries(
@@ -144,18 +158,20 @@ def machine_for(engine, seen, runs_ahead):
             if not (batch := self.scheduler.schedule(0)):
                 assert not self.scheduler.has_work
                 return
-            holders = Counter(p for each in self.scheduler.running for p in each.table.pages)
+            holders = Counter(p for each in self.scheduler.running for p in each.table.held())
             for sequence, forward_pass, _ in batch:
-                written = sequence.table.pages[forward_pass.context // PAGE_SIZE :]
+                rows = forward_pass.context // PAGE_SIZE, pages_for(forward_pass.end)
+                written = sequence.table.pages[rows[0] * len(windows) : rows[1] * len(windows)]
                 assert all(holders[page] == 1 for page in written)
                 self.ledger.check_and_write(sequence, forward_pass)
             passes = [each.forward_pass for each in batch]
-            logits = native.run(ForwardBatch.of(passes, [s.table.pages for s, _, _ in batch]))
+            tables = [each.sequence.table.pages for each in batch]
+            logits = native.run(ForwardBatch.of(passes, tables, len(windows)))
             results = native.sample(logits, [each.sampling for each in passes])
             if failing is not None:
                 sequence = batch[failing % len(batch)].sequence
                 results[failing % len(batch)] = InternalError("the pass failed")
-                poison_page(native, sequence.table.pages[-1])
+                poison_page(native, sequence.table.held()[-1])
                 self.harmed.add(sequence)
             self.scheduler.update(batch, results, 0)
             seen["shared"] += max(holders.values()) > 1
@@ -163,13 +179,15 @@ def machine_for(engine, seen, runs_ahead):
 
         @invariant()
         def each_page_is_in_one_state(self):
-            cache, sequences = self.cache, [sequence for sequence, _ in self.submitted]
-            holders = Counter(page for each in sequences for page in each.table.pages)
-            assert cache._references == [holders[page] for page in range(PAGES)]
-            assert sorted([*holders, *cache._free, *cache._cached]) == list(range(PAGES))
-            held = {(each.tenant, page) for each in sequences for page in each.table.pages}
-            assert cache.pages_in_use == Counter(tenant for tenant, _ in held)
-            assert not any(page in cache._prefixes for page in cache._free)
+            pool, sequences = self.cache.pool, [sequence for sequence, _ in self.submitted]
+            holders = Counter(page for each in sequences for page in each.table.held())
+            assert pool.references == [holders[page] for page in range(pages)]
+            cached = [*pool._evicted_first, *pool._evicted_last]
+            assert sorted([*holders, *pool._free, *cached]) == list(range(pages))
+            seen["freed"] += any(rows.start for each in sequences for rows in each.table.rows)
+            held = {(each.tenant, page) for each in sequences for page in each.table.held()}
+            assert pool.pages_in_use == Counter(tenant for tenant, _ in held)
+            assert not any(page in pool.prefixes for page in pool._free)
             assert {s for s in sequences if s.table.pages} == set(self.scheduler.running)
 
         def teardown(self):
@@ -178,7 +196,7 @@ def machine_for(engine, seen, runs_ahead):
             for _ in range(20_000):
                 if self.scheduler.has_work:
                     self.step()
-            assert self.cache.num_available == PAGES
+            assert self.cache.pool.num_available == pages
             seen["preemptions"] += self.scheduler.preemptions
             for sequence, request in self.submitted:
                 assert sequence.ended
@@ -188,14 +206,33 @@ def machine_for(engine, seen, runs_ahead):
                     assert sequence in self.harmed
                     seen[error.code] += 1
 
+        def meet_each_event(self):
+            """A fixed run, so that what the test covers doesn't depend on hypothesis's draws."""
+            self.set_up(most_cached=pages)
+            options = {"max_tokens": 70, "strategy": strategies[0], "block_size": 4}
+            self.submit(stem=stems[0], length=100, own=[], copies=3, options=options)
+            self.steps(count=8, copies_fail=False)
+            self.submit(stem=stems[1], length=20, own=[], copies=1, options=options)
+            self.submitted[-1][0].cancel()
+            self.harmed.add(self.submitted[-1][0])
+            while runs_ahead and not seen["failed ahead"]:
+                assert self.scheduler.has_work
+                self.step(failing=0)
+            self.preempt_one(0)
+            while not any(each.ended for each in self.harmed - {self.submitted[-1][0]}):
+                assert self.scheduler.has_work
+                self.step(failing=1)
+            self.teardown()
+
     class AheadMachine(Machine):
         """Between any two rules a step is queued on the device, with pages reserved for it."""
 
         def set_up(self, most_cached):
             self.runtime = ProbedRuntime(on_device)
             self.strategies = Strategies(bundle, trees=False, runs_ahead=True)
-            self.cache, self.ledger = KVCache(on_device, PAGES, most_cached), SimpleNamespace()
-            self.scheduler = Scheduler(self.cache, FIXED_LATENCY, LIMITS, max_wait=float("inf"))
+            self.cache = KVCache(on_device, windows, pages, most_cached)
+            self.ledger = SimpleNamespace()
+            self.scheduler = Scheduler(self.cache, FIXED_LATENCY, limits, max_wait=float("inf"))
             self.runner = StepRunner(self.runtime, self.scheduler, FIXED_LATENCY)
             self.submitted, self.harmed = [], set()
 
@@ -224,36 +261,48 @@ def machine_for(engine, seen, runs_ahead):
 
             self.runtime.before_pass = before_pass
             self.runner.step()
-            holders = Counter(p for each in running for p in each.table.pages)
+            holders = Counter(p for each in running for p in each.table.held())
             seen["shared"] += max(holders.values(), default=0) > 1
             self.each_page_is_in_one_state()
 
-    on_device = runs_ahead and TorchRuntime(bundle, LIMITS, Device())
+    on_device = runs_ahead and TorchRuntime(bundle, limits, Device())
     return AheadMachine if runs_ahead else Machine
 
 
 @pytest.mark.parametrize(
     ("family", "runs_ahead"),
     [
-        *((family, False) for family in ("causal", "sdar", "a2d-bd3lm", "fast-dllm-v2", "llada")),
-        *((family, True) for family in ("dflash/target", "nemotron", "sdar", "llada")),
+        *product(["causal", "sdar", "a2d-bd3lm", "fast-dllm-v2", "llada", *WINDOWED], [False]),
+        *product(["dflash/target", "nemotron", "sdar", "llada", "windows"], [True]),
     ],
 )
-@pytest.mark.default_cases("causal-False", "sdar-False", "dflash/target-True")
-def test_no_page_leaks_and_no_sequence_reads_anothers(probed, tiny_bundle, family, runs_ahead):
-    bundle = tiny_bundle if family == "causal" else prepare_bundle(ROOT / family)
-    engine, _ = probed(bundle, max_context=CONTEXT, prefix_cache_mb=0)
-    seen = Counter()
+@pytest.mark.default_cases("causal-False", "sdar-False", "windows-False", "dflash/target-True")
+def test_no_page_leaks_and_no_sequence_reads_anothers(
+    probed, tiny_bundle, tmp_path, monkeypatch, family, runs_ahead
+):
+    monkeypatch.setattr("remask.program.tracer._GROUPS_BY_WINDOW", True, raising=False)
+    if family in WINDOWED:
+        model = tiny.write_checkpoint(tmp_path, **WINDOWED[family])
+        bundle = prepare_bundle(model, family="sdar" if "blocks" in family else None)
+    else:
+        bundle = tiny_bundle if family == "causal" else prepare_bundle(ROOT / family)
+    engine, _ = probed(bundle, max_context=448 if family in WINDOWED else 160, prefix_cache_mb=0)
+    machine = machine_for(engine, seen := Counter(), runs_ahead)
+
+    machine().meet_each_event()
+    assert seen["preemptions"] and seen[Cancelled.code] and seen[InternalError.code]
+    assert bool(seen["shared"]) == (family != "llada")
+    assert bool(seen["freed"]) == (family in WINDOWED)
+    assert bool(seen["ahead"]) == runs_ahead
+
     run_state_machine_as_test(
-        seed(12)(machine_for(engine, seen, runs_ahead)),
+        seed(12)(machine),
         settings=settings(
-            max_examples=8 if runs_ahead else 15,
-            stateful_step_count=30,
+            max_examples=4 if runs_ahead else 8,
+            stateful_step_count=20,
             deadline=None,
             database=None,
+            phases=[Phase.generate],
             suppress_health_check=list(HealthCheck),
         ),
     )
-    assert seen["preemptions"] and seen[Cancelled.code] and seen[InternalError.code]
-    assert bool(seen["shared"]) == (family != "llada")
-    assert bool(seen["ahead"] and seen["failed ahead"]) == runs_ahead

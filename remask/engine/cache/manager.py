@@ -1,204 +1,253 @@
-"""The paged KV cache: a pool of pages, shared by reference count, with a prefix cache over them.
+"""Gives each sequence its pages, for any `CacheLayout`, and shares those of common prefixes.
 
-The runtime holds the pages' memory. This module only decides which page holds what.
+A block table has a row for each `PAGE_SIZE` slots, and a column for each group of layers. Groups
+differ only in how many rows they keep behind the committed text: all, or those of their window.
 """
 
+import hashlib
 import logging
 from array import array
-from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from remask.engine.cache.prefixes import PrefixCache, Tokens, extend_key, root_key
-from remask.forward import BlockGrid
+from remask.engine.cache.pages import PagePool, Tenant, Tokens
+from remask.forward import MAX_DRAFT_WIDTH, BlockGrid
 from remask.program.caches import PAGE_SIZE
 from remask.runtimes.base import PageStore
 
 log = logging.getLogger(__name__)
 
-Tenant = str | None
+# During prefill, a windowed group always has pages for a chunk of this many tokens and a block.
+RESERVED_CHUNK = 256
+_ALL_ROWS = 1 << 40
 
 
 @dataclass(slots=True)
 class BlockTable:
-    """One sequence's pages. Without a `grid`, as under full attention, none is ever shared."""
+    """One sequence's pages. Without a `grid`, as under full attention, none is shared or freed."""
 
     grid: BlockGrid | None
     scope: bytes  # only tables of one `Request.cache_scope` share pages
     tenant: Tenant = None  # whose pages they count as
-    pages: "array[int]" = field(default_factory=lambda: array("q"))  # a batch copies these fast
-    computed: int = 0  # leading slots whose keys and values are valid
-    full_pages: int = 0  # leading pages that are in the prefix cache, and never written again
-    key: bytes = b""  # of those pages
+    pages: "array[int]" = field(default_factory=lambda: array("q"))  # row by row
+    rows: list[range] = field(default_factory=list)  # those in which each group holds a page
+    reserved: int = 0  # the slot up to which every group has pages
+    computed: int = 0  # leading slots whose keys and values have been written
+    full_rows: int = 0  # leading rows that are complete, and in the prefix cache if there is one
+    key: bytes = b""  # a hash of those rows' tokens
+    forks: list[int] = field(default_factory=list)  # lengths that other prompts may well share
+
+    def held(self) -> list[int]:
+        """The pages that it holds a reference to, row by row."""
+        return _pages_in(self.pages, self.rows)
 
 
 class PrefixMatch(NamedTuple):
-    pages: list[int]  # to share
-    key: bytes  # of those pages
-    partial_page: int  # to copy, if `length` reaches into it
     length: int  # in tokens
+    pages: list[int]  # row by row. Those of the last row are copied, if `length` reaches into it
+    rows: list[range]  # the full rows that each group shares
+    key: bytes  # of the full rows
+    forks: list[int]  # for `BlockTable.forks`
 
 
 def pages_for(slots: int) -> int:
     return -(-slots // PAGE_SIZE)
 
 
+def most_pages(windows: Sequence[int], slots: int, widest_pass: int) -> int:
+    """The most pages that a sequence needs at once, on its way to `slots`."""
+    ahead = 1 + pages_for(RESERVED_CHUNK + widest_pass)
+    return sum(min(pages_for(slots), _rows_kept(window) + ahead) for window in windows)
+
+
 class KVCache:
-    """Each page is free, in use by sequences, or unused but kept for its prefix."""
+    """The scheduler's whole view of the cache: whether a sequence fits, and what is committed."""
 
-    def __init__(self, store: PageStore, pages: int, most_cached: int) -> None:
+    def __init__(
+        self, store: PageStore, windows: Sequence[int], pages: int, most_cached: int
+    ) -> None:
         """`most_cached` bounds the unused pages that are kept. With 0, nothing is shared."""
-        self.num_pages, self.shares_prefixes = pages, most_cached > 0
-        self._store, self._most_cached = store, most_cached
-        # A stack, so that a CPU touches new memory only when no page that it has used is free.
-        self._free = list(reversed(range(pages)))
-        self._references = [0] * pages
-        self._holders: list[Tenant] = [None] * pages
-        self.pages_in_use = Counter[Tenant]()
-        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._suspect: set[int] = set()  # to be zeroed once no sequence uses them
-        self._prefixes = PrefixCache()
-
-    @property
-    def num_cached(self) -> int:
-        return len(self._cached)
-
-    @property
-    def num_available(self) -> int:
-        return len(self._free) + len(self._cached)
+        self.pool, self._store = PagePool(store, pages, most_cached), store
+        self.groups, self.shares_prefixes = len(windows), most_cached > 0
+        self._kept = [_rows_kept(window) for window in windows]
 
     def match(self, table: BlockTable, tokens: Sequence[int], length: int) -> PrefixMatch:
-        """The longest cached prefix of the first `length` tokens."""
-        pages: list[int] = []
+        """The longest prefix of the first `length` tokens that every group can continue from."""
         if (grid := table.grid) is None or not self.shares_prefixes:
-            return PrefixMatch(pages, b"", -1, 0)
-        key = root_key(table.scope, grid)
+            return PrefixMatch(0, [], self._rows_behind(0), b"", [])
+        pages, key, find = list[int](), _extend_key(table.scope, grid), self.pool.prefixes
+        best, row, first_usable = (0, 0, key), 0, 0
         while True:
-            start = len(pages) * PAGE_SIZE
+            start, is_usable = row * PAGE_SIZE, row >= first_usable
             wanted, is_full = _page_tokens(grid, tokens, start, length)
-            matched, page = self._prefixes.longest_match(key, wanted)
-            if not is_full or matched < len(wanted):
-                return PrefixMatch(pages, key, page, max(grid.floor(start + matched), start))
-            pages.append(page)
-            key = extend_key(key, wanted)
+            common = len(wanted)
+            for group, kept in enumerate(self._kept):
+                matched, page = find.longest_match((group, key), wanted)
+                pages.append(page)
+                if matched < len(wanted):  # no prefix can end before its window has passed this row
+                    common, first_usable = min(common, matched), max(first_usable, row + 1 + kept)
+            if is_usable:
+                best = max(grid.floor(start + common), start), row, key
+            if not is_full or first_usable > _ALL_ROWS:
+                break
+            row, key = row + 1, _extend_key(key, wanted)
+        hit, row, key = best
+        # Later prompts may well end their hit where this one does, where it would have but for a
+        # window's evicted pages, or where this prompt ends.
+        forks = [hit, start, length]
+        return PrefixMatch(hit, pages[: (row + 1) * self.groups], self._rows_behind(row), key, forks)
 
-    def pages_needed(self, match: PrefixMatch, slots: int) -> int:
-        """How many of the available pages a new sequence of this length would take."""
-        return pages_for(slots) - sum(self._references[page] > 0 for page in match.pages)
+    def pages_needed(self, table: BlockTable, match: PrefixMatch, end: int, context: int) -> int:
+        """How many of the pool's available pages `open` would take."""
+        stops = self._stops(table.grid, match.length, end, context)
+        in_use = sum(self.pool.references[page] > 0 for page in _pages_in(match.pages, match.rows))
+        return sum(stops) - sum(rows.start for rows in match.rows) - in_use
 
-    def open(self, table: BlockTable, match: PrefixMatch, slots: int) -> None:
-        """Fill an empty table, starting from `match`. `pages_needed` must be available."""
-        for page in match.pages:
-            self._acquire(page, table.tenant)
-        table.pages, table.full_pages, table.key = (
-            array("q", match.pages),
-            len(match.pages),
-            match.key,
-        )
-        table.computed = table.full_pages * PAGE_SIZE
-        if match.length > table.computed:
-            self._touch(match.partial_page)
-            table.pages.append(own := self._allocate(table.tenant))
-            try:
-                if own != match.partial_page:  # otherwise it was evicted, and is ours as it is
-                    self._store.copy_page(match.partial_page, own)
-                table.computed = match.length
-            except Exception:
-                log.exception("A cached page could not be copied, and is computed again")
-        self.reserve(table, slots)
+    def open(self, table: BlockTable, match: PrefixMatch, end: int, context: int) -> None:
+        """Fill an empty table from `match`, and `reserve`. `pages_needed` must be available."""
+        table.full_rows = match.rows[0].stop
+        table.computed = table.reserved = table.full_rows * PAGE_SIZE
+        table.pages = array("q", match.pages[: table.full_rows * self.groups])
+        table.rows, table.key, table.forks = list(match.rows), match.key, match.forks
+        for page in table.held():
+            self.pool.acquire(page, table.tenant)
+        self._fill_behind_windows(table)
+        if match.length > table.computed and self._copy_row(table, match.pages[-self.groups :]):
+            table.computed = match.length
+        self.reserve(table, end, context)
 
-    def reserve(self, table: BlockTable, slots: int) -> bool:
-        """Grow the table to hold `slots`, unless the pages aren't available."""
-        if slots > len(table.pages) * PAGE_SIZE:
-            missing = pages_for(slots) - len(table.pages)
-            if missing > self.num_available:
-                return False
-            table.pages.extend(self._allocate(table.tenant) for _ in range(missing))
+    def reserve(self, table: BlockTable, end: int, context: int = 0) -> bool:
+        """Take pages for a pass that ends at slot `end`. False if too few are available.
+
+        If much of the pass's `context` is still to be prefilled, a windowed group takes pages only
+        as far as the next chunk.
+        """
+        if end <= table.reserved:
+            return True
+        stops = self._stops(table.grid, table.computed, end, context)
+        missing = [range(rows.stop, stop) for rows, stop in zip(table.rows, stops, strict=True)]
+        if sum(map(len, missing)) > self.pool.num_available:
+            return False
+        table.pages.extend([-1] * (max(stops) * self.groups - len(table.pages)))
+        for group, new in enumerate(missing):
+            for row in new:
+                table.pages[row * self.groups + group] = self.pool.allocate(table.tenant)
+            table.rows[group] = range(table.rows[group].start, new.start + len(new))
+        table.reserved = PAGE_SIZE * min([rows.stop for rows in table.rows])
         return True
 
-    def share(self, table: BlockTable, tokens: Sequence[int], partial: bool) -> None:
-        """Put the table's computed pages in the prefix cache: with `partial`, the last one too."""
-        if table.grid is None or not self.shares_prefixes:
+    def commit(self, table: BlockTable, tokens: Sequence[int], partial: bool) -> None:
+        """The computed slots are final. Cache their pages, and free those that a window has left.
+
+        With `partial`, the last row goes in the prefix cache even if it is not full.
+        """
+        if table.grid is None:
             return
-        while (start := table.full_pages * PAGE_SIZE) < table.computed:
+        if not self.shares_prefixes:
+            table.full_rows = table.computed // PAGE_SIZE
+        while self.shares_prefixes and (start := table.full_rows * PAGE_SIZE) < table.computed:
             if not partial and table.computed < start + PAGE_SIZE:
-                return
+                break
             held, is_full = _page_tokens(table.grid, tokens, start, table.computed)
-            self._index(table, held, is_full)
+            for group in range(self.groups):
+                self._index(table, group, held, is_full)
             if not is_full:
-                return
-            table.full_pages += 1
-            table.key = extend_key(table.key, held)
+                break
+            table.full_rows, table.key = table.full_rows + 1, _extend_key(table.key, held)
+        if table.full_rows > min(self._kept):
+            self._slide_windows(table)
 
     def release(self, table: BlockTable, is_suspect: bool = False) -> None:
         """Empty the table. Pages that may hold a NaN leave the prefix cache, and are zeroed."""
-        if is_suspect:
-            self._suspect.update(table.pages)
-            for page in table.pages:
-                self._prefixes.remove(page)
-        for page in reversed(table.pages):  # so that a prefix is evicted from its end
-            self._drop(page)
-        table.pages, table.computed, table.full_pages = array("q"), 0, 0
+        for page in reversed(table.held()):  # so that a prefix is evicted from its end
+            if is_suspect:
+                self.pool.mark_suspect(page)
+            self.pool.drop(page)
+        table.pages, table.rows = array("q"), []
+        table.reserved = table.computed = table.full_rows = 0
 
-    def _index(self, table: BlockTable, held: Tokens, is_full: bool) -> None:
-        """Index the table's next page, unless another page holds the same tokens."""
-        own = table.pages[table.full_pages]
-        self._prefixes.remove(own)
-        matched, other = self._prefixes.longest_match(table.key, held)
-        if matched < len(held):
-            if matched and matched == self._prefixes.length_of(other):  # ours goes on from it
-                self._forget(other)
-            self._prefixes.add(own, table.key, held)
-        elif is_full:
-            self._acquire(other, table.tenant)
-            table.pages[table.full_pages] = other
-            self._drop(own)
-        else:
-            self._touch(other)
+    def _rows_behind(self, row: int) -> list[range]:
+        """For each group, the rows before `row` that a pass which starts in `row` can read."""
+        return [range(max(row - kept, 0), row) for kept in self._kept]
 
-    def _allocate(self, tenant: Tenant) -> int:
-        if not self._free:
-            self._forget(next(iter(self._cached)))
-        self._acquire(page := self._free.pop(), tenant)
-        return page
+    def _stops(self, grid: BlockGrid | None, computed: int, end: int, context: int) -> list[int]:
+        """For each group, the row before which `reserve` gives it pages."""
+        if grid is None or context - computed <= (chunk := RESERVED_CHUNK + grid.size):
+            return [pages_for(end)] * self.groups
+        # A whole window is taken from the start, so that an admitted prompt can be finished.
+        reaches = (max(computed, kept * PAGE_SIZE) + chunk for kept in self._kept)
+        return [pages_for(min(reach, end)) for reach in reaches]
 
-    def _acquire(self, page: int, tenant: Tenant) -> None:
-        if not self._references[page]:
-            self._holders[page] = tenant
-            self.pages_in_use[tenant] += 1
-        self._references[page] += 1
-        self._cached.pop(page, None)
-
-    def _touch(self, page: int) -> None:
-        if page in self._cached:
-            self._cached.move_to_end(page)
-
-    def _forget(self, page: int) -> None:
-        self._prefixes.remove(page)
-        if page in self._cached:
-            del self._cached[page]
-            self._free.append(page)
-
-    def _drop(self, page: int) -> None:
-        self._references[page] -= 1
-        if self._references[page]:
-            return
-        self.pages_in_use[holder := self._holders[page]] -= 1
-        if not self.pages_in_use[holder]:
-            del self.pages_in_use[holder]
-        if page in self._prefixes:
-            self._cached[page] = None
-            if len(self._cached) > self._most_cached:
-                self._forget(next(iter(self._cached)))
-            return
-        self._free.append(page)
-        if page in self._suspect:
-            self._suspect.remove(page)
+    def _copy_row(self, table: BlockTable, sources: list[int]) -> bool:
+        """Append a row of the table's own pages. Returns whether they are copies of `sources`."""
+        is_copied = True
+        for source in sources:  # so that one group's copy doesn't evict another's source
+            self.pool.acquire(source, table.tenant)
+        for source in sources:
+            self.pool.drop(source)
+            table.pages.append(own := self.pool.allocate(table.tenant))
             try:
-                self._store.clear_pages([page])
+                if own != source:  # otherwise it was evicted, and is ours as it is
+                    self._store.copy_page(source, own)
             except Exception:
-                log.exception("A page of a failed request could not be zeroed")
+                log.exception("A cached page could not be copied, and is computed again")
+                is_copied = False
+        table.rows = [range(rows.start, rows.stop + 1) for rows in table.rows]
+        return is_copied
+
+    def _index(self, table: BlockTable, group: int, held: Tokens, is_full: bool) -> None:
+        """Index a group's page in the table's next row, unless another holds the same tokens."""
+        pool, at, prefix = self.pool, table.full_rows * self.groups + group, (group, table.key)
+        pool.prefixes.remove(own := table.pages[at])
+        matched, other = pool.prefixes.longest_match(prefix, held)
+        if matched < len(held):
+            if matched and matched == pool.prefixes.length_of(other):  # ours goes on from it
+                pool.forget(other)
+            pool.prefixes.add(own, prefix, held)
+            return
+        pool.acquire(other, table.tenant)
+        if is_full:  # share it
+            table.pages[at] = other
+        pool.drop(own if is_full else other)  # which leaves `other` the most recently used
+
+    def _slide_windows(self, table: BlockTable) -> None:
+        """A page that a window has left is evicted first, unless a hit at a fork would need it."""
+        forks = [length // PAGE_SIZE for length in table.forks]
+        for group, needed in enumerate(self._rows_behind(table.full_rows)):
+            rows, reach = table.rows[group], self._kept[group] + 1  # a hit may end a row earlier
+            for row in range(rows.start, needed.start):
+                is_near_fork = any(0 <= fork - row <= reach for fork in forks)
+                self.pool.drop(table.pages[row * self.groups + group], not is_near_fork)
+            table.rows[group] = range(needed.start, rows.stop)
+        self._fill_behind_windows(table)
+
+    def _fill_behind_windows(self, table: BlockTable) -> None:
+        """Point the freed entries at the group's first page. A runtime may gather them and mask
+        them out, and another sequence's NaN would get through that mask."""
+        for group, rows in enumerate(table.rows):
+            first = rows.start * self.groups + group
+            table.pages[group : first : self.groups] = table.pages[first : first + 1] * rows.start
+
+
+def _rows_kept(window: int) -> int:
+    """The rows that a group keeps before the one in which the committed text ends.
+
+    A pass starts at that end or later, except that a GPU moves a draft model's pass back by up to
+    `MAX_DRAFT_WIDTH` slots.
+    """
+    return pages_for(window - 1 + MAX_DRAFT_WIDTH) if window else _ALL_ROWS
+
+
+def _pages_in(pages: Sequence[int], rows: Sequence[range]) -> list[int]:
+    """The pages in each group's `rows` of a table, row by row."""
+    entries = (row * len(rows) + group for group, own in enumerate(rows) for row in own)
+    return [pages[at] for at in sorted(entries)]
+
+
+def _extend_key(prefix: bytes, tokens: Tokens) -> bytes:
+    """The first key hashes the scope and the grid, since keys and values depend on the grid."""
+    return hashlib.blake2b(prefix + array("i", tokens).tobytes(), digest_size=16).digest()
 
 
 def _page_tokens(

@@ -35,7 +35,7 @@ class PairedRuntime:
 
     def __init__(self, target: TappedRuntime, head: HeadRuntime) -> None:
         self.target, self.head, self._logged = target, head, -float("inf")
-        self.name, self.limits = target.name, target.limits
+        self.name, self.limits, self.layout = target.name, target.limits, target.layout
         self.runs_ahead = target.runs_ahead
         self.is_asynchronous, self.kernels = target.is_asynchronous, target.kernels
         self._is_in_step = isinstance(head, InStepHead)
