@@ -19,7 +19,7 @@ from remask.sampling import Sampler, SamplingRequest, SamplingResult
 MAX_DRAFT_WIDTH = 32  # positions in a pass that verifies a draft
 VISIBLE_BITS = 64
 ON_DEVICE = -1  # an input id that a GPU reads from its own copy of the text: see `Carry`
-MOST_CARRIED_ROWS = 64  # and only a pass's last 128 ids can be `ON_DEVICE`
+MOST_CARRIED_ROWS = 64  # of logits, with a `Carry`. Only the last 128 ids can be `ON_DEVICE`
 
 # The rows of a layout, which has a column for each new position. The first three count from the
 # pass's context, so that one cached layout serves every pass of that shape. `ForwardBatch`
@@ -106,7 +106,7 @@ class DraftPass(NamedTuple):
     tokens: list[int]  # the text that the pass continues
     gain: float  # in tokens that the target will accept
     positions: float  # that it will add to the target's pass
-    drafted_gain: float = 0  # the same two, for the draft so far
+    drafted_gain: float = 0  # `gain` and `positions` of the draft so far
     drafted: int = 0
 
 
@@ -127,7 +127,7 @@ class SpeculativePass(ForwardPass):
 
 
 def prefill_pass(context: int, ids: list[int], grid: BlockGrid, sampler: Sampler) -> ForwardPass:
-    """Its last logits are sampled only to see that they are finite, before its pages are shared."""
+    """A chunk of text. Its last row is sampled only to check for NaN before pages are shared."""
     layout, sampling = text_layout(context, len(ids), grid), SamplingRequest(sampler, [], [0])
     return ForwardPass(context, ids, layout, [len(ids) - 1], sampling, len(ids))
 
@@ -217,7 +217,7 @@ class ForwardBatch:
     # For each position:
     input_ids: np.ndarray
     positions: np.ndarray  # for rope
-    window_ends: np.ndarray  # the same, but in DiffusionGemma's canvas
+    window_ends: np.ndarray  # equal to `positions`, but DiffusionGemma's canvas has its first
     slots: np.ndarray  # [groups, positions]: where it goes in the pool, page * PAGE_SIZE + place
     sequence: np.ndarray  # its index among the batch's sequences, whose positions are adjacent
     visible_until: np.ndarray
@@ -236,8 +236,8 @@ class ForwardBatch:
     def of(
         cls, passes: Sequence[ForwardPass], tables: Sequence[Sequence[int]], groups: int = 1
     ) -> "ForwardBatch":
-        """`tables` has each pass's pages, which must reach its end: for each `PAGE_SIZE` slots, a
-        page of each of the cache layout's `groups`."""
+        """`tables` has each pass's pages up to its end, with the cache's `groups` interleaved:
+        for every `PAGE_SIZE` slots, one page of each group."""
         ids, logit_indices, pages = array("q"), array("q"), array("q")
         starts, ends = [0], []
         for each in passes:
@@ -249,7 +249,8 @@ class ForwardBatch:
         for table, end in zip(tables, ends, strict=True):
             used = -(-end // PAGE_SIZE)
             pages.extend(table[: used * groups])
-            pages += array("q", table[:groups]) * (width - used)
+            if used < width:
+                pages += array("q", table[:groups]) * (width - used)
         by_group = np.frombuffer(pages, np.int64).reshape(-1, groups).T.copy()
 
         first_positions, lengths = np.array(starts, np.int64), np.array(ends, np.int64)

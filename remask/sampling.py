@@ -37,7 +37,7 @@ class Sampler:
         self._fresh_key, self._not_stops = _FIRST_FRESH_KEY, b""
 
     def hold_back(self, stop_ids: Iterable[int], vocab: int) -> None:
-        """These tokens are not sampled before the request's `min_tokens`."""
+        """Keep the stop tokens from being sampled before the request's `min_tokens`."""
         allowed = np.arange(-(-vocab // 32) * 32) < vocab
         allowed[[id_ for id_ in stop_ids if id_ < vocab]] = False
         self._not_stops = np.packbits(allowed, bitorder="little").tobytes()
@@ -71,7 +71,7 @@ class Sampler:
         bitmasks: Sequence[Bitmask] = (),
         places: Sequence[int] = (),
     ) -> "SamplingRequest":
-        """For strategies that verify nothing: a position that stays masked is drawn anew.
+        """Sample with noise that no earlier pass had, for strategies that verify nothing.
 
         `places` are the rows' positions, if they don't simply follow `tokens`.
         """
@@ -84,7 +84,10 @@ class Sampler:
         return SamplingRequest(self, history, keys, 0, entropy, bitmasks)
 
     def _without_stops(self, bitmasks: Sequence[Bitmask], indices: Sequence[int]) -> list[Bitmask]:
-        """`indices` are the rows' in the answer. A grammar that allows only a stop has its way."""
+        """Forbid stop tokens in rows whose `indices` in the answer are below `min_tokens`.
+
+        A row in which the grammar allows only a stop token keeps that token.
+        """
         combined = [*bitmasks, *[None] * (len(indices) - len(bitmasks))]
         for row, index in enumerate(indices):
             if index >= self.request.min_tokens:
@@ -169,7 +172,7 @@ class SamplingResult(Protocol):
     def token(self, row: int) -> int: ...
 
     def tokens(self, count: int) -> list[int]:
-        """Those of the first `count` rows."""
+        """The tokens of the first `count` rows."""
 
     def logprob(self, row: int) -> float:
         """The logprob of `token`."""
@@ -177,7 +180,7 @@ class SamplingResult(Protocol):
     def entropy(self, row: int) -> float: ...
 
     def top_logprobs(self, row: int) -> list[tuple[int, float]]:
-        """As many as the request wants, the likeliest first."""
+        """As many tokens and logprobs as the request wants, the likeliest first."""
 
     def candidates(self, row: int) -> Candidates: ...
 

@@ -8,8 +8,11 @@ import math
 from remask.decoding.prediction import RELIABLE_MATCH
 from remask.decoding.state import Decoder, DecodingState
 from remask.decoding.verifier import verify, verifying_pass
-from remask.forward import ForwardPass, block_layout
+from remask.forward import ForwardPass, block_layout, text_layout
 from remask.sampling import Sampler
+from remask_client import Request
+
+_SCORED_CHUNK = 128  # positions, each of which gets a row of logits
 
 
 def autoregressive(state: DecodingState, sampler: Sampler) -> Decoder:
@@ -60,3 +63,23 @@ def threshold(state: DecodingState, sampler: Sampler, masks: int, confidence: fl
                 break
             state.accept(token)
         state.accept_forced()
+
+
+def with_prompt_logprobs(state: DecodingState, vocab: int, decoder: Decoder) -> Decoder:
+    """Score the prompt's tokens, and then run `decoder`.
+
+    A bitmask forces each row to sample the prompt's next token, and leaves its logprob unchanged.
+    """
+    prompt = state.tokens[: state.prompt_length]
+    sampler = Sampler(Request(prompt=[0], top_logprobs=state.request.top_logprobs), 0)
+    for start in range(0, len(prompt) - 1, _SCORED_CHUNK):
+        targets = prompt[start + 1 : start + 1 + _SCORED_CHUNK]
+        ids, rows = prompt[start : start + len(targets)], range(len(targets))
+        bitmasks = [(1 << token).to_bytes(-(-vocab // 32) * 4, "little") for token in targets]
+        sampling = sampler.at_offsets([], [], rows, 0, bitmasks)
+        result = yield ForwardPass(
+            start, ids, text_layout(start, len(ids)), rows, sampling, len(ids)
+        )
+        state.prompt_scores += [(result.logprob(row), result.top_logprobs(row)) for row in rows]
+        state.passes = 0  # these are prefill
+    yield from decoder

@@ -7,7 +7,8 @@ from functools import partial
 from itertools import chain, pairwise, repeat
 from typing import NamedTuple, cast
 
-from remask.decoding.rules import Rule, certainty, confidence
+import numpy as np
+
 from remask.decoding.state import Decoder, DecodingState, Token
 from remask.forward import MOST_CARRIED_ROWS, ON_DEVICE, ForwardPass
 from remask.sampling import (
@@ -27,6 +28,49 @@ PassMaker = Callable[[Sequence[int], SamplingRequest], ForwardPass]
 # only while this many times the usual reveals of a pass are still masked.
 _FOLLOWER_MARGIN = 2.5
 
+_LAST_TIME = 0.001  # where Dream's schedule ends
+
+# Takes the masks to fill, the positions that they are among, and the steps. Yields each pass's
+# quota, which is never 0: a pass that revealed nothing would only be run again.
+Schedule = Callable[[int, int, int], Iterator[int]]
+
+
+def even_schedule(masks: int, positions: int, steps: int) -> Iterator[int]:
+    """LLaDA's and SDAR's: equal shares, with the remainder in the first steps."""
+    for step in range(min(steps, positions)):
+        yield positions // steps + (step < positions % steps)
+
+
+def time_schedule(masks: int, positions: int, steps: int) -> Iterator[int]:
+    """Dream's: time falls evenly from 1, and each step reveals its share of what is left."""
+    times = np.linspace(1, _LAST_TIME, steps + 1)
+    for share in (1 - times[1:-1] / times[:-2]).tolist():
+        if count := int(masks * share):
+            yield count
+            masks -= count
+    yield masks
+
+
+def confidence(result: SamplingResult, row: int) -> float:
+    return math.exp(result.logprob(row))
+
+
+def certainty(result: SamplingResult, row: int) -> float:
+    return -result.entropy(row)
+
+
+class Rule(NamedTuple):
+    """Which masks a pass reveals: the best by `rank`, and as many as `schedule` says."""
+
+    rank: Callable[[SamplingResult, int], float]
+    schedule: Schedule
+    threshold: float = np.inf  # all masks that rank above it are revealed, beyond the quota
+
+    def reveal(self, ranks: list[float], quota: int) -> list[int]:
+        """Indices into `ranks`. Among equals, the leftmost goes first."""
+        count = max(quota, sum(rank > self.threshold for rank in ranks))
+        return sorted(range(len(ranks)), key=lambda index: -ranks[index])[:count]
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -40,7 +84,7 @@ class Plan:
     remask_threshold: float
     seeded: bool  # each block takes one more pass, for its first token
     shifted: bool = False  # a mask is predicted by the position before it
-    runs_ahead: bool = False  # the runtime does
+    runs_ahead: bool = False  # the runtime can queue a pass before the last one's result
 
 
 class _Revealed(NamedTuple):
@@ -49,7 +93,7 @@ class _Revealed(NamedTuple):
 
 
 class Denoiser:
-    """Holds the tokens that are revealed but not accepted. A mask is a gap here, never an id."""
+    """Fills blocks, and holds their revealed tokens by position until they are accepted."""
 
     def __init__(self, state: DecodingState, sampler: Sampler, plan: Plan) -> None:
         self._state, self._sampler, self._plan = state, sampler, plan
@@ -66,7 +110,7 @@ class Denoiser:
         """Fill `block`, a sub-block at a time. `shown` is the canvas that `diffusing` streams."""
         state, plan = self._state, self._plan
         self._accept()
-        after = max(len(state.tokens) + state.room - block.stop, 0)
+        after = max(state.end - block.stop, 0)
         later_blocks = math.ceil(after / plan.block_size)
         steps = self._steps_for(len(block))
         # What `steps` leaves for denoising, once every later block has its first token.
@@ -121,7 +165,7 @@ class Denoiser:
                 queued = None if has_forced or on_device != rows else queued
 
     def _can_run_ahead(self, step: ForwardPass) -> bool:
-        """Penalties and a prediction depend on which masks the last pass revealed."""
+        """False with penalties or a prediction, which depend on what the last pass revealed."""
         state = self._state
         if not self._plan.runs_ahead or self._sampler.has_penalties or state.prediction:
             return False
@@ -171,7 +215,7 @@ class Denoiser:
         return next(differing, len(masks))
 
     def _remask(self, has_passes: bool) -> int:
-        """Take back the most doubtful tokens, once. Some must stay, or nothing new is known."""
+        """Remask the least confident tokens, once. Some stay, or a retry would see nothing new."""
         doubtful = [at for at, each in self._revealed.items() if each.doubt and has_passes]
         doubtful.sort(key=lambda at: -self._revealed[at].doubt)
         remasked = set(doubtful[: max(1, self._plan.sub_block_size // 2)])
@@ -218,7 +262,10 @@ class Denoiser:
 
 
 def _sub_blocks(block: range, size: int, steps: int) -> Iterator[tuple[range, int, int]]:
-    """Each with its passes, and how many follow it. They grow if `steps` can't give each a pass."""
+    """Yields each sub-block, its passes, and the number of later sub-blocks.
+
+    Sub-blocks are made larger if `steps` is too few to give each a pass.
+    """
     starts = block[:: max(size, math.ceil(len(block) / steps))]
     for index, start in enumerate(starts, 1):
         window = range(start, min(start + starts.step, block.stop))

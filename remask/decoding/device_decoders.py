@@ -1,16 +1,36 @@
-"""The exact strategies on a GPU that runs a step ahead. They give the same text as on the host."""
+"""The exact strategies on a GPU that runs a step ahead. They give the same text as on the host.
+
+Drafts, their acceptance and the positions stay on the device (see `Carry`), so a pass can make its
+follower while it runs. The host verifies each draft again from the result, and that is final.
+"""
 
 from collections.abc import Generator, Hashable, Sequence
 from functools import lru_cache
 from typing import NamedTuple, cast
 
-from remask.decoding.device_chains import Cursor, DeviceChains
 from remask.decoding.drafters.base import AcceptanceStats
 from remask.decoding.drafters.lookup import NGRAM_RATES
 from remask.decoding.prediction import RELIABLE_MATCH
 from remask.decoding.state import Decoder, DecodingState
-from remask.forward import MAX_DRAFT_WIDTH, DraftPass, ForwardPass, SpeculativePass
-from remask.sampling import CarriedResult, Sampler, SamplingResult
+from remask.decoding.verifier import verify
+from remask.forward import (
+    MAX_DRAFT_WIDTH,
+    ON_DEVICE,
+    DraftPass,
+    ForwardPass,
+    SpeculativePass,
+    block_layout,
+    text_layout,
+)
+from remask.sampling import (
+    Action,
+    CarriedResult,
+    Carry,
+    DeviceText,
+    Sampler,
+    SamplingRequest,
+    SamplingResult,
+)
 
 _USUAL_RATE = 0.75  # of a drafter with weights, until it is measured
 _LEAST_CHANCE = 0.03  # a draft ends once it is less likely than this to be accepted whole
@@ -18,6 +38,89 @@ _COUNTED_CHANCE = 0.2  # a block's pass is priced by the places that are this li
 _MATCH_LEVELS = [
     max(n for n in NGRAM_RATES if n <= length) for length in range(MAX_DRAFT_WIDTH + 1)
 ]
+
+
+class Cursor(NamedTuple):
+    """Where the sequence's last token will be when a pass runs: the fields of `Carry`."""
+
+    is_ahead: bool
+    last: int
+    slack: int = 0
+
+
+class DeviceChains:
+    """Makes one sequence's passes, for its own model and for a drafter's."""
+
+    def __init__(self, state: DecodingState, sampler: Sampler, looks_up: bool = False) -> None:
+        self.state, self.sampler = state, sampler
+        self.text = DeviceText(state.tokens)
+        if looks_up:
+            self.text = DeviceText(state.tokens, state.prediction, state.request.copy_guesses)
+
+    def now(self) -> Cursor:
+        return Cursor(False, len(self.state.tokens) - 1)
+
+    def after(self, verifying: ForwardPass, least_room: int = 1) -> Cursor | None:
+        """The cursor of a verifying pass's follower. None near the answer's end, and if only the
+        result can tell whether a row is within `min_tokens`."""
+        state = self.state
+        cursor = Cursor(True, verifying.end, len(verifying.ids) - 1)
+        if (room := self.room(cursor)) < least_room:
+            return None
+        if cursor.slack and (free_from := state.request.min_tokens):
+            first = cursor.last + 1 - state.prompt_length
+            if first - cursor.slack < free_from < first + min(room, 2 * MAX_DRAFT_WIDTH):
+                return None
+        return cursor
+
+    def room(self, cursor: Cursor) -> int:
+        """The fewest tokens that may still be accepted when the pass runs."""
+        return self.state.end - cursor.last - 1
+
+    def verifying(self, cursor: Cursor, drafts: int) -> ForwardPass:
+        """A pass that verifies the first `drafts` tokens of the device's latest draft."""
+        count = 1 + drafts
+        sampling = self._sampling(self.sampler, Action.VERIFY, cursor, range(count), 1)
+        ids = [self._last_id(cursor), *[ON_DEVICE] * drafts]
+        return ForwardPass(cursor.last, ids, text_layout(0, count), range(count), sampling, count)
+
+    def drafting_block(
+        self, sampler: Sampler, cursor: Cursor, masks: list[int], count: int, gate: bool
+    ) -> ForwardPass:
+        """The last token and then `masks`, of which the first `count` are sampled as the draft."""
+        sampling = self._sampling(sampler, Action.DRAFT, cursor, range(count), 0)
+        ids, layout = [self._last_id(cursor), *masks], block_layout(1 + len(masks), gate)
+        return ForwardPass(cursor.last, ids, layout, range(1, 1 + count), sampling)
+
+    def drafting_token(self, sampler: Sampler, cursor: Cursor, place: int) -> ForwardPass:
+        """A causal model's pass that adds a token to a draft of `place` tokens."""
+        sampling = self._sampling(sampler, Action.DRAFT, cursor, range(place, place + 1), 1)
+        return ForwardPass(cursor.last + place, [ON_DEVICE], text_layout(0, 1), range(1), sampling)
+
+    def accept(self, step: ForwardPass, result: SamplingResult) -> ForwardPass | None:
+        """Verify on the host. Returns the pass's follower, if the device kept the same tokens."""
+        state, chain = self.state, list[int]()
+        if len(step.ids) > 1:
+            chain, _ = state.constrain(cast("CarriedResult", result).inputs()[1:])
+            step.ids[1 : 1 + len(chain)], step.committable = chain, 1 + len(chain)
+        verify(state, result, chain)
+        if state.accept_forced() or not (follower := step.follower):
+            return None
+        follower.context, follower.ids[0] = len(state.tokens) - 1, state.tokens[-1]
+        return follower
+
+    def _last_id(self, cursor: Cursor) -> int:
+        tokens = self.state.tokens
+        return tokens[-1] if cursor.last < len(tokens) else ON_DEVICE
+
+    def _sampling(
+        self, sampler: Sampler, action: Action, cursor: Cursor, places: range, offset: int
+    ) -> SamplingRequest:
+        tokens = self.state.tokens
+        unread = cursor.last + 1 - len(tokens)
+        offsets = range(unread + places.start, unread + places.stop)
+        carry = Carry(action, self.text, cursor.is_ahead, cursor.last, cursor.slack, offset)
+        return sampler.at_offsets(tokens, [], offsets, 0, (), carry)
 
 
 def autoregressive(state: DecodingState, sampler: Sampler) -> Decoder:
@@ -37,7 +140,7 @@ def autoregressive(state: DecodingState, sampler: Sampler) -> Decoder:
 def draft_then_verify(
     state: DecodingState, sampler: Sampler, block_size: int, mask_id: int
 ) -> Decoder:
-    """With a `prediction`, a verifying pass follows another while the prediction holds."""
+    """Drafting and verifying passes in turn. While a `prediction` holds, it is the draft."""
     chains = DeviceChains(state, sampler, looks_up=bool(state.prediction))
     chains.text.copies, masks, is_predicted = False, [mask_id] * (block_size - 1), False
 

@@ -71,7 +71,7 @@ def random_ids(seed: int, passes: int, places: np.ndarray, vocab: int) -> np.nda
 
 
 def _likeliest(sampler: Sampler, result: SamplingResult, row: int, bitmask: Bitmask) -> int:
-    """The answer takes this token, and not the drawn one, unless a grammar forbids it."""
+    """The token that the answer takes: the likeliest, or the sampled one if a grammar says so."""
     if sampler.is_greedy:
         return result.token(row)
     best, _ = result.likeliest(row)

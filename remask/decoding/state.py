@@ -45,18 +45,19 @@ class DecodingState:
         self.wants_logprobs = bool(request.logprobs or request.top_logprobs)
         # Sees each token as it is accepted, and returns whether it completes a stop string.
         self.on_token: Callable[[Token], bool] | None = None
-        self.stop_ids, self._end = frozenset(stop_ids), len(prompt) + max_tokens
+        self.stop_ids = frozenset(stop_ids)
+        self.end = len(prompt) + max_tokens  # the most tokens that it can have
         self.prediction = prediction
         self._prediction = PredictionDrafter(prediction, len(prompt)) if prediction else None
 
     @property
     def room(self) -> int:
         """How many more tokens may be accepted."""
-        return self._end - len(self.tokens)
+        return self.end - len(self.tokens)
 
     @property
     def can_run_ahead(self) -> bool:
-        """A grammar's next bitmask and the canvas of `diffusing` both need the last result."""
+        """Whether a pass can be queued early. A grammar and `diffusing` need the last result."""
         return not (self.request.diffusing or (self.constraint and self.constraint.has_grammar))
 
     def token_at(self, result: SamplingResult, row: int) -> Token:
@@ -79,7 +80,7 @@ class DecodingState:
         return draft[: len(bitmasks) - 1], bitmasks
 
     def next_bitmask(self) -> list[Bitmask]:
-        """For a pass in which only the first row of logits is constrained."""
+        """The bitmasks of a pass in which only the first row of logits is constrained."""
         return self.constrain([])[1]
 
     def allows(self, token: int) -> bool:
@@ -95,7 +96,7 @@ class DecodingState:
             constraint.advance(token.id)
         if (self.on_token and self.on_token(token)) or (constraint and constraint.is_complete):
             self.finish_reason = "stop"
-        elif len(self.tokens) == self._end:
+        elif len(self.tokens) == self.end:
             self.finish_reason = "length"
 
     def accept_rows(self, result: SamplingResult, rows: Sequence[int], ids: list[int]) -> None:
@@ -121,7 +122,7 @@ class DecodingState:
             self.accept(tokens[done])
 
     def passes_for_block(self, own_positions: int, size: int) -> float:
-        """An equal share of what `max_passes` leaves, with the blocks of `size` that follow."""
+        """This block's passes, if it shares `max_passes` equally with later blocks of `size`."""
         if self.max_passes == math.inf:
             return math.inf
         later = math.ceil(max(self.room - own_positions, 0) / size)

@@ -28,7 +28,7 @@ def verifying_pass(
     masks: list[int],
     branches: Sequence[Branch] = (),
 ) -> ForwardPass:
-    """It also has `masks[i]` masks after the chain's first i tokens, for the next draft.
+    """A pass that verifies a draft, with `masks[i]` masks after the chain's first i tokens.
 
     Only the chain's keys and values can be kept. An accepted branch leads the next pass again.
     """
@@ -60,6 +60,9 @@ def verify(
     branches: Sequence[Branch] = (),
 ) -> int:
     """Accept the model's tokens as far as the draft has them, and one more. Returns its row."""
+    if not (chain or branches):
+        state.accept_rows(result, (0,), result.tokens(1))
+        return 0
     row, token = 0, result.token
     while row < len(chain) and token(row) == chain[row]:
         row += 1

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 class EngineCore:
-    """Its methods are for any thread. The loop has a thread of its own, and waits on no client."""
+    """Any thread may call its methods. The loop runs in its own thread, and waits on no client."""
 
     def __init__(
         self,
@@ -94,7 +94,7 @@ class EngineCore:
         return sequence
 
     def probe(self, on_post: Callable[[], None] | None = None) -> Mailbox:
-        """The loop itself posts the description, between two steps, however full its queue."""
+        """A health check: the loop posts `describe()` between two steps, even with a full queue."""
         with self._arrivals:
             self._check_open()
             self._probes.append(mailbox := Mailbox(on_post))
@@ -164,7 +164,7 @@ class EngineCore:
                     log.exception("The GPU failed, and only a new process can use it again")
                     self.fault = f"the GPU failed ({error}), so the model has to restart"
                     break
-                except Exception as error:  # a fault of the scheduler's, and no one request's
+                except Exception as error:  # a scheduler bug, which no single request caused
                     log.exception("A step failed")
                     for sequence in self._scheduler.running or self._scheduler.sequences():
                         sequence.fail(InternalError(f"the step failed with {type(error).__name__}"))

@@ -26,7 +26,7 @@ from remask.sampling import SamplingResult
 
 log = logging.getLogger(__name__)
 
-_PREFILL_BATCHES = 2  # a step's most for the draft model's prefill, beyond which streams go on
+_PREFILL_BATCHES = 2  # the most batches of the draft model's prefill in one step
 _TOKENS_A_STEP, _EXPECTED_TOKENS = 4, 128  # to spread that prefill's cost over the steps to come
 _MARGIN = 1.1  # a pass must promise this much more than it costs
 _FEW_POSITIONS = 64
@@ -56,7 +56,7 @@ class Drafting:
             self.wanted = self.proposal.send(result)
         except StopIteration:
             return False
-        except Exception as error:  # its grammar's, since a drafter's own is caught before this
+        except Exception as error:  # from its grammar: a drafter's own errors are caught earlier
             self.sequence.fail_in("decoding", error)
             return False
         return True
@@ -153,7 +153,7 @@ class DraftModel:
         return done
 
     def _decode(self, ready: list[Drafting]) -> tuple[dict[Sequence, SamplingResult], float]:
-        """Their results, and the pass's predicted time. Each may speculate on its own model too."""
+        """Run one batch, and return its results and predicted time. A drafter may speculate too."""
         left, fitting = self._runtime.limits.token_budget, []
         for each in ready:
             if (count := each.uncached + len(each.wanted.forward_pass.ids)) <= left:
@@ -180,7 +180,7 @@ class DraftModel:
         return step.after(lead, self._grid) if lead else step
 
     def _run(self, passes: dict[Sequence, ForwardPass]) -> dict[Sequence, SamplingResult]:
-        """The results of those that got their pages, and whose logits are finite."""
+        """Run the passes that get their pages, and return the results that are finite."""
         tables = {s: pages for s, p in passes.items() if (pages := self.pages.reserve(s, p.end))}
         if not tables:
             return {}
@@ -197,7 +197,7 @@ class DraftModel:
             step.sampling._replace(candidate_rows=len(step.logit_indices)) for step in steps
         ]
         results = dict(zip(tables, self._runtime.sample(logits, samplings), strict=True))
-        if not self.take_queued_seconds():  # or the wait was for earlier passes too
+        if not self.take_queued_seconds():  # otherwise the time includes earlier passes
             self._latency.observe(workload_of(steps), time.perf_counter() - began)
         for sequence, result in results.items():
             self.pages.commit(sequence, passes[sequence], result.is_finite)

@@ -26,22 +26,22 @@ class DraftPages(Protocol):
 
 
 @dataclass
-class _Held:
+class _DraftContext:
     table: BlockTable
     tokens: list[int]  # those in its computed slots, drafts included
     accepted: int  # how many of them are known to be the sequence's own
-    # A pass with a `Carry` first computes the device's text, up to the sequence's last token.
-    # This is the number of the target's pass that it last did so for.
+    # A pass with a `Carry` first caches the device's copy of the text, up to its last token.
+    # This is the target's count of passes at which that last happened.
     caught_up_for: int | None = None
     is_caught_up: bool = False  # in the current draft
 
 
 class OwnPages:
-    """A pool and a prefix cache of its own. It lags while a sequence isn't drafted for."""
+    """A draft model's own KV cache. It falls behind a sequence that isn't being drafted for."""
 
     def __init__(self, cache: KVCache, grid: BlockGrid, max_context: int) -> None:
         self.cache, self._grid, self._max_context = cache, grid, max_context
-        self._held: dict[Sequence, _Held] = {}
+        self._held: dict[Sequence, _DraftContext] = {}
 
     def begin(self, sequence: Sequence) -> None:
         tokens, cache = sequence.tokens, self.cache
@@ -52,7 +52,9 @@ class OwnPages:
             if cache.pages_needed(table, match, match.length, 0) > cache.pool.num_available:
                 match = cache.match(table, tokens, 0)
             cache.open(table, match, match.length, 0)
-            held = self._held[sequence] = _Held(table, tokens[: table.computed], table.computed)
+            held = self._held[sequence] = _DraftContext(
+                table, tokens[: table.computed], table.computed
+            )
         if held.caught_up_for == sequence.state.passes:
             held.tokens += tokens[len(held.tokens) :]
         held.caught_up_for, held.is_caught_up = None, False
@@ -68,7 +70,7 @@ class OwnPages:
                 return 0
             # The device moves these tokens back with the pass, which must not go past the start.
             return step.context - held.table.computed if held.accepted >= carry.slack else None
-        # What the drafter has accepted of its last pass stays.
+        # Keep the slots of the drafter's last pass as far as it accepted their tokens.
         start = held.accepted
         same = common_length(held.tokens[start:], wanted.tokens[start : step.context])
         del held.tokens[max(self._grid.floor(start + same), start) :]
@@ -95,7 +97,7 @@ class OwnPages:
             self.cache.commit(held.table, sequence.tokens, partial=True)
             self.cache.release(held.table)
 
-    def _keep_accepted(self, held: _Held, tokens: list[int], limit: int) -> None:
+    def _keep_accepted(self, held: _DraftContext, tokens: list[int], limit: int) -> None:
         start = held.accepted
         same = common_length(held.tokens[start:], tokens[start:limit])
         held.accepted = held.table.computed = max(self._grid.floor(start + same), start)

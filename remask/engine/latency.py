@@ -9,9 +9,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from remask.engine.cache.manager import pages_for
 from remask.forward import GATE, MAX_DRAFT_WIDTH, ForwardBatch, ForwardPass, draft_layout
 from remask.models.architecture import Architecture
-from remask.engine.cache.manager import pages_for
 from remask.runtimes.base import Runtime
 from remask.sampling import Sampler
 from remask_client import Request
@@ -72,7 +72,7 @@ class LatencyModel:
         self.per_draft, self.learns = per_draft, learns
         self._widths = list(curve)
         self._terms = [*curve.values(), per_slot, per_pair, adapter]
-        self._corrected = [0] * len(self._terms)  # the step at which each last was
+        self._corrected = [0] * len(self._terms)  # the step at which each term was last corrected
         self._scale, self._steps = 1.0, 0
         self._refresh()
 

@@ -12,8 +12,7 @@ from remask.engine.latency import LatencyModel
 from remask.engine.sequence import Sequence
 from remask.engine.shares import Shares
 from remask.engine.token_budget import ScheduledPass, TokenBudget
-from remask.engine.wait_estimate import WaitEstimate
-from remask.engine.waiting import WaitingQueue, expected_tokens
+from remask.engine.waiting import WaitEstimate, WaitingQueue, expected_tokens
 from remask.forward import BlockGrid, ForwardPass
 from remask.program.caches import PAGE_SIZE
 from remask.runtimes.base import RuntimeLimits
@@ -21,12 +20,12 @@ from remask.sampling import SamplingResult
 from remask_client import InternalError, Overloaded
 
 _START_GRACE_SECONDS = 1.0  # for its first chunk, once a sequence is admitted
-_WORTH_SHARING = 8  # tokens: for fewer, a sequence doesn't wait on another's prefill
+_WORTH_SHARING = 8  # the fewest shared tokens for which a sequence waits on another's prefill
 _HOST_SECONDS_A_STEP, _HOST_SECONDS_A_PASS = 2e-4, 6e-5  # between a result and the next launch
 
 
 class Scheduler:
-    """`add`, `sequences` and `load` are for any thread. The rest is the loop's."""
+    """Any thread may call `add`, `sequences` and `load`. Only the engine's loop calls the rest."""
 
     def __init__(
         self,
@@ -60,7 +59,7 @@ class Scheduler:
             return {name: sum(not s.ended for s in group) for name, group in groups.items()}
 
     def add(self, sequence: Sequence) -> None:
-        if self._policy == "priority":  # all take one tenant's share, and keep their own caches
+        if self._policy == "priority":  # schedule all as one tenant; prefix caches stay apart
             sequence.tenant = sequence.table.tenant = None
         with self._lock:
             if not self._waiting.has_room_for(sequence):
@@ -150,7 +149,7 @@ class Scheduler:
         if any(is_prefill or not sequence.next_pass.follow for sequence, _, is_prefill in awaited):
             return None
         followers = {sequence: sequence.make_follower() for sequence, _, _ in awaited}
-        # Those that sit out need a share of one more step. Waiting costs the host's time for all.
+        # Weigh the step that some would miss against the host's time, which all would wait for.
         lost = sum(each is None for each in followers.values()) / len(self.running or [0])
         waiting = _HOST_SECONDS_A_STEP + _HOST_SECONDS_A_PASS * len(awaited)
         return followers if lost < 1 and lost * self._latency.seconds(1) < waiting else None
@@ -174,7 +173,7 @@ class Scheduler:
         running = [each for each in self.running if each.is_wanted]
         own_ahead, ahead, tokens = self._waiting.ahead_of(new, self._shares)
         places = self._limits.sequences
-        beyond = len(running) + ahead - places  # of those ahead, the ones that get no place now
+        beyond = len(running) + ahead - places  # those ahead of it that can't start now
         if beyond >= 0:
             beyond -= sum(not each.is_wanted for each in self._waiting)
         if (
@@ -294,12 +293,12 @@ class Scheduler:
         return self._shares.victim_of_another_tenant(waiting) or self._shares.own_victim(waiting)
 
     def _swaps_behind(self, stuck: Sequence) -> list[tuple[Sequence, Sequence]]:
-        """Other tenants' sequences that can replace one of their own tenant's, each with that."""
+        """Pairs of a sequence queued behind `stuck`, and one of its tenant's that it outranks."""
         firsts = self._waiting.firsts_behind(stuck, self._shares)
         return self._shares.own_victims(firsts) if firsts else []
 
     def _preempt(self, sequence: Sequence, now: float) -> None:
-        """Its decoder stays suspended. What the prefix cache loses meanwhile is recomputed."""
+        """Requeue it with its decoder suspended. Pages evicted meanwhile are recomputed later."""
         self._stop_running(sequence, now)
         self._waiting.add(sequence)
         self.preemptions += 1
@@ -325,7 +324,7 @@ def _is_awaited(sequence: Sequence, forward_pass: ForwardPass) -> bool:
 
     Such a pass writes only slots past the sequence's committed ones, before any later pass runs.
     """
-    is_discarded = forward_pass.is_ahead and forward_pass is not sequence.next_pass
+    is_discarded = forward_pass is not sequence.next_pass and forward_pass.is_ahead
     return bool(sequence.table.pages) and not is_discarded
 
 

@@ -25,7 +25,7 @@ User = tuple[Tenant, str | None]
 
 
 class Sequence:
-    """Any thread may read `mailbox` and `ended`, and call `cancel`. The rest is the loop's."""
+    """Any thread may read `mailbox` and `ended`, and call `cancel`. Only the loop uses more."""
 
     next_pass: ForwardPass
 
@@ -53,18 +53,18 @@ class Sequence:
         self._output = OutputProcessor(state, prepared, bytes_of)
         state.on_token = self._output.on_token if self._output.needs_each_token else None
         self._decoder, grid = strategies.start(state)
-        self.tenant: Tenant = request.tenant  # whose share of the model it takes
+        self.tenant: Tenant = request.tenant  # the fair share that it counts against
         self.user: User = request.tenant, request.user
         self.table = BlockTable(grid, request.cache_scope, self.tenant)
 
         self.arrived = time.monotonic()
         self._deadline = self.arrived + (request.timeout or math.inf)
-        self.start_by = math.inf  # until its first pass: when it is refused as overloaded
+        self.start_by = math.inf  # it is refused as overloaded if it has had no pass by then
         self.queue_seconds = 0.0  # until its first pass
-        self.last_step = 0  # the scheduler's, in which it last ran
+        self.last_step = 0  # the number of the last step that it ran in
         self.is_prefilled = False  # it has run a decoder's pass since it was last admitted
         self.waits_for: tuple[Sequence, int] | None = None  # another's prefill, up to a length
-        self.pages_wanted = 0  # when it was last not admitted for lack of them
+        self.pages_wanted = 0  # the pages that it needed when its admission last failed
         self.cached_tokens = 0
         self.has_reported = self.is_cancelled = self.ended = False
 
@@ -73,7 +73,7 @@ class Sequence:
         return not (self.ended or self.is_cancelled)
 
     def cancel(self) -> None:
-        """It ends at the next step."""
+        """End it at the next step."""
         self.is_cancelled = True
 
     def end_if_unwanted(self, now: float) -> None:

@@ -9,8 +9,8 @@ from remask.engine.sequence import Sequence, User
 
 Key = TypeVar("Key", bound=Hashable)
 
-# Between tenants, pages held count for this much of pages wanted. Otherwise two that grow side by
-# side would keep preempting each other.
+# When tenants are compared, a page that is held weighs less than one that is wanted. Otherwise two
+# tenants that grow side by side would keep preempting each other.
 _HELD_PAGES_WEIGHT = 0.75
 
 
@@ -31,11 +31,11 @@ class Shares:
         count_down(self.users, sequence.user)
 
     def victim_for_growth(self) -> Sequence:
-        """When running sequences outgrow the pool: one of the tenant with the most pages."""
+        """The sequence to preempt when the pool runs out: one of the tenant with most pages."""
         return self._most_expendable(max(self.tenants, key=self._pool.pages_in_use.__getitem__))
 
     def victim_of_another_tenant(self, waiting: Sequence, own_ahead: int = 0) -> Sequence | None:
-        """One of a tenant that holds more than this one's would, once `own_ahead` more run too.
+        """A sequence whose tenant holds more than `waiting`'s would with it and `own_ahead` more.
 
         When pages are short, a tenant's share is that of the places or of the pages, whichever is
         larger, as in dominant resource fairness.
@@ -54,14 +54,14 @@ class Shares:
         return self._most_expendable(max(larger, key=held)) if larger else None
 
     def own_victim(self, waiting: Sequence, own_ahead: int = 0) -> Sequence | None:
-        """Of its tenant: one of a lower priority, or of a user with at least two more running."""
+        """A sequence of the same tenant with a lower priority, or whose user runs two more."""
         if waiting.tenant not in self.tenants:
             return None
         victim = self._most_expendable(waiting.tenant)
         return victim if self._outranks(waiting, victim, own_ahead) else None
 
     def own_victims(self, waiting: Iterable[Sequence]) -> list[tuple[Sequence, Sequence]]:
-        """Those of different tenants that have an `own_victim`, each with it. It takes one sort."""
+        """Pair each of `waiting` with its `own_victim`, if any. Their tenants must differ."""
         last = {each.tenant: each for each in sorted(self._running, key=self._expendability)}
         pairs = ((each, last[each.tenant]) for each in waiting if each.tenant in last)
         return [(each, victim) for each, victim in pairs if self._outranks(each, victim)]

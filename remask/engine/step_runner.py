@@ -1,21 +1,26 @@
 """Runs the scheduler's batches. On a GPU it queues each before it reads the last one's result."""
 
 import logging
+import math
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from typing import NamedTuple, cast
 
 from remask.engine.draft_model import DraftModel
 from remask.engine.latency import LatencyModel, Workload, workload_of
-from remask.engine.reporter import Reporter
 from remask.engine.scheduler import Scheduler
+from remask.engine.sequence import Sequence
 from remask.engine.token_budget import ScheduledPass
 from remask.forward import ForwardBatch
 from remask.runtimes.base import AheadRuntime, DeviceFault, Runtime
 from remask.sampling import SamplingResult
 
 log = logging.getLogger(__name__)
+
+_SECONDS_A_STREAM = 0.002
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.005, 0.05
 
 
 class _Step(NamedTuple):
@@ -110,7 +115,7 @@ class StepRunner:
     def _run_each_alone(
         self, batch: list[ScheduledPass], error: Exception
     ) -> list[SamplingResult | Exception]:
-        """So that a batch's fault stays with the pass that causes it."""
+        """Rerun a failed batch one pass at a time, so that only the pass at fault fails."""
         if len(batch) == 1:
             return [error]
         results: list[SamplingResult | Exception] = []
@@ -122,3 +127,45 @@ class StepRunner:
             except Exception as own_error:
                 results.append(own_error)
         return results
+
+
+class Reporter:
+    """Decides when each stream gets its next update.
+
+    An update costs the host more than a token does, so fast steps share one. Streams take turns,
+    since a burst of updates would leave a GPU waiting. A first update, a last one and the frames
+    of `diffusing` never wait.
+    """
+
+    def __init__(self) -> None:
+        self._pending: dict[Sequence, None] = {}
+        self._next_flush, self._due = 0.0, 0  # how many, from the one that has waited longest
+
+    def before_pass(self, batch: list[ScheduledPass], now: float, seconds: float) -> None:
+        """Updates that would be overdue after the pass's predicted `seconds` are due now."""
+        for sequence, _, is_prefill in batch:
+            if sequence.request.diffusing and not is_prefill:
+                sequence.report()  # the canvas as it goes into this pass
+        if (count := len(self._pending)) and (late := now + seconds - self._next_flush) >= 0:
+            interval = max(min(count * _SECONDS_A_STREAM, _LONGEST_INTERVAL), _SHORTEST_INTERVAL)
+            self._due = min(math.ceil(count * max(late, seconds) / interval), count)
+            self._next_flush = now + interval * self._due / count
+
+    def after_pass(self, batch: list[ScheduledPass]) -> None:
+        for sequence, _, is_prefill in batch:
+            if is_prefill or sequence.ended or sequence.request.diffusing:
+                continue
+            if not sequence.has_reported:
+                sequence.report()
+            elif sequence.is_streamed:
+                self._pending[sequence] = None
+
+    def flush_if_due(self) -> None:
+        due, self._due = list(islice(self._pending, self._due)), 0
+        for sequence in due:
+            del self._pending[sequence]
+            sequence.report()
+
+    def flush(self) -> None:
+        self._due = len(self._pending)
+        self.flush_if_due()

@@ -13,8 +13,8 @@ from remask.forward import CAUSAL_GRID, ForwardPass, SpeculativePass, prefill_pa
 _PREFILL_SLOWDOWN = 4  # beside decoding, a chunk may take as long as this many one-token passes
 _SMALLEST_CHUNK = 32
 _CHUNKS_A_SPAN = 16  # chunks shrink after each span of context, since attention costs more
-_LONGEST_UNCHUNKED = 64  # uncached tokens, beyond a block, that just lead a decoder's pass
-_FAIR_PREFILL_EVERY = 4  # steps: then the shortest prompt doesn't go first, so that none starves
+_LONGEST_UNCHUNKED = 64  # uncached tokens, besides a block, that can join a decoder's pass
+_FAIR_PREFILL_EVERY = 4  # in every fourth step the oldest prompt goes first, so that none starves
 # Now and then drafts are priced too low or too high, so that the latency model sees other widths.
 _EXPLORING_PRICES = {31: 0.5, 63: 2.0}
 _EXPLORING_PERIOD = 64
@@ -45,7 +45,7 @@ class TokenBudget:
         self._prefill_tokens = 0
 
     def fill(self, wanted: dict[Sequence, ForwardPass], shares: Shares) -> list[ScheduledPass]:
-        """`wanted` has the decoders' passes."""
+        """Build the batch. `wanted` has the pass that each running sequence's decoder asks for."""
         self._wanted = wanted
         prefilling, decoding = list[Sequence](), list[Sequence]()
         for sequence, own in wanted.items():
@@ -71,7 +71,7 @@ class TokenBudget:
         return self._batch
 
     def _chunk_size(self, decoding: list[Sequence]) -> int:
-        """A step's prefill tokens. Streams that are decoding wait for them."""
+        """The most tokens to prefill in this step, since they delay every decoding stream."""
         if not decoding:
             return self._size
         affordable = self._latency.positions_within(_PREFILL_SLOWDOWN * self._latency.seconds(1))
@@ -100,14 +100,14 @@ class TokenBudget:
         return self._add(sequence, _with_uncached_tokens(sequence, wanted), is_prefill=False)
 
     def _add(self, sequence: Sequence, forward_pass: ForwardPass, is_prefill: bool) -> bool:
-        if self._batch and len(forward_pass.ids) > self._left:
+        if (count := len(forward_pass.ids)) > self._left and self._batch:
             return False
         self._batch.append(ScheduledPass(sequence, forward_pass, is_prefill))
-        self._left -= len(forward_pass.ids)
+        self._left -= count
         return True
 
     def _add_drafts(self) -> None:
-        """Drafts take only pages that are available: they never preempt."""
+        """Give the rest of the budget to drafts. They take available pages, and never preempt."""
         speculative = {
             index: wanted
             for index, (sequence, _, is_prefill) in enumerate(self._batch)
@@ -142,7 +142,7 @@ class TokenBudget:
         if extra and self._cache.reserve(sequence.table, wanted.end + extra):
             try:
                 wanted.widen(extra)
-            except Exception as error:  # its grammar's
+            except Exception as error:  # raised by its grammar
                 sequence.fail_in("decoding", error)
             self._batch[index] = ScheduledPass(
                 sequence, _with_uncached_tokens(sequence, wanted), False
@@ -172,7 +172,7 @@ def _needs_prefill(sequence: Sequence) -> bool:
 
 
 def _with_uncached_tokens(sequence: Sequence, wanted: ForwardPass) -> ForwardPass:
-    """A follower's context is written by the pass before it."""
+    """Put the uncached end of its context in front of a pass. A follower has none by its turn."""
     table = sequence.table
     if table.grid is None or table.computed >= wanted.context or wanted.is_ahead:
         return wanted

@@ -15,10 +15,12 @@ from remask.engine.shares import Shares
 MOST_WAITING = 4096  # for one user, and twice that for all
 _LONG_ANSWER = 256  # tokens: a larger `max_tokens` says little about an answer's length
 
+_OPTIMISM = 4  # most answers end well before `max_tokens`, and drafts make them faster
+_HALF_LIFE_SECONDS = 30.0
+
 
 def expected_tokens(sequence: Sequence) -> int:
-    state = sequence.state
-    return min(len(state.tokens) + state.room - state.prompt_length, _LONG_ANSWER)
+    return min(sequence.state.end - sequence.state.prompt_length, _LONG_ANSWER)
 
 
 @dataclass
@@ -167,3 +169,31 @@ class WaitingQueue:
                 count += ahead
                 tokens += queue.tokens * ahead / len(queue)
         return own_count, count, tokens
+
+
+class WaitEstimate:
+    """Estimates the time in the queue, so that a request which would wait too long fails at once.
+
+    A wrong refusal is worse than a late one, which `max_wait` bounds anyway. So the estimate starts
+    optimistic whenever a queue forms, and rises only with the time that this queue has taken.
+    """
+
+    def __init__(self) -> None:
+        self._seconds = self._tokens = 0.0
+        self._updated: float | None = None
+
+    def observe(self, now: float, admitted_tokens: int, has_queue: bool) -> None:
+        """Note a step, and the expected tokens of the sequences that it admitted."""
+        if not has_queue or self._updated is None:
+            self._seconds = self._tokens = 0.0
+        else:
+            elapsed = now - self._updated
+            keep = 0.5 ** (elapsed / _HALF_LIFE_SECONDS)
+            self._seconds = self._seconds * keep + elapsed
+            self._tokens = self._tokens * keep + admitted_tokens
+        self._updated = now if has_queue else None
+
+    def seconds_for(self, tokens: float, running_tokens: float, seconds_a_token: float) -> float:
+        """The time to admit `tokens` more. `seconds_a_token` is that of plain decoding."""
+        prior = running_tokens * seconds_a_token / _OPTIMISM
+        return tokens * (self._seconds + prior) / max(self._tokens + running_tokens, 1)

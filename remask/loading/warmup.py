@@ -5,11 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from remask.bundle.bundle import Bundle
-from remask.engine.cache.manager import pages_for
 from remask.engine.core import EngineCore
 from remask.engine.latency import LatencyModel, dummy_batch, dummy_pass
 from remask.engine.limits import Limits
-from remask.forward import MAX_DRAFT_WIDTH, ForwardBatch
+from remask.forward import MAX_DRAFT_WIDTH
 from remask.runtimes.base import Runtime
 from remask_client import ContextLengthExceeded, Reply, Request
 

@@ -7,7 +7,7 @@ from scipy import special
 from remask.decoding.drafters.base import Draft, DraftToken
 from remask.decoding.drafters.bigrams import BigramTable
 from remask.decoding.drafters.lookup import find_ngram
-from remask.decoding.drafters.plan import count_masks, rank_additions
+from remask.decoding.speculative import count_masks, rank_additions
 from remask.models.families import CAUSAL
 from remask_client import Reply
 from tests import tiny

@@ -1,6 +1,6 @@
 import pytest
 
-from remask.decoding.device_chains import DeviceChains
+from remask.decoding.device_decoders import DeviceChains
 from remask.decoding.drafters.dflash import DFlashDrafter
 from tests.gpu.conftest import gpus  # noqa: F401  (a fixture)
 

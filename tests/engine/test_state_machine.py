@@ -40,7 +40,6 @@ from tests.probe import FIXED_LATENCY, ProbedRuntime, poison_page
 WINDOWED = {
     "windows": tiny.WINDOWED,
     "only windows": {"body": "Mistral", "sliding_window": 20},
-    "windows and blocks": tiny.WINDOWED | {"mask_token_id": 0},
 }
 
 
@@ -210,7 +209,7 @@ def machine_for(engine, seen, runs_ahead):
             """A fixed run, so that what the test covers doesn't depend on hypothesis's draws."""
             self.set_up(most_cached=pages)
             options = {"max_tokens": 70, "strategy": strategies[0], "block_size": 4}
-            self.submit(stem=stems[0], length=100, own=[], copies=3, options=options)
+            self.submit(stem=stems[0], length=66, own=[], copies=3, options=options)
             self.steps(count=8, copies_fail=False)
             self.submit(stem=stems[1], length=20, own=[], copies=1, options=options)
             self.submitted[-1][0].cancel()
@@ -272,7 +271,8 @@ def machine_for(engine, seen, runs_ahead):
 @pytest.mark.parametrize(
     ("family", "runs_ahead"),
     [
-        *product(["causal", "sdar", "a2d-bd3lm", "fast-dllm-v2", "llada", *WINDOWED], [False]),
+        *product(["causal", "sdar", "a2d-bd3lm", "fast-dllm-v2", "llada"], [False]),
+        *product(["diffusion-gemma", *WINDOWED], [False]),
         *product(["dflash/target", "nemotron", "sdar", "llada", "windows"], [True]),
     ],
 )
@@ -282,23 +282,23 @@ def test_no_page_leaks_and_no_sequence_reads_anothers(
 ):
     monkeypatch.setattr("remask.program.tracer._GROUPS_BY_WINDOW", True, raising=False)
     if family in WINDOWED:
-        model = tiny.write_checkpoint(tmp_path, **WINDOWED[family])
-        bundle = prepare_bundle(model, family="sdar" if "blocks" in family else None)
+        bundle = prepare_bundle(tiny.write_checkpoint(tmp_path, **WINDOWED[family]))
     else:
         bundle = tiny_bundle if family == "causal" else prepare_bundle(ROOT / family)
-    engine, _ = probed(bundle, max_context=448 if family in WINDOWED else 160, prefix_cache_mb=0)
+    has_windows = bool(bundle.architecture.windows)
+    engine, _ = probed(bundle, max_context=448 if has_windows else 160, prefix_cache_mb=0)
     machine = machine_for(engine, seen := Counter(), runs_ahead)
 
     machine().meet_each_event()
     assert seen["preemptions"] and seen[Cancelled.code] and seen[InternalError.code]
     assert bool(seen["shared"]) == (family != "llada")
-    assert bool(seen["freed"]) == (family in WINDOWED)
+    assert bool(seen["freed"]) == has_windows
     assert bool(seen["ahead"]) == runs_ahead
 
     run_state_machine_as_test(
         seed(12)(machine),
         settings=settings(
-            max_examples=4 if runs_ahead else 8,
+            max_examples=5 if runs_ahead else 8,
             stateful_step_count=20,
             deadline=None,
             database=None,

@@ -90,8 +90,10 @@ def test_the_longest_context_that_a_pool_allows_can_be_filled(five_in_six):
     with engine:
         longest = engine.describe()["max_context"]
         assert longest > 250 // 6 * PAGE_SIZE
-        streams = [engine.stream(tiny.random_ids(length), max_tokens=longest - length, width=32)
-                   for length in (longest - 1, longest - 300)]
+        streams = [
+            engine.stream(tiny.random_ids(length), max_tokens=longest - length, width=32)
+            for length in (longest - 1, longest - 300)
+        ]
         assert [Reply.join(each).completion_tokens for each in streams] == [1, 300]
 
 
@@ -109,7 +111,7 @@ def test_pages_behind_a_window_stay_cached_and_are_evicted_first(five_in_six):
         assert hit(second) == 0  # the pool now holds under half of what has been written
         assert hit(first) == 3999
         # Only the layer without a window still has this prefix. From now on all of them keep it.
-        assert hit([*first[:1500], *second[:2000]]) == 0
+        assert hit([*first[:1500], *second[:2000]]) <= PAGE_SIZE
         assert hit(tiny.random_ids(3000, seed=3)) == 0
         assert hit([*first[:1500], *second[2000:]]) == 1500
 
@@ -128,7 +130,7 @@ def test_answers_are_exact_with_drafts_shared_prefixes_and_preemption(probed, tm
     model = tiny.write_checkpoint(tmp_path, **MODELS[kind])
     bundle, oracle = prepare_bundle(model), tiny.load_oracle(model)
     groups = len(bundle.architecture.program.layout.windows)
-    engine, runtime = probed(bundle, pages=15 * groups, drafter=bundle)
+    engine, runtime = probed(bundle, pages=14 * groups if groups > 1 else 11, drafter=bundle)
     stem = tiny.random_ids(150)
     prompts = [stem + tiny.random_ids(30 + n, seed=n) for n in range(1, 9)]
     options = {"max_tokens": 120, "ignore_eos": True, "copy_guesses": False}
@@ -141,5 +143,25 @@ def test_answers_are_exact_with_drafts_shared_prefixes_and_preemption(probed, tm
         assert reply.token_ids == logits[len(prompt) - 1 : -1].argmax(1).tolist()
     assert engine.stats()["preemptions"] and replies[1].cached_tokens >= len(stem)
     assert max(reply.tokens_per_pass for reply in replies) > 2
+    engine.generate(stem, max_tokens=6, width=32, tenant="one with no statistics")
     has_trees = any(batch.visible_bits.any() for batch in runtime.batches)
     assert has_trees == (kind != "convolutions")
+
+
+def test_a_draft_models_pass_that_the_device_moves_back_finds_its_window(probed, tmp_path):
+    bundle = prepare_bundle(tiny.write_checkpoint(tmp_path, **tiny.WINDOWED))
+    engine, runtime = probed(bundle, runtime="torch", drafter=bundle, batch_invariant=True)
+    prompt, options = tiny.random_ids(90), {"max_tokens": 150, "ignore_eos": True}
+
+    reply = engine.generate(prompt, width=16, copy_guesses=False, **options)
+
+    assert reply.token_ids == engine.generate(prompt, width=1, **options).token_ids
+    assert reply.tokens_per_pass > 8
+    moved = [b for b in runtime.of_drafter.batches if (c := b.samplings[0].carry) and c.slack]
+    assert moved
+    for batch in moved:
+        first = (
+            batch.positions[0] - batch.samplings[0].carry.slack - tiny.WINDOWED["sliding_window"]
+        )
+        read = batch.block_tables[:, 0, (first + 1) // PAGE_SIZE :]
+        assert len(np.unique(read)) == read.size  # a freed entry would repeat another

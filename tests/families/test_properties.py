@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from remask.decoding.rules import even_schedule, time_schedule
+from remask.decoding.denoising import even_schedule, time_schedule
 from remask.models.families import FAMILIES
 from remask_client import InvalidRequest, Reply
 from tests.goldens import GOLDENS

@@ -20,7 +20,7 @@ _LEAST_CHANCE = 0.2  # of a place that is counted on to be verified
 
 
 class DFlashDrafter:
-    """Its drafts are chains: an accepted branch would leave a gap in the head's context."""
+    """Drafts only chains, since an accepted branch would leave a gap in the head's context."""
 
     def __init__(
         self,

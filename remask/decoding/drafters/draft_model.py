@@ -20,10 +20,8 @@ from remask_client import Request
 _RELIABLE_RATE = 0.9  # a token that is drafted from text at this rate needs no pass
 _USUAL_RATE, _USUAL_TOKENS_A_PASS = 0.75, 1.7
 _ALTERNATIVES, _LEAST_SHARE = 2, 0.02  # for each token of the chain, as branches
-_SHARED_OPTIONS = (
-    *("temperature", "top_k", "top_p", "min_p", "copy_guesses"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
-)
+_PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
+_SHARED_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "copy_guesses", *_PENALTIES)
 
 
 def drafting_request(sampler: Sampler) -> Request:
@@ -33,7 +31,7 @@ def drafting_request(sampler: Sampler) -> Request:
 
 
 class DenoiserDrafter:
-    """It samples with the target's noise, so the two agree far more often than by chance."""
+    """Drafts with the target's sampling noise, so the two agree far more often than by chance."""
 
     def __init__(
         self,

@@ -96,7 +96,9 @@ class KVCache:
         # Later prompts may well end their hit where this one does, where it would have but for a
         # window's evicted pages, or where this prompt ends.
         forks = [hit, start, length]
-        return PrefixMatch(hit, pages[: (row + 1) * self.groups], self._rows_behind(row), key, forks)
+        return PrefixMatch(
+            hit, pages[: (row + 1) * self.groups], self._rows_behind(row), key, forks
+        )
 
     def pages_needed(self, table: BlockTable, match: PrefixMatch, end: int, context: int) -> int:
         """How many of the pool's available pages `open` would take."""
