@@ -16,9 +16,8 @@ import numpy as np
 
 from benchmarks.random_checkpoint import write_random_checkpoint
 from remask.bundle.bundle import Bundle
-from remask.engine.latency import dummy_pass
+from remask.engine.latency import dummy_batch, dummy_pass
 from remask.engine.limits import CPU, Limits
-from remask.forward import ForwardBatch
 from remask.models.architecture import Architecture
 from remask.runtimes.machine import usable_cores
 from remask.runtimes.native.runtime import NativeRuntime
@@ -54,7 +53,7 @@ def time_passes(bundles: list[Bundle], positions: int, rounds: int) -> list[floa
         step.ids = chance.integers(_VOCAB, size=positions).tolist()
         for runtime, own in zip(runtimes, times, strict=True):
             began = time.perf_counter()
-            runtime.run(ForwardBatch.of([step], [range(8)]))
+            runtime.run(dummy_batch(runtime, step))
             own.append(time.perf_counter() - began)
     return [statistics.median(own[rounds:]) for own in times]
 

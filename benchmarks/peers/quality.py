@@ -13,10 +13,8 @@ import numpy as np
 from scipy.special import log_softmax
 
 from benchmarks.peers import llama, workloads
-from remask.engine.cache.manager import pages_for
-from remask.engine.latency import dummy_pass
+from remask.engine.latency import dummy_batch, dummy_pass
 from remask.engine.limits import CPU, Limits
-from remask.forward import ForwardBatch
 from remask.loading.models import DEFAULT_MODEL, prepare_bundle
 from remask.runtimes.machine import usable_cores
 from remask.runtimes.native.runtime import NativeRuntime
@@ -49,7 +47,7 @@ def own_logprobs(model: str, precision: str, windows: np.ndarray) -> np.ndarray:
     for window in windows:
         step = dummy_pass(0, _WINDOW, Request(prompt=[0]))
         step.ids, step.logit_indices = window.tolist(), range(_WINDOW // 2, _WINDOW - 1)
-        logits.append(runtime.run(ForwardBatch.of([step], [range(pages_for(_WINDOW))])))
+        logits.append(runtime.run(dummy_batch(runtime, step)))
     logprobs = log_softmax(np.concatenate(logits), axis=1)
     return np.maximum(logprobs, logprobs.max(1, keepdims=True) - _FLOOR)
 

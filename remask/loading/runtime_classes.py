@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from remask.runtimes.base import Runtime
-from remask.runtimes.dflash.paired import TappedRuntime
+from remask.runtimes.paired import TappedRuntime
 
 
 def runtime_class(name: str) -> Callable[..., TappedRuntime]:

@@ -21,11 +21,11 @@ from remask.loading.models import mention_adapt
 from remask.loading.runtime_classes import head_class, runtime_class
 from remask.loading.warmup import warm_up
 from remask.runtimes.base import Runtime, RuntimeLimits
-from remask.runtimes.dflash.paired import HeadRuntime, PairedRuntime, TappedRuntime
 from remask.runtimes.gpus import FP8_CAPABILITY, Gpu
 from remask.runtimes.machine import usable_memory
 from remask.runtimes.memory import weight_bytes
 from remask.runtimes.native.library import load_library
+from remask.runtimes.paired import HeadRuntime, PairedRuntime, TappedRuntime
 from remask_client import RemaskError
 
 if TYPE_CHECKING:

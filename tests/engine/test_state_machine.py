@@ -209,6 +209,7 @@ def machine_for(engine, seen, runs_ahead):
             """A fixed run, so that what the test covers doesn't depend on hypothesis's draws."""
             self.set_up(most_cached=pages)
             options = {"max_tokens": 70, "strategy": strategies[0], "block_size": 4}
+            options["ignore_eos"] = True
             self.submit(stem=stems[0], length=66, own=[], copies=3, options=options)
             self.steps(count=8, copies_fail=False)
             self.submit(stem=stems[1], length=20, own=[], copies=1, options=options)

@@ -130,20 +130,24 @@ def test_answers_are_exact_with_drafts_shared_prefixes_and_preemption(probed, tm
     model = tiny.write_checkpoint(tmp_path, **MODELS[kind])
     bundle, oracle = prepare_bundle(model), tiny.load_oracle(model)
     groups = len(bundle.architecture.program.layout.windows)
-    engine, runtime = probed(bundle, pages=14 * groups if groups > 1 else 11, drafter=bundle)
+    engine, runtime = probed(bundle, pages=12 * groups, drafter=bundle)
     stem = tiny.random_ids(150)
-    prompts = [stem + tiny.random_ids(30 + n, seed=n) for n in range(1, 9)]
+    prompts = [stem + tiny.random_ids(30 + n, seed=n) for n in range(1, 4)]
+    prompts += [tiny.random_ids(10, seed=n) for n in range(4, 9)]
     options = {"max_tokens": 120, "ignore_eos": True, "copy_guesses": False}
 
     streams = start_together(engine, [{"prompt": each, **options} for each in prompts])
     replies = [Reply.join(stream) for stream in streams]
+    engine.generate(stem, max_tokens=1)
+    prompts.append([*stem, 5, 6])
+    replies.append(engine.generate(prompts[-1], **options))
 
     for prompt, reply in zip(prompts, replies, strict=True):
         logits = tiny.oracle_logits(oracle, prompt + reply.token_ids)
         assert reply.token_ids == logits[len(prompt) - 1 : -1].argmax(1).tolist()
-    assert engine.stats()["preemptions"] and replies[1].cached_tokens >= len(stem)
+    assert engine.stats()["preemptions"] and replies[-1].cached_tokens == len(stem)
     assert max(reply.tokens_per_pass for reply in replies) > 2
-    engine.generate(stem, max_tokens=6, width=32, tenant="one with no statistics")
+    engine.generate(stem[:20], width=32, tenant="new", **options | {"max_tokens": 12})
     has_trees = any(batch.visible_bits.any() for batch in runtime.batches)
     assert has_trees == (kind != "convolutions")
 

@@ -93,7 +93,8 @@ def fp8_shortfall(bundle: Bundle) -> str | None:
 
 def gate_limits(bundle: Bundle) -> Limits:
     a = bundle.architecture
-    pool_mb = pages_for(_POOL_TOKENS) * page_bytes(a, bundle.recipe.precision) / MB
+    pages = pages_for(_POOL_TOKENS) * len(a.program.layout.windows)
+    pool_mb = pages * page_bytes(a, bundle.recipe.precision) / MB
     return Limits(min(_CONTEXT, a.max_positions), len(HELD_OUT), 0, 0, 1, pool_mb)
 
 
