@@ -79,14 +79,16 @@ class Strategies:
         if name not in decoding.strategies:
             problem = f"{family} has no" if name in STRATEGIES else "unknown"
             choices = ", ".join(decoding.strategies)
-            raise InvalidRequest(f"{problem} strategy {name!r:.40}: use {choices}")
+            raise InvalidRequest(f"{problem} strategy {name!r:.40}: use {choices}", "strategy")
         sampler = Sampler(request, state.prompt_length, decoding.mask_id)
         if request.min_tokens:
             sampler.hold_back(state.stop_ids, self._vocab)
         decoder = STRATEGIES[name].decoder(self, state, sampler)
         if request.prompt_logprobs:
             if "autoregressive" not in decoding.strategies:
-                raise InvalidRequest(f"prompt_logprobs needs a causal model, and not {family}")
+                raise InvalidRequest(
+                    f"prompt_logprobs needs a causal model, and not {family}", "prompt_logprobs"
+                )
             decoder = causal.with_prompt_logprobs(state, self._vocab, decoder)
         _, committed = masked.grids(decoding, self._block_size(request), state.prompt_length)
         return decoder, None if decoding.attention == "full" else committed
@@ -127,10 +129,11 @@ class Strategies:
             plan = self._plan(state, Rule(confidence, even_schedule, threshold))
             return self._fill(state, sampler, plan, dual)
         if not (masks := self._adapter_masks(request)):
-            raise InvalidRequest("threshold needs an adapter: `remask adapt` makes one")
+            raise InvalidRequest("threshold needs an adapter: `remask adapt` makes one", "strategy")
         if request.remask_threshold:
             raise InvalidRequest(
-                "an adapter can't retry a token: self_speculation corrects every error"
+                "an adapter can't retry a token: self_speculation corrects every error",
+                "remask_threshold",
             )
         return causal.threshold(state, sampler, masks, threshold)
 
@@ -242,7 +245,8 @@ class Strategies:
         size, decoding = self._block_size(request), self._decoding
         if size > SPARE_POSITIONS and decoding.whole_blocks and decoding.attention != "full":
             raise InvalidRequest(
-                f"block_size can be at most {SPARE_POSITIONS} for {self._bundle.family}"
+                f"block_size can be at most {SPARE_POSITIONS} for {self._bundle.family}",
+                "block_size",
             )
         return size
 

@@ -195,6 +195,7 @@ def test_the_other_names_of_a_constraint_are_taken(engine, fields):
     [
         ({"logit_bias": {"1": 101}}, "logit_bias"),
         ({"regex": "a?" * 5000}, "regex"),
+        ({"strategy": "fastest"}, "strategy"),
         ({"prediction": {"content": 7}}, "prediction"),
         ({"chat_template_kwargs": {"tools": []}}, "chat_template_kwargs"),
         (
