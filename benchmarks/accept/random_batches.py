@@ -80,6 +80,6 @@ def step_inputs_of(
     programs, bounds, padding = plan or (chance.choice([0, 24, 264]), batch, chance.randrange(9))
     planner, count = AttentionPlanner(heads, kv_heads, programs), len(batch.input_ids) + padding
     work, rows = planner.most_work(count, len(batch.lengths)), len(batch.logit_indices) + 2
-    shape = step_inputs.StepShape(count, work, rows, planner.most_partials(count))
+    shape = step_inputs.StepShape(count, work, rows, planner.most_partials(count), len(batch.slots))
     words = step_inputs.pack(batch, planner.plan(bounds), shape, vocab)
     return step_inputs.views_of(torch.from_numpy(np.copy(words)).to(source.device.torch), shape)

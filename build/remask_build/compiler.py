@@ -201,7 +201,7 @@ def _writer(trt: Any, file: IO[bytes]) -> Any:
 
 
 def _allow_unfused_attention(trt: Any, network: Any) -> bool:
-    """Return whether the network has any attention."""
+    """Let TensorRT decompose attention. Returns whether the network has any."""
     layers = map(network.get_layer, range(network.num_layers))
     attentions = [layer for layer in layers if layer.type == trt.LayerType.ATTENTION_INPUT]
     for layer in attentions:

@@ -16,7 +16,7 @@ from remask_build import BuildError
 MARGINS = {"fp32": 0.01, "fp16": 0.1, "bf16": 0.5, "fp8": 1.0}
 LEAST_AGREEMENT = 0.98
 
-_KEPT = 32  # of each row's best tokens. Any other counts as infinitely far below them
+_KEPT = 32  # best tokens are kept for each row. Any other counts as infinitely far below them
 
 
 class Agreement(NamedTuple):
@@ -67,7 +67,7 @@ class Recorder:
         self.reference = None
 
     def compare(self, candidate: GpuRuntime) -> Agreement:
-        """It needs as many pages as the reference."""
+        """Replay the batches on `candidate`, which needs as many pages as the reference."""
         tops = []
         for batch in self.batches:
             logits = candidate.run(batch)

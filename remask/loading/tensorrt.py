@@ -51,7 +51,7 @@ def checked_engines(trt: Any, bundle: Bundle, limits: Limits, gpu: Gpu, rebuild:
 
 
 def torch_is_faster(engines: Path) -> bool:
-    """For one stream's step, as measured when the engines were built."""
+    """Whether `torch` beat these engines on one stream's step, when they were built."""
     with suppress(ModelError, KeyError):
         timings = read_json(_timings_of(engines))
         is_faster: bool = timings["torch"] < timings["tensorrt"]
@@ -84,7 +84,7 @@ def _check(trt: Any, path: Path, bundle: Bundle, limits: Limits, gpu: Gpu) -> No
 
 
 def _milliseconds(runtime: GpuRuntime) -> float:
-    """Of one stream's step, as a CUDA graph."""
+    """The time of one stream's step, as a CUDA graph."""
     runtime.capture_graphs()
     return 1000 * statistics.median(
         time_pass(runtime, MAX_DRAFT_WIDTH) for _ in range(_TIMED_STEPS)

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -139,10 +140,10 @@ def test_transformers_opens_a_random_checkpoint(tmp_path):
     assert set(map(Path, shards)) == set(folder.glob("*.safetensors"))
 
 
-def test_each_key_and_value_is_read_once():
-    pytest.importorskip("triton")
+def test_each_key_and_value_is_read_once(interpreted, monkeypatch, capsys):
     flags = "--shape=nemotron-toy", "--steps=1x1", "--context=8000"
-    output = python("-m", "benchmarks.traffic", *flags, TRITON_INTERPRET="1")
-    ratios = [float(line.split("|")[-2]) for line in output.splitlines()[2:]]
+    monkeypatch.setattr(sys, "argv", ["traffic", *flags])
+    import_module("benchmarks.traffic").main()  # it imports Triton
+    ratios = [float(line.split("|")[-2]) for line in capsys.readouterr().out.splitlines()[2:]]
     assert len(ratios) == 2
     assert all(1 < ratio < 1.15 for ratio in ratios)

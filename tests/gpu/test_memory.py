@@ -1,5 +1,6 @@
 """The memory of a first start, on a device that counts what is allocated."""
 
+import gc
 import weakref
 from types import SimpleNamespace
 
@@ -68,6 +69,7 @@ def allocator(gpus, monkeypatch):
             return memory
 
         def free_memory(self):
+            gc.collect()
             return CARD - allocator.used
 
     def load_counted(runtime, data):

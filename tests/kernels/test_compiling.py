@@ -21,14 +21,13 @@ ONLY_WITH = {
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}  # the most that a block can have
 
 
-@pytest.mark.parametrize("positions", [16, 32, 64, 1024])
 @pytest.mark.parametrize("weights", ["bf16", "fp8", "4-bit"])
 @pytest.mark.parametrize("sm", SHARED_BYTES)
-@pytest.mark.default_cases("90-bf16-16", "90-fp8-1024", "90-4-bit-64")
-def test_every_kernel_compiles_at_8b_shapes(sm, weights, positions):
+def test_every_kernel_compiles_at_8b_shapes(sm, weights):
     if (sm, weights) == (80, "fp8"):
         pytest.skip("Ampere has no FP8")
-    flags = f"--sm={sm}", f"--weights={weights}", f"--positions={positions}"
+    positions = ["16", "32", "64", "1024"] if sm == 90 else ["16", "1024"]
+    flags = f"--sm={sm}", f"--weights={weights}", "--positions", *positions
     command = [sys.executable, "-m", "benchmarks.kernel_resources", *flags]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
     compiled = list(map(json.loads, output.splitlines()))

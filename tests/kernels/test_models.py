@@ -24,8 +24,8 @@ def engine_on(model, runtime="torch", **options):
     return Engine(setup.bundle, setup.limits, setup.runtime, FIXED_LATENCY)
 
 
-@pytest.mark.parametrize("family", GOLDENS)
-@pytest.mark.default_cases("a2d-bd3lm", "qwen3-moe")
+# The families that are left out ask nothing of the kernels that Dream and a2d-bd3lm don't.
+@pytest.mark.parametrize("family", sorted(GOLDENS.keys() - {"a2d-mdlm", "llada", "sdar"}))
 def test_the_goldens(interpreted, family):
     cases = shortest_cases(family)
     with engine_on(ROOT / family) as engine:

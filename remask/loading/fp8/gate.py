@@ -22,12 +22,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-LEAST_FP8_AGREEMENT = 0.95  # of bf16's top tokens
-_AIM = 0.96  # higher, since the figure comes from a sample
-_BF16_SHARES = (0.05, 0.15, 0.3)  # of the layers' weights. Beyond that FP8 gains too little
+LEAST_FP8_AGREEMENT = 0.95  # the share of bf16's top tokens that FP8 must keep
+_AIM = 0.96  # the gate aims higher than it requires, since its figure comes from a sample
+_BF16_SHARES = (0.05, 0.15, 0.3)  # shares of the layers' weights. With more, FP8 gains too little
 _CONTEXT, _ANSWER_TOKENS = 2048, 96
 _POOL_TOKENS = 6144  # for all tasks at once. A context for each would take 11 GB for a 70B model
-_WEIGHTS_SHARE = 0.9  # of free memory: no matrices return to bf16 that would take more
+_WEIGHTS_SHARE = 0.9  # the share of free memory that a fallback's weights may take
 
 # The gate's tasks. The matrices are ranked on other ones.
 HELD_OUT = (

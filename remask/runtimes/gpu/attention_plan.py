@@ -14,7 +14,7 @@ _STARTS = _SLOTS[(_SLOTS == 0) | ((_SLOTS & -_SLOTS) * 2 * SPLITS_AN_OCTAVE > _S
 
 class AttentionPlan(NamedTuple):
     work: tuple[np.ndarray, ...]  # the fields of `AttentionWork`
-    splits: np.ndarray  # for each position
+    splits: np.ndarray  # for each position, how many programs share its context
 
 
 class AttentionPlanner:
@@ -29,8 +29,8 @@ class AttentionPlanner:
         group = heads // kv_heads
         self._tile = query_rows(group) // group
         self._at_once = -(-programs // kv_heads)
-        self._extra = 2 * self._at_once  # entries of work, beyond one for each tile
-        self.most_shared = 2 * self._extra  # entries of the tiles that have several
+        self._extra = 2 * self._at_once  # the most entries of work, beyond one for each tile
+        self.most_shared = 2 * self._extra  # the most entries that belong to split tiles
 
     def most_work(self, positions: int, sequences: int) -> int:
         return min(positions, sequences + positions // self._tile) + self._extra
@@ -57,7 +57,7 @@ class AttentionPlanner:
         return AttentionPlan(work, entries.repeat(counts))
 
     def _leading_splits(self, splits: np.ndarray, slots: int) -> int:
-        """Of a tile's first program: an even share of all slots, or more if entries are short."""
+        """How many splits a tile's first program takes: an even share, or more to save entries."""
         most = int(splits.max())
         if not self._extra:
             return most

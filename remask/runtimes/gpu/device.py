@@ -19,7 +19,7 @@ from remask.runtimes.host_memory import lazy_zeros
 from remask.runtimes.kernels import Kernels, reference_kernels, triton_kernels
 from remask.runtimes.machine import usable_memory
 
-ALIGNMENT = 256  # TensorRT's, for every address
+ALIGNMENT = 256  # TensorRT needs every address to be a multiple of this
 _L2_BYTES = 128 << 20  # more than a GPU's L2 cache holds
 _TIMED_RUNS = 5
 
@@ -30,7 +30,7 @@ class Device:
     """A CPU: nothing is asynchronous, and nothing is captured."""
 
     has_graphs = has_fp8_products = False
-    programs = 0  # of a kernel, that it runs at once
+    programs = 0  # how many of a kernel's programs it runs at once
 
     def __init__(self) -> None:
         self.torch = torch.device("cpu")
@@ -71,7 +71,7 @@ class Device:
         return launch
 
     def fastest(self, launches: Sequence[Launch]) -> int:
-        """The index of the quickest. A CPU times nothing, and takes the first."""
+        """The index of the quickest launch. A CPU times nothing, and takes the first."""
         return 0
 
 
@@ -90,7 +90,7 @@ class CudaDevice(Device):
         self.programs = 2 * gpu.multi_processor_count
 
     def kernels(self) -> Kernels:
-        """Triton builds a small C module to launch them."""
+        """Triton compiles a small C module to launch each kernel, so it needs a C compiler."""
         compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
         if not compiler or not Path(sysconfig.get_path("include"), "Python.h").exists():
             raise ModelError("the GPU kernels need gcc and Python's headers: install both")
@@ -150,7 +150,7 @@ class CudaDevice(Device):
         return times.index(min(times))
 
     def _milliseconds(self, launch: Launch) -> float:
-        """As a step would run it: in a graph, and with its weights outside the L2 cache."""
+        """Time a launch as a step would run it: in a graph, and with a cold L2 cache."""
         launch()
         graph, times = torch.cuda.CUDAGraph(), []
         with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):

@@ -23,7 +23,7 @@ class Matrix:
     scales: Tensor | None = None
     bias: Tensor | None = None
     adapter: tuple[Tensor, Tensor] | None = None
-    order: Tensor | None = None  # of the inputs, if 4-bit groups had to be made adjacent
+    order: Tensor | None = None  # a permutation of the inputs that makes 4-bit groups adjacent
 
     @property
     def weights(self) -> Weights:
@@ -39,7 +39,7 @@ class Matrix:
         return replace(self, weight=codes, scales=scales.float()[None])
 
     def quantised(self, has_fp8_products: bool) -> "Matrix":
-        """As the exporter would write it in FP8."""
+        """This matrix in FP8, rounded as the exporter would round it."""
         peaks = self.weight.abs().amax(-1).float()
         scales = (peaks / FP8_MAX).clamp(min=SMALLEST_FP8_SCALE).bfloat16()
         codes = torch.empty_like(self.weight, dtype=FP8)
@@ -109,7 +109,7 @@ class Products:
         return candidates[self._fastest.get(key, 0)]()
 
     def _tilings(self, count: int, weights: Weights) -> list[Tiles]:
-        """The likeliest to be fastest comes first."""
+        """The tilings to try for `count` positions, with the likely fastest first."""
         if count <= 64:
             return [Tiles(max(1 << (count - 1).bit_length(), 16), self._arrivals)]
         shared = [Tiles(64, self._arrivals)] * (count <= 256)

@@ -274,7 +274,7 @@ def _pack_carries(batch: ForwardBatch, table: np.ndarray, heap: _Heap, seats: Se
 
 
 def _pack_histories(sampling: SamplingRequest, at: RowInputs, heap: _Heap, vocab: int) -> None:
-    """A draft model can meet a token that is outside its own vocabulary, which is left out."""
+    """The token counts for penalties. Tokens outside a draft model's vocabulary are left out."""
     histories = [sampling.history_of(row) for row in range(len(sampling.noise_keys))]
     shared = np.array(min(histories, key=len), np.int64)
     seen, index = np.unique(shared, return_inverse=True)

@@ -67,7 +67,7 @@ class DeviceWeights(dict[str, Tensor]):
         return Weights(codes.view(FP8), torch.stack(scales))
 
     def _in_four_bits(self, name: str, stored: Matrix) -> Matrix:
-        """In the layout that `Weights` describes."""
+        """Repack a 4-bit matrix into the layout that `Weights` describes."""
         bits = self._load(f"{name}.group_scales").float().view(torch.int32)
         matrix = replace(stored, scales=(bits & -16 | self._load(f"{name}.zeros")).T.contiguous())
         if are_adjacent(self._stored[f"{name}.groups"]):
@@ -82,7 +82,7 @@ class DeviceWeights(dict[str, Tensor]):
         return self._expanded(name)
 
     def _expanded(self, name: str) -> Tensor:
-        """A quantised checkpoint's matrix, as `Packed.values` gives it."""
+        """Dequantise a checkpoint's own AWQ, GPTQ or FP8 matrix."""
         codes, scales, groups = (
             self._load(f"{name}.{kind}") for kind in ("packed", "group_scales", "groups")
         )

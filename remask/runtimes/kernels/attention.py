@@ -138,11 +138,12 @@ def attend(
     for offset in range(start, end, KEYS):
         # Slots past the end are not read: an earlier owner of the page may have left NaN there.
         slots = offset + tl.arange(0, KEYS)
-        pages = tl.load(table + slots // PAGE, slots < end, 0).to(tl.int64)
-        places = ((pages * PAGE + slots % PAGE) * SLOT_STRIDE + kv_head * SIZE)[:, None] + columns
-        is_stored = (slots < end)[:, None] & (columns < SIZE)
+        is_used = slots < end
         if WINDOW:  # nor are those behind the window, whose pages may have been freed
-            is_stored &= (slots >= window_start)[:, None]
+            is_used &= slots >= window_start
+        pages = tl.load(table + slots // PAGE, is_used, 0).to(tl.int64)
+        places = ((pages * PAGE + slots % PAGE) * SLOT_STRIDE + kv_head * SIZE)[:, None] + columns
+        is_stored = is_used[:, None] & (columns < SIZE)
         # An FP8 cache is widened first, since Hopper adds FP8 products up too coarsely.
         k = operand(tl.load(keys + places, is_stored, 0.0), DTYPE)
         v = operand(tl.load(values + places, is_stored, 0.0), DTYPE)

@@ -39,7 +39,7 @@ def row_blocks(count: int, width: int) -> tuple[tuple[int], dict[str, int]]:
 
 
 def rows_a_program(count: int, width: int) -> int:
-    """On a GPU it does not depend on `count`, so every bucket runs the same compiled kernel."""
+    """On a GPU the result ignores `count`, so that every bucket runs the same compiled kernel."""
     rows = max(TILE // width, 1)
     return min(rows, triton.next_power_of_2(count)) if INTERPRETED else rows
 

@@ -93,7 +93,7 @@ def draw(
 
 @triton.jit
 def _gumbel(tokens: tl.tensor, multiplier: tl.tensor, increment: tl.tensor) -> tl.tensor:
-    """As `noise.py` gives it, in fp32. The smallest bits give the largest noise."""
+    """The Gumbel noise of `noise.py`, in fp32. The smallest bits give the largest noise."""
     key = _mix(tokens.to(tl.uint32)) * multiplier.to(tl.uint32) + increment.to(tl.uint32)
     bits = _mix(key)
     u = (bits.to(tl.float32) + 0.5) * 2.0**-32
