@@ -19,7 +19,7 @@ from remask.bundle.bundle import Bundle
 from remask.engine.latency import dummy_batch, dummy_pass
 from remask.engine.limits import CPU, Limits
 from remask.models.architecture import Architecture
-from remask.runtimes.machine import usable_cores
+from remask.runtimes.hardware import usable_cores
 from remask.runtimes.native.runtime import NativeRuntime
 from remask_client import Request
 from remask_export.checkpoint.detect import recognise

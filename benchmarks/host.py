@@ -17,6 +17,7 @@ from typing import Any
 
 from benchmarks.support.instant import instant_engine
 from remask import Engine
+from remask.config import EngineConfig
 from remask.loading.drafters import prepare_drafter
 from remask.loading.models import prepare_bundle
 from remask.serving.addresses import Addresses
@@ -89,7 +90,7 @@ def through_triton(tokens: int, pass_seconds: float) -> str:
         (models / "generator" / "1" / "model.py").write_text(code, encoding="utf-8")
         addresses = Addresses("127.0.0.1", 18000, 18001, 18002)
         with redirect_stderr(io.StringIO()), TritonServer(addresses, models) as server:  # its log
-            server.start({"model": prepare_bundle(_GOLDEN / model).path})
+            server.start(EngineConfig(prepare_bundle(_GOLDEN / model).path))
             with Client(server.addresses.url("grpc")) as client:
                 times = [
                     statistics.median(step_ms(client, n, tokens, options) for _ in range(_RUNS))

@@ -1,16 +1,17 @@
 """The engine as callers see it."""
 
 from collections import abc
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self, Unpack, cast, overload
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast, overload
 
+from remask.config import EngineConfig
 from remask.engine.core import EngineCore
 from remask.engine.draft_model import DraftSetup
 from remask.engine.latency import LatencyModel
 from remask.engine.sequence import Sequence
-from remask.loading.selection import choose
+from remask.loading.selection import set_up
 from remask.tasks import prompt_ids
 from remask_client import InvalidRequest, Reply, Request, Update
 from remask_client.chat import Message
@@ -19,20 +20,32 @@ from remask_client.values import read_ids
 
 Prompt = str | abc.Sequence[int]
 Chat = abc.Sequence[Message]
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _with_parameters_of(
+    source: Callable[P, object],
+) -> Callable[[Callable[..., R]], Callable[Concatenate[Any, P], R]]:
+    """Give a method the parameters of `source`, as editors and type checkers see it."""
+    return lambda method: method
 
 
 class Engine(EngineCore):
     """A model in this process. Thread-safe: concurrent calls share passes."""
 
     @classmethod
-    def load(cls, model: str | Path | None = None, **options: Any) -> Self:
+    @_with_parameters_of(EngineConfig)
+    def load(cls, model: str | Path | None = None, **keywords: Any) -> "Engine":
         """Load a hub id, a folder or a bundle, exporting it if need be; or the default model.
 
-        The options are `precision`, `runtime`, `device`, `revision`, `family`, `hf_overrides`,
-        `adapter` (a path, or False for none), `drafter` (a hub id, a folder, or False), and the
-        fields of `Limits`.
+        The keywords are the fields of `EngineConfig`, which are also the flags of `remask serve`.
         """
-        setup = choose(model, **options)
+        return cls.from_config(EngineConfig(model, **keywords))
+
+    @classmethod
+    def from_config(cls, config: EngineConfig) -> Self:
+        setup = set_up(config)
         latency = LatencyModel.measure(setup.runtime, setup.bundle.architecture)
         drafter = None
         if setup.drafter:
@@ -85,12 +98,12 @@ class Engine(EngineCore):
         return prompt_ids(Request.of(prompt=prompt, messages=messages, **options), self._model)
 
     def tokenize_bare(self, text: str) -> list[int]:
-        """With no template, and no special token added."""
+        """Tokenize text with no chat template, and add no special token."""
         self._model.refuse_uncountable(text)
         return self.tokenizer.encode_suffix(text)
 
     def detokenize(self, ids: list[int]) -> str:
-        """With special tokens spelled out."""
+        """Turn ids into text, with special tokens spelled out."""
         if isinstance(ids, abc.Sized) and len(ids) > (most := self._model.most_counted):
             raise InvalidRequest(f"tokens has {len(ids)} ids, and the limit is {most}")
         return self.tokenizer.spell(read_ids("tokens", ids))

@@ -1,4 +1,4 @@
-"""Shows what the packages have to say, for the commands. A library's user sets up their own."""
+"""Logging for the `remask` command. A program that imports Remask configures its own."""
 
 import json
 import logging
@@ -35,7 +35,7 @@ class LogStyle(NamedTuple):
 
 
 class _ToStderr(logging.Handler):
-    """To the stream of the moment, so that a line goes above a progress bar and not through it."""
+    """Looks `sys.stderr` up for each line, since a progress bar replaces it while it is shown."""
 
     style: LogStyle | None = None
 
@@ -65,7 +65,7 @@ def log_style() -> LogStyle | None:
 
 
 def as_logged(text: str, source: str, level: str = "INFO") -> str:
-    """Text that no logger wrote. It stays as it is, unless every line must be JSON."""
+    """Wrap printed text as a log record if the log is JSON, and otherwise leave it as it is."""
     style = log_style()
     if not style or style.format != "json" or text.startswith('{"time": '):
         return text

@@ -17,7 +17,7 @@ from remask import Engine
 from remask.loading import selection
 from remask.loading.fp8 import gate
 from remask.loading.models import prepare_bundle
-from remask.runtimes.gpus import find_gpus
+from remask.runtimes.hardware import find_gpus
 from remask_export.writer import Fp8Plan
 from tests import tiny
 from tests.interpreter import import_interpreted_kernels

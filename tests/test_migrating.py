@@ -8,15 +8,14 @@ import pytest
 
 from remask import Engine
 from remask.bundle.files import unique_slug
-from remask.cli import flags as options
-from remask.cli import main, make_parser
+from remask.cli import flags, main, make_parser
 from remask.errors import ModelError
 from remask.loading.models import prepare_bundle
 from tests.goldens import ROOT
 
 
 @pytest.mark.parametrize(
-    ("flags", "expected"),
+    ("words", "expected"),
     [
         ("--max-model-len 8k --max-num-seqs 4", {"max_context": 8000, "max_batch": 4}),
         ("-c 8K -np 2 -t 1 -ngl 99 --jinja", {"max_context": 8192, "max_batch": 2, "threads": 1}),
@@ -28,17 +27,17 @@ from tests.goldens import ROOT
         ("--gpu-memory-utilization 0.5", {"gpu_memory_utilization": 0.5}),
     ],
 )
-def test_their_flags_set_ours(flags, expected):
-    assert options.loading_options(make_parser().parse_args(["serve", *flags.split()])) == expected
+def test_their_flags_set_ours(words, expected):
+    assert flags.loading_options(make_parser().parse_args(["serve", *words.split()])) == expected
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("words", "message"),
     [("-tp 2", "whole copy"), ("--chat-template x", "chat_template.jinja"), ("-c 8q", "8k or 8K")],
 )
-def test_a_flag_that_cannot_be_honoured_is_refused(capsys, flags, message):
+def test_a_flag_that_cannot_be_honoured_is_refused(capsys, words, message):
     with pytest.raises(SystemExit):
-        main(["serve", *flags.split()])
+        main(["serve", *words.split()])
     assert message in capsys.readouterr().err
 
 

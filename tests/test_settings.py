@@ -3,7 +3,7 @@
 import pytest
 
 from remask.cli import main, make_parser
-from remask.cli.keys import server_keys
+from remask.cli.lifecycle import server_keys
 from remask.serving.installation import ServerError
 
 

@@ -25,7 +25,7 @@ from remask.loading.devices import gpus_for, open_device
 from remask.program.caches import PAGE_SIZE
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.gpu.ops import TorchRuntime
-from remask.runtimes.gpus import FP8_CAPABILITY, Gpu
+from remask.runtimes.hardware import FP8_CAPABILITY, Gpu
 from remask.runtimes.kernels import reference_kernels
 from remask_client import Request
 

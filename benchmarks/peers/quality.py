@@ -16,7 +16,7 @@ from benchmarks.peers import llama, workloads
 from remask.engine.latency import dummy_batch, dummy_pass
 from remask.engine.limits import CPU, Limits
 from remask.loading.models import DEFAULT_MODEL, prepare_bundle
-from remask.runtimes.machine import usable_cores
+from remask.runtimes.hardware import usable_cores
 from remask.runtimes.native.runtime import NativeRuntime
 from remask.text.tokenizer import Tokenizer
 from remask_client import Request

@@ -17,7 +17,7 @@ from benchmarks.peers.client import Answer, Body, ask, ask_together, decoding_ra
 from benchmarks.support.launch import GATEWAY, serving
 from remask.loading.drafters import KNOWN_DRAFTERS
 from remask.loading.models import DEFAULT_MODEL, pinned
-from remask.runtimes.machine import usable_cores
+from remask.runtimes.hardware import usable_cores
 from remask.text.tokenizer import Tokenizer
 from remask_export.checkpoint.checkpoint import Checkpoint
 

@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 from remask.cli.search_path import prefer_own_numpy
 
-# Their modules. Nothing that needs NumPy is imported before `prefer_own_numpy` has run.
+# Each command's module. They are imported late: `prefer_own_numpy` must run before NumPy loads.
 _COMMANDS = {
     "serve": "serve",
     "gateway": "gateway",

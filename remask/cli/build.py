@@ -14,8 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    wanted = flags.bundle_options(arguments) | flags.engine_options(arguments)
-    wanted["runtime"] = "tensorrt"
-    setup = choose(arguments.model, rebuild=arguments.rebuild, **wanted)
+    options = flags.loading_options(arguments)
+    setup = choose(arguments.model, runtime="tensorrt", rebuild=arguments.rebuild, **options)
     print(f"{setup.choice}, for {setup.limits.max_batch} x {setup.limits.max_context} tokens")
     print(setup.runtime)

@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _answer(
     source: Engine | Client, system: list[Message], turns: list[Message], options: dict[str, Any]
 ) -> list[Message]:
-    """The turns with the answer, and without those that no longer fit."""
+    """Show an answer. Returns the turns with it added, less old ones that no longer fit."""
     while turns[1:] and not _has_room(source, [*system, *turns]):
         turns = turns[2:]
         _note("[the oldest turn was dropped, to fit the context]")

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from remask.serving import settings
+from remask.config import BOOLEAN
 from remask.serving.access import listed
 
 _PREFIX = "REMASK_"
@@ -26,14 +26,14 @@ class Entry(NamedTuple):
     values: list[str]
 
     def words(self, flags: Flags) -> list[str]:
-        """As on a command line."""
+        """The entry as command-line arguments."""
         action = flags[self.flag]
         if len(self.values) > 1 and not isinstance(action, argparse._AppendAction):
             raise ValueError(f"{self.flag} takes one value")
         if action.nargs != 0:
             return [f"{self.flag}={value}" for value in self.values]
         opposite = f"--no-{self.flag.removeprefix('--')}"
-        if settings.is_true(self.values[0]):
+        if BOOLEAN.parse(self.values[0]):
             return [self.flag]
         return [opposite] if opposite in flags else []
 
@@ -104,7 +104,7 @@ def _hint(flag: str, flags: Flags) -> str:
 
 
 def _is_blank(node: Any) -> bool:
-    """Inside an object, a null that is spelled out is a value."""
+    """Whether a value was left out. Inside an object, an explicit `null` counts as a value."""
     if isinstance(node.value, list):
         inner = (pair[1] for pair in node.value if isinstance(pair, tuple))
         return any(_is_blank(each) for each in inner if each.value not in ("null", "~"))

@@ -49,8 +49,8 @@ def _print_stream(updates: Iterable[Update]) -> None:
     notes = Console(stderr=True, style="dim", soft_wrap=True)
     for update in updates:
         if update.reasoning:
-            notes.print(Text(_harmless(update.reasoning)), end="")
-        print(_harmless(update.text) if sys.stdout.isatty() else update.text, end="", flush=True)
+            notes.print(Text(_printable(update.reasoning)), end="")
+        print(_printable(update.text) if sys.stdout.isatty() else update.text, end="", flush=True)
     print()
 
 
@@ -64,16 +64,16 @@ def _watch(updates: Iterable[Update]) -> None:
         return
     with Live(console=console, auto_refresh=False, transient=True) as live:
         for update in updates:
-            canvas = Text.assemble(*((_harmless(t), _STYLES[s]) for t, s in update.canvas or ()))
+            canvas = Text.assemble(*((_printable(t), _STYLES[s]) for t, s in update.canvas or ()))
             lines = canvas.wrap(console, console.width)[-max(console.height - 3, 1) :]
             status = f"\npass {update.passes}, {update.tokens_per_pass:.2f} tokens per pass"
             live.update(Text("\n").join([*lines, Text(status, "dim")]), refresh=True)
-    print(_harmless(update.text))
+    print(_printable(update.text))
 
 
 @contextmanager
 def progress() -> Iterator[Callable[[float, float, str], None]]:
-    """Gives a function of what is done, the total, and a status. A log gets a line now and then."""
+    """A progress bar, moved by `show(done, total, status)`. Off a terminal, it prints lines."""
     console, printed = Console(stderr=True), -math.inf
     status = TextColumn("{task.description}", markup=False)
     columns = (BarColumn(), TimeRemainingColumn(), status)
@@ -92,6 +92,6 @@ def progress() -> Iterator[Callable[[float, float, str], None]]:
         yield show
 
 
-def _harmless(text: str) -> str:
-    """A model's text must not steer the terminal."""
+def _printable(text: str) -> str:
+    """Strip control characters, so that a model's text can't send the terminal commands."""
     return _CONTROLS.sub("", text)

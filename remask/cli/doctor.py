@@ -9,11 +9,11 @@ from pathlib import Path
 from remask.bundle.files import home
 from remask.cli import flags
 from remask.errors import ModelError
-from remask.loading.devices import open_device, require
+from remask.loading.devices import open_device
 from remask.loading.preflight import verdict_on
-from remask.runtimes.gpus import Gpu, find_gpus
-from remask.runtimes.machine import usable_cores, usable_memory
+from remask.runtimes.hardware import Gpu, find_gpus, usable_cores, usable_memory
 from remask.runtimes.native.library import load_library
+from remask.runtimes.registry import require
 from remask.serving.installation import ServerError, find_triton
 
 _LIBRARIES = (
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", nargs="?", metavar="MODEL", help="none of its weights is downloaded"
     )
-    parser.add_argument("--revision", help=flags.REVISION_HELP)
+    flags.add_setting(parser, "revision")
     flags.add_family_flag(parser)
 
 

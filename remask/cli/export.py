@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     bundle = prepare_calibrated(
-        arguments.model, output=arguments.output, **flags.bundle_options(arguments)
+        arguments.model, output=arguments.output, **flags.loading_options(arguments)
     )
     mention_adapt(bundle)
     if shortfall := fp8_shortfall(bundle):

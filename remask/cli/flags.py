@@ -1,88 +1,80 @@
-"""Flags that several commands share."""
+"""Flags that several commands share. Those of the model and the engine derive from `SETTINGS`."""
 
 import argparse
-import json
-import math
 import os
 from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from remask.bundle.precisions import PRECISIONS
+from remask import config
 from remask.cli import foreign_flags
-from remask.engine import limits
+from remask.config import BOOLEAN, BUNDLE_SETTINGS, JSON_OBJECT, SETTINGS, ValueType
 from remask.loading.models import DEFAULT_MODEL
-from remask.loading.selection import RUNTIMES
-from remask.models.families import FAMILIES
+from remask.runtimes.registry import RUNTIMES
 from remask_client import InvalidRequest
 
-MODEL_HELP = f"a hub id, a checkpoint's folder or a bundle (default: {DEFAULT_MODEL})"
-REVISION_HELP = "a hub commit, branch or tag; a branch is looked up anew"
+MODEL_HELP = f"{SETTINGS['model'].help} (default: {DEFAULT_MODEL})"
+REVISION_HELP = SETTINGS["revision"].help
 
 
-def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
-    def convert(text: str) -> Any:
-        if not (math.isfinite(value := kind(text)) and least <= value <= most):
-            bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
-            raise argparse.ArgumentTypeError(f"must be {bounds}, not {text}")
-        return value
+def _argument_type(kind: ValueType) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            return kind.parse(text)
+        except ValueError as error:  # argparse would replace its message
+            raise argparse.ArgumentTypeError(error) from None
 
-    convert.__name__ = kind.__name__  # argparse names it in its own message
-    return convert
+    return parse
+
+
+def number(kind: type, *bounds: float) -> Callable[[str], Any]:
+    return _argument_type(config.number(kind, *bounds))
 
 
 PORT = number(int, 1, 65535)
+json_object = _argument_type(JSON_OBJECT)
 
 
-def json_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError('must be a JSON object, such as {"name": 1}')
-    return value
+def add_setting(group: argparse._ActionsContainer, name: str) -> None:
+    setting, flag = SETTINGS[name], f"--{name.replace('_', '-')}"
+    form: dict[str, Any] = {"metavar": setting.metavar}
+    if setting.type is BOOLEAN:
+        form = {"action": argparse.BooleanOptionalAction}
+    elif choices := ("auto", *RUNTIMES) if name == "runtime" else setting.type.choices:
+        form["choices"] = choices
+    else:
+        form["type"] = _argument_type(setting.type)
+    if name in ("adapter", "drafter"):
+        group = group.add_mutually_exclusive_group()
+        group.add_argument(
+            f"--no-{name}", action="store_const", const=False, dest=name, help=f"use no {name}"
+        )
+    group.add_argument(flag, *setting.aliases, help=setting.help, **form)
 
 
-def add_family_flag(group: argparse._ActionsContainer) -> None:
-    group.add_argument(
-        "--family",
-        choices=[family.name for family in FAMILIES],
-        metavar="NAME",
-        help="where the files don't say: %(choices)s",
-    )
+def add_family_flag(parser: argparse.ArgumentParser) -> None:
+    add_setting(parser, "family")
 
 
 def add_bundle_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
-    group.add_argument(
-        "--precision",
-        choices=PRECISIONS,
-        help="default: fp32 on a CPU if it fits, and a GPU's fastest",
-    )
+    for name in BUNDLE_SETTINGS:
+        add_setting(group, name)
     foreign_flags.add_precision_aliases(group)
-    group.add_argument("--revision", help=REVISION_HELP)
-    add_family_flag(group)
-    group.add_argument(
-        "--hf-overrides",
-        type=json_object,
-        metavar="JSON",
-        help="changes to the model's config.json",
-    )
     group.add_argument(
         "--download-dir",
         type=Path,
         metavar="FOLDER",
         help="where hub models are kept (default: HF_HUB_CACHE, or Hugging Face's usual cache)",
     )
-    either = group.add_mutually_exclusive_group()
-    either.add_argument(
-        "--adapter", metavar="PATH", help="default: the one that was made for these weights"
-    )
-    either.add_argument(
-        "--no-adapter", action="store_true", help="leave out the adapter or draft LoRA"
-    )
+
+
+def add_engine_flags(parser: argparse.ArgumentParser, runtime: bool = True) -> None:
+    group = parser.add_argument_group("engine")
+    for name in SETTINGS:
+        if name not in ("model", *BUNDLE_SETTINGS) and (runtime or name != "runtime"):
+            add_setting(group, name)
+    foreign_flags.add_engine_aliases(group)
 
 
 def use_download_dir(folder: Path) -> None:
@@ -92,117 +84,10 @@ def use_download_dir(folder: Path) -> None:
     constants.HF_HUB_CACHE = os.environ["HF_HUB_CACHE"] = str(folder.expanduser().absolute())
 
 
-def bundle_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    adapter = arguments.adapter or not arguments.no_adapter
-    names = ("precision", "revision", "family", "hf_overrides")
-    return {name: getattr(arguments, name) for name in names} | {"adapter": adapter}
-
-
-def add_engine_flags(parser: argparse.ArgumentParser, runtime: bool = True) -> None:
-    group = parser.add_argument_group("engine")
-    if runtime:
-        group.add_argument("--runtime", choices=RUNTIMES, help="default: auto, the best that works")
-    either = group.add_mutually_exclusive_group()
-    either.add_argument(
-        "--drafter",
-        "--model-draft",
-        "-md",
-        metavar="MODEL",
-        help="a smaller model or a DFlash head that drafts (default: the known one, if any)",
-    )
-    either.add_argument("--no-drafter", action="store_true", help="use no draft model")
-    group.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU, if there is one)")
-    group.add_argument(
-        *("--max-context", "--max-model-len", "--ctx-size", "-c"),
-        type=foreign_flags.tokens,
-        metavar="TOKENS",
-        help="prompt and answer together (default: the model's own, if the KV cache holds it)",
-    )
-    group.add_argument(
-        "--kv-cache-mb",
-        type=number(float, 0),
-        metavar="MB",
-        help="the pool of KV cache pages (default: a share of free memory)",
-    )
-    group.add_argument(
-        "--kv-cache-dtype",
-        choices=limits.KV_CACHE_DTYPES,
-        help="fp8 halves a GPU's KV cache (default: auto, the type of the activations)",
-    )
-    group.add_argument(
-        "--batch-invariant",
-        action=argparse.BooleanOptionalAction,
-        help="on a GPU, a seed gives one text at any load (the default); "
-        "without it, cuBLAS or TensorRT serves where it is faster",
-    )
-    group.add_argument(
-        *("--max-batch", "--max-num-seqs", "--parallel", "-np"),
-        type=number(int, 1),
-        metavar="N",
-        help=f"running requests (default: {limits.CPU.batch}, or {limits.GPU.batch} on a GPU)",
-    )
-    group.add_argument(
-        "--max-num-batched-tokens",
-        type=foreign_flags.tokens,
-        metavar="TOKENS",
-        help=f"a step's token budget (default: {limits.CPU.token_budget}, "
-        f"or {limits.GPU.token_budget} on a GPU, where that is also the most)",
-    )
-    group.add_argument(
-        "--enforce-eager",
-        action=argparse.BooleanOptionalAction,
-        help="on a GPU, capture no CUDA graphs",
-    )
-    group.add_argument(
-        "--max-wait",
-        type=number(float, 0),
-        metavar="SECONDS",
-        help=f"refuse a request that would queue for longer (default: {limits.DEFAULT_WAIT:g})",
-    )
-    group.add_argument(
-        "--scheduling-policy",
-        choices=limits.SCHEDULING_POLICIES,
-        help="fair (the default) gives each API key an equal share; "
-        "priority lets a request's priority and user count across keys",
-    )
-    group.add_argument(
-        "--prefix-cache-mb",
-        type=number(float, 0),
-        metavar="MB",
-        help="how much of the pool keeps earlier prompts (default: all; 0 shares no prefix)",
-    )
-    group.add_argument(
-        "--threads",
-        "-t",
-        type=number(int, 1),
-        metavar="N",
-        help="default: the cores that we may use",
-    )
-    group.add_argument(
-        "--gpu-memory-utilization",
-        type=number(float, 0.01, 1),
-        metavar="SHARE",
-        help="of a GPU's whole memory, for the weights and the KV cache (default: what is free)",
-    )
-    foreign_flags.add_engine_aliases(group)
-
-
-def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = [
-        "runtime",
-        "device",
-        "gpu_memory_utilization",
-        *(field.name for field in fields(limits.Limits)),
-    ]
-    drafter = arguments.drafter != "none" and (arguments.drafter or not arguments.no_drafter)
-    return {name: getattr(arguments, name, None) for name in names} | {"drafter": drafter}
-
-
 def loading_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The arguments of `Engine.load` that were given."""
-    given = bundle_options(arguments) | engine_options(arguments)
-    usual = {"adapter": True, "drafter": True}
-    return {name: value for name, value in given.items() if value is not usual.get(name)}
+    """The keywords of `Engine.load` that were given as flags, but for the model."""
+    values = {name: getattr(arguments, name, None) for name in SETTINGS if name != "model"}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def refuse_loading_flags(arguments: argparse.Namespace) -> None:

@@ -1,7 +1,9 @@
-"""The engine flags of vLLM and llama-server that are more than another name for one of ours."""
+"""Flags of vLLM and llama-server that are translated, ignored or refused.
+
+Plain aliases are declared with their settings, in `config.py`.
+"""
 
 import argparse
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,8 +17,13 @@ _DTYPES = {
 }
 # What these ask for is always on, or is found from the checkpoint.
 _NEEDLESS_SWITCHES = (
-    *("--enable-prefix-caching", "--enable-chunked-prefill", "--enable-auto-tool-choice"),
-    *("--trust-remote-code", "--disable-log-requests", "--jinja", "--cont-batching"),
+    "--enable-prefix-caching",
+    "--enable-chunked-prefill",
+    "--enable-auto-tool-choice",
+    "--trust-remote-code",
+    "--disable-log-requests",
+    "--jinja",
+    "--cont-batching",
 )
 _NEEDLESS_SETTINGS = ("--tool-call-parser", "--reasoning-parser", "--n-gpu-layers", "-ngl")
 _REFUSED = {
@@ -26,17 +33,8 @@ _REFUSED = {
 }
 
 
-def tokens(text: str) -> int:
-    """As in vLLM, `8k` is 8,000 and `8K` is 8,192."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", text)
-    units = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
-    if not match or (count := int(float(match[1]) * units[match[2]])) < 2:
-        raise argparse.ArgumentTypeError(f"must be at least 2, as 8192, 8k or 8K, not {text}")
-    return count
-
-
 class _Dtype(argparse.Action):
-    """It leaves `--quantization` in force, in whichever order the two come."""
+    """`--quantization` wins over `--dtype`, in whichever order the two come."""
 
     def __call__(self, parser: Any, namespace: Any, value: Any, flag: Any = None) -> None:
         namespace.precision = namespace.precision or _DTYPES[value]

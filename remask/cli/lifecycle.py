@@ -1,8 +1,9 @@
-"""What the commands that serve share: their signals, their drain, and the gateway's flags."""
+"""What the commands that serve share: the gateway's flags, API keys, and stop signals."""
 
 import argparse
 import json
 import logging
+import re
 import signal
 import time
 from collections.abc import Callable
@@ -10,10 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from remask.bundle.files import read_text
 from remask.cli import flags, request_defaults
-from remask.cli.keys import server_keys
 from remask.logs import FORMATS, LEVELS, as_logged
-from remask.serving.access import Sites
+from remask.serving.access import Sites, listed
 from remask.serving.installation import ServerError
 from remask.serving.tls import Certificate
 
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
+_COMMENT = re.compile(r"(^|\s)#.*")
+_NOT_OF_ONE_KEY = re.compile(r"""[^!-~]|[,;"']""")
 
 
 def add_gateway_flags(parser: argparse.ArgumentParser) -> None:
@@ -138,7 +141,7 @@ class Access(NamedTuple):
 
 def read_access(arguments: argparse.Namespace) -> Access:
     keys = server_keys(arguments)
-    if len(keys) > 1:  # so that a misspelt folder that was taken for a key shows
+    if len(keys) > 1:  # this shows if a misspelt model folder was taken for a key
         log.info("The API takes %d keys", len(keys))
     certfile, keyfile = arguments.ssl_certfile, arguments.ssl_keyfile
     if keyfile and not certfile:
@@ -148,8 +151,37 @@ def read_access(arguments: argparse.Namespace) -> Access:
     return Access(keys, Sites(origins, arguments.check_host), tls)
 
 
+def server_keys(arguments: argparse.Namespace) -> list[str]:
+    keys = [key.strip() for key in arguments.api_key or ()]
+    if not all(keys):
+        raise ServerError("--api-key is empty")
+    if arguments.api_key_file:
+        keys += _read_keys(arguments.api_key_file)
+    # A server that takes over vLLM's or llama-server's environment must not come up open.
+    keys = keys or listed("VLLM_API_KEY") or listed("LLAMA_API_KEY")
+    if not all(key.isascii() and key.isprintable() for key in keys):
+        raise ServerError("an API key has a character that a header can't carry: use ASCII")
+    return list(dict.fromkeys(keys))
+
+
+def _read_keys(path: Path) -> list[str]:
+    """Refuse a line such as `Ann abc`, so that neither word becomes a key by mistake."""
+    keys = []
+    for number, line in enumerate(read_text(path.expanduser()).split("\n"), 1):
+        if _NOT_OF_ONE_KEY.search(key := _COMMENT.sub("", line).strip()):
+            raise ServerError(
+                f"--api-key-file {path}, line {number}: a line holds one key in ASCII, with no "
+                "space, comma, semicolon or quote. A comment starts with #"
+            )
+        if key:
+            keys.append(key)
+    if not keys:
+        raise ServerError(f"--api-key-file {path} has no key")
+    return keys
+
+
 def open_gateway(arguments: argparse.Namespace, access: Access) -> "GatewayServer":
-    from remask.gateway.app import Settings  # on use, since FastAPI would slow every command
+    from remask.gateway.app import Settings  # imported lazily: FastAPI is slow to import
     from remask.gateway.server import GatewayServer
 
     tracer = None
@@ -172,7 +204,7 @@ def open_gateway(arguments: argparse.Namespace, access: Access) -> "GatewayServe
 
 
 def describe_access(host: str, access: Access) -> str:
-    """For the banner, whose URLs are those for this machine."""
+    """A line for the start-up banner, whose URLs show only the local address."""
     where = f"{host}, which is every address of this machine" if host == "0.0.0.0" else host
     return f"It listens on {where}, and asks for {'an' if access.keys else 'no'} API key."
 
@@ -191,7 +223,7 @@ class Signals:
         return self._count > 0
 
     def wait(self, *checks: Callable[[], None]) -> Callable[[], bool]:
-        """Run `checks` until a signal comes. What this returns says when to give up draining."""
+        """Run `checks` until a signal comes. Returns a function that says when to stop draining."""
         while not self.has_come():
             for check in checks:
                 check()

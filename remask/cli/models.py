@@ -46,9 +46,7 @@ def _list(arguments: argparse.Namespace) -> None:
 
 
 def _fetch(arguments: argparse.Namespace) -> None:
-    setup = choose(
-        arguments.model, **flags.bundle_options(arguments), **flags.engine_options(arguments)
-    )
+    setup = choose(arguments.model, **flags.loading_options(arguments))
     print(f"{setup.bundle.recipe.origin.model} is ready for {setup.choice}")
 
 

@@ -19,12 +19,9 @@ _ADDRESS = re.compile(r".+=[^=]+")  # a key in base64 can only end in `=`
 _KEY = re.compile(r"[A-Za-z0-9/]+|sk[-_].*")
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 
-# Flags that set the same thing, by their `dest`.
-_SAME_SETTING = {"no_adapter": "adapter", "no_drafter": "drafter", "api_key_file": "api_key"}
-
 
 class Parser(argparse.ArgumentParser):
-    _place = ""  # of the entry that is being checked
+    _place = ""  # the variable or the file's line that is being parsed, for errors
 
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
         # A client's `--api-key`, such as that of `remask eval`, takes one key.
@@ -51,7 +48,7 @@ class Parser(argparse.ArgumentParser):
         return f"{flag}{equals}{value}" if flag in self._option_string_actions else word
 
     def _from_other_sources(self, words: list[str]) -> tuple[list[str], list[str]]:
-        """More words, and warnings. A typed flag wins over the file, and that over a variable."""
+        """Arguments from --config and variables, and warnings. Typed flags win, then the file."""
         flags, (given, _) = self._option_string_actions, self._parse(words)
         named = (word.partition("=")[0] for word in words)
         taken = {self._setting(flag) for flag in named if flag in flags}
@@ -74,8 +71,9 @@ class Parser(argparse.ArgumentParser):
         return more, warnings
 
     def _setting(self, flag: str) -> str:
+        """A name that is equal for flags that set the same thing."""
         dest = self._option_string_actions[flag].dest
-        return flag if dest == "unused" else _SAME_SETTING.get(dest, dest)
+        return {"unused": flag, "api_key_file": "api_key"}.get(dest, dest)
 
     def _parse(self, args: list[str], namespace: Any = None) -> Any:
         takes_model = any(action.dest == "model_flag" for action in self._actions)
@@ -95,7 +93,7 @@ class Parser(argparse.ArgumentParser):
         models = list(filter(_is_local, further))
         named = [] if models else list(filter(_HUB_ID.fullmatch, further))
         models += named
-        # Only a name that is not on this machine goes to the hub, so only it must be beyond doubt.
+        # A name that is not on this machine is sent to the hub, so it must not possibly be a key.
         if len(models) > 1 or (named and (_KEY.fullmatch(named[0]) or "/" in arguments.api_key[0])):
             self.error(
                 f"a word after {_FLAG} could be a key or the model: "
@@ -107,7 +105,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def _spread_keys(args: Iterable[str], keeps_addresses: bool) -> tuple[list[str], list[str]]:
-    """The words with a flag before each further key, and those keys."""
+    """Rewrite `--api-key a b` as `--api-key a --api-key=b`. Also returns the further keys, [b]."""
     words: list[str] = []
     further: list[str] = []
     since_flag = None

@@ -4,7 +4,7 @@ import argparse
 import random
 from typing import TYPE_CHECKING
 
-from remask.cli import flags as options
+from remask.cli import flags
 from remask_client import InvalidRequest, Request
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ _SAMPLING_FLAGS: dict[str, tuple[type, *tuple[str, ...]]] = {
     "repetition_penalty": (float, "--repeat-penalty"),
 }
 _SAMPLING = (*_SAMPLING_FLAGS, "presence_penalty", "frequency_penalty", "seed")
-_HOTTEST = 2  # as in a body
+_MAX_TEMPERATURE = 2  # as in OpenAI's API
 _RANDOM_SEED = -1
 
 NAMES = (*_SAMPLING_FLAGS, "seed", "override_generation_config", "default_chat_template_kwargs")
@@ -26,31 +26,31 @@ NAMES = (*_SAMPLING_FLAGS, "seed", "override_generation_config", "default_chat_t
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("defaults for the gateway's requests")
-    for name, (kind, *flags) in _SAMPLING_FLAGS.items():
-        group.add_argument(*flags, dest=name, type=kind, metavar="N", help=f"the default {name}")
+    for name, (kind, *names) in _SAMPLING_FLAGS.items():
+        group.add_argument(*names, dest=name, type=kind, metavar="N", help=f"the default {name}")
     group.add_argument(
         "--seed",
-        type=options.number(int, _RANDOM_SEED),
+        type=flags.number(int, _RANDOM_SEED),
         metavar="N",
         help="seeds the generator that gives requests their seeds, so that a run can be repeated",
     )
     group.add_argument(
         "--override-generation-config",
-        type=options.json_object,
+        type=flags.json_object,
         metavar="JSON",
         help=f"defaults for {', '.join(_SAMPLING)}; and max_new_tokens, a limit on every answer",
     )
     group.add_argument(
         "--default-chat-template-kwargs",
         "--chat-template-kwargs",
-        type=options.json_object,
+        type=flags.json_object,
         metavar="JSON",
         help="variables for the chat template; a request's own win",
     )
 
 
 def read(arguments: argparse.Namespace) -> "Defaults":
-    """A bad value shows now, and not as an error in every request."""
+    """Check the defaults at the start, or a bad one would fail every request."""
     from remask.gateway.apis.defaults import Defaults
 
     flagged = {name: getattr(arguments, name) for name in _SAMPLING_FLAGS}
@@ -64,8 +64,8 @@ def read(arguments: argparse.Namespace) -> "Defaults":
         )
     try:
         request = Request.of(prompt="?", max_tokens=most, **sampling)
-        if request.temperature > _HOTTEST:
-            raise InvalidRequest(f"temperature must be from 0 to {_HOTTEST}")
+        if request.temperature > _MAX_TEMPERATURE:
+            raise InvalidRequest(f"temperature must be from 0 to {_MAX_TEMPERATURE}")
     except InvalidRequest as error:
         raise InvalidRequest(f"a default for requests is wrong: {error}") from None
     seeds = None if arguments.seed in (None, _RANDOM_SEED) else random.Random(arguments.seed)

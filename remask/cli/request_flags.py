@@ -1,4 +1,4 @@
-"""What the commands that ask a model share: where it runs, and how it decodes."""
+"""The flags of the commands that send requests: where the model runs, and how it decodes."""
 
 import argparse
 from typing import Any, get_args
@@ -51,14 +51,14 @@ def _add_option_flag(group: argparse._ActionsContainer, name: str, default: Any)
 
 
 def decoding_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Those that were given. A mistake shows now, and not after the model has loaded."""
+    """The request options that were given, checked before the model is loaded."""
     given = {name: value for name in _FLAGS if (value := getattr(arguments, name)) is not None}
     Request.of(prompt="?", **given)
     return given
 
 
 def open_source(arguments: argparse.Namespace, is_alone: bool = True) -> Engine | Client:
-    """With `is_alone`, there is one request at a time."""
+    """A client for --url, or else an engine. `is_alone` says that requests come one at a time."""
     if arguments.url:
         flags.refuse_loading_flags(arguments)
         return Client(arguments.url, api_key=arguments.api_key)

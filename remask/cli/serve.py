@@ -18,6 +18,7 @@ from remask.cli.lifecycle import (
     read_access,
     say,
 )
+from remask.config import EngineConfig
 from remask.serving.addresses import Addresses
 from remask.serving.background import BackgroundLoop
 from remask.serving.installation import TritonMissing
@@ -74,11 +75,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from remask.serving.proxy import TritonProxy  # on use, since aiohttp would slow every command
+    from remask.serving.proxy import TritonProxy  # imported lazily: aiohttp is slow to import
 
     signals, access = Signals(arguments.drain_timeout), read_access(arguments)
     ports = arguments.http_port, arguments.grpc_port, arguments.metrics_port
-    wanted = flags.bundle_options(arguments) | flags.engine_options(arguments)
+    config = EngineConfig(arguments.model, **flags.loading_options(arguments))
     if arguments.no_gateway:
         _refuse_gateway_flags(arguments)
     elif arguments.port in ports:
@@ -92,11 +93,11 @@ def run(arguments: argparse.Namespace) -> None:
             if arguments.no_gateway:
                 raise
             say(f"{error}.\nSo the model runs in this process, behind the gateway alone.")
-            _serve_in_process(arguments, access, wanted, signals)
+            _serve_in_process(arguments, access, config, signals)
         else:
             with triton:
                 public.check_free()
-                _serve_on_triton(triton, proxy, arguments, access, wanted, signals)
+                _serve_on_triton(triton, proxy, arguments, access, config, signals)
 
 
 def _refuse_gateway_flags(arguments: argparse.Namespace) -> None:
@@ -113,7 +114,7 @@ def _serve_on_triton(
     proxy: "TritonProxy",
     arguments: argparse.Namespace,
     access: Access,
-    wanted: dict[str, Any],
+    config: EngineConfig,
     signals: Signals,
 ) -> None:
     from remask.gateway.routing.backends import TritonBackend
@@ -125,7 +126,7 @@ def _serve_on_triton(
         if not arguments.no_gateway:
             gateway = stack.enter_context(open_gateway(arguments, access))
         loop = gateway.loop if gateway else stack.enter_context(closing(BackgroundLoop()))
-        launch = plan_launch(arguments.model, wanted)
+        launch = plan_launch(config)
         say(f"Starting Triton with {launch.description}")
         supervisor = Supervisor(triton, launch, arguments.hang_timeout)
         supervisor.start()
@@ -158,14 +159,14 @@ def _serve_on_triton(
 
 
 def _serve_in_process(
-    arguments: argparse.Namespace, access: Access, wanted: dict[str, Any], signals: Signals
+    arguments: argparse.Namespace, access: Access, config: EngineConfig, signals: Signals
 ) -> None:
     from remask.gateway.routing.backends import LocalBackend
     from remask.gateway.routing.models import Catalogue
 
     with (
         open_gateway(arguments, access) as gateway,
-        Engine.load(arguments.model, **wanted) as engine,
+        Engine.from_config(config) as engine,
     ):
         facts = engine.describe()
         gateway.start(Catalogue(dict.fromkeys(_names(arguments, facts), LocalBackend(engine))))
@@ -177,7 +178,7 @@ def _serve_in_process(
 
 
 def _names(arguments: argparse.Namespace, facts: dict[str, Any]) -> list[str]:
-    """llama-server parts its aliases by commas."""
+    """The model's ids in the API. As in llama-server, one flag can hold several, with commas."""
     given = ",".join(arguments.served_model_name or ()).split(",")
     return [name.strip() for name in given if name.strip()] or [facts["model"]]
 

@@ -2,23 +2,29 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from remask.bundle.bundle import Bundle
 from remask.bundle.precisions import PRECISIONS
+from remask.config import (
+    CPU_BATCH,
+    CPU_TOKEN_BUDGET,
+    DEFAULT_WAIT,
+    GPU_BATCH,
+    GPU_TOKEN_BUDGET,
+    EngineConfig,
+    SettingError,
+)
 from remask.engine.cache.manager import RESERVED_CHUNK, most_pages, pages_for
 from remask.errors import ModelError
 from remask.models.architecture import Architecture
 from remask.program.caches import PAGE_SIZE, SPARE_POSITIONS
 from remask.runtimes.base import Runtime, RuntimeLimits
-from remask.runtimes.machine import usable_cores, usable_memory
+from remask.runtimes.hardware import usable_cores, usable_memory
 from remask.runtimes.memory import weight_bytes
 
-DEFAULT_WAIT = 30.0
-KV_CACHE_DTYPES = ("auto", "fp8")
-SCHEDULING_POLICIES = ("fair", "priority")
 MB = 2**20
 
 
@@ -28,8 +34,8 @@ class Defaults(NamedTuple):
     cache_share: float  # the most of the spare memory that the KV cache takes
 
 
-CPU = Defaults(32, 256, 0.5)
-GPU = Defaults(128, 1024, 0.9)
+CPU = Defaults(CPU_BATCH, CPU_TOKEN_BUDGET, 0.5)
+GPU = Defaults(GPU_BATCH, GPU_TOKEN_BUDGET, 0.9)
 
 # The prefix cache fills its pool in time, and a CPU's memory is shared with other programs.
 _USUAL_CPU_TOKENS = 24_576
@@ -57,42 +63,30 @@ class Limits:
         cls,
         bundle: Bundle,
         gpu_memory: int | None = None,
+        config: EngineConfig | None = None,
         *,
-        max_context: int | None = None,
-        max_batch: int | None = None,
-        prefix_cache_mb: float | None = None,
-        max_wait: float | None = None,
-        threads: int | None = None,
-        kv_cache_mb: float | None = None,
-        kv_cache_dtype: str | None = None,
-        batch_invariant: bool | None = None,
-        scheduling_policy: str | None = None,
-        max_num_batched_tokens: int | None = None,
-        enforce_eager: bool | None = None,
-        runtime: str | None = None,
         drafter: Bundle | None = None,
         taken: int | None = None,
+        **changes: Any,
     ) -> "Limits":
         """Fill in what isn't given from the model and the machine, and check that it all fits.
 
         `taken` is the memory for all but the KV cache. Without it, that is estimated.
+        `changes` replace fields of `config`.
         """
         a, is_cpu = bundle.architecture, gpu_memory is None
-        if (dtype := kv_cache_dtype or "auto") not in KV_CACHE_DTYPES:
-            raise ModelError(f"kv_cache_dtype must be auto or fp8, not {dtype!r}")
-        if (policy := scheduling_policy or "fair") not in SCHEDULING_POLICIES:
-            raise ModelError(f"scheduling_policy must be fair or priority, not {policy!r}")
+        config = replace(config or EngineConfig(), **changes)
+        max_context, max_batch = config.max_context, config.max_batch
+        dtype = config.kv_cache_dtype or "auto"
         usual, page = CPU if is_cpu else GPU, page_bytes(a, bundle.recipe.precision, dtype)
-        context = _given("max_context", max_context, _longest_context(bundle), least=2)
+        context = max_context or _longest_context(bundle)
         if context > a.max_positions:
-            raise ModelError(
+            raise SettingError(
                 f"max_context is {context}, but the model's limit is {a.max_positions}"
             )
-        batch = _given("max_batch", max_batch, usual.batch, least=1)
-        _given("max_num_batched_tokens", max_num_batched_tokens, usual.token_budget, least=2)
-        prefix_mb = _given("prefix_cache_mb", prefix_cache_mb, 0.0, least=0)
+        batch, prefix_mb = max_batch or usual.batch, config.prefix_cache_mb or 0
         memory = usable_memory() if gpu_memory is None else gpu_memory
-        runtime = runtime or ("native" if is_cpu else "tensorrt")
+        runtime = config.runtime or ("native" if is_cpu else "tensorrt")
         if taken is None:
             models = (each for each in (bundle, drafter) if each)
             taken = sum(weight_bytes(each, runtime, not is_cpu) for each in models)
@@ -113,15 +107,17 @@ class Limits:
             wanted = max(contexts * pages_of(context), pages_for(_USUAL_CPU_TOKENS) * len(windows))
             pool = min(pool, wanted * page + prefix_mb * MB)
         usual_mb = max(pool // page, least_pages) * page / MB
-        pool_mb = _given("kv_cache_mb", kv_cache_mb, float(usual_mb), least=0)
+        pool_mb = usual_mb if config.kv_cache_mb is None else config.kv_cache_mb
         if pool_mb * MB > spare:
-            raise ModelError(
+            # If the weights are what doesn't fit, another runtime may hold them in less.
+            is_setting = spare > 0 and (config.kv_cache_mb or max_context)
+            raise (SettingError if is_setting else ModelError)(
                 f"not enough memory: the model takes {taken / 1e9:.1f} GB and the KV cache "
                 f"{pool_mb * MB / 1e9:.1f} GB, of {memory / 1e9:.1f} GB. "
                 "Lower kv_cache_mb or max_context, or use a smaller precision"
             )
         if max_batch and batch * page * len(windows) > spare:
-            raise ModelError(
+            raise SettingError(
                 f"not enough memory: max_batch is {batch}, and each request takes a page of "
                 f"{page * len(windows) / MB:.4g} MB or more, of {spare / 1e9:.1f} GB"
             )
@@ -129,22 +125,22 @@ class Limits:
             which = (
                 f"one context of {max_context} tokens" if max_context else "the shortest context"
             )
-            raise ModelError(
+            raise SettingError(
                 f"kv_cache_mb is {pool_mb:g}, but {which} takes {least_pages * page / MB:.4g} MB. "
                 f"Raise kv_cache_mb{', or lower max_context' if max_context else ''}"
             )
         return cls(
             bisect_right(range(1, context + 1), pages, key=pages_of),
             batch,
-            pool_mb if prefix_cache_mb is None else prefix_mb,
-            _given("max_wait", max_wait, DEFAULT_WAIT, least=0),
-            _given("threads", threads, usable_cores() if is_cpu else 1, least=1),
+            pool_mb if config.prefix_cache_mb is None else prefix_mb,
+            DEFAULT_WAIT if config.max_wait is None else config.max_wait,
+            config.threads or (usable_cores() if is_cpu else 1),
             pool_mb,
             dtype,
-            bool(batch_invariant),
-            policy,
-            max_num_batched_tokens,
-            bool(enforce_eager),
+            bool(config.batch_invariant),
+            config.scheduling_policy or "fair",
+            config.max_num_batched_tokens,
+            bool(config.enforce_eager),
         )
 
     def for_runtime(self, bundle: Bundle, token_budget: int) -> RuntimeLimits:
@@ -213,12 +209,3 @@ def _pages_of_context(bundle: Bundle, windows: Sequence[int], context: int) -> i
 def _longest_context(bundle: Bundle) -> int:
     longest = bundle.architecture.max_positions
     return min(longest, _LONGEST_FULL_CONTEXT) if bundle.decoding.attention == "full" else longest
-
-
-def _given(name: str, value: Any, default: float, least: int) -> Any:
-    if value is None:
-        return default
-    if not isinstance(value, int | type(default)) or not value >= least:
-        noun = "an integer" if isinstance(default, int) else "a number"
-        raise ModelError(f"{name} must be {noun} of at least {least}, not {value!r}")
-    return value

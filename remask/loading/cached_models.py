@@ -25,7 +25,7 @@ class CachedModel:
 
     @property
     def download(self) -> Path | None:
-        """In the hub's cache, which other programs share."""
+        """The checkpoint's folder in the hub's cache, which other programs share."""
         folder = snapshots_of(self.name).parent
         return folder if not Path(self.name).is_absolute() and folder.is_dir() else None
 
@@ -58,7 +58,7 @@ def cached_models() -> dict[str, CachedModel]:
 
 
 def _engines(prefix: str) -> list[Path]:
-    """With their checksums and verdicts. A name goes on with a precision and a digest."""
+    """A model's TensorRT engines and the files beside them: PREFIX-PRECISION-DIGEST.*"""
     name = re.compile(rf"{re.escape(prefix)}-\w+-[0-9a-f]+\.\w+")
     return [path for path in home().glob("engines/*") if name.fullmatch(path.name)]
 

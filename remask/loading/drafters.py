@@ -75,7 +75,7 @@ def _prepare_head(model: str | Path, target: Bundle, precision: str) -> Bundle:
 
 
 def _check_vocabulary(model: str | Path, drafter: Bundle, target: Bundle) -> None:
-    """The drafter may have more tokens, such as its mask."""
+    """Each of the target's tokens must have the same id in the drafter, which may have more."""
     ours, theirs = (Encoder(each.vocabulary().tokenizer_json).vocab() for each in (target, drafter))
     differing = [token for token, id_ in ours.items() if theirs.get(token) != id_]
     differing = [token for token in differing if ours[token] != target.decoding.mask_id]

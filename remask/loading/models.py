@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,8 +29,8 @@ _SHIPPED_ADAPTERS = Path(__file__).parent.parent / "adapters"
 _WEIGHTS_SHARE = 0.75  # of memory, in a precision that we choose: the rest is for the KV cache
 
 
-class _Smaller(ModelError):
-    """Its argument is the precision to export instead."""
+class _ExportIn(ModelError):
+    """Stops an export before its download. Its argument is the precision to export instead."""
 
 
 def pinned(model: str | Path, revision: str | None) -> str | None:
@@ -44,7 +44,7 @@ def adapter_home(origin: Origin) -> Path:
 
 
 def head_home(origin: Origin) -> Path:
-    """The same for `remask adapt --drafter`."""
+    """Where `remask adapt --drafter` writes unless told otherwise."""
     return home() / "drafters" / f"{slug(origin.model)}-{origin.fingerprint}"
 
 
@@ -67,23 +67,26 @@ def prepare_bundle(
     *,
     revision: str | None = None,
     precision: str | None = None,
-    adapter: str | Path | bool = True,
+    adapter: str | Path | bool | None = None,
     family: str | None = None,
     hf_overrides: Mapping[str, Any] | None = None,
     output: Path | None = None,
     memory: int | None = None,
     calibrate: Calibrate | None = None,
+    smaller_precisions: Sequence[str] = (),
     may_quantise: bool = False,
     with_engines: bool = False,
     keeps_four_bits: bool = False,
+    vet: Callable[[Recognised, str], None] = lambda recognised, precision: None,
 ) -> Bundle:
-    """`adapter` is a path, True for the model's own if it has one, or False for none.
+    """Open a bundle, or find or export that of a checkpoint.
 
-    A model that wouldn't fit in `memory` bytes is refused before it is downloaded. With
-    `may_quantise`, it first gets the best integer precision that fits. With `keeps_four_bits`,
-    an AWQ or GPTQ checkpoint is not converted to FP8.
+    `adapter` is a path, False for none, or else the model's own if it has one. A model that
+    wouldn't fit in `memory` bytes is refused before it is downloaded. With `may_quantise`, it first
+    gets the best of `smaller_precisions` that fits. With `keeps_four_bits`, an AWQ or GPTQ
+    checkpoint is not converted to FP8. `vet` can refuse it too, given its final precision.
     """
-    model = model or DEFAULT_MODEL
+    model, adapter = model or DEFAULT_MODEL, True if adapter is None else adapter
     if Bundle.is_at(model):
         bundle = Bundle.open(model)
         if bundle.family == DFLASH:
@@ -96,38 +99,40 @@ def prepare_bundle(
                 f"{model} is a finished {bundle.recipe.precision} bundle: "
                 "to export with other options, name the checkpoint"
             )
-    else:
-        named = None if isinstance(adapter, bool) else Adapter.open(adapter)
-        export_in = partial(
-            export,
-            model,
-            revision=pinned(model, revision),
-            family=family,
-            overrides=hf_overrides,
-            wants_adapter=adapter is not False,
-            calibrate=calibrate,
-            adapter_for=find_adapter if adapter is True else lambda origin: named,
-            output=output,
-            with_engines=with_engines,
+        return bundle
+
+    named = None if isinstance(adapter, bool) else Adapter.open(adapter)
+    export_in = partial(
+        export,
+        model,
+        revision=pinned(model, revision),
+        family=family,
+        overrides=hf_overrides,
+        wants_adapter=adapter is not False,
+        calibrate=calibrate,
+        adapter_for=find_adapter if adapter is True else lambda origin: named,
+        output=output,
+        with_engines=with_engines,
+    )
+    wanted = precision or "fp32"
+
+    def settle_precision(recognised: Recognised) -> None:
+        first = default_precision(recognised, wanted) if keeps_four_bits else wanted
+        final = fitting_precision(
+            model, recognised, first, memory, smaller_precisions, may_quantise
         )
-        chosen = precision or "fp32"
+        if final != first:
+            size, room = recognised.bytes_in(first) / 1e9, (memory or 0) / 1e9
+            message = "%s takes %.1f GB in %s, which leaves too little of %.1f GB: trying %s"
+            log.warning(message, model, size, first, room, final)
+        vet(recognised, final)
+        if final != wanted:
+            raise _ExportIn(final)
 
-        def vet(recognised: Recognised) -> None:
-            if keeps_four_bits and (own := default_precision(recognised, chosen)) != chosen:
-                raise _Smaller(fitting_precision(model, recognised, own, memory, False))
-            if (
-                fitting := fitting_precision(model, recognised, chosen, memory, may_quantise)
-            ) != chosen:
-                size, room = recognised.bytes_in(chosen) / 1e9, (memory or 0) / 1e9
-                message = "%s takes %.1f GB in %s, which leaves too little of %.1f GB: trying %s"
-                log.warning(message, model, size, chosen, room, fitting)
-                raise _Smaller(fitting)
-
-        try:
-            bundle = export_in(precision=chosen, vet=vet)
-        except _Smaller as smaller:
-            bundle = export_in(precision=smaller.args[0])
-    return bundle
+    try:
+        return export_in(precision=wanted, vet=settle_precision)
+    except _ExportIn as instead:
+        return export_in(precision=instead.args[0])
 
 
 def mention_adapt(bundle: Bundle) -> None:
@@ -146,16 +151,26 @@ def default_precision(recognised: Recognised, devices_best: str) -> str:
 
 
 def fitting_precision(
-    model: str | Path, recognised: Recognised, first: str, memory: int | None, may_quantise: bool
+    model: str | Path,
+    recognised: Recognised,
+    first: str,
+    memory: int | None,
+    smaller: Sequence[str],
+    may_quantise: bool,
 ) -> str:
-    """By a bundle's size, which is the least that any runtime needs."""
-    *larger, last = (first, "int8", "int4") if may_quantise else (first,)
+    """Return `first` or, with `may_quantise`, the best of it and `smaller` that fits in `memory`.
+
+    The error names one of `smaller` only if the model would fit in it.
+    """
+    if memory is None:
+        return first
+    *larger, last = (first, *smaller) if may_quantise else (first,)
     for precision in larger:
-        if memory is None or recognised.bytes_in(precision) <= memory * _WEIGHTS_SHARE:
+        if recognised.bytes_in(precision) <= memory * _WEIGHTS_SHARE:
             return precision
-    if memory is not None and (needed := recognised.bytes_in(last)) > memory:
-        smaller = {"fp32": "int8", "int8": "int4", "bf16": "fp8"}.get(last)
-        other = f"--precision {smaller}, or " if smaller else ""
+    if (needed := recognised.bytes_in(last)) > memory:
+        fitting = [each for each in smaller if recognised.bytes_in(each) < memory]
+        other = f"--precision {fitting[0]}, or " if fitting else ""
         raise ModelError(
             f"not enough memory: {model} takes {needed / 1e9:.1f} GB in {last}, of "
             f"{memory / 1e9:.1f} GB. Try {other}a smaller model"

@@ -4,39 +4,42 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from remask.bundle.bundle import Bundle
+from remask.config import EngineConfig
 from remask.errors import ModelError
 from remask.loading.devices import open_device
 from remask.loading.models import default_precision, fitting_precision, pinned
-from remask.loading.selection import Choice, batch_invariant, choices_for
-from remask.runtimes.machine import usable_memory
-from remask.runtimes.native.library import load_library
+from remask.loading.selection import Choice, choices_for
+from remask.program.ops import Program
+from remask.runtimes.hardware import usable_memory
 from remask_export.checkpoint.checkpoint import Checkpoint
 from remask_export.checkpoint.detect import Recognised
 from remask_export.checkpoint.disk import check_room, first_start_needs
 
 
-class _Seen(ModelError):
-    """Ends the opening of a checkpoint before its weights."""
+class _StopBeforeWeights(ModelError):
+    """Carries a checkpoint's description out of `Checkpoint.open`, before any download."""
 
 
 def verdict_on(model: str, revision: str | None, family: str | None) -> dict[str, str]:
-    """Raises `ModelError`, with the remedy, if it is unsupported or does not fit."""
+    """Facts to print. Raises `ModelError`, with a remedy, if the model can't be served here."""
     if Bundle.is_at(model):
         bundle = Bundle.open(model)
-        choice = _first_choice(bundle.recipe.precision)
+        choice = _first_choice(bundle.program(), bundle.recipe.precision)
         return {"Family": bundle.family, "Verdict": f"a bundle, for {choice}"}
 
     def stop(recognised: Recognised, download: Mapping[Path, int]) -> None:
-        raise _Seen(recognised, download)
+        raise _StopBeforeWeights(recognised, download)
 
     try:
         Checkpoint.open(model, pinned(model, revision), family, vet_download=stop)
-    except _Seen as seen:
+    except _StopBeforeWeights as seen:
         recognised, download = seen.args
-    choice = _first_choice(None)
+    choice = _first_choice(recognised.architecture.program, None)
     memory = open_device(choice.gpu).free_memory() if choice.gpu else usable_memory()
     first = default_precision(recognised, choice.precision)
-    precision = fitting_precision(model, recognised, first, memory, not choice.gpu)
+    precision = fitting_precision(
+        model, recognised, first, memory, choice.smaller_precisions, not choice.gpu
+    )
     size, a = recognised.bytes_in(precision), recognised.architecture
     if missing := sum(download.values()):
         check_room(model, first_start_needs(recognised, precision, download, with_engines=False))
@@ -52,16 +55,15 @@ def verdict_on(model: str, revision: str | None, family: str | None) -> dict[str
     }
 
 
-def _first_choice(precision: str | None) -> Choice:
-    return next(filter(_has_libraries, batch_invariant(choices_for("auto", None, precision))))
-
-
-def _has_libraries(choice: Choice) -> bool:
-    try:
-        if choice.runtime == "native":
-            load_library()
-        if choice.gpu:
-            open_device(choice.gpu).kernels()
-    except (ModelError, RuntimeError):
-        return False
-    return True
+def _first_choice(program: Program, precision: str | None) -> Choice:
+    config, reasons = EngineConfig(precision=precision), []
+    for choice in choices_for(config):
+        try:
+            choice.load_libraries()
+            reason = choice.spec.why_not(program, config)
+        except (ModelError, RuntimeError) as error:
+            reason = str(error)
+        if not reason:
+            return choice
+        reasons.append(reason)
+    raise ModelError(f"no runtime can run it: {'; '.join(dict.fromkeys(reasons))}")

@@ -3,50 +3,42 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from remask.bundle.bundle import Bundle
+from remask.bundle.bundle import Bundle, Origin, Recipe
+from remask.config import BUNDLE_SETTINGS, EngineConfig, SettingError
 from remask.engine.limits import CPU, GPU, MB, Limits
 from remask.errors import ModelError
-from remask.loading.devices import gpus_for, open_device, require
+from remask.loading.devices import gpus_for, open_device
 from remask.loading.drafters import prepare_drafter
 from remask.loading.fp8.cache import gated_cache_scales
 from remask.loading.fp8.gate import fp8_shortfall, prepare_calibrated
 from remask.loading.models import mention_adapt
-from remask.loading.runtime_classes import head_class, runtime_class
 from remask.loading.warmup import warm_up
+from remask.models.architecture import Architecture
 from remask.runtimes.base import Runtime, RuntimeLimits
-from remask.runtimes.gpus import FP8_CAPABILITY, Gpu
-from remask.runtimes.machine import usable_memory
+from remask.runtimes.hardware import FP8_CAPABILITY, Gpu, usable_memory
 from remask.runtimes.memory import weight_bytes
-from remask.runtimes.native.library import load_library
-from remask.runtimes.paired import HeadRuntime, PairedRuntime, TappedRuntime
+from remask.runtimes.paired import PairedRuntime
+from remask.runtimes.registry import RUNTIMES, RuntimeSpec
 from remask_client import RemaskError
+from remask_export.checkpoint.detect import Recognised
 
 if TYPE_CHECKING:
     from remask.runtimes.gpu.device import Device
 
 log = logging.getLogger(__name__)
 
-RUNTIMES = ("auto", "tensorrt", "torch", "onnxruntime-gpu", "native", "onnxruntime")
-
-_CPU_RUNTIMES = ("native", "onnxruntime")
-_GPU_PRECISIONS = ("fp8", "bf16", "fp16")
-_CPU_PRECISIONS = ("int8", "int4")
 _SERVER_BYTES = 1024 * MB  # for Triton's own process, which starts after the pool is sized
 
 
-class _BadModel(ModelError):
-    """No other choice would do better."""
-
-
-class _Slower(Exception):
-    """The next choice has measured faster."""
+class _LacksOperator(ModelError):
+    """The runtime can't run this model, but the next one may."""
 
 
 class Choice(NamedTuple):
@@ -57,9 +49,30 @@ class Choice(NamedTuple):
     def __str__(self) -> str:
         return f"{self.runtime} in {self.precision} on {self.gpu.name if self.gpu else 'the CPU'}"
 
+    @property
+    def spec(self) -> RuntimeSpec:
+        return RUNTIMES[self.runtime]
+
+    @property
+    def smaller_precisions(self) -> list[str]:
+        """Those that this runtime and device offer a model that doesn't fit, the best first."""
+        offered = ["int8", "int4"]
+        if self.gpu:
+            offered = [self.gpu.best_plain_precision]
+            offered += ["fp8"] if self.gpu.capability >= FP8_CAPABILITY else []
+        return [each for each in offered if each in self.spec.precisions]
+
+    def load_libraries(self) -> None:
+        """Raise if the runtime's library, PyTorch or the GPU kernels can't be loaded."""
+        self.spec.load_library()
+        if self.spec.for_gpu:
+            open_device(self.gpu).kernels()
+
 
 @dataclass
 class Setup:
+    """A model's bundles and limits. Its runtimes are opened on first use."""
+
     choice: Choice
     bundle: Bundle
     limits: Limits
@@ -71,12 +84,12 @@ class Setup:
 
     @cached_property
     def runtime(self) -> Runtime:
-        """With a draft head, each of its passes also writes the head's context."""
+        """The target's runtime. With a draft head, each pass also writes the head's context."""
         return self._runtimes[0]
 
     @property
     def draft_runtime(self) -> Runtime:
-        """Its pool has as many pages as the target's."""
+        """The drafter's runtime, whose pool has as many pages as the target's."""
         return self._runtimes[1]
 
     @cached_property
@@ -84,12 +97,12 @@ class Setup:
         from remask.loading.tensorrt import checked_engines
 
         assert self.choice.gpu
-        trt = require("tensorrt", "gpu")
+        trt = self.choice.spec.load_library()
         return checked_engines(trt, self.bundle, self.limits, self.choice.gpu, self.rebuild)
 
     @cached_property
     def _runtimes(self) -> list[Runtime]:
-        """The target's and any drafter's. Both exist before either's graphs are captured."""
+        """Open the target and any drafter, and only then capture their CUDA graphs."""
         sizes = self._sizes._replace(pages=1) if self.replan else self._sizes
         opened: list[Any] = [self._open_target(sizes)]
         if self.cache_scales is not None:
@@ -104,26 +117,23 @@ class Setup:
             runtimes = self._connect(opened)
         return runtimes
 
-    def _open_target(self, sizes: RuntimeLimits) -> TappedRuntime:
-        name, taps = self.choice.runtime, self.drafter.taps if self.drafter else ()
-        if name == "tensorrt":
-            from remask.runtimes.gpu.tensorrt import TensorRTRuntime
+    def _open_target(self, sizes: RuntimeLimits) -> Any:
+        spec, taps = self.choice.spec, self.drafter.taps if self.drafter else ()
+        if spec.name == "tensorrt":
+            trt = spec.load_library()
+            return spec.open(trt, self.engines, self.bundle, sizes, self._device, taps)
+        return spec.open(self.bundle, sizes, self._place, taps)
 
-            trt = require(name, "gpu")
-            return TensorRTRuntime(trt, self.engines, self.bundle, sizes, self._device, taps)
-        return runtime_class(name)(self.bundle, sizes, self._place, taps)
-
-    def _open_drafter(self, drafter: Bundle, sizes: RuntimeLimits) -> Runtime:
-        """It is too small to be worth an engine."""
+    def _open_drafter(self, drafter: Bundle, sizes: RuntimeLimits) -> Any:
+        """A drafter is too small to be worth a TensorRT engine."""
         name = "torch" if self.choice.runtime == "tensorrt" else self.choice.runtime
-        kind = head_class(name) if drafter.taps else runtime_class(name)
-        return kind(drafter, sizes, self._place)
+        return RUNTIMES[name].open(drafter, sizes, self._place)
 
     def _connect(self, opened: list[Any]) -> list[Runtime]:
         """Pair the target with its draft head, if it has one, and then capture the graphs."""
         runtimes = list(opened)
         if self.drafter and self.drafter.taps:
-            runtimes[0] = PairedRuntime(opened[0], cast("HeadRuntime", opened[1]))
+            runtimes[0] = PairedRuntime(opened[0], opened[1])
         if self.choice.gpu and not self.limits.enforce_eager:
             began = time.perf_counter()
             if count := sum(runtime.capture_graphs() for runtime in opened):
@@ -132,12 +142,12 @@ class Setup:
 
     @property
     def _sizes(self) -> RuntimeLimits:
-        usual = CPU if self.choice.runtime in _CPU_RUNTIMES else GPU
+        usual = GPU if self.choice.spec.for_gpu else CPU
         return self.limits.for_runtime(self.bundle, usual.token_budget)
 
     @property
     def _place(self) -> "int | Device":
-        return self.limits.threads if self.choice.runtime in _CPU_RUNTIMES else self._device
+        return self._device if self.choice.spec.for_gpu else self.limits.threads
 
     @cached_property
     def _device(self) -> "Device":
@@ -145,96 +155,167 @@ class Setup:
         return open_device(self.choice.gpu)
 
 
-def choose(
-    model: str | Path | None,
-    *,
-    runtime: str | None = None,
-    device: str | None = None,
-    precision: str | None = None,
-    rebuild: bool = False,
-    drafter: str | Path | bool | None = True,
-    **options: Any,
-) -> Setup:
-    """A GPU's runtime has been opened and warmed up, since only that shows that it works."""
-    if precision is None and model and Bundle.is_at(model):
-        precision = Bundle.open(model).recipe.precision
-    limits = {field.name: options.pop(field.name, None) for field in fields(Limits)}
-    limits["gpu_memory_utilization"] = options.pop("gpu_memory_utilization", None)
-    choices = _with_modes(choices_for(runtime or "auto", device, precision), limits)
-    options["may_quantise"] = precision is None
-    options["keeps_four_bits"] = precision is None and runtime != "tensorrt"
-    level, has_torch = logging.INFO, any(each.runtime == "torch" for each in choices)
+def choose(model: str | Path | None = None, *, rebuild: bool = False, **keywords: Any) -> Setup:
+    """`set_up`, with the keywords of `Engine.load`."""
+    return set_up(EngineConfig(model, **keywords), rebuild)
+
+
+def set_up(config: EngineConfig, rebuild: bool = False) -> Setup:
+    """Take the first choice that works. On a GPU only a warm-up shows that, so it has had one."""
+    if config.precision is None and config.model and Bundle.is_at(config.model):
+        config = replace(config, precision=Bundle.open(config.model).recipe.precision)
+    choices, level = choices_for(config), logging.INFO
     for choice in choices:
         try:
-            setup = _set_up(model, choice, options, limits, rebuild, drafter, precision, has_torch)
+            setup = _plan(config, choice, rebuild)
+            if _is_slower_than_torch(setup, choices):
+                continue
+            if choice.gpu:
+                warm_up(setup.runtime)
             break
-        except _Slower:
-            continue
+        except SettingError:
+            raise
         except (ModelError, RemaskError, RuntimeError) as error:  # CUDA's are RuntimeErrors
-            if isinstance(error, _BadModel) or (choice is choices[-1] and not choice.gpu):
-                raise ModelError(error) from None
             if choice is choices[-1]:
-                raise ModelError(f"can't use {choice}: {_with_remedy(error)}") from None
+                cause = f"can't use {choice}: {_with_remedy(error)}" if choice.gpu else error
+                raise ModelError(cause) from None
             log.warning("Can't use %s: %s", choice, _with_remedy(error))
             level = logging.WARNING
     if choices[0].gpu:
         log.log(level, "Using %s", setup.choice)
-    if not setup.drafter and drafter is not False:
+    if not setup.drafter and config.drafter is not False:
         mention_adapt(setup.bundle)
     return setup
 
 
-def choices_for(runtime: str, device: str | None, precision: str | None) -> list[Choice]:
-    """A runtime, a precision or a device that was named is never traded for another."""
-    if runtime not in RUNTIMES:
-        raise ModelError(f"unknown runtime {runtime}: use {', '.join(RUNTIMES)}")
-    choices = []
-    gpus = gpus_for(device)
-    if gpus and precision not in _CPU_PRECISIONS:
-        gpu = gpus[0]
-        plain = precision or gpu.best_plain_precision
-        choices += [
-            Choice("tensorrt", precision or gpu.best_precision, gpu),
-            Choice("torch", precision or gpu.best_precision, gpu),
-            Choice("tensorrt", plain, gpu),
-            Choice("torch", plain, gpu),
-            Choice("onnxruntime-gpu", precision or "fp16", gpu),
-        ]
-    if device in (None, "cpu"):
-        if precision not in _GPU_PRECISIONS:
-            choices += [Choice(name, precision or "fp32", None) for name in _CPU_RUNTIMES]
-        elif precision == "bf16" and not gpus:
-            choices.append(Choice("native", precision, None))
-        if runtime == "torch" and not gpus:
-            choices.append(Choice("torch", precision or "fp32", None))
-    named = [choice for choice in dict.fromkeys(choices) if runtime in ("auto", choice.runtime)]
-    if named:
-        return named
-    if gpus:
-        raise ModelError(
-            f"the runtime {runtime} can't run {precision or 'the model'} on this device"
+def choices_for(config: EngineConfig) -> list[Choice]:
+    """What to try, the fastest first. A named runtime, precision or device is never replaced."""
+    named = None if config.runtime == "auto" else config.runtime
+    if named and named not in RUNTIMES:
+        raise SettingError(f"unknown runtime {named}: use auto, {', '.join(RUNTIMES)}")
+    gpu, choices = next(iter(gpus_for(config.device)), None), []
+    may_use_cpu = config.device in (None, "cpu") and (
+        named or not gpu or config.precision != "bf16"
+    )
+    for spec in [RUNTIMES[named]] if named else RUNTIMES.values():
+        if spec.for_gpu and gpu:
+            usual = config.precision or spec.default_precision
+            for best in (gpu.best_precision, gpu.best_plain_precision):
+                choices.append(Choice(spec.name, usual or best, gpu))
+        elif may_use_cpu and (named == "torch" or not spec.for_gpu):  # PyTorch also runs on a CPU
+            choices.append(Choice(spec.name, config.precision or "fp32", None))
+    if not choices:
+        needs = "runs only on a CPU" if gpu else "needs a GPU, and none is in use"
+        raise SettingError(f"{named} {needs}: see `remask doctor`")
+    reasons = {choice: choice.spec.why_not(None, config) for choice in choices}
+    if not (choices := [choice for choice, reason in reasons.items() if not reason]):
+        raise SettingError("; ".join(sorted(set(map(str, reasons.values())))))
+    if config.batch_invariant is None:  # it is the default, unless another runtime was named
+        choices = [choice for choice in choices if choice.spec.batch_invariant] or choices
+    return sorted(choices, key=lambda choice: choice.precision != "fp8")
+
+
+def _plan(config: EngineConfig, choice: Choice, rebuild: bool) -> Setup:
+    """Check the libraries, then export the bundles, and size the KV cache."""
+    spec, gpu = choice.spec, choice.gpu
+    if gpu:
+        _check_fp8_support(gpu, choice.precision, config.kv_cache_dtype)
+    choice.load_libraries()
+    budget = free = open_device(gpu).free_memory() if gpu else None
+    if gpu and free and config.gpu_memory_utilization:
+        budget = min(free, int(config.gpu_memory_utilization * gpu.memory))
+    if gpu and config.batch_invariant is None:
+        config = replace(config, batch_invariant=spec.batch_invariant)
+    if spec.for_gpu and (config.max_num_batched_tokens or 0) > (most := GPU.token_budget):
+        log.warning("--max-num-batched-tokens is lowered to %d, the most for %s", most, spec.name)
+        config = replace(config, max_num_batched_tokens=most)
+
+    bundle, drafter = _prepare_bundles(config, choice, budget)
+    if spec.name == "tensorrt" and any(name.endswith(".packed") for name in bundle.index):
+        raise ModelError("TensorRT can't take a checkpoint's own quantisation: use torch, or fp8")
+    if shortfall := fp8_shortfall(bundle):
+        if not config.precision:
+            raise ModelError(shortfall)
+        log.warning("%s. Without --precision it would run in bf16", shortfall)
+    choice, scales = choice._replace(precision=bundle.recipe.precision), None
+    if config.kv_cache_dtype == "fp8" and (scales := gated_cache_scales(bundle, gpu)) is None:
+        config = replace(config, kv_cache_dtype="auto")
+
+    plan = partial(Limits.plan, bundle, budget, config, runtime=spec.name, drafter=drafter)
+    # Without CUDA graphs, a pass takes its memory as it runs, so that must be estimated.
+    if free is None or spec.name == "onnxruntime-gpu" or config.enforce_eager:
+        return Setup(choice, bundle, plan(), rebuild, drafter, scales)
+    weights = sum(weight_bytes(each, spec.name) for each in (bundle, drafter) if each)
+    setup = Setup(choice, bundle, plan(taken=weights), rebuild, drafter, scales)
+    if config.kv_cache_mb is None:
+        setup.replan = lambda left: plan(taken=max(free - left, weights) + _SERVER_BYTES)
+    return setup
+
+
+def _prepare_bundles(
+    config: EngineConfig, choice: Choice, gpu_memory: int | None
+) -> tuple[Bundle, Bundle | None]:
+    """Find or export the target and its drafter. Settings are checked before any download."""
+    spec = choice.spec
+
+    def check_operators(a: Architecture) -> None:
+        if reason := spec.why_not(a.program, config):
+            raise _LacksOperator(reason)
+
+    def vet(recognised: Recognised, precision: str) -> None:
+        check_operators(a := recognised.architecture)
+        # A lower bound: the FP8 gate also exports bf16, and `native` only maps the embedding.
+        weights = min(map(recognised.bytes_in, (precision, choice.precision)))
+        weights = max(weights - 4 * a.vocab * a.hidden, 0)
+        Limits.plan(
+            _unwritten_bundle(recognised, precision), gpu_memory, config, taken=int(weights)
         )
-    needy = precision if runtime in ("auto", *_CPU_RUNTIMES) else runtime
-    raise ModelError(f"{needy} needs a GPU, and none is in use: see `remask doctor`")
+
+    options = {name: getattr(config, name) for name in BUNDLE_SETTINGS}
+    options["precision"] = choice.precision
+    try:
+        bundle = prepare_calibrated(
+            config.model,
+            gpu=choice.gpu,
+            memory=gpu_memory or usable_memory(),
+            smaller_precisions=choice.smaller_precisions,
+            may_quantise=not config.precision and not spec.for_gpu,
+            keeps_four_bits=not config.precision and config.runtime != "tensorrt",
+            with_engines=spec.name == "tensorrt",
+            vet=vet,
+            **options,
+        )
+        drafter = prepare_drafter(config.drafter, bundle, not spec.for_gpu)
+    except _LacksOperator:
+        raise
+    except ModelError as error:  # the model or the drafter is at fault, whatever the runtime
+        raise SettingError(error) from None
+    for each in filter(None, (bundle, drafter)):
+        check_operators(each.architecture)
+    return bundle, drafter
 
 
-def _with_modes(choices: list[Choice], limits: dict[str, Any]) -> list[Choice]:
-    """Those that can keep an FP8 cache, or be batch-invariant, if that was asked for."""
-    if limits["kv_cache_dtype"] == "fp8":
-        choices = [each for each in choices if each.runtime in ("tensorrt", "torch")]
-        if not choices:
-            raise ModelError("an fp8 KV cache needs the tensorrt or torch runtime: use auto")
-    if limits["batch_invariant"]:
-        choices = batch_invariant(choices)
-        if not choices:
-            raise ModelError("on a GPU, only the torch runtime can be batch-invariant: use that")
-    elif limits["batch_invariant"] is None:  # the default, unless another runtime was named
-        choices = batch_invariant(choices) or choices
-    return choices
+def _unwritten_bundle(recognised: Recognised, precision: str) -> Bundle:
+    """A bundle with no files yet, which is enough to plan its limits."""
+    family, recipe = recognised.family, Recipe(Origin("", "", ""), precision, None, None, False)
+    a, decoding = recognised.architecture, family.decoding
+    return Bundle(Path(), recipe, family.name, a, decoding, 0, [], {}, 0, 0, None, None)
 
 
-def batch_invariant(choices: list[Choice]) -> list[Choice]:
-    return [each for each in choices if each.runtime == "torch" or not each.gpu]
+def _check_fp8_support(gpu: Gpu, precision: str, kv_cache_dtype: str | None) -> None:
+    if "fp8" in (precision, kv_cache_dtype) and gpu.capability < FP8_CAPABILITY:
+        plain = gpu.best_plain_precision
+        remedy = f"--precision {plain}" if precision == "fp8" else "--kv-cache-dtype auto"
+        raise SettingError(f"{gpu.name} has no FP8, which needs Ada, Hopper or later: use {remedy}")
+
+
+def _is_slower_than_torch(setup: Setup, choices: list[Choice]) -> bool:
+    """For TensorRT, build the engines, and compare their timings if `torch` is a choice too."""
+    if setup.choice.runtime != "tensorrt":
+        return False
+    from remask.loading.tensorrt import torch_is_faster
+
+    return torch_is_faster(setup.engines) and any(each.runtime == "torch" for each in choices)
 
 
 def _with_remedy(error: Exception) -> str:
@@ -244,77 +325,3 @@ def _with_remedy(error: Exception) -> str:
         "the GPU ran out of memory. Lower --kv-cache-mb or --max-context, "
         "or see in nvidia-smi what else is using it"
     )
-
-
-def _set_up(
-    model: str | Path | None,
-    choice: Choice,
-    options: dict[str, Any],
-    limits: dict[str, Any],
-    rebuild: bool,
-    drafter: str | Path | bool | None,
-    named_precision: str | None,
-    may_use_torch: bool,
-) -> Setup:
-    """What is missing shows before anything is downloaded or exported."""
-    runtime, precision, gpu = choice
-    if runtime == "tensorrt":
-        require(runtime, "gpu")
-    elif runtime == "native":
-        load_library()
-    free = _free_memory(gpu, precision, limits["kv_cache_dtype"]) if gpu else None
-    limits, budget = limits.copy(), free
-    if gpu and limits["batch_invariant"] is None:
-        limits["batch_invariant"] = runtime == "torch"
-    if (share := limits.pop("gpu_memory_utilization")) and gpu and free:
-        budget = min(free, int(share * gpu.memory))
-    if runtime not in _CPU_RUNTIMES:
-        options = options | {"may_quantise": False}
-        if (limits["max_num_batched_tokens"] or 0) > (most := GPU.token_budget):
-            log.warning("--max-num-batched-tokens is lowered to %d, the most for %s", most, runtime)
-            limits["max_num_batched_tokens"] = most
-    try:
-        memory, with_engines = budget or usable_memory(), runtime == "tensorrt"
-        bundle = prepare_calibrated(
-            model, precision, gpu, memory=memory, with_engines=with_engines, **options
-        )
-        draft_bundle = prepare_drafter(drafter, bundle, runtime in _CPU_RUNTIMES)
-    except ModelError as error:
-        raise _BadModel(error) from None
-    if runtime == "tensorrt" and any(name.endswith(".packed") for name, _ in bundle.tensors()):
-        raise ModelError("TensorRT can't take a checkpoint's own quantisation: use torch, or fp8")
-    if shortfall := fp8_shortfall(bundle):
-        if not named_precision:
-            raise ModelError(shortfall)
-        log.warning("%s. Without --precision it would run in bf16", shortfall)
-    choice, scales = choice._replace(precision=bundle.recipe.precision), None
-    if limits["kv_cache_dtype"] == "fp8" and (scales := gated_cache_scales(bundle, gpu)) is None:
-        limits["kv_cache_dtype"] = "auto"
-    plan = partial(Limits.plan, bundle, budget, runtime=runtime, drafter=draft_bundle, **limits)
-    # Without graphs, a pass takes its memory as it runs, so that must be estimated.
-    if free is None or runtime == "onnxruntime-gpu" or limits["enforce_eager"]:
-        setup = Setup(choice, bundle, plan(), rebuild, draft_bundle, scales)
-    else:
-        weights = sum(weight_bytes(each, runtime) for each in (bundle, draft_bundle) if each)
-        setup = Setup(choice, bundle, plan(taken=weights), rebuild, draft_bundle, scales)
-        if limits["kv_cache_mb"] is None:
-            setup.replan = lambda left: plan(taken=max(free - left, weights) + _SERVER_BYTES)
-    if runtime == "tensorrt":
-        from remask.loading.tensorrt import torch_is_faster
-
-        if torch_is_faster(setup.engines) and may_use_torch:
-            raise _Slower
-    if gpu:
-        warm_up(setup.runtime)
-    return setup
-
-
-def _free_memory(gpu: Gpu, precision: str, kv_cache_dtype: str | None) -> int:
-    """Of a GPU that has what the kernels need."""
-    if "fp8" in (precision, kv_cache_dtype) and gpu.capability < FP8_CAPABILITY:
-        plain = gpu.best_plain_precision
-        remedy = f"--precision {plain}" if precision == "fp8" else "--kv-cache-dtype auto"
-        raise ModelError(f"{gpu.name} has no FP8, which needs Ada, Hopper or later: use {remedy}")
-    device = open_device(gpu)
-    device.kernels()
-    return device.free_memory()

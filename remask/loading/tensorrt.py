@@ -20,7 +20,7 @@ from remask.loading.warmup import SEQUENCES, exercise
 from remask.runtimes.gpu.ops import TorchRuntime
 from remask.runtimes.gpu.runtime import GpuRuntime
 from remask.runtimes.gpu.tensorrt import TensorRTRuntime, profiles_for
-from remask.runtimes.gpus import Gpu
+from remask.runtimes.hardware import Gpu
 from remask_build import ensure_engine
 
 log = logging.getLogger(__name__)

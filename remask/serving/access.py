@@ -33,12 +33,12 @@ def check_key(keys: Sequence[str], headers: Mapping[str, str]) -> str:
 
 
 def proof_of_all(keys: Sequence[str]) -> str:
-    """What a gateway has, and the holder of one key among several has not."""
+    """A digest of all keys. A gateway can compute it, and the holder of only one key can't."""
     return hashlib.sha256(json.dumps(sorted(set(keys))).encode()).hexdigest()
 
 
 def model_keys() -> list[str]:
-    """For a model's process: those of `remask serve`, or in a Triton of your own the variables'."""
+    """The keys that a Triton model asks for: from `remask serve`, or else from the variables."""
     if path := os.environ.get(SERVER_KEYS_FILE):
         return list(json.loads(Path(path).read_text("utf-8")))
     return listed("REMASK_API_KEYS") + listed("REMASK_API_KEY")
@@ -50,7 +50,7 @@ def listed(variable: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Sites:
-    """A browser lets any page send a POST to any address, so the server has to refuse it."""
+    """The web pages that may call. A browser lets any page POST anywhere, so the server checks."""
 
     origins: Sequence[str] = ()
     checks_every_host: bool = False  # and not only on a connection to a loopback address

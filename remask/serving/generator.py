@@ -8,30 +8,30 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from remask.api import Engine
+from remask.config import EngineConfig
 from remask.engine import Mailbox
 from remask.logs import LogStyle, show_our_log
 from remask.serving import settings
 from remask.serving.access import model_keys, proof_of_all
 from remask.serving.addresses import Addresses
+from remask.serving.backend import TritonRegistry, read_inputs, send, send_error
 from remask.serving.instances import Instance
 from remask.serving.metrics import Metrics
 from remask.serving.pools import Pools, is_quick
 from remask.serving.queries import answer_query
-from remask.serving.tensors import read_inputs, send, send_error
-from remask.serving.triton_metrics import TritonRegistry
 from remask_client import Cancelled, InternalError, Unauthenticated, Unavailable, Update, wire
 from remask_client.values import REQUEST_ID
 
 log = logging.getLogger(__name__)
 
-# Between checks of whether clients have gone. Each check is a call to Triton's process, so with
+# Seconds between checks for disconnected clients. Each is a call to Triton's process, so with
 # many requests they are further apart.
 _POLL_SECONDS, _POLL_SECONDS_A_CALL, _LONGEST_POLL_SECONDS = 0.02, 0.005, 0.25
 
@@ -66,8 +66,8 @@ class Generator:
         self._has_mail = threading.Event()
         self._is_closing = False
         self._pools = Pools()
-        self._courier = threading.Thread(target=self._deliver_all, name="remask-courier")
-        self._courier.start()
+        self._delivery = threading.Thread(target=self._deliver_all, name="remask-delivery")
+        self._delivery.start()
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -97,14 +97,14 @@ class Generator:
         self._engine.close()
         self._is_closing = True
         self._has_mail.set()
-        self._courier.join()
+        self._delivery.join()
         self._metrics.close()
 
     def _load_engine(self, args: dict[str, str]) -> Engine:
-        options = settings.from_environment()
+        config = EngineConfig.from_environment()
         if args["model_instance_kind"] == "GPU":
-            options["device"] = f"cuda:{args['model_instance_device_id']}"
-        return Engine.load(**options)
+            config = replace(config, device=f"cuda:{args['model_instance_device_id']}")
+        return Engine.from_config(config)
 
     def _answer(self, values: dict[str, Any], sender: Any, id_: str) -> None:
         try:
@@ -202,7 +202,7 @@ class Generator:
             self._metrics.leave(code, last, seconds, call.first_token_seconds)
             log.log(
                 logging.ERROR if code == InternalError.code else logging.INFO,
-                "request=%s code=%s prompt=%d cached=%d answer=%d passes=%d seconds=%.3f",
-                *(call.id, code, last.prompt_tokens, last.cached_tokens),
-                *(last.completion_tokens, last.passes, seconds),
+                f"request={call.id} code={code} prompt={last.prompt_tokens} "
+                f"cached={last.cached_tokens} answer={last.completion_tokens} "
+                f"passes={last.passes} seconds={seconds:.3f}",
             )

@@ -5,41 +5,46 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from remask.config import EngineConfig
 from remask.loading.devices import gpus_for
-from remask.loading.selection import choose
+from remask.loading.selection import set_up
 from remask.logs import log_style, show_our_log
 from remask.serving.installation import ServerError
 
 
 class Launch(NamedTuple):
     description: str
-    settings: dict[str, Any]  # which lead `Engine.load` straight to the same result
+    config: EngineConfig  # with every choice made, so that Triton's models repeat no search
     gpus: list[int]
     seconds: float  # that planning took, which on a GPU includes loading the model
 
 
-def plan_launch(model: str | None, options: dict[str, Any]) -> Launch:
-    if not gpus_for(options["device"]):
-        return plan_here(model, options)
-    # In a process of its own, since only its end gives all of the GPU's memory back.
+def plan_launch(config: EngineConfig) -> Launch:
+    if not gpus_for(config.device):
+        return plan_here(config)
+    # Plan in a child process: a process frees all of its GPU memory only when it exits.
     try:
         context = multiprocessing.get_context("spawn")
         with ProcessPoolExecutor(1, context, show_our_log, (log_style(),)) as pool:
-            return pool.submit(plan_here, model, options).result()
+            return pool.submit(plan_here, config).result()
     except BrokenProcessPool:
         raise ServerError("setting up the GPU crashed: try --runtime torch") from None
 
 
-def plan_here(model: str | None, options: dict[str, Any]) -> Launch:
+def plan_here(config: EngineConfig) -> Launch:
     began = time.monotonic()
-    setup = choose(model, **options)
+    setup = set_up(config)
     bundle, choice = setup.bundle, setup.choice
-    gpus = gpus_for(options["device"]) if choice.gpu else []
-    settings = {"model": bundle.path, "runtime": choice.runtime, **asdict(setup.limits)}
-    settings["drafter"] = setup.drafter.path if setup.drafter else False
-    settings["device"] = "cuda" if gpus else "cpu"
+    gpus = gpus_for(config.device) if choice.gpu else []
+    chosen = EngineConfig(
+        bundle.path,
+        runtime=choice.runtime,
+        device="cuda" if gpus else "cpu",
+        drafter=setup.drafter.path if setup.drafter else False,
+        **asdict(setup.limits),
+    )
     drafted = f", drafted by {setup.drafter.recipe.origin.model}" if setup.drafter else ""
     description = f"{bundle.recipe.origin.model}: {choice}{drafted}"
-    return Launch(description, settings, [gpu.number for gpu in gpus], time.monotonic() - began)
+    return Launch(description, chosen, [gpu.number for gpu in gpus], time.monotonic() - began)

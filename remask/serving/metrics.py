@@ -106,7 +106,7 @@ class Metrics:
             self._metrics["in_flight"].increment(-1)
 
     def show_stats(self, stats: dict[str, int]) -> None:
-        """Those of `Engine.stats`."""
+        """Publish the counts from `Engine.stats`."""
         with self._lock:
             for key, count in stats.items():
                 if change := count - self._shown.get(key, 0):
@@ -114,7 +114,7 @@ class Metrics:
             self._shown = stats
 
     def close(self) -> None:
-        """In this order, and before the model is unloaded: later the backend crashes."""
+        """Free the series, then their families. If left until unloading, the backend crashes."""
         self._metrics.clear()
         self._registry.close()
 

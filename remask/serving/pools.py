@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-# Requests that can be slow to prepare have threads by their kind, so that they hold up no others.
+# Each kind of request has its own threads, so that a slow kind delays no other.
 _THREADS = {"grammar": 4, "task": 4, "long": 2, "plain": 2, "query": 2}
 _GRAMMAR_INPUTS = {"json_schema", "regex", "choices", "tools"}
 _SHORT_INPUT, _LONG_INPUT = 2**12, 2**15  # characters or token ids

@@ -12,13 +12,14 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Self
 
 import psutil
 
+from remask.config import EngineConfig
 from remask.logs import LogStyle, as_logged, log_style
 from remask.serving import settings
 from remask.serving.addresses import Addresses
@@ -64,7 +65,7 @@ class TritonServer:
 
     def start(
         self,
-        engine_settings: Mapping[str, Any],
+        config: EngineConfig,
         gpus: Sequence[int] = (),
         give_up: Callable[[], bool] = lambda: False,
         load_seconds: float = 0,
@@ -80,7 +81,7 @@ class TritonServer:
         environment = {
             **os.environ,
             **self._triton.environment,
-            **settings.to_environment(engine_settings),
+            **config.to_environment(),
             **(log_style() or LogStyle()).to_environment(),
             settings.DRAIN_FILE: str(self._scratch / "drain"),
             settings.SERVER_KEYS_FILE: str(keys_file),
@@ -146,7 +147,7 @@ class TritonServer:
                 self._process.wait(_EXIT_SECONDS + 1)
 
     def kill(self) -> None:
-        """It can be started again afterwards."""
+        """End Triton and its models' processes at once. `start` can be called again."""
         if self._process:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -169,7 +170,7 @@ class TritonServer:
         self.close()
 
     def _flags(self) -> list[str]:
-        lock = f"{_ADMINISTRATION}:admin-key={secrets.token_hex(16)}"  # which no one is given
+        lock = f"{_ADMINISTRATION}:admin-key={secrets.token_hex(16)}"  # no caller knows this key
         flags = [
             f"--model-repository={self._scratch / 'models'}",
             "--disable-auto-complete-config",

@@ -1,4 +1,4 @@
-"""Keeps Triton answering. Its own health stays green with a dead backend, and nothing restarts."""
+"""Restarts Triton when a model dies or hangs, which Triton's own health check doesn't notice."""
 
 import logging
 import threading
@@ -27,7 +27,7 @@ class Supervisor:
 
     def start(self, give_up: Callable[[], bool] = lambda: False) -> None:
         launch = self._launch
-        self._triton.start(launch.settings, launch.gpus, give_up, launch.seconds)
+        self._triton.start(launch.config, launch.gpus, give_up, launch.seconds)
         self._watch = _Watch(self._triton.client(), self._hang_timeout)
 
     def check(self, give_up: Callable[[], bool]) -> None:
@@ -57,7 +57,7 @@ class Supervisor:
 
 
 class _Watch:
-    """Asks the model's loop for an answer, again and again."""
+    """Probes the engine's loop every second, and sets `fault` if it hangs or has ended."""
 
     def __init__(self, client: Client, hang_timeout: float | None) -> None:
         self.fault: str | None = None

@@ -5,12 +5,12 @@ cancelled, and fifty at once crashed this process: a backend thread frees arrays
 """
 
 import asyncio
-import threading
 from typing import Any
 
 from remask.serving.access import model_keys
 from remask.serving.addresses import Addresses
-from remask.serving.tensors import read_inputs, send, send_error
+from remask.serving.backend import read_inputs, send, send_error
+from remask.serving.background import BackgroundLoop
 from remask_client import Cancelled, Unavailable, wire
 from remask_client.grpc_transport import AsyncGrpcTransport
 from remask_client.values import REQUEST_ID, read_text
@@ -22,9 +22,7 @@ class Unary:
     def initialize(self, args: dict[str, str]) -> None:
         own, self._keys = Addresses.of_parent(), model_keys()
         self._transport = AsyncGrpcTransport(f"{own.local_host}:{own.grpc}", secure=False)
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="remask-unary")
-        self._thread.start()
+        self._loop = BackgroundLoop()
 
     def execute(self, requests: list[Any]) -> None:
         """Returns at once, for Triton hands over no request while this runs."""
@@ -38,12 +36,11 @@ class Unary:
             except Exception as error:
                 send_error(sender, error)
             else:
-                asyncio.run_coroutine_threadsafe(self._answer(values, key, sender), self._loop)
+                self._loop.submit(self._answer(values, key, sender))
 
     def finalize(self) -> None:
-        asyncio.run_coroutine_threadsafe(self._transport.close(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
+        self._loop.submit(self._transport.close()).result()
+        self._loop.close()
 
     async def _answer(self, values: dict[str, Any], key: str, sender: Any) -> None:
         call = asyncio.create_task(self._ask(values, key))
@@ -64,7 +61,7 @@ class Unary:
 
 
 def _forwardable(values: dict[str, Any]) -> dict[str, Any]:
-    """Checked, with parameters turned into inputs, and asking for exactly one response."""
+    """Check a call, and rewrite it as inputs that ask the streaming model for one response."""
     if values.get("probe"):
         return wire.PROBE
     query = wire.read_query(values) if "query" in values else None

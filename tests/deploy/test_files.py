@@ -75,7 +75,7 @@ def test_an_update_needs_no_second_gpu():
     assert spec["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
     (container,) = spec["template"]["spec"]["containers"]
     assert container["resources"]["limits"] == {"nvidia.com/gpu": 1}
-    assert container["image"] == "images.test/team/remask:0.1.0-gpu"
+    assert container["image"] == "images.test/team/remask:0.2.0-gpu"
 
 
 def test_gpu_pods_can_name_their_runtime_class():

@@ -71,7 +71,7 @@ def test_a_prompt_must_leave_room_for_an_answer(probed, prompt):
         ({"kv_cache_mb": -1}, "kv_cache_mb must be"),
         ({"kv_cache_mb": 0.01}, "kv_cache_mb is 0.01, but the shortest context takes 0.02344 MB"),
         ({"kv_cache_mb": 0.1, "max_context": 1024}, "one context of 1024 tokens takes 0.2656 MB"),
-        ({"precision": "fp4"}, "unknown precision"),
+        ({"precision": "fp4"}, "precision must be"),
     ],
 )
 def test_impossible_settings_are_refused(tiny_model, limits, message):

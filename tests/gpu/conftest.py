@@ -12,7 +12,7 @@ from remask.loading.fp8 import gate
 from remask.loading.warmup import TASKS, exercise
 from remask.runtimes.gpu import device
 from remask.runtimes.gpu.weights import DeviceWeights
-from remask.runtimes.gpus import Gpu
+from remask.runtimes.hardware import Gpu
 from remask.runtimes.kernels import Kernels
 from tests.gpu import fake_tensorrt, graphs
 

@@ -15,7 +15,7 @@ from benchmarks.accept import layers
 from benchmarks.accept.runner import Part, Runner
 from benchmarks.random_checkpoint import write_random_bundle, write_random_checkpoint
 from remask.runtimes.gpu.device import Device
-from remask.runtimes.gpus import Gpu
+from remask.runtimes.hardware import Gpu
 from remask.runtimes.kernels import reference_kernels
 
 ROOT = Path(__file__).parents[2]
@@ -32,9 +32,9 @@ sys.path.append({str(ROOT)!r})
 
 import benchmarks.accept
 from remask.loading import devices
-from remask.runtimes import gpus
+from remask.runtimes.hardware import Gpu
 
-devices.find_gpus = lambda: [gpus.Gpu(0, "Pretend", (9, 0), 80 * 10**9, "13")]
+devices.find_gpus = lambda: [Gpu(0, "Pretend", (9, 0), 80 * 10**9, "13")]
 if sys.orig_argv[2].startswith("benchmarks.accept."):  # the others don't wait for PyTorch
     from remask.runtimes.gpu import device
 

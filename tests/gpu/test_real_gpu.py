@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 
 from remask import Engine
-from remask.runtimes.gpus import find_gpus
+from remask.runtimes.hardware import find_gpus
 from remask_client import Client, Reply
 from tests.goldens import GOLDENS, ROOT, expected_of, request_of, result_of
 from tests.servers import serving

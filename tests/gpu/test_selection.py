@@ -11,6 +11,7 @@ from tritonclient.grpc import model_config_pb2
 from remask import Engine
 from remask.bundle.files import home
 from remask.cli import main
+from remask.config import EngineConfig
 from remask.engine.limits import MB, Limits, gpu_reserve
 from remask.errors import ModelError
 from remask.loading import tensorrt
@@ -196,7 +197,7 @@ def test_a_rejected_engine_is_not_kept_nor_built_again_unasked(gpus, tiny_model,
         ({"precision": "fp8"}, "fp8 needs a GPU"),
         ({"kv_cache_dtype": "fp8"}, "an fp8 KV cache needs the tensorrt or torch runtime"),
         ({"kv_cache_dtype": "int3"}, "kv_cache_dtype must be auto or fp8"),
-        ({"device": "gpu"}, "unknown device"),
+        ({"device": "gpu"}, "device must be"),
         ({"runtime": "vllm"}, "unknown runtime"),
         ({"runtime": "torch", "precision": "int8"}, "int8 runs only on a CPU"),
     ],
@@ -218,9 +219,10 @@ def test_the_cache_is_planned_from_free_memory(tiny_model):
 
 def test_serving_takes_every_gpu_and_finds_the_engine_again(gpus, tiny_model):
     gpus.append(H100._replace(number=1))
-    launch = plan_here(str(tiny_model), {"device": None, "precision": "fp32", **SMALL})
+    launch = plan_here(EngineConfig(tiny_model, precision="fp32", **SMALL))
     assert launch.gpus == [0, 1]
-    assert choose(**launch.settings | {"device": "cuda:1"}).choice == ("tensorrt", "fp32", gpus[1])
+    on_second = vars(launch.config) | {"device": "cuda:1"}
+    assert choose(**on_second).choice == ("tensorrt", "fp32", gpus[1])
     assert fake_tensorrt._built == ["fp32"]
 
 

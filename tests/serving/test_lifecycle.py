@@ -14,19 +14,26 @@ from pathlib import Path
 import pytest
 import urllib3
 
+from remask.cli import main
 from remask.serving.installation import find_triton
+from remask.serving.server import TritonServer
 from remask_client import Client, Reply, Unavailable
-from tests.files import edit_json
 from tests.servers import REMASK, free_addresses, is_gone, port_flags, scrape, serving, wait_until
 
 SLOW = {"max_tokens": 120, "strategy": "autoregressive"}
 
 
-def fail_to_serve(*arguments):
-    result = subprocess.run([REMASK, "serve", *map(str, arguments)], capture_output=True, text=True)
-    assert result.returncode == 1
-    assert "Traceback" not in result.stderr
-    return result.stderr
+@pytest.fixture
+def fail_to_serve(monkeypatch, capsys):
+    """Runs the launcher in this process, which keeps its own signal handlers and its log."""
+    monkeypatch.setattr("remask.cli.lifecycle._handle", lambda handler: None)
+    monkeypatch.setattr("remask.logs.show_our_log", lambda style: None)
+
+    def run(*arguments):
+        assert main(["serve", *map(str, arguments)]) == 1
+        return capsys.readouterr().err
+
+    return run
 
 
 def test_ctrl_c_finishes_what_is_in_flight_and_leaves_nothing(tmp_path):
@@ -103,19 +110,26 @@ def test_the_launcher_ends_when_triton_cant_be_restarted(tmp_path, tiny_bundle):
     assert all(map(is_gone, stubs))
 
 
-def test_a_busy_port_is_named():
+def test_a_busy_port_is_named(fail_to_serve):
     addresses = free_addresses()
     with socket.create_server(("127.0.0.1", addresses.grpc)):
         error = fail_to_serve(*port_flags(addresses))
     assert f":{addresses.grpc} (Address already in use): choose another --grpc-port" in error
 
 
-def test_a_model_that_fails_inside_triton_is_named(tmp_path, tiny_bundle):
-    bundle = shutil.copytree(tiny_bundle.path, tmp_path / "bundle")
-    graph = bundle / "denoiser.onnx"
-    graph.write_bytes(b"\xff" * graph.stat().st_size)
-    edit_json(bundle / "manifest.json", checksums={})  # as in format 1
-    assert f"can't load {bundle}" in fail_to_serve(bundle, *port_flags(free_addresses()))
+def test_a_model_that_fails_inside_triton_is_named(
+    fail_to_serve, tmp_path, tiny_bundle, monkeypatch
+):
+    bundle, start = shutil.copytree(tiny_bundle.path, tmp_path / "bundle"), TritonServer.start
+
+    def start_without_weights(*arguments):  # the launcher has loaded the bundle by now
+        (bundle / "denoiser.weights").unlink()
+        start(*arguments)
+
+    monkeypatch.setattr(TritonServer, "start", start_without_weights)
+    (line,) = fail_to_serve(bundle, "--no-gateway", *port_flags(free_addresses())).splitlines()
+    assert "Triton ended with status 1" in line
+    assert f"{bundle}/denoiser.weights is missing or cut short" in line
 
 
 @pytest.mark.parametrize("triton", ["on the path", "from the wheel"])

@@ -16,7 +16,7 @@ from remask.errors import ModelError
 from remask.loading.devices import open_device
 from remask.loading.fp8 import gate
 from remask.loading.warmup import exercise
-from remask.runtimes.gpus import Gpu
+from remask.runtimes.hardware import Gpu
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from remask.engine.limits import GPU, MB, Limits, page_bytes
 from remask.loading.devices import open_device
 from remask.loading.models import prepare_bundle
 from remask.loading.warmup import TASKS, exercise
-from remask.runtimes.gpus import Gpu, find_gpus
+from remask.runtimes.hardware import Gpu, find_gpus
 from remask_export.exporter import bundles_home
 from remask_export.writer import Fp8Plan
 
@@ -53,7 +53,7 @@ HELD_OUT = (
 
 def prepare_calibrated(
     model: str | Path | None,
-    precision: str | None,
+    precision: str | None = None,
     gpu: Gpu | None = None,
     output: Path | None = None,
     memory: int | None = None,

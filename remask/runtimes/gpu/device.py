@@ -14,10 +14,9 @@ import torch
 from torch import Tensor
 
 from remask.errors import ModelError
-from remask.runtimes.gpus import FP8_CAPABILITY
+from remask.runtimes.hardware import FP8_CAPABILITY, usable_memory
 from remask.runtimes.host_memory import lazy_zeros
 from remask.runtimes.kernels import Kernels, reference_kernels, triton_kernels
-from remask.runtimes.machine import usable_memory
 
 ALIGNMENT = 256  # TensorRT needs every address to be a multiple of this
 _L2_BYTES = 128 << 20  # more than a GPU's L2 cache holds

@@ -1,12 +1,15 @@
-"""Asks NVIDIA's driver what GPUs there are, without importing PyTorch or taking their memory."""
+"""The cores, memory and GPUs that this process may use, which a container can limit."""
 
 import ctypes
+import os
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 FP8_CAPABILITY = (8, 9)  # Ada, the first with FP8 products
 
 _MAJOR, _MINOR = 75, 76  # the attributes that make up the compute capability
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 class Gpu(NamedTuple):
@@ -14,7 +17,7 @@ class Gpu(NamedTuple):
     name: str
     capability: tuple[int, int]
     memory: int
-    cuda: str  # the newest version that the driver runs
+    cuda: str  # the newest CUDA version that the driver supports
 
     @property
     def best_precision(self) -> str:
@@ -27,7 +30,7 @@ class Gpu(NamedTuple):
 
 
 def find_gpus() -> list[Gpu]:
-    """Those that `CUDA_VISIBLE_DEVICES` leaves."""
+    """Ask NVIDIA's driver for the visible GPUs, without importing PyTorch or taking memory."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
@@ -48,3 +51,29 @@ def find_gpus() -> list[Gpu]:
         cuda = f"{version // 1000}.{version % 1000 // 10}"
         gpus.append(Gpu(number, name.value.decode(), (major, minor), memory, cuda))
     return gpus
+
+
+def usable_cores() -> int:
+    import psutil  # imported lazily, so that a GPU benchmark runs without it
+
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    return max(1, min(cores, quota[0] // quota[1])) if quota else cores
+
+
+def usable_memory() -> int:
+    import psutil
+
+    limit = _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes")
+    return min([psutil.virtual_memory().total, *limit])
+
+
+def _numbers(*names: str) -> list[int]:
+    """The numbers in these control files, or none if one is absent or says "no limit"."""
+    try:
+        words = [w for name in names for w in (_CGROUP / name).read_text("ascii").split()]
+    except OSError:
+        return []
+    return [int(word) for word in words] if all(map(str.isdigit, words)) else []

@@ -1,4 +1,4 @@
-"""Reading requests and sending responses, for both models. Works only inside Triton."""
+"""Requests, responses and metrics through Triton's Python backend. Imports only inside Triton."""
 
 import json
 import logging
@@ -26,9 +26,9 @@ _STATUSES = {
 
 
 def read_inputs(request: Any, keys: Sequence[str]) -> tuple[dict[str, Any], str]:
-    """Inputs and request parameters alike, and the caller's key, which decides the `tenant`.
+    """Return the request's inputs and parameters in one dict, and the caller's API key.
 
-    Triton files a misspelt JSON key under the parameters.
+    Parameters are included so that a misspelt JSON key, which Triton puts there, is refused.
     """
     parameters = json.loads(request.parameters() or "{}")
     key = check_key(keys, {wire.KEY_HEADER: str(parameters.pop(wire.KEY_HEADER, ""))})
@@ -51,7 +51,7 @@ def send(sender: Any, values: Mapping[str, Any], final: bool) -> None:
 
 
 def send_error(sender: Any, error: Exception, id_: str = "-") -> str:
-    """End a request, and return the code. What we didn't foresee goes to the log alone."""
+    """End a request, and return the error's code. Only the log gets an unexpected one's text."""
     if not isinstance(error, RemaskError):
         log.error("request=%s failed", id_, exc_info=error)
         error = InternalError(f"the request failed with {type(error).__name__}")
@@ -62,3 +62,22 @@ def send_error(sender: Any, error: Exception, id_: str = "-") -> str:
     except pb_utils.TritonModelException:
         log.exception("request=%s: its error could not be sent", id_)
     return error.code
+
+
+class TritonRegistry:
+    """Publishes our metrics on Triton's metrics port."""
+
+    def __init__(self) -> None:
+        self._families: dict[str, Any] = {}
+
+    def add(
+        self, name: str, kind: str, meaning: str, labels: Mapping[str, str], **options: Any
+    ) -> Any:
+        if name not in self._families:
+            self._families[name] = pb_utils.MetricFamily(
+                name=name, description=meaning, kind=getattr(pb_utils.MetricFamily, kind)
+            )
+        return self._families[name].Metric(labels=labels, **options)
+
+    def close(self) -> None:
+        self._families.clear()

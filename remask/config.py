@@ -1,0 +1,213 @@
+"""The engine's settings. Each is declared once, with its type, its range and its help.
+
+The keywords of `Engine.load`, the command's flags and the `REMASK_*` variables derive from them.
+"""
+
+import json
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, field, fields
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from remask.bundle.precisions import PRECISIONS
+from remask.errors import ModelError
+from remask.models.families import FAMILIES
+
+DEFAULT_WAIT = 30.0
+CPU_BATCH, GPU_BATCH = 32, 128
+CPU_TOKEN_BUDGET, GPU_TOKEN_BUDGET = 256, 1024
+
+_BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True)
+_BOOLEANS |= dict.fromkeys(("0", "false", "no", "off"), False)
+_UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}  # as in vLLM
+
+
+class SettingError(ModelError):
+    """A setting can't work, so no other runtime or precision is tried."""
+
+
+class ValueType(NamedTuple):
+    """The values that a setting takes, and how one is written in a flag or a variable."""
+
+    accepts: str  # completes "must be ..."
+    is_valid: Callable[[Any], object]
+    from_text: Callable[[str], Any] = str
+    to_text: Callable[[Any], str] = str
+    choices: Collection[str] | None = None
+
+    def parse(self, text: str) -> Any:
+        with suppress(ValueError, OverflowError):
+            if self.is_valid(value := self.from_text(text)):
+                return value
+        raise ValueError(f"must be {self.accepts}, not {text!r}")
+
+
+def number(kind: type[float], least: float, most: float = sys.float_info.max) -> ValueType:
+    noun = "an integer" if kind is int else "a number"
+    bounds = f"from {least} to {most}" if most < sys.float_info.max else f"of at least {least}"
+    return ValueType(
+        f"{noun} {bounds}", lambda v: isinstance(v, int | kind) and least <= v <= most, kind
+    )
+
+
+def _one_of(*words: str) -> ValueType:
+    return ValueType(f"{', '.join(words[:-1])} or {words[-1]}", words.__contains__, choices=words)
+
+
+def _count_tokens(text: str) -> int:
+    return int(float(text[:-1]) * _UNITS[text[-1]]) if text[-1:] in _UNITS else int(text)
+
+
+BOOLEAN = ValueType("true or false", (True, False).__contains__, lambda t: _BOOLEANS.get(t.lower()))
+JSON_OBJECT = ValueType("a JSON object", lambda v: isinstance(v, Mapping), json.loads, json.dumps)
+_TEXT = ValueType("text", lambda v: isinstance(v, str))
+_PATH = ValueType("a name or a path", lambda v: isinstance(v, str | os.PathLike))
+_PATH_OR_OFF = ValueType(
+    "a name, a path or False",
+    lambda v: isinstance(v, str | os.PathLike | bool),
+    lambda text: text != "none" and text,
+    lambda v: {True: "", False: "none"}.get(v, str(v)),
+)
+_DEVICE = ValueType("cpu, cuda or cuda:N", lambda v: re.fullmatch(r"cpu|cuda(:\d+)?", str(v)))
+_TOKENS = ValueType(
+    "an integer of at least 2 (a flag also takes 8k or 8K)", number(int, 2).is_valid, _count_tokens
+)
+_NON_NEGATIVE = number(float, 0, math.inf)
+
+
+class Setting(NamedTuple):
+    type: ValueType
+    help: str
+    metavar: str | None = None
+    aliases: tuple[str, ...] = ()  # the flags of vLLM and llama-server
+
+
+def _setting(kind: ValueType, help_: str, metavar: str | None = None, aliases: str = "") -> Any:
+    setting = Setting(kind, help_, metavar, tuple(aliases.split()))
+    return field(default=None, metadata={"setting": setting})
+
+
+# ruff: noqa: RUF009 (`_setting` returns a field)
+@dataclass(frozen=True)
+class EngineConfig:
+    """None stands for the default, which often depends on the model and the machine."""
+
+    model: str | Path | None = _setting(_PATH, "a hub id, a checkpoint's folder or a bundle")
+    _: KW_ONLY
+    precision: str | None = _setting(
+        _one_of(*PRECISIONS), "default: fp32 on a CPU if it fits, and a GPU's fastest"
+    )
+    revision: str | None = _setting(
+        _TEXT, "a hub commit, branch or tag; a branch is looked up anew"
+    )
+    family: str | None = _setting(
+        _one_of(*(family.name for family in FAMILIES)),
+        "where the files don't say: %(choices)s",
+        "NAME",
+    )
+    hf_overrides: Mapping[str, Any] | None = _setting(
+        JSON_OBJECT, "changes to the model's config.json", "JSON"
+    )
+    adapter: str | Path | bool | None = _setting(
+        _PATH_OR_OFF,
+        "an adapter (default: the one made for these weights, or a draft LoRA)",
+        "PATH",
+    )
+    drafter: str | Path | bool | None = _setting(
+        _PATH_OR_OFF,
+        "a smaller model or a DFlash head that drafts (default: the known one, if any)",
+        "MODEL",
+        "--model-draft -md",
+    )
+    # `runtimes/registry.py` has the names.
+    runtime: str | None = _setting(_TEXT, "default: auto, the best that works")
+    device: str | None = _setting(_DEVICE, "cpu, cuda or cuda:N (default: a GPU, if there is one)")
+    max_context: int | None = _setting(
+        _TOKENS,
+        "prompt and answer together (default: the model's own, if the KV cache holds it)",
+        "TOKENS",
+        "--max-model-len --ctx-size -c",
+    )
+    kv_cache_mb: float | None = _setting(
+        number(float, 0), "the pool of KV cache pages (default: a share of free memory)", "MB"
+    )
+    kv_cache_dtype: str | None = _setting(
+        _one_of("auto", "fp8"),
+        "fp8 halves a GPU's KV cache (default: auto, the type of the activations)",
+    )
+    batch_invariant: bool | None = _setting(
+        BOOLEAN,
+        "on a GPU, a seed gives one text at any load (the default); "
+        "without it, cuBLAS or TensorRT serves where it is faster",
+    )
+    max_batch: int | None = _setting(
+        number(int, 1),
+        f"running requests (default: {CPU_BATCH}, or {GPU_BATCH} on a GPU)",
+        "N",
+        "--max-num-seqs --parallel -np",
+    )
+    max_num_batched_tokens: int | None = _setting(
+        _TOKENS,
+        f"a step's token budget (default: {CPU_TOKEN_BUDGET}, "
+        f"or {GPU_TOKEN_BUDGET} on a GPU, where that is also the most)",
+        "TOKENS",
+    )
+    enforce_eager: bool | None = _setting(BOOLEAN, "on a GPU, capture no CUDA graphs")
+    max_wait: float | None = _setting(
+        _NON_NEGATIVE,
+        f"refuse a request that would queue for longer (default: {DEFAULT_WAIT:g})",
+        "SECONDS",
+    )
+    scheduling_policy: str | None = _setting(
+        _one_of("fair", "priority"),
+        "fair (the default) gives each API key an equal share; "
+        "priority lets a request's priority and user count across keys",
+    )
+    prefix_cache_mb: float | None = _setting(
+        _NON_NEGATIVE,
+        "how much of the pool keeps earlier prompts (default: all; 0 shares no prefix)",
+        "MB",
+    )
+    threads: int | None = _setting(number(int, 1), "default: the cores that we may use", "N", "-t")
+    gpu_memory_utilization: float | None = _setting(
+        number(float, 0.01, 1),
+        "of a GPU's whole memory, for the weights and the KV cache (default: what is free)",
+        "SHARE",
+    )
+
+    def __post_init__(self) -> None:
+        for name, setting in SETTINGS.items():
+            if (value := getattr(self, name)) is not None and not setting.type.is_valid(value):
+                raise SettingError(f"{name} must be {setting.type.accepts}, not {value!r}")
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        """REMASK_MAX_BATCH sets `max_batch`, and so on. An empty variable sets nothing."""
+        values = {}
+        for name, setting in SETTINGS.items():
+            if text := os.environ.get(variable := f"REMASK_{name.upper()}"):
+                try:
+                    values[name] = setting.type.parse(text)
+                except ValueError as error:
+                    raise SettingError(f"{variable} {error}") from None
+        return cls(**values)
+
+    def to_environment(self) -> dict[str, str]:
+        """Every variable, so that none is inherited."""
+        variables = {}
+        for name, setting in SETTINGS.items():
+            value = getattr(self, name)
+            variables[f"REMASK_{name.upper()}"] = (
+                "" if value is None else setting.type.to_text(value)
+            )
+        return variables
+
+
+SETTINGS: dict[str, Setting] = {f.name: f.metadata["setting"] for f in fields(EngineConfig)}
+# Those that decide a bundle's contents, and are keywords of `prepare_bundle`.
+BUNDLE_SETTINGS = ("precision", "revision", "family", "hf_overrides", "adapter")
