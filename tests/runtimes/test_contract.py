@@ -60,7 +60,9 @@ def sliding(tmp_path_factory):
 
 
 def run(runtime, *passes, tables=TABLES):
-    logits = runtime.run(batch_of(*passes, tables=tables))
+    groups = len(runtime.layout.windows)
+    tables = [[page * groups + n for page in table for n in range(groups)] for table in tables]
+    logits = runtime.run(batch_of(*passes, tables=tables, groups=groups))
     return (logits.numpy() if torch.is_tensor(logits) else logits).copy()
 
 
@@ -196,7 +198,7 @@ def test_full_attention_takes_positions_in_any_order(runtime, tiny_oracle):
 
 
 def test_a_sliding_window_matches_transformers(open_runtime, sliding):
-    runtime, oracle = open_runtime(sliding[0]), sliding[1]
+    runtime, oracle = open_runtime(sliding[0], LIMITS._replace(pages=24)), sliding[1]
     assert list(sliding[0].architecture.windows) == [0, WINDOW]
     a, b = tiny.oracle_logits(oracle, A), tiny.oracle_logits(oracle, B)
     assert_close(run(runtime, text_pass(0, A[:110]), text_pass(0, B[:38])), a[:110], b[:38])

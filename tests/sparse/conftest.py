@@ -22,7 +22,9 @@ def logits_of(request, monkeypatch):
             request.getfixturevalue("interpreted")
         options = {"precision": precision, "max_context": 128, "kv_cache_mb": 4, "threads": 2}
         opened = choose(model, runtime=runtime.replace("kernels", "torch"), **options).runtime
-        *_, logits = (opened.run(batch_of(each, tables=[range(6)])) for each in passes)
+        groups = len(opened.layout.windows)
+        for each in passes:
+            logits = opened.run(batch_of(each, tables=[range(4 * groups)], groups=groups))
         return logits.float().numpy() if torch.is_tensor(logits) else np.array(logits)
 
     return run
