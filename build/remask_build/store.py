@@ -12,11 +12,10 @@ import onnx_ir as ir
 from filelock import FileLock
 
 from remask.bundle.bundle import Bundle
-from remask.bundle.checksums import checksum, is_intact
-from remask.bundle.files import home, move_durably, replacing, unique_slug
+from remask.bundle.files import checksum, home, is_intact, move_durably, replacing, unique_slug
 from remask_build.compiler import DECODE, PREFILL, Profiles, compile_pieces
 from remask_build.pieces import BuildError
-from remask_export.checkpoint.disk import check_room
+from remask_export.exporter import check_room
 from remask_export.onnx.graph import graph_of
 
 log = logging.getLogger(__name__)

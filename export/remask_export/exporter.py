@@ -3,9 +3,12 @@
 import hashlib
 import json
 import logging
+import shutil
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import astuple
 from functools import partial
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +29,6 @@ from remask.models.families import CAUSAL
 from remask_export.adapter import Adapter
 from remask_export.checkpoint.checkpoint import Checkpoint
 from remask_export.checkpoint.detect import Recognised
-from remask_export.checkpoint.disk import check_room, first_start_needs
 from remask_export.writer import EXPORTER_VERSION, Calibrate, Fp8Plan, write_model, write_once
 
 log = logging.getLogger(__name__)
@@ -141,3 +143,41 @@ def _check_replaceable(output: Path) -> None:
     )
     if others := present - (FILES if is_ours else set()):
         raise ModelError(f"{output} holds other files, such as {min(others)}: name a new folder")
+
+
+def first_start_needs(
+    recognised: Recognised,
+    precision: str,
+    download: Mapping[Path, int],
+    with_engines: bool,
+    output: Path | None = None,
+) -> dict[Path, float]:
+    """The most bytes that each folder holds at once.
+
+    FP8's gate needs a bf16 bundle, which is deleted before the FP8 bundle is written. Engines hold
+    the weights once more, but for the experts.
+    """
+    a, size = recognised.architecture, recognised.bytes_in(precision)
+    experts = sum(prod(shape) for name, shape in a.layer_matrices.items() if ".experts." in name)
+    engines = size * (1 - experts / a.parameters) if with_engines else 0
+    gate = recognised.bytes_in("bf16") if precision == "fp8" else 0
+    needs: dict[Path, float] = {output: size} if output else {}
+    needs[home()] = max(gate, engines + (0 if output else size))
+    return needs | {folder: needs.get(folder, 0) + count for folder, count in download.items()}
+
+
+def check_room(model: str, needs: Mapping[Path, float]) -> None:
+    """`needs` has bytes by folder, which need not exist yet. Those on one disk add up."""
+    existing = {
+        folder: next(p for p in (folder, *folder.parents) if p.exists()) for folder in needs
+    }
+    by_disk = Counter[int]()
+    for folder, size in needs.items():
+        by_disk[existing[folder].stat().st_dev] += int(size)
+    for folder, path in existing.items():
+        needed, free = by_disk[path.stat().st_dev], shutil.disk_usage(path).free
+        if needs[folder] and needed > free:
+            raise ModelError(
+                f"not enough disk: {model} needs {needed / 1e9:.1f} GB on that of {folder}, which "
+                f"has {free / 1e9:.1f} GB free. Free some, or move HF_HOME or REMASK_HOME"
+            )

@@ -14,8 +14,7 @@ from filelock import FileLock
 
 from remask.bundle import bundle
 from remask.bundle.bundle import WEIGHTS_FILE, Bundle, Recipe, StoredTensor, open_intact
-from remask.bundle.checksums import checksum
-from remask.bundle.files import move_durably
+from remask.bundle.files import checksum, move_durably
 from remask.errors import ModelError
 from remask_export.adapter import Adapter
 from remask_export.checkpoint.checkpoint import Checkpoint

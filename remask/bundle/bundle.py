@@ -10,8 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from remask.bundle import legacy
-from remask.bundle.checksums import is_intact
-from remask.bundle.files import read_json, read_text
+from remask.bundle.files import is_intact, read_json, read_text
 from remask.errors import ModelError
 from remask.models import models
 from remask.models.architecture import Architecture

@@ -1,7 +1,9 @@
-"""The precisions that a bundle's weights can be in."""
+"""The precisions that a bundle's weights can be in, and a quantised checkpoint's own form."""
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 FP8_MAX = 448.0
@@ -36,3 +38,53 @@ PRECISIONS = {
 def keeps_packed(precision: str) -> bool:
     """A quantised checkpoint's matrices stay as they are, unless they are quantised anew."""
     return precision in ("fp32", "bf16", "fp16")
+
+
+class Packed(NamedTuple):
+    """weight[o, i] = (codes[o, i] - zeros[o, groups[i]]) * scales[o, groups[i]]."""
+
+    codes: np.ndarray  # [out, in]: FP8, or 0 to 15 in uint8
+    scales: np.ndarray  # [out, groups]
+    zeros: np.ndarray | None  # [out, groups] in uint8. FP8 has none
+    groups: np.ndarray  # [in], int32
+
+    def rows(self, index: slice | np.ndarray) -> "Packed":
+        zeros = None if self.zeros is None else self.zeros[index]
+        return Packed(self.codes[index], self.scales[index], zeros, self.groups)
+
+    def values(self) -> np.ndarray:
+        values = self.codes.astype(np.float32)
+        if self.zeros is not None:
+            values -= self.zeros[:, self.groups]
+        return values * self.scales.astype(np.float32)[:, self.groups]
+
+    @classmethod
+    def stack(cls, parts: Sequence["Packed"]) -> "Packed":
+        """Inputs share a group in the result if they do in every part."""
+        own, groups = np.unique([part.groups for part in parts], axis=1, return_inverse=True)
+        pairs = list(zip(parts, own, strict=True))
+        zeros = [part.zeros[:, at] for part, at in pairs if part.zeros is not None]
+        return cls(
+            np.concatenate([part.codes for part in parts]),
+            np.concatenate([part.scales[:, at] for part, at in pairs]),
+            np.concatenate(zeros) if zeros else None,
+            groups.astype(np.int32).ravel(),
+        )
+
+    def to_tensors(self, name: str) -> dict[str, np.ndarray]:
+        """As a bundle has it. Byte i of a 4-bit row holds inputs i and i + in / 2."""
+        tensors = {f"{name}.group_scales": self.scales, f"{name}.groups": self.groups}
+        if self.zeros is None:
+            return tensors | {f"{name}.packed": self.codes}
+        low, high = np.split(self.codes, 2, axis=1)
+        return tensors | {f"{name}.packed": low | high << 4, f"{name}.zeros": self.zeros}
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, np.ndarray], name: str) -> "Packed":
+        codes, zeros = tensors[f"{name}.packed"], tensors.get(f"{name}.zeros")
+        if zeros is not None:
+            codes = np.concatenate([codes & 15, codes >> 4], 1)
+        return cls(codes, tensors[f"{name}.group_scales"], zeros, tensors[f"{name}.groups"])
+
+
+PACKED_KINDS = ("packed", "group_scales", "zeros", "groups")  # the ends of its tensors' names

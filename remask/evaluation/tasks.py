@@ -8,8 +8,7 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import NamedTuple
 
-from remask.bundle.checksums import checksum, is_intact
-from remask.bundle.files import home, replacing
+from remask.bundle.files import checksum, home, is_intact, replacing
 from remask.evaluation import answers, programs, sandbox
 from remask.evaluation.problems import Problem, Task
 from remask.text.input_files.prompt_file import read_rows

@@ -13,7 +13,7 @@ from remask.program.ops import Program
 from remask.runtimes.hardware import usable_memory
 from remask_export.checkpoint.checkpoint import Checkpoint
 from remask_export.checkpoint.detect import Recognised
-from remask_export.checkpoint.disk import check_room, first_start_needs
+from remask_export.exporter import check_room, first_start_needs
 
 
 class _StopBeforeWeights(ModelError):

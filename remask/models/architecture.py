@@ -1,5 +1,6 @@
 """What every model has: its sizes from `config.json`, and a forward pass that can be traced."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,10 +9,9 @@ from typing import Any, ClassVar, Self
 
 from remask.errors import ModelError
 from remask.models.families import Family
-from remask.models.transitional import Transitional
 from remask.program.caches import SPARE_POSITIONS
 from remask.program.ops import Attention, AttentionShape, Experts, Program, Routing, Value
-from remask.program.rope import read_rope, scaled_context
+from remask.program.rope import scaled_context
 from remask.program.tracer import Tracer
 
 Config = Mapping[str, Any]
@@ -27,7 +27,7 @@ OPTIONAL_WEIGHTS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Architecture(Transitional):
+class Architecture(ABC):
     """A model is a subclass in a file of this package. A manifest stores its `name` and fields."""
 
     name: ClassVar[str]
@@ -51,14 +51,14 @@ class Architecture(Transitional):
     windows: Sequence[int] = ()  # each layer's sliding window or 0; empty if no layer has one
     optional: Sequence[str] = ()  # weights that only some checkpoints have, such as `qkv.bias`
 
+    @abstractmethod
     def forward(self, g: Tracer) -> Value:
         """From token ids to logits."""
-        raise TypeError(f"{type(self).__name__} has no forward pass")
 
     @classmethod
+    @abstractmethod
     def own_fields(cls, config: Config, sizes: Fields) -> Fields:
         """All fields but the `sizes` that every config gives in the same way."""
-        return {"rope": read_rope(config)}
 
     @classmethod
     def from_config(cls, config: Config) -> Self:

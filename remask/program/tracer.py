@@ -169,7 +169,7 @@ class Tracer:
         caches = [op.cache for op in self._ops if isinstance(op, ops.Attention | ops.Conv)]
         # A draft head's KV cache goes by the block table of the first group, and needs all of it.
         keeps_all = bool(taps) and all(each.window for each in caches)
-        layout = CacheLayout.of(caches, keeps_all or not _GROUPS_BY_WINDOW)
+        layout = CacheLayout.of(caches, keeps_all)
         weights, ropes = self._weights, self._ropes
         return Program(tuple(self._ops), tuple(self._inputs), outputs, weights, ropes, layout)
 
@@ -185,6 +185,3 @@ class Tracer:
         per_row = kind is ops.LogitRows or any(each.per_row for each in inputs)
         self._ops.append(kind(Value(name, width, per_row, is_fp32), inputs, *fields))
         return self._ops[-1].out
-
-
-_GROUPS_BY_WINDOW = False

@@ -279,9 +279,8 @@ def machine_for(engine, seen, runs_ahead):
 )
 @pytest.mark.default_cases("causal-False", "sdar-False", "windows-False", "dflash/target-True")
 def test_no_page_leaks_and_no_sequence_reads_anothers(
-    probed, tiny_bundle, tmp_path, monkeypatch, family, runs_ahead
+    probed, tiny_bundle, tmp_path, family, runs_ahead
 ):
-    monkeypatch.setattr("remask.program.tracer._GROUPS_BY_WINDOW", True, raising=False)
     if family in WINDOWED:
         bundle = prepare_bundle(tiny.write_checkpoint(tmp_path, **WINDOWED[family]))
     else:

@@ -24,13 +24,6 @@ MODELS = {
 }
 
 
-@pytest.fixture(scope="module", autouse=True)
-def groups_by_window():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("remask.program.tracer._GROUPS_BY_WINDOW", True, raising=False)
-        yield
-
-
 @pytest.fixture(scope="module")
 def five_in_six(tmp_path_factory, groups_by_window):
     settings = tiny.WINDOWED | {

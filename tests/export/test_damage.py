@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from remask import Engine
-from remask.bundle import checksums, files
+from remask.bundle import files
 from remask.bundle.bundle import Bundle
 from remask.errors import ModelError
 from remask.loading.models import prepare_bundle
@@ -80,19 +80,19 @@ def test_a_zeroed_tokenizer_is_named_in_a_bundle_without_checksums(tmp_path, tin
 
 
 def test_a_large_file_is_sampled_until_it_changes(home, tmp_path, monkeypatch):
-    monkeypatch.setattr(checksums, "_LARGE", 0)
-    monkeypatch.setattr(checksums, "_SAMPLES", 2)
+    monkeypatch.setattr(files, "_LARGE", 0)
+    monkeypatch.setattr(files, "_SAMPLES", 2)
     (path := tmp_path / "large").write_bytes(b"x" * 2**21)
-    expected, read, crc = checksums.checksum(path), [], checksums._crc
-    monkeypatch.setattr(checksums, "_crc", lambda p, at: read.append(len(at)) or crc(p, at))
-    assert checksums.is_intact(path, expected)
+    expected, read, crc = files.checksum(path), [], files._crc
+    monkeypatch.setattr(files, "_crc", lambda p, at: read.append(len(at)) or crc(p, at))
+    assert files.is_intact(path, expected)
     assert read == [3]
 
     with path.open("r+b") as file:
         file.seek(200_000)  # between two samples
         file.write(b"y")
     os.utime(path, ns=(1, 1))
-    assert not checksums.is_intact(path, expected)
+    assert not files.is_intact(path, expected)
 
 
 def test_files_reach_the_disk_before_their_name_does(tmp_path, monkeypatch):

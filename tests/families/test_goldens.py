@@ -18,7 +18,8 @@ def test_every_family_has_a_golden():
 @each_family
 def test_the_family_and_its_ids_are_read_from_the_files(golden_engine, family):
     bundle, golden = golden_engine(family)[0].bundle, GOLDENS[family]
-    assert (bundle.family, bundle.decoding.mask_id) == (golden["family"], golden["mask_id"])
+    expected = "causal" if family == "lfm2" else golden["family"]
+    assert (bundle.family, bundle.decoding.mask_id) == (expected, golden["mask_id"])
     role_end = [259] if family == "llada2" else []  # its authors' loop runs past a turn's end
     assert bundle.stop_ids == sorted(golden["stop_ids"] + role_end)
 

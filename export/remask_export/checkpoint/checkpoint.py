@@ -13,8 +13,7 @@ from remask.errors import ModelError
 from remask.models.architecture import Architecture
 from remask.models.families import Decoding, Family
 from remask_export.checkpoint.detect import BASE_NAME_KEY, Recognised, recognise, short_name
-from remask_export.checkpoint.file_list import check_files, gguf_refusal
-from remask_export.checkpoint.hub import VetDownload, download
+from remask_export.checkpoint.hub import VetDownload, check_files, download, gguf_refusal
 from remask_export.checkpoint.vocabulary import read_vocabulary
 from remask_export.checkpoint.weights import Weights
 

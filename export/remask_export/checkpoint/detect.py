@@ -13,13 +13,13 @@ from remask.models.dflash import IsDraftHead, is_head
 from remask.models.families import CAUSAL, FAMILIES, Family
 from remask.models.llama import SLIDING_REFUSAL
 from remask.models.moe import count_experts
-from remask_export.checkpoint.overrides import overridden
 from remask_export.checkpoint.quantised import Quantisation, read_quantisation
 
 FAMILY_KEY = "remask_family"  # in the config of a fine-tuned model, whose name may not say
 BASE_NAME_KEY = "remask_base_name"  # there too: the name that gives its block size and strategy
 LOOPED_MODEL_FILE = "alodlm_config.json"  # its config.json claims to be a plain Qwen3
 QUANTISATION_KEY = "remask_quantisation"
+_NOT_OF_THE_SCALING = ("rope_theta", "partial_rotary_factor")
 
 
 class Recognised(NamedTuple):
@@ -120,3 +120,25 @@ def _by_architecture(architecture: str, model: str) -> Family:
         choices = " or ".join(family.name for family in candidates)
         raise ModelError(f"the files of {model} don't say its family: pass --family {choices}")
     return hinted[0]
+
+
+def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """As vLLM's --hf-overrides. Objects are merged, except `rope_scaling`, which is replaced."""
+    if "quantization_config" in overrides:
+        raise ModelError("quantization_config can't be overridden: it describes the stored weights")
+    merged = dict(config)
+    if config.get("rope_parameters") and overrides.keys() & {"rope_theta", "rope_scaling"}:
+        merged["rope_parameters"] = _without_replaced(config["rope_parameters"], overrides)
+    for key, value in overrides.items():
+        own = merged.get(key)
+        is_merged = isinstance(own, dict) and isinstance(value, dict) and key != "rope_scaling"
+        merged[key] = overridden(merged[key], value) if is_merged else value
+    return merged
+
+
+def _without_replaced(rope: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A config's `rope_parameters` would win over an override in the older spelling."""
+    if any(isinstance(value, dict) for value in rope.values()):
+        raise ModelError("this model has a rope for each kind of layer: override rope_parameters")
+    kept = rope.keys() & _NOT_OF_THE_SCALING if "rope_scaling" in overrides else rope.keys()
+    return {key: rope[key] for key in rope if key in kept and key not in overrides}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from remask.bundle.files import read_json
-from remask.bundle.packed import Packed
+from remask.bundle.precisions import Packed
 from remask.errors import ModelError
 from remask_export.checkpoint.tensors import Stored
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from remask.bundle.packed import Packed
+from remask.bundle.precisions import Packed
 from remask.errors import ModelError
 from remask.models.architecture import OPTIONAL_WEIGHTS, Architecture
 from remask.models.families import Family

@@ -11,8 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from remask.bundle.checksums import checksum, is_intact
-from remask.bundle.files import home, move_durably
+from remask.bundle.files import checksum, home, is_intact, move_durably
 from remask.errors import ModelError
 
 _SOURCES = Path(__file__).parent

@@ -14,9 +14,8 @@ import numpy as np
 from filelock import FileLock
 
 from remask.bundle.bundle import WEIGHTS_FILE, Bundle
-from remask.bundle.checksums import checksum, is_intact
-from remask.bundle.files import home, replacing
-from remask.bundle.packed import Packed
+from remask.bundle.files import checksum, home, is_intact, replacing
+from remask.bundle.precisions import Packed
 from remask.errors import ModelError
 from remask.program import ops
 from remask.runtimes.native import packing

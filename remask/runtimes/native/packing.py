@@ -6,8 +6,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from remask.bundle.packed import Packed
-from remask.bundle.precisions import BLOCK
+from remask.bundle.precisions import BLOCK, Packed
 
 FP32, BF16, FP16, INT8, INT4, BF16_PAIRS, FP8_CODES, NIBBLE_CODES = range(8)  # as in ops.h
 
