@@ -30,3 +30,9 @@ def draft_pass(context, ids, masks):
 
 def batch_of(*passes, tables=TABLES, groups=1):
     return ForwardBatch.of(passes, tables[: len(passes)], groups)
+
+
+def run_alone(runtime, forward_pass):
+    """In the pool's first pages, with a block table for each of the runtime's cache groups."""
+    groups = len(runtime.layout.windows)
+    return runtime.run(batch_of(forward_pass, tables=[range(runtime.limits.pages)], groups=groups))

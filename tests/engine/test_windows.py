@@ -25,7 +25,7 @@ MODELS = {
 
 
 @pytest.fixture(scope="module")
-def five_in_six(tmp_path_factory, groups_by_window):
+def five_in_six(tmp_path_factory):
     settings = tiny.WINDOWED | {
         "num_hidden_layers": 6,
         "layer_types": ["sliding_attention"] * 5 + ["full_attention"],

@@ -12,7 +12,7 @@ from remask_export.checkpoint.checkpoint import Checkpoint
 from tests import tiny
 from tests.families.layouts import copy_golden
 from tests.files import edit_json
-from tests.passes import batch_of, text_pass
+from tests.passes import run_alone, text_pass
 
 LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.75}
 LONGROPE |= {"short_factor": [1.0, 1.5, 3.0], "long_factor": [9.0] * 3}
@@ -47,8 +47,8 @@ IDS = tiny.random_ids(60)
 def assert_matches(folder, expected, runtimes=("native", "onnxruntime", "torch")):
     for runtime in runtimes:
         opened = choose(folder, runtime=runtime, threads=1, kv_cache_mb=1).runtime
-        opened.run(batch_of(text_pass(0, IDS[:45]), tables=[[0, 1]]))
-        logits = opened.run(batch_of(text_pass(45, IDS[45:]), tables=[[0, 1]]))
+        run_alone(opened, text_pass(0, IDS[:45]))
+        logits = run_alone(opened, text_pass(45, IDS[45:]))
         np.testing.assert_allclose(logits, expected[45:], atol=1e-3)
 
 

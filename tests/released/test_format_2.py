@@ -15,7 +15,7 @@ from tests import tiny
 from tests.dflash import golden
 from tests.goldens import ROOT
 from tests.gpu.conftest import gpus  # noqa: F401  (a fixture)
-from tests.passes import batch_of, draft_pass, text_pass
+from tests.passes import draft_pass, run_alone, text_pass
 
 STORED = Path(__file__).parent / "format-2"
 LOGITS = dict(np.load(STORED / "logits.npz"))
@@ -36,11 +36,8 @@ def logits_of(name, runtime):
         choose(STORED / name, runtime=runtime, max_context=128, **SMALL),
         tiny.random_ids(40),
     )
-    groups = len(setup.bundle.program().layout.windows)
-    tables = [range(2 * groups)]
-    setup.runtime.run(batch_of(text_pass(0, ids[:38]), tables=tables, groups=groups))
-    last = draft_pass(38, ids[38:], [2 if setup.bundle.masks else 0])
-    logits = setup.runtime.run(batch_of(last, tables=tables, groups=groups))
+    run_alone(setup.runtime, text_pass(0, ids[:38]))
+    logits = run_alone(setup.runtime, draft_pass(38, ids[38:], [2 if setup.bundle.masks else 0]))
     return logits if isinstance(logits, np.ndarray) else logits.float().numpy()
 
 

@@ -5,7 +5,7 @@ import torch
 from remask.loading.selection import choose
 from tests.families.conftest import golden_engine  # noqa: F401
 from tests.gpu.conftest import PretendDevice, gpus  # noqa: F401
-from tests.passes import batch_of
+from tests.passes import run_alone
 
 ON_GPU = ("tensorrt", "onnxruntime-gpu")
 
@@ -22,9 +22,7 @@ def logits_of(request, monkeypatch):
             request.getfixturevalue("interpreted")
         options = {"precision": precision, "max_context": 128, "kv_cache_mb": 4, "threads": 2}
         opened = choose(model, runtime=runtime.replace("kernels", "torch"), **options).runtime
-        groups = len(opened.layout.windows)
-        for each in passes:
-            logits = opened.run(batch_of(each, tables=[range(4 * groups)], groups=groups))
+        *_, logits = (run_alone(opened, each) for each in passes)
         return logits.float().numpy() if torch.is_tensor(logits) else np.array(logits)
 
     return run

@@ -18,7 +18,7 @@ from tests import tiny
 from tests.families.test_causal import IDS, KINDS
 from tests.goldens import ROOT
 from tests.gpu.conftest import PretendDevice
-from tests.passes import batch_of, draft_pass
+from tests.passes import draft_pass, run_alone
 from tests.probe import native_runtime
 from tests.training.networks import load_network
 
@@ -56,7 +56,7 @@ def test_masks_beyond_the_window_are_drafted_as_they_are_served(model, tmp_path)
     path, _, adapter = random_adapter(tmp_path, model)
     draft, _, _ = predict(load_network(model), adapter, EXAMPLE, blocks=[(9, 2), (26, 3)])
     runtime = native_runtime(prepare_bundle(model, adapter=path), 1)
-    served = runtime.run(batch_of(draft_pass(0, IDS[:27], [3])))[1:]
+    served = run_alone(runtime, draft_pass(0, IDS[:27], [3]))[1:]
     np.testing.assert_allclose(draft[2:], served, atol=1e-3)
 
 
