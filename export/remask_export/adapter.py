@@ -62,7 +62,7 @@ class Adapter:
 
     def read(self, architecture: Architecture) -> dict[str, np.ndarray]:
         with open_safetensors(self.path) as file:
-            names = set(file.keys()) - {PAIRS}
+            names = sorted(set(file.keys()) - {PAIRS})
             tensors = {name: file.get_tensor(name).astype(np.float32) for name in names}
         rank = len(tensors.get("layers.0.qkv.a", ()))
         if {name: t.shape for name, t in tensors.items()} != adapter_shapes(architecture, rank):

@@ -76,7 +76,8 @@ def test_strategies_lengths_and_phases_share_steps_unharmed(golden_engine, famil
         random_request(chance, family, chance.choice(STRATEGIES[family])) for _ in range(20)
     ]
     alone, _ = golden_engine(family, max_context=CONTEXT, prefix_cache_mb=0)
-    engine, runtime = golden_engine(family, max_context=CONTEXT, max_batch=5, pages=7)
+    pages = 18 if family == "lfm2" else 7  # it has three cache groups
+    engine, runtime = golden_engine(family, max_context=CONTEXT, max_batch=5, pages=pages)
 
     replies = [Reply.join(stream) for stream in start_together(engine, requests)]
 
