@@ -8,9 +8,10 @@ import pytest
 from scipy import special, stats
 
 from remask.decoding.denoising import even_schedule, time_schedule
+from remask.loading.models import prepare_bundle
 from remask.models.families import FAMILIES
 from remask_client import InvalidRequest, Reply
-from tests.goldens import GOLDENS
+from tests.goldens import GOLDENS, ROOT
 from tests.probe import most_sequences, start_together
 
 STRATEGIES = {f.name: f.decoding.strategies for f in FAMILIES if f.name in GOLDENS}
@@ -76,7 +77,7 @@ def test_strategies_lengths_and_phases_share_steps_unharmed(golden_engine, famil
         random_request(chance, family, chance.choice(STRATEGIES[family])) for _ in range(20)
     ]
     alone, _ = golden_engine(family, max_context=CONTEXT, prefix_cache_mb=0)
-    pages = 18 if family == "lfm2" else 7  # it has three cache groups
+    pages = 7 * len(prepare_bundle(ROOT / family).program().layout.windows)
     engine, runtime = golden_engine(family, max_context=CONTEXT, max_batch=5, pages=pages)
 
     replies = [Reply.join(stream) for stream in start_together(engine, requests)]
