@@ -161,6 +161,17 @@ def test_a_fixed_integer_beyond_a_floats_digits_is_exact(model):
             answer(model, written(model, ("f", wrong)), **options)
 
 
+@pytest.mark.parametrize("name", ["xml", "gemma"])
+def test_an_argument_that_must_be_a_number_and_an_integer_is_an_integer(name, tiny_bundle):
+    model, both = model_with(FORMATS[name], tiny_bundle), [{"type": "number"}, {"type": "integer"}]
+    options = {"messages": ASK, "tools": [tool("f", {"n": {"allOf": both}}, required=["n"])]}
+    call = ("f", {"n": 2})
+    assert calls_of(reply_to(model, written(model, call), **options)) == [call]
+    for wrong in ({"n": 2.5}, {}):
+        with pytest.raises(NotAllowedError):
+            answer(model, written(model, ("f", wrong)), **options)
+
+
 def record(**names):
     keys = {"type": "string", **names}
     return {"type": "object", "propertyNames": keys, "additionalProperties": {"type": "boolean"}}

@@ -59,8 +59,7 @@ def _by_type(node: Schema) -> list[Schema]:
         return [node | {"type": name} for name in types]
     values = [node["const"]] if "const" in node else node["enum"]
     if "type" in node:
-        allowed = {*types, *["integer"] * ("number" in types)}
-        values = [value for value in values if type_of(value) in allowed]
+        values = [value for value in values if _admits(types, type_of(value))]
     return [{"type": type_of(value), "const": value} for value in values]
 
 
@@ -80,12 +79,18 @@ def _merged(node: Schema, other: Schema | bool) -> Schema | None:
             both = {k: {"allOf": [merged[key][k], v]} for k, v in value.items() if k in merged[key]}
             merged[key] = merged[key] | value | both
         elif key == "type":
-            merged[key] = [name for name in _listed(merged[key]) if name in _listed(value)]
+            ours, theirs = _listed(merged[key]), _listed(value)
+            either = dict.fromkeys([*ours, *theirs])
+            merged[key] = [name for name in either if _admits(ours, name) and _admits(theirs, name)]
             if not merged[key]:
                 return None
         else:
             raise InvalidRequest(f"it combines two values of {key}")
     return merged
+
+
+def _admits(types: list[str], name: str) -> bool:
+    return name in types or (name == "integer" and "number" in types)
 
 
 def _listed(types: str | list[str]) -> list[str]:
