@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from remask.gateway.apis.fields import Object
-from remask.gateway.apis.handler import ROUTES
+from remask.gateway.endpoints import ENDPOINTS
 from remask.text.input_files.prompt_file import as_messages
 from remask.text.input_files.rows import Row, column_name
 from remask_client import InvalidRequest
 
 _CHAT, _RESPONSES = "/v1/chat/completions", "/v1/responses"
-_URLS = (*ROUTES, _RESPONSES)
+_URLS = [url for url in ENDPOINTS if url.endswith("/completions") or url == _RESPONSES]
 # JSON that was converted from a table has these as strings.
 _NUMBERS = ("max_tokens", "max_completion_tokens", "temperature", "top_p", "seed")
 # A plain row's other keys are left alone: a data set's `steps` or `user` are no options.

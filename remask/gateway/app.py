@@ -13,7 +13,6 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse, Response
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from remask.gateway.apis.defaults import Defaults, WithDefaults
@@ -28,7 +27,6 @@ from remask.gateway.metrics import REGISTRY, check_scraper, models_page
 from remask.gateway.middleware import Guard
 from remask.gateway.routing.models import Catalogue
 from remask.serving.access import Sites
-from remask_client import RemaskError
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
@@ -93,8 +91,7 @@ def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
         return {"version": app.version}
 
     app.mount("/playground", StaticFiles(directory=_PLAYGROUND))
-    for kind in (ApiError, RemaskError, HTTPException, ValidationError):
-        app.add_exception_handler(kind, _refuse)
+    app.add_exception_handler(HTTPException, _refuse)  # `Guard` answers every other error
     if settings.tracer:
         from remask.gateway.tracing import JoinTraces
 
@@ -116,14 +113,14 @@ def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
 def _wrapped(catalogue: Catalogue, settings: Settings) -> Catalogue:
     """Wrap each backend in the defaults and any tracing. Aliases still share one backend."""
     wrapped = {}
-    for name, backend in catalogue.distinct().items():
+    for backend, name in catalogue.distinct().items():
         inner = backend
         if settings.tracer:
             from remask.gateway.tracing import Traced  # the SDK is slow to import
 
             inner = Traced(backend, name, settings.tracer)
-        wrapped[id(backend)] = WithDefaults(inner, settings.defaults)
-    return Catalogue({name: wrapped[id(each)] for name, each in catalogue.backends.items()})
+        wrapped[backend] = WithDefaults(inner, settings.defaults)
+    return Catalogue({name: wrapped[each] for name, each in catalogue.backends.items()})
 
 
 def _add_listings(app: FastAPI, catalogue: Catalogue) -> None:
@@ -182,7 +179,7 @@ def _route_function(
 
 async def _refuse(request: Request, error: Exception) -> Response:
     refusal = ApiError.of(error)
-    if isinstance(error, HTTPException) and refusal.status in (404, 405):
+    if refusal.status in (404, 405):
         route = f"{request.method} {request.scope['path'][:100]}"
         advice = "It serves text generation: /openapi.json lists the routes"
         refusal = ApiError(refusal.status, f"Remask has no route {route}. {advice}", "unknown_url")

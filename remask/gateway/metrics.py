@@ -49,10 +49,10 @@ def check_scraper(authorization: str, metrics_key: str, api_keys: Sequence[str])
 async def models_page(catalogue: Catalogue) -> bytes:
     """Merge the metrics of all replicas, and label each series with its `model` and `replica`."""
     backends, families = catalogue.distinct(), dict[str, Metric]()
-    pages = await asyncio.gather(*(backend.metrics() for backend in backends.values()))
+    pages = await asyncio.gather(*(backend.metrics() for backend in backends))
     meaning = "Whether the replica answered this scrape"
     up = GaugeMetricFamily("remask_gateway_replica_up", meaning, labels=["model", "replica"])
-    for model, by_replica in zip(backends, pages, strict=True):
+    for model, by_replica in zip(backends.values(), pages, strict=True):
         for replica, page in by_replica.items():
             up.add_metric([model, replica], page is not None)
             for family in _labelled_families(page or "", {"model": model, "replica": replica}):

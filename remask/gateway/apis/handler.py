@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from remask.gateway.apis.fields import Object
 from remask.gateway.apis.openai_replies import ChatFormat, Format, TextFormat
-from remask.gateway.apis.openai_requests import Body, ChatBody, TextBody
+from remask.gateway.apis.openai_requests import Body, TextBody
 from remask.gateway.apis.store import ResponseStore
 from remask.gateway.errors import ApiError
 from remask.gateway.routing.backends import Backend
@@ -100,23 +100,8 @@ class EventStream(Response):
         return f"{name}data: {json.dumps(event)}\n\n"
 
 
-class Route(NamedTuple):
-    body: type[Body]
-    task: str | None
-    summary: str
-
-
-ROUTES = {
-    "/v1/chat/completions": Route(ChatBody, None, "Answer a chat"),
-    "/v1/completions": Route(TextBody, None, "Continue a prompt, or fill in before a suffix"),
-    "/v1/fim/completions": Route(TextBody, "fim", "Fill in between a prompt and a suffix"),
-    "/v1/edit/completions": Route(ChatBody, "edit", "Rewrite the region at the cursor"),
-    "/v1/apply/completions": Route(ChatBody, "apply", "Merge an update into a file"),
-}
-
-
-async def complete(route: Route, call: Call) -> Response:
-    completion = _Completion(route, call)
+async def complete(kind: type[Body], task: str | None, call: Call) -> Response:
+    completion = _Completion(kind, task, call)
     if completion.body.stream:
         return EventStream(completion.chunks(), ApiError.body)
     return json_response(await completion.reply())
@@ -125,16 +110,16 @@ async def complete(route: Route, call: Call) -> Response:
 class _Completion:
     """One call of a completions route: an engine request for each choice, and their one reply."""
 
-    def __init__(self, route: Route, call: Call) -> None:
-        self.body = body = route.body.model_validate(call.given)
+    def __init__(self, kind: type[Body], task: str | None, call: Call) -> None:
+        self.body = body = kind.model_validate(call.given)
         model, self._backend = call.catalogue.find(body.model)
-        self._call, self._requests = call, body.requests(route.task, call.id, call.api_key)
+        self._call, self._requests = call, body.requests(task, call.id, call.api_key)
         self._is_large = len(self._requests) > 1 and len(json.dumps(call.given)) > _LARGE_BODY
         self._format: Format
         if isinstance(body, TextBody):
             self._format = TextFormat(body, model)
         else:
-            whole = "edit.completion" if route.task == "edit" else "chat.completion"
+            whole = "edit.completion" if task == "edit" else "chat.completion"
             self._format = ChatFormat(body, model, whole)
 
     async def reply(self) -> Object:

@@ -95,7 +95,7 @@ class Format(ABC):
 class ChatFormat(Format):
     _closing: ClassVar[Object] = {"delta": {}}  # an empty `content` would blank some clients
 
-    def __init__(self, body: Body, model: str, whole: str = "chat.completion") -> None:
+    def __init__(self, body: Body, model: str, whole: str) -> None:
         super().__init__(body, model, "chatcmpl-", whole, "chat.completion.chunk")
 
     def whole(self, replies: Sequence[Update]) -> Object:

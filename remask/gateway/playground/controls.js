@@ -1,6 +1,5 @@
 import { listModels } from "./api.js";
 import { element } from "./dom.js";
-import { openDrawer } from "./drawer.js";
 
 const RETRY_MS = 2000;
 const STRATEGIES = {
@@ -16,12 +15,18 @@ const STRATEGIES = {
 
 const form = document.getElementById("controls");
 const trouble = document.getElementById("trouble");
+const drawerButton = document.getElementById("drawer");
+const main = document.querySelector("main");
+const narrow = matchMedia("(width <= 760px)"); // as in layout.css
 const { model, strategy, temperature, key } = form.elements;
 let models = [];
 let latestLoad = 0;
 let retry = null;
 
 export const apiKey = () => key.value.trim();
+// The controls stand in a drawer beside the page. On a narrow screen they cover it, as a dialog does.
+const isOpen = () => getComputedStyle(form).display !== "none";
+const coversPage = () => narrow.matches && isOpen();
 
 /** Says whether the controls are valid, and shows the first that isn't. */
 export function checkControls() {
@@ -47,6 +52,13 @@ export function setUpControls() {
   key.addEventListener("change", loadModels);
   temperature.addEventListener("input", showStrategy);
   addEventListener("tabchange", showStrategy);
+  drawerButton.addEventListener("click", flipDrawer);
+  narrow.addEventListener("change", () => {
+    document.body.classList.remove("drawer-flipped");
+    describeDrawer();
+  });
+  addEventListener("keydown", closeOnEscape, { capture: true });
+  describeDrawer();
   loadModels();
 }
 
@@ -107,4 +119,31 @@ function offer(select, values, shorten = String) {
   const areDistinct = new Set(values.map(shorten)).size === values.length;
   select.replaceChildren(...values.map((v) => new Option(areDistinct ? shorten(v) : v, v)));
   if (values.includes(before)) select.value = before;
+}
+
+function openDrawer() {
+  if (!isOpen()) flipDrawer();
+}
+
+export function uncoverPage() {
+  if (coversPage()) flipDrawer();
+}
+
+function closeOnEscape(event) {
+  if (event.key !== "Escape" || !coversPage()) return;
+  event.stopPropagation(); // or it would stop the answer too
+  flipDrawer();
+}
+
+function flipDrawer() {
+  const hadFocus = form.contains(document.activeElement);
+  document.body.classList.toggle("drawer-flipped");
+  describeDrawer();
+  if (coversPage()) form.focus();
+  else if (hadFocus && !isOpen()) drawerButton.focus();
+}
+
+function describeDrawer() {
+  drawerButton.setAttribute("aria-expanded", isOpen());
+  main.inert = coversPage();
 }

@@ -1,7 +1,6 @@
 import { Answer } from "./answer.js";
-import { setUpControls } from "./controls.js";
+import { setUpControls, uncoverPage } from "./controls.js";
 import { button, element } from "./dom.js";
-import { setUpDrawer, uncoverPage } from "./drawer.js";
 import { CHAT_EXAMPLES, INFILL_EXAMPLES, JSON_EXAMPLES } from "./examples.js";
 import { Runner } from "./runner.js";
 
@@ -130,5 +129,4 @@ setUpTabs(document.querySelector("[role=tablist]"));
 setUpChat(document.getElementById("chat"));
 setUpInfill(document.getElementById("infill"));
 setUpJson(document.getElementById("json"));
-setUpDrawer();
 setUpControls();

@@ -1,7 +1,6 @@
 import { diffuse } from "./api.js";
-import { apiKey, checkControls, loadModels, readControls } from "./controls.js";
+import { apiKey, checkControls, loadModels, readControls, uncoverPage } from "./controls.js";
 import { button, follower } from "./dom.js";
-import { uncoverPage } from "./drawer.js";
 import { Meter } from "./meter.js";
 
 /** What the tabs share: one request at a time, with its buttons, keys and meter. */

@@ -63,13 +63,13 @@ class Catalogue:
             "max_tokens": facts["max_output"],
         }
 
-    def distinct(self) -> dict[str, Backend]:
-        """Each backend once, under the first of its names."""
-        names: dict[int, str] = {}
+    def distinct(self) -> dict[Backend, str]:
+        """Each backend once, with the first of its names."""
+        names: dict[Backend, str] = {}
         for name, backend in self.backends.items():
-            names.setdefault(id(backend), name)
-        return {name: self.backends[name] for name in names.values()}
+            names.setdefault(backend, name)
+        return names
 
     async def close(self) -> None:
-        for backend in self.distinct().values():
+        for backend in self.distinct():
             await backend.close()
