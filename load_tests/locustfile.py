@@ -3,6 +3,7 @@
 import argparse
 import logging
 import time
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -102,11 +103,8 @@ def print_verdicts(exit_code: int) -> None:
 
 
 def _ask(kind: type[RemaskUser], options: Any, request: dict[str, Any]) -> str:
-    client = kind.connect(options)
-    try:
+    with closing(kind.connect(options)) as client:
         return Reply.join(client.stream(timeout=120, **request)).text
-    finally:
-        client.close()
 
 
 def _ramp(environment: Environment, options: Any) -> None:

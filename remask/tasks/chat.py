@@ -40,7 +40,7 @@ def prepare_prompt(request: Request, builder: PromptBuilder) -> PreparedPrompt:
     tokenizer = builder.tokenizer
     builder.refuse_far_too_long(len(request.prompt or ()) + len(request.suffix or ()))
     prompt = _ids(request.prompt, tokenizer.encode) or tokenizer.start_of_text()
-    decode = tokenizer.decoder_for_stops(request.stop)
+    decode = tokenizer.decoder(request.stop)
     suffix = _ids(request.suffix, tokenizer.encode_suffix)
     prepared = builder.fit(
         request, prompt, lambda: OutputParser(decode, stop_stages(request), prompt), suffix
@@ -51,7 +51,7 @@ def prepare_prompt(request: Request, builder: PromptBuilder) -> PreparedPrompt:
 def prepare_chat(request: Request, builder: PromptBuilder) -> PreparedPrompt:
     tokenizer, tools = builder.tokenizer, request.callable_tools
     prompt, form, ending = encode_chat_request(request, builder)
-    shown = "\0".join([form.literals if tools else "", *request.stop])
+    shown = [form.literals if tools else "", *request.stop]
     decode = tokenizer.decoder(shown, tokenizer.thought_ids or ())
 
     def make_parser() -> OutputParser:

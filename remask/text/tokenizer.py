@@ -173,15 +173,14 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._encoder.decode(ids, skip_special_tokens=True)
 
-    def decoder(self, shown: str = "", hidden: Sequence[int] = ()) -> Decode:
-        """As `decode`, but the special tokens spelt in `shown` appear, and `hidden` never do."""
-        dropped = {*hidden, *(id_ for s, id_ in self._special_ids.items() if s not in shown)}
-        return lambda ids: self._encoder.decode([i for i in ids if i not in dropped], False)
+    def decoder(self, shown: Sequence[str], hidden: Sequence[int] = ()) -> Decode:
+        """As `decode`, but the special tokens spelt in `shown` appear, and `hidden` never do.
 
-    def decoder_for_stops(self, stops: Sequence[str]) -> Decode:
-        """As `decode`, but special tokens that a stop string spells appear, so that it matches."""
-        shown = "\0".join(stops)
-        return self.decoder(shown) if self._special.search(shown) else self.decode
+        A stop string that spells a special token can match only if that token appears.
+        """
+        spelt = "\0".join(shown)
+        dropped = {*hidden, *(id_ for s, id_ in self._special_ids.items() if s not in spelt)}
+        return lambda ids: self._encoder.decode([i for i in ids if i not in dropped], False)
 
     def encode_chat(
         self, messages: Sequence[Message], prefill: str = "", **variables: Any

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from remask.loading.models import prepare_bundle
 from remask.tasks import PromptBuilder
 from remask.tasks.edit import prepare_edit
-from remask.text.insertion import Insertion
+from remask.tasks.fim import Insertion
 from remask_client import Request
 from tests import tiny
 from tests.goldens import GOLDENS, ROOT

@@ -1,6 +1,7 @@
 """Spells text, patterns and schemas in llguidance's dialect of Lark."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ from remask.text.json_schema.schemas import check_patterns, fit_schema, wide_con
 from remask_client import InvalidRequest
 
 ANY = "/(?s:.*)/"
+# An escape, a character class, or an operator that groups or branches.
+_REGEX_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]?|[()|]", re.DOTALL)
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
@@ -37,17 +40,12 @@ def without(text: str) -> str:
 
 def _as_search(regex: str) -> str:
     """A schema's pattern may match anywhere, unless it is anchored. A terminal matches whole."""
-    branches, depth, in_class, start, at = [], 0, False, 0, 0
-    while at < len(regex):
-        char = regex[at]
-        if in_class or char == "[":
-            in_class = char != "]"
-        elif char == "|" and not depth:
-            branches.append(regex[start:at])
-            start = at + 1
-        else:
-            depth += (char == "(") - (char == ")")
-        at += 2 if char == "\\" else 1
+    branches, depth, start = [], 0, 0
+    for token in _REGEX_TOKEN.finditer(regex):
+        depth += (token[0] == "(") - (token[0] == ")")
+        if token[0] == "|" and not depth:
+            branches.append(regex[start : token.start()])
+            start = token.end()
     whole = []
     for branch in [*branches, regex[start:]]:
         ends = branch.endswith("$") and not branch.endswith("\\$")

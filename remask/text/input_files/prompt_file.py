@@ -10,8 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from remask.text.input_files.rows import LineError, Row
-from remask.text.input_files.tables import delimited_rows
+from remask.text.input_files.rows import LineError, Row, delimited_rows
 from remask_client.chat import Message, read_messages
 from remask_client.errors import InvalidRequest
 

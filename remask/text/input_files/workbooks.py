@@ -10,8 +10,7 @@ from typing import Any
 from openpyxl import load_workbook
 from openpyxl.utils.escape import unescape
 
-from remask.text.input_files.rows import Cell, LineError, Row
-from remask.text.input_files.tables import Record, names_any, table_rows
+from remask.text.input_files.rows import Cell, LineError, Record, Row, names_any, table_rows
 from remask_client import InvalidRequest
 
 

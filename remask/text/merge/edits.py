@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from remask.text.merge.align import Pair
-from remask.text.merge.boundaries import rewritten_to
+from remask.text.merge.align import Pair, rewritten_to
 from remask.text.merge.hunks import Hunk
 from remask.text.merge.lines import Lines, indent_of
 from remask.text.merge.syntax import is_import, opens_block

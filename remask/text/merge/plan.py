@@ -7,8 +7,7 @@ from typing import NamedTuple
 from remask.text.merge.edits import Edit, Placement
 from remask.text.merge.hunks import Hunk, split_hunks, split_runs
 from remask.text.merge.lines import BOM, Lines, split_lines, tab_width
-from remask.text.merge.place import best_places, placements
-from remask.text.merge.unanchored import unanchored_placements
+from remask.text.merge.place import best_places, placements, unanchored_placements
 
 _DOUBTS, _OPTIONS = 8, 5
 _WORK = 12_000  # partial alignments to keep, shared between the snippet's lines
