@@ -8,8 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.launch import serving
 from benchmarks.random_checkpoint import SHAPES, write_random_checkpoint
-from benchmarks.support.launch import serving
 from remask_client import Client
 
 # The kernel's own record of the peak. `getrusage` would count the parent's memory at the fork.

@@ -5,7 +5,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.support.launch import serving
+from benchmarks.launch import serving
 from remask.loading.models import prepare_bundle
 from remask_client import Client
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import openai
 
-from benchmarks.support.launch import GATEWAY, serving
+from benchmarks.launch import GATEWAY, serving
 from remask import Engine
 
 _LONG_ANSWER = "Write a Python class for a bank account, with ten methods and a docstring for each."

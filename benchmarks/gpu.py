@@ -4,8 +4,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from remask import Engine
 from remask.bundle.bundle import Bundle
@@ -29,17 +28,6 @@ _TASKS = (
 )
 
 
-class Timing(NamedTuple):
-    """Times are medians, in seconds."""
-
-    step: float  # from one step's end to the next one's, so the host's time is in it
-    between_steps: float
-    cached_tokens: float
-    positions: int
-    tokens_a_pass: float
-    tokens_a_second: float
-
-
 class Timed:
     """A runtime that notes when each step starts and ends, and how many cached tokens it reads."""
 
@@ -55,25 +43,18 @@ class Timed:
         return self._runtime.run(batch)
 
     def sample(self, logits: Any, requests: Sequence[SamplingRequest]) -> list[SamplingResult]:
-        return self._timed(partial(self._runtime.sample, logits, requests))()
+        return self._ended(self._queued, self._runtime.sample(logits, requests))
 
     def sample_later(
         self, requests: Sequence[SamplingRequest]
     ) -> Callable[[], list[SamplingResult]]:
-        return self._timed(cast("AheadRuntime", self._runtime).sample_later(requests))
+        step, wait = self._queued, cast("AheadRuntime", self._runtime).sample_later(requests)
+        return lambda: self._ended(step, wait())
 
-    def _timed(
-        self, wait: Callable[[], list[SamplingResult]]
-    ) -> Callable[[], list[SamplingResult]]:
-        step = self._queued
-
-        def results() -> list[SamplingResult]:
-            sampled = wait()
-            if self.steps:  # a step that was queued ahead starts when the one before it ends
-                step[-1] = max(step[-1], self.steps[-1][-1])
-            self.steps.append([*step, time.perf_counter()])
-            return sampled
-
+    def _ended(self, step: list[float], results: list[SamplingResult]) -> list[SamplingResult]:
+        if self.steps:  # a step that was queued ahead starts when the one before it ends
+            step[-1] = max(step[-1], self.steps[-1][-1])
+        self.steps.append([*step, time.perf_counter()])
         return results
 
 
@@ -124,31 +105,35 @@ def request_for(engine: Engine, index: int) -> dict[str, Any]:
     return chat if engine.tokenizer.can_chat else {"prompt": task}
 
 
-def time_streams(setup: Setup, counts: Sequence[int], max_tokens: int) -> list[Timing]:
+def answer_together(engine: Engine, count: int, **options: Any) -> tuple[list[Reply], str]:
+    """The replies, and a table's cells for tokens a pass and tokens/s, prefill included."""
+    began = time.perf_counter()
+    streams = [engine.stream(**options, **request_for(engine, n)) for n in range(count)]
+    replies = list(map(Reply.join, streams))
+    seconds, tokens = time.perf_counter() - began, sum(r.completion_tokens for r in replies)
+    return replies, f"{tokens / sum(r.passes for r in replies):.2f} | {tokens / seconds:.0f}"
+
+
+def time_streams(setup: Setup, counts: Sequence[int], max_tokens: int, bandwidth: float) -> None:
+    """Prints medians. A step lasts from the end of the one before, so the host's time is in it."""
     timed: Any = Timed(setup.runtime)
     latency, drafter = LatencyModel.measure(timed, setup.bundle.architecture), None
     if setup.drafter:
         own = LatencyModel.measure(setup.draft_runtime, setup.drafter.architecture)
         drafter = DraftSetup(setup.drafter, setup.draft_runtime, own)
-    timings = []
     with Engine(setup.bundle, setup.limits, timed, latency, drafter) as engine:
         for count in counts:
             timed.steps, began = [], time.perf_counter()
-            requests = (request_for(engine, index) for index in range(count))
-            streams = [engine.stream(max_tokens=max_tokens, **each) for each in requests]
-            replies = list(map(Reply.join, streams))
-            seconds, tokens = time.perf_counter() - began, sum(r.completion_tokens for r in replies)
+            _, rates = answer_together(engine, count, max_tokens=max_tokens)
             cached, positions, starts, ends = zip(*timed.steps, strict=True)
             step, between = (
                 statistics.median(b - a for a, b in zip([began, *ends], later, strict=False))
                 for later in (ends, starts)
             )
-            rates = tokens / sum(reply.passes for reply in replies), tokens / seconds
-            mean_cached = float(sum(cached) / len(cached))
-            timings.append(
-                Timing(step, between, mean_cached, statistics.median_low(positions), *rates)
-            )
-    return timings
+            width = statistics.median_low(positions)
+            floor = floor_seconds(setup, statistics.fmean(cached), bandwidth, width)
+            times = f"{1e3 * step:.2f} | {1e3 * between:.2f} | {step / floor:.2f}"
+            print(f"| {count} | {times} | {rates} |", flush=True)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -156,13 +141,19 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--runtime")
     parser.add_argument("--precision")
     parser.add_argument("--device", default="cuda")
+    parser.add_argument("--batch-invariant", action=argparse.BooleanOptionalAction)
     parser.add_argument("--bandwidth", type=float, help="GB/s (default: measured)")
+
+
+def loading_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = "model", "runtime", "precision", "device", "batch_invariant"
+    return {name: getattr(arguments, name) for name in names} | {"max_wait": 3600}
 
 
 def set_up(arguments: argparse.Namespace, **limits: Any) -> Setup:
     show_our_log()
-    options = {name: getattr(arguments, name) for name in ("runtime", "precision", "device")}
-    return choose(arguments.model, max_wait=3600, prefix_cache_mb=0, **options, **limits)
+    streams = max(arguments.streams)
+    return choose(max_batch=streams, prefix_cache_mb=0, **loading_options(arguments), **limits)
 
 
 def main() -> None:
@@ -172,16 +163,11 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=256)
     arguments = parser.parse_args()
     bandwidth = arguments.bandwidth or measure_bandwidth(arguments.device)
-    setup = set_up(arguments, max_batch=max(arguments.streams))
+    setup = set_up(arguments)
     print(f"{setup.bundle.family}, {setup.choice}\n")
     print("| Streams | ms a step | Between steps | Times the limit | Tokens a pass | Tokens/s |")
     print("|---" * 6 + "|")
-    timings = time_streams(setup, arguments.streams, arguments.max_tokens)
-    for streams, each in zip(arguments.streams, timings, strict=True):
-        floor = floor_seconds(setup, each.cached_tokens, bandwidth, each.positions)
-        numbers = 1e3 * each.step, 1e3 * each.between_steps, each.step / floor, each.tokens_a_pass
-        cells = " | ".join(f"{number:.2f}" for number in numbers)
-        print(f"| {streams} | {cells} | {each.tokens_a_second:.0f} |")
+    time_streams(setup, arguments.streams, arguments.max_tokens, bandwidth)
 
 
 if __name__ == "__main__":

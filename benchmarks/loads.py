@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.peers.workloads import OWN_PROMPTS
+from benchmarks.peers.client import OWN_PROMPTS
 from remask import Engine, engine
 from remask.forward import ForwardBatch
 from remask.text.input_files.prompt_file import read_prompts

@@ -3,13 +3,12 @@
 import argparse
 import json
 import tempfile
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from dataclasses import replace
+from functools import cache
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -27,14 +26,10 @@ from remask_export.exporter import export
 from remask_export.weights_writer import WeightsWriter
 from remask_export.writer import Fp8Plan
 
-if TYPE_CHECKING:
-    import torch
-
 MASK_ID = 151669
 PRECISIONS = ("fp8", "bf16", "fp16", "fp32")  # of a random bundle
 
 _BLOCK = 1_000_003  # a prime, so that no two rows of a matrix are the same
-_SHARD_VALUES = 1 << 28
 _WEIGHT_STD, _CODE_STD = 0.02, FP8_MAX / 4
 
 _QWEN3 = {
@@ -172,33 +167,38 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
-class _RandomWriter(WeightsWriter):
-    """Repeats a random block that has the stored type already, so it runs at the disk's speed."""
+@cache
+def _random_block(dtype: ir.DataType) -> np.ndarray:
+    """It is there twice, so that a whole block can start at any offset."""
+    values = np.random.default_rng(0).standard_normal(_BLOCK, np.float32)
+    values *= _CODE_STD if dtype.bitwidth == 8 else _WEIGHT_STD
+    return np.tile(values.clip(-FP8_MAX, FP8_MAX).astype(dtype.numpy()), 2)
 
+
+def _random_values(
+    shape: tuple[int, ...], dtype: ir.DataType, chance: np.random.Generator
+) -> list[np.ndarray]:
+    """A tensor, in pieces. A matrix repeats one block, since drawing 8B values is slow."""
+    if len(shape) == 1:
+        return [chance.normal(1, _WEIGHT_STD, shape).astype(dtype.numpy())]
+    block = _random_block(dtype)[chance.integers(_BLOCK) :][:_BLOCK]
+    return [block[:left] for left in range(prod(shape), 0, -_BLOCK)]
+
+
+class _RandomWriter(WeightsWriter):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._chance = np.random.default_rng(0)
-        self._normal = self._chance.standard_normal(_BLOCK, np.float32)
-        self._blocks: dict[ir.DataType, np.ndarray] = {}
 
     def _write_fp8(self, name: str) -> None:
         shape, fp8 = self._weights.shapes[name], ir.DataType.FLOAT8E4M3FN
-        self.write(f"{name}.codes", shape, self._repeated(shape, fp8), fp8)
+        self.write(f"{name}.codes", shape, _random_values(shape, fp8, self._chance), fp8)
         scales = self._chance.uniform(0.5, 1.5, shape[0]) * _WEIGHT_STD / _CODE_STD
         self.write(f"{name}.scales", scales.shape, [scales], ir.DataType.BFLOAT16)
 
     def _write_plain(self, name: str, dtype: ir.DataType) -> None:
         shape = self._weights.shapes[name]
-        gains = [self._chance.normal(1, _WEIGHT_STD, shape)] if len(shape) == 1 else None
-        self.write(name, shape, gains or self._repeated(shape, dtype), dtype)
-
-    def _repeated(self, shape: tuple[int, ...], dtype: ir.DataType) -> Iterator[np.ndarray]:
-        if dtype not in self._blocks:
-            values = self._normal * (_CODE_STD if dtype.bitwidth == 8 else _WEIGHT_STD)
-            self._blocks[dtype] = np.tile(values.clip(-FP8_MAX, FP8_MAX).astype(dtype.numpy()), 2)
-        block = self._blocks[dtype][self._chance.integers(_BLOCK) :][:_BLOCK]
-        for left in range(prod(shape), 0, -_BLOCK):
-            yield block[:left]
+        self.write(name, shape, _random_values(shape, dtype, self._chance), dtype)
 
 
 def write_random_bundle(
@@ -212,7 +212,7 @@ def write_random_bundle(
         raise ValueError(f"a random bundle can't be in {precision}: use {', '.join(PRECISIONS)}")
     with tempfile.TemporaryDirectory(dir=parent) as scratch:
         folder = _write_settings(Path(scratch), shape, layers)
-        _write_zeros(folder / SINGLE_FILE, _tensor_shapes(folder))
+        _write_tensors(folder, chance=None)
         with mock.patch("remask_export.writer.WeightsWriter", _RandomWriter):
             output = output or parent / "bundle"
             return export(folder, precision=precision, output=output, calibrate=Fp8Plan)
@@ -220,23 +220,8 @@ def write_random_bundle(
 
 def write_random_checkpoint(parent: Path, shape: str, layers: int = 0, **changes: Any) -> Path:
     """It has no stop id, so every answer runs to `max_tokens`. `layers` cuts it short."""
-    import torch  # imported late: it takes seconds, and a random bundle doesn't need it
-    from safetensors.torch import save_file
-
     folder = _write_settings(parent, shape, layers, **changes)
-    torch.manual_seed(0)
-    shapes, shard_of = _tensor_shapes(folder), dict[str, str]()
-    # Shards keep the memory small. A random block is repeated, since drawing 8B values is slow.
-    block = torch.randn(_BLOCK).mul_(_WEIGHT_STD).bfloat16()
-    for number, names in enumerate(_shards(shapes)):
-        tensors = {
-            name: _filled(shapes[name], block.roll(int(torch.randint(_BLOCK, ()))))
-            for name in names
-        }
-        save_file(tensors, folder / f"model-{number}.safetensors")
-        shard_of |= dict.fromkeys(names, f"model-{number}.safetensors")
-    index = json.dumps({"metadata": {}, "weight_map": shard_of})  # transformers needs both
-    (folder / "model.safetensors.index.json").write_text(index, encoding="utf-8")
+    _write_tensors(folder, np.random.default_rng(0))
     return folder
 
 
@@ -259,28 +244,21 @@ def _write_settings(parent: Path, shape: str, layers: int, **changes: Any) -> Pa
     return folder
 
 
-def _write_zeros(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
-    """A safetensors file of which only the header takes disk space."""
-    entries, end = {}, 0
+def _write_tensors(folder: Path, chance: np.random.Generator | None) -> None:
+    """A safetensors file, written piece by piece. Without `chance` it is a sparse file of zeros."""
+    shapes, entries, end = _tensor_shapes(folder), {}, 0
     for name, shape in shapes.items():
         start, end = end, end + 2 * prod(shape)
         entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
     header = json.dumps(entries).encode()
-    with path.open("wb") as file:
+    header += b" " * (-len(header) % 8)  # aligns the tensors
+    with (folder / SINGLE_FILE).open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(file.tell() + end)
-
-
-def _shards(shapes: dict[str, tuple[int, ...]]) -> Iterable[list[str]]:
-    shards, values = defaultdict(list), 0
-    for name, shape in shapes.items():
-        shards[(values := values + prod(shape)) // _SHARD_VALUES].append(name)
-    return shards.values()
-
-
-def _filled(shape: tuple[int, ...], block: "torch.Tensor") -> "torch.Tensor":
-    values = block[: prod(shape)].repeat(-(-prod(shape) // _BLOCK))[: prod(shape)].view(shape)
-    return values + 1 if len(shape) == 1 else values
+        if chance:
+            for shape in shapes.values():
+                pieces = _random_values(shape, ir.DataType.BFLOAT16, chance)
+                file.writelines(piece.tobytes() for piece in pieces)
 
 
 def _tensor_shapes(folder: Path) -> dict[str, tuple[int, ...]]:

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.support.launch import GATEWAY, Server, serving
+from benchmarks.launch import GATEWAY, Server, serving
 
 _LOCUSTFILE = Path(__file__).parents[1] / "load_tests" / "locustfile.py"
 _SAMPLE_SECONDS = 60

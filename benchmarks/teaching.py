@@ -13,7 +13,7 @@ from pathlib import Path
 
 import openai
 
-from benchmarks.support.launch import GATEWAY, serving
+from benchmarks.launch import GATEWAY, serving
 from remask.loading.models import DEFAULT_MODEL
 
 _THINGS = """printer router laptop phone badge monitor keyboard camera scanner tablet headset server

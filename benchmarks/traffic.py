@@ -9,31 +9,85 @@ and outputs, and each product's operand and result: that assumes it fuses the re
 
 import argparse
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import ml_dtypes
+import numpy as np
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import interpreter_builder
 
 from benchmarks.accept.passes import decoding_batch
 from benchmarks.gpu import least_bytes
-from benchmarks.support.shaped_bundle import FORMS, ShapedBundle, UncopiedWeights
+from benchmarks.kernel_resources import recognised_shape
 from remask.engine.cache.manager import pages_for
 from remask.forward import ForwardBatch
 from remask.program.caches import PAGE_SIZE
+from remask.program.ops import Program
+from remask.runtimes.autograd import to_tensor
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.gpu.device import Device
 from remask.runtimes.gpu.ops import Pass, Step, TorchRuntime
+from remask.runtimes.gpu.weights import DeviceWeights
 from remask.runtimes.kernels import common
 
 # The kernels of the `torch` runtime that the engines replace. RoPE then needs a launch of its own.
 _IN_ENGINES = {"norm", "matmul", "index_select"}
 _ENGINE_INPUTS = 4  # each is copied to the engines' types
+FORMS = ("fp8", "bf16", "4-bit")
+_GROUP = 128  # weights that share a scale, as in most AWQ and GPTQ checkpoints
+
+
+class ShapedBundle:
+    """Stands in for a `Bundle`: one layer of zeros, which take no memory until they are read."""
+
+    def __init__(self, shape: str, form: str) -> None:
+        whole, self._form = recognised_shape(shape), form
+        self.layers, self.architecture = whole.layers, replace(whole, layers=1)
+        self.recipe = SimpleNamespace(precision="fp8" if form == "fp8" else "bf16")
+
+    def program(self, taps: Sequence[int]) -> Program:
+        return self.architecture.program
+
+    def context_program(self) -> None:
+        return None
+
+    def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
+        a, bf16 = self.architecture, ml_dtypes.bfloat16
+        for name, table in a.program.ropes.items():
+            yield name, table.rows(range(min(a.max_positions, 16384)))
+        for name, weight in a.program.weights.items():
+            if name.removesuffix(".weight") not in a.layer_matrices:
+                yield name, _zeros(bf16, *weight.shape)
+        for name, (outputs, inputs) in a.layer_matrices.items():
+            if self._form == "bf16":
+                yield f"{name}.weight", _zeros(bf16, outputs, inputs)
+            elif self._form == "fp8":
+                yield f"{name}.weight.codes", _zeros(ml_dtypes.float8_e4m3fn, outputs, inputs)
+                yield f"{name}.weight.scales", _zeros(bf16, outputs)
+            else:
+                groups = -(-inputs // _GROUP)
+                yield f"{name}.weight.packed", _zeros(np.uint8, outputs, inputs // 2)
+                yield f"{name}.weight.group_scales", _zeros(np.float16, outputs, groups)
+                yield f"{name}.weight.zeros", _zeros(np.uint8, outputs, groups)
+                yield f"{name}.weight.groups", np.arange(inputs, dtype=np.int32) // _GROUP
+
+
+class UncopiedWeights(DeviceWeights):
+    def _load(self, name: str) -> Tensor:
+        return to_tensor(self._stored[name])
+
+
+def _zeros(dtype: type, *shape: int) -> np.ndarray:
+    return np.zeros(shape, f"u{np.dtype(dtype).itemsize}").view(dtype)
 
 
 class LikeAnH100(Device):

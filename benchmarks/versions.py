@@ -1,8 +1,6 @@
 """This checkout's engine against another's, with the same model and the same KV cache.
 
-Each runs in a process of its own and through the public API alone, and they take turns. In the
-chat load, every user holds a conversation under one system prompt, and sends its next message as
-soon as an answer ends.
+Each runs in a process of its own and through the public API alone, and they take turns.
 """
 
 import argparse
@@ -19,31 +17,23 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-_KV_CACHE_MB = 1000
-_SYSTEM_WORDS = 750  # about 1,000 tokens
+_KV_CACHE_MB, _MAX_TOKENS = 1000, 128
 
 
 def work(options: dict[str, Any]) -> None:
-    """The worker process. Each input line has conversations to run concurrently."""
+    """The worker process. Each input line has messages to answer concurrently."""
     import remask
 
-    def converse(texts: list[str], system: str, max_tokens: int) -> list[list[int]]:
-        messages, answers = [{"role": "system", "content": system}] if system else [], []
-        for text in texts:
-            messages.append({"role": "user", "content": text})
-            reply = engine.generate(messages=messages, max_tokens=max_tokens)
-            messages.append({"role": "assistant", "content": reply.text})
-            answers.append(reply.token_ids)
-        return answers
+    def answer(text: str) -> list[int]:
+        messages = [{"role": "user", "content": text}]
+        return engine.generate(messages=messages, max_tokens=_MAX_TOKENS).token_ids
 
     with remask.Engine.load(max_wait=3600, **options) as engine:
         print(json.dumps(remask.__file__), flush=True)
-        for line in sys.stdin:
-            users, *others = json.loads(line)
-            with ThreadPoolExecutor(len(users)) as pool:
+        for texts in map(json.loads, sys.stdin):
+            with ThreadPoolExecutor(len(texts)) as pool:
                 began = time.perf_counter()
-                calls = [pool.submit(converse, texts, *others) for texts in users]
-                answers = [answer for call in calls for answer in call.result()]
+                answers = list(pool.map(answer, texts))
             print(json.dumps([answers, time.perf_counter() - began]), flush=True)
 
 
@@ -57,8 +47,8 @@ class Worker(subprocess.Popen[str]):
         if not Path(self._read()).resolve().is_relative_to(checkout.resolve()):
             sys.exit(f"{checkout} is not a checkout of Remask")
 
-    def ask(self, *load: Any) -> tuple[list[list[int]], float]:
-        print(json.dumps(load), file=self.stdin, flush=True)
+    def ask(self, texts: list[str]) -> tuple[list[list[int]], float]:
+        print(json.dumps(texts), file=self.stdin, flush=True)
         return self._read()
 
     def _read(self) -> Any:
@@ -66,12 +56,12 @@ class Worker(subprocess.Popen[str]):
         return json.loads(self.stdout.readline())
 
 
-def compare(name: str, workers: list[Worker], loads: list[tuple[Any, ...]]) -> None:
+def compare(name: str, workers: list[Worker], loads: list[list[str]]) -> None:
     """Print a row of the table. The first worker is ours."""
     runs: list[list[Any]] = [[], []]
     for turn, load in enumerate(loads):
         for index in (turn % 2, 1 - turn % 2):
-            runs[index].append(workers[index].ask(*load))
+            runs[index].append(workers[index].ask(load))
     ours, theirs = (
         sum(len(answer) for answers, _ in run for answer in answers) / sum(s for _, s in run)
         for run in runs
@@ -91,11 +81,8 @@ def main() -> None:
     parser.add_argument("--model", help="a hub id or a folder")
     own_prompts = Path(__file__).with_name("prompts.txt")
     parser.add_argument("--prompts", type=Path, default=own_prompts, help="text or JSON Lines")
-    parser.add_argument("--streams", type=int, nargs="*", default=[1, 8, 32])
+    parser.add_argument("--streams", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument("--rounds", type=int, default=3, help="at 32 streams; fewer get more")
-    parser.add_argument("--chat-rounds", type=int, default=1)
-    parser.add_argument("--users", type=int, default=16)
-    parser.add_argument("--turns", type=int, default=5)
     arguments = parser.parse_args()
     texts = [prompt.messages[-1]["content"] for prompt in read_prompts(arguments.prompts)]
     chance = random.Random(0)
@@ -114,14 +101,7 @@ def main() -> None:
             workers.append(stack.enter_context(worker))
         for count in arguments.streams:
             rounds = range(arguments.rounds * max(8 // count, 2 if count < 32 else 1))
-            loads = [([messages(1) for _ in range(count)], "", 128) for _ in rounds]
-            compare(f"{count} at once", workers, loads)
-        words, chats = " ".join(texts).split(), []
-        for _ in range(arguments.chat_rounds):
-            users = [messages(arguments.turns) for _ in range(arguments.users)]
-            chats.append((users, " ".join(chance.choices(words, k=_SYSTEM_WORDS)), 64))
-        if chats:
-            compare(f"{arguments.users} chats of {arguments.turns} turns", workers, chats)
+            compare(f"{count} at once", workers, [messages(count) for _ in rounds])
 
 
 if __name__ == "__main__":

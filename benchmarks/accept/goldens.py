@@ -15,26 +15,14 @@ GOLDENS = Path(__file__).parents[2] / "tests" / "golden"
 def wrong_cases(model: Path, cases: list[dict[str, Any]], **options: Any) -> int:
     """They run at once."""
     with Engine.load(model, precision="fp32", kv_cache_mb=16, max_wait=3600, **options) as engine:
-        streams = [
-            engine.stream(
-                case["prompt_ids"],
-                **{
-                    "max_tokens": case["max_tokens"],
-                    "strategy": case["strategy"],
-                    **case["params"],
-                },
-            )
-            for case in cases
-        ]
-        replies = map(Reply.join, streams)
-        wrong = sum(
-            r.token_ids != case["output_ids"] for r, case in zip(replies, cases, strict=True)
-        )
+        streams = []
+        for case in cases:
+            request = {"max_tokens": case["max_tokens"], "strategy": case["strategy"]}
+            streams.append(engine.stream(case["prompt_ids"], **request | case["params"]))
+        found = [Reply.join(stream).token_ids for stream in streams]
+        wrong = sum(ids != case["output_ids"] for ids, case in zip(found, cases, strict=True))
         kernels = engine.describe()["kernels"]
-    print(
-        f"{model.name}: {len(cases) - wrong} of {len(cases)} match, on {kernels} kernels",
-        flush=True,
-    )
+    print(f"{model.name}: {len(cases) - wrong} of {len(cases)} match, on {kernels} kernels")
     return wrong
 
 

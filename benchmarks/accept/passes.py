@@ -81,7 +81,6 @@ def describe(setup: Setup) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_flags(parser)
-    parser.add_argument("--batch-invariant", action=argparse.BooleanOptionalAction)
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8, 32, 64, 256])
     parser.add_argument("--positions", type=int, nargs="+", default=[1, 4, 16, _BLOCK, 256])
     parser.add_argument("--context", type=int, default=1024, help="cached tokens of each stream")
@@ -89,13 +88,8 @@ def main() -> None:
     arguments = parser.parse_args()
     context = arguments.context
     bandwidth = arguments.bandwidth or measure_bandwidth(arguments.device)
-    setup = set_up(
-        arguments,
-        drafter=False,
-        batch_invariant=arguments.batch_invariant,
-        max_batch=max(arguments.streams),
-        max_context=context + max(*arguments.positions, _BLOCK),
-    )
+    longest = context + max(*arguments.positions, _BLOCK)
+    setup = set_up(arguments, drafter=False, max_context=longest)
     limits, groups, ratios = setup.runtime.limits, len(setup.bundle.program().layout.windows), {}
     print(f"{describe(setup)}, with {context} cached tokens a stream")
     source = "given" if arguments.bandwidth else "measured"

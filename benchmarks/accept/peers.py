@@ -7,21 +7,16 @@ import argparse
 import os
 import shlex
 import shutil
-import subprocess
 import sys
-import time
 from collections.abc import Callable
-from contextlib import suppress
 
 import httpx
 
-from benchmarks.peers import workloads
-from benchmarks.peers.client import ask, ask_together, decoding_rate, total_rate
+from benchmarks.peers import client
 from remask.text.tokenizer import Tokenizer
 from remask_export.checkpoint.checkpoint import Checkpoint
 
-_PORT, _STREAMS, _START_SECONDS = 18080, 32, 3600
-_URL = f"http://127.0.0.1:{_PORT}"
+_PORT, _STREAMS = 18080, 32
 
 
 def commands(model: str) -> dict[str, list[str]]:
@@ -36,31 +31,19 @@ def commands(model: str) -> dict[str, list[str]]:
 
 def measure(command: list[str], max_tokens: int, count: Callable[[str], int]) -> str:
     """A table row's cells."""
-    address = ["--host", "127.0.0.1", "--port", str(_PORT)]
-    with subprocess.Popen([*command, *address], stdout=sys.stderr) as process:
-        try:
-            deadline = time.monotonic() + _START_SECONDS
-            while not (name := _served_name()):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    return "did not start | |"
-                time.sleep(0.5)
-            chats = [
-                c | {"model": name} for c in workloads.chats(workloads.OWN_PROMPTS, max_tokens)
-            ]
-            ask(_URL, workloads.chat("Say hello.", 8) | {"model": name}, count)
-            alone = [ask(_URL, body, count) for body in chats]
-            crowd = ask_together(_URL, [chats[n % len(chats)] for n in range(_STREAMS)], count)
-        finally:
-            process.terminate()
+    try:
+        with client.running(command, _PORT, log=sys.stderr) as url:
+            served = httpx.get(f"{url}/v1/models", trust_env=False).json()["data"]
+            model = {"model": served[0]["id"]}
+            chats = [chat | model for chat in client.chats(client.OWN_PROMPTS, max_tokens)]
+            client.ask(url, client.chat("Say hello.", 8) | model, count)
+            alone = [client.ask(url, body, count) for body in chats]
+            group = [chats[n % len(chats)] for n in range(_STREAMS)]
+            crowd = client.ask_together(url, group, count)
+    except ChildProcessError:
+        return "did not start | |"
     first = sum(each.first_chunk_seconds for each in alone) / len(alone)
-    return f"{decoding_rate(alone):.0f} | {total_rate(crowd):.0f} | {1e3 * first:.0f}"
-
-
-def _served_name() -> str | None:
-    with suppress(httpx.HTTPError):
-        httpx.get(f"{_URL}/health", trust_env=False).raise_for_status()
-        return str(httpx.get(f"{_URL}/v1/models", trust_env=False).json()["data"][0]["id"])
-    return None
+    return f"{client.decoding_rate(alone):.0f} | {client.total_rate(crowd):.0f} | {1e3 * first:.0f}"
 
 
 def main() -> None:

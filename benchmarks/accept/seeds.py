@@ -5,7 +5,7 @@ import sys
 import time
 from typing import Any
 
-from benchmarks.gpu import add_flags, request_for
+from benchmarks.gpu import add_flags, loading_options, request_for
 from remask import Engine
 from remask_client import Reply
 
@@ -13,14 +13,13 @@ from remask_client import Reply
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_flags(parser)
-    parser.add_argument("--batch-invariant", action=argparse.BooleanOptionalAction)
     parser.add_argument("--seeds", type=int, default=8)
     parser.add_argument("--crowds", type=int, nargs="+", default=[8, 24, 100], help="streams")
     parser.add_argument("--max-tokens", type=int, default=128)
     arguments = parser.parse_args()
-    names = "model", "runtime", "precision", "device", "batch_invariant"
-    options = {name: getattr(arguments, name) for name in names}
-    with Engine.load(max_wait=3600, max_context=arguments.max_tokens + 512, **options) as engine:
+    with Engine.load(
+        max_context=arguments.max_tokens + 512, **loading_options(arguments)
+    ) as engine:
 
         def request(seed: int) -> dict[str, Any]:
             sampling = {"seed": seed, "temperature": 0.75, "max_tokens": arguments.max_tokens}

@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from benchmarks.accept.passes import describe
-from benchmarks.gpu import add_flags, request_for, set_up
+from benchmarks.gpu import add_flags, answer_together, request_for, set_up
 from remask import Engine
 from remask.engine.latency import LatencyModel
 from remask.loading.selection import Setup
@@ -76,13 +76,9 @@ def time_answers(
         options: dict[str, Any] = {"strategy": strategy, "max_tokens": arguments.max_tokens}
         for count in arguments.streams:
             first_step, began = engine.stats()["steps"], time.perf_counter()
-            streams = [engine.stream(**options, **request_for(engine, n)) for n in range(count)]
-            replies = list(map(Reply.join, streams))
-            seconds, steps = time.perf_counter() - began, engine.stats()["steps"] - first_step
-            tokens = sum(reply.completion_tokens for reply in replies)
-            a_pass = tokens / sum(reply.passes for reply in replies)
-            cells = f"{1e3 * seconds / steps:.2f} | {a_pass:.2f} | {tokens / seconds:.0f}"
-            print(f"| {strategy} | {acceptance} | {count} | {cells} |")
+            replies, rates = answer_together(engine, count, **options)
+            step = (time.perf_counter() - began) / (engine.stats()["steps"] - first_step)
+            print(f"| {strategy} | {acceptance} | {count} | {1e3 * step:.2f} | {rates} |")
             all_replies += replies
     return all_replies
 
@@ -90,17 +86,10 @@ def time_answers(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_flags(parser)
-    parser.add_argument("--batch-invariant", action=argparse.BooleanOptionalAction)
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8, 32, 128])
     parser.add_argument("--max-tokens", type=int, default=512)
     arguments = parser.parse_args()
-    setup = set_up(
-        arguments,
-        drafter=False,
-        batch_invariant=arguments.batch_invariant,
-        max_batch=max(arguments.streams),
-        max_context=arguments.max_tokens + 512,
-    )
+    setup = set_up(arguments, drafter=False, max_context=arguments.max_tokens + 512)
     decoding = setup.bundle.decoding
     print(f"{describe(setup)}\n")
     print("| Strategy | Acceptance | Streams | ms a step | Tokens a pass | Tokens/s |")

@@ -2,12 +2,7 @@
 
 import subprocess
 import sys
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
 from pathlib import Path
-
-import httpx
 
 from remask.loading.models import pinned
 from remask_export.checkpoint.checkpoint import Checkpoint
@@ -62,28 +57,9 @@ def speculations(draft: Path | None) -> dict[str, list[str]]:
     return settings | {"ngram-mod and draft 3": [*both, "-md", str(draft)]}
 
 
-@contextmanager
-def llama_server(
-    model: Path, port: int, threads: int, slots: int, context: int, flags: Sequence[str]
-) -> Iterator[str]:
-    """Yields its URL. `context` is that of each slot."""
-    command = [str(program("llama-server")), "-m", str(model), "--host", "127.0.0.1", *flags]
-    sizes = {"--port": port, "-np": slots, "-c": slots * context, "--cache-ram": 0}
+def server_command(model: Path, threads: int, slots: int, context: int) -> list[str]:
+    """`context` is that of each slot."""
+    sizes = {"-np": slots, "-c": slots * context, "--cache-ram": 0}
     sizes |= dict.fromkeys(("-t", "-tb", "-td"), threads)
-    command += [str(word) for pair in sizes.items() for word in pair]
-    url = f"http://127.0.0.1:{port}"
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            while not _is_ready(url):
-                if process.poll() is not None:
-                    sys.exit(f"this failed: {' '.join(command)}")
-                time.sleep(0.1)
-            yield url
-        finally:
-            process.terminate()
-
-
-def _is_ready(url: str) -> bool:
-    with suppress(httpx.TransportError):
-        return httpx.get(f"{url}/health", trust_env=False).is_success
-    return False
+    flags = [str(word) for pair in sizes.items() for word in pair]
+    return [str(program("llama-server")), "-m", str(model), *flags]

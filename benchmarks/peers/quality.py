@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from scipy.special import log_softmax
 
-from benchmarks.peers import llama, workloads
+from benchmarks.peers import client, llama
 from remask.engine.latency import dummy_batch, dummy_pass
 from remask.engine.limits import CPU, Limits
 from remask.loading.models import DEFAULT_MODEL, prepare_bundle
@@ -59,7 +59,7 @@ def main() -> None:
     arguments = parser.parse_args()
     model, exact = arguments.model, np.zeros(0)
     tokenizer = Tokenizer(prepare_bundle(model).vocabulary())
-    text = workloads.document(tokenizer, arguments.windows * _WINDOW + 16)
+    text = client.document(tokenizer, arguments.windows * _WINDOW + 16)
     print("| | Mean KL divergence | Same top token |\n|---|---|---|")
     for precision, kind in llama.QUANTISATIONS.items():
         windows, theirs = peer_logprobs(model, kind, text)

@@ -12,9 +12,9 @@ from contextlib import AbstractContextManager, ExitStack
 from os.path import commonprefix
 from pathlib import Path
 
-from benchmarks.peers import llama, workloads
+from benchmarks.launch import GATEWAY, serving
+from benchmarks.peers import client, llama
 from benchmarks.peers.client import Answer, Body, ask, ask_together, decoding_rate, total_rate
-from benchmarks.support.launch import GATEWAY, serving
 from remask.loading.drafters import KNOWN_DRAFTERS
 from remask.loading.models import DEFAULT_MODEL, pinned
 from remask.runtimes.hardware import usable_cores
@@ -69,7 +69,7 @@ class Contest:
                     peer = self._peer(port, flags, len(turns[0]), context)
                     players[name] = stack.enter_context(peer), _NO_CACHE
             for url, extra in players.values():
-                ask(url, {**workloads.chat("Say hello.", 4), **extra}, self._count)
+                ask(url, {**client.chat("Say hello.", 4), **extra}, self._count)
             results: Results = {}
             for turn, bodies in enumerate(turns):
                 if predictions:
@@ -83,7 +83,8 @@ class Contest:
     def _peer(
         self, port: int, flags: Sequence[str], slots: int, context: int
     ) -> AbstractContextManager[str]:
-        return llama.llama_server(self._gguf, port, self._threads, slots, context, flags)
+        command = llama.server_command(self._gguf, self._threads, slots, context)
+        return client.running([*command, *flags], port)
 
     def _count(self, text: str) -> int:
         return len(self.tokenizer.encode_literal(text))
@@ -118,7 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub id or a folder")
     parser.add_argument("--precision", choices=llama.QUANTISATIONS, default="int8")
-    parser.add_argument("--prompts", type=Path, default=workloads.OWN_PROMPTS)
+    parser.add_argument("--prompts", type=Path, default=client.OWN_PROMPTS)
     parser.add_argument("--every", type=int, default=1, help="one stream takes every n-th prompt")
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--rewrites", type=int, choices=(1, 2, 3), default=3)
@@ -127,12 +128,12 @@ def main() -> None:
     arguments = parser.parse_args()
     most, wanted = arguments.max_tokens, arguments.workloads
     contest = Contest(arguments.model, arguments.precision, arguments.threads)
-    chats = workloads.chats(arguments.prompts, most)
-    practice, *rewrites = workloads.rewrites(most)[: 1 + arguments.rewrites]
+    chats = client.chats(arguments.prompts, most)
+    practice, *rewrites = client.rewrites(most)[: 1 + arguments.rewrites]
     trials = ["How do tides work?", "Write a Python function that flattens nested lists."]
     for_chat, for_rewrite = contest.sweep(
         [
-            [workloads.chat(text, _SWEEP_TOKENS) for text in trials],
+            [client.chat(text, _SWEEP_TOKENS) for text in trials],
             [practice[0] | {"max_tokens": _SWEEP_TOKENS}],
         ]
     )
@@ -154,7 +155,7 @@ def main() -> None:
                 f"A rewrite ({for_rewrite})", contest.run(turns, for_rewrite, olds), decoding_rate
             )
         if "long" in wanted:
-            long = [[workloads.long_prompt(contest.tokenizer, most)]]
+            long = [[client.long_prompt(contest.tokenizer, most)]]
             results = contest.run(long, for_chat, context=2560)
             report(f"A 2,000-token prompt ({for_chat})", results, decoding_rate)
 

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
-from transformers.utils.hub import get_checkpoint_shard_files
+import transformers
 
 from benchmarks.accept import __main__ as accept
 from benchmarks.accept import layers
@@ -135,9 +135,12 @@ def test_two_layers_fail_on_a_wrong_kernel_and_on_nan(tmp_path, monkeypatch):
 
 def test_transformers_opens_a_random_checkpoint(tmp_path):
     """As `benchmarks.blocks` does, for its baseline."""
-    folder = write_random_checkpoint(tmp_path, "diffusion-gemma-toy")
-    shards, _ = get_checkpoint_shard_files(folder, folder / "model.safetensors.index.json")
-    assert set(map(Path, shards)) == set(folder.glob("*.safetensors"))
+    small = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 256, "mask_token_id": 0}
+    folder = write_random_checkpoint(tmp_path, "qwen3-0.6b-bd3lm", layers=1, **small)
+    model, report = transformers.Qwen3ForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    assert model.model.norm.weight.mean().item() == pytest.approx(1, abs=0.02)
+    assert model.model.layers[0].mlp.down_proj.weight.std().item() == pytest.approx(0.02, rel=0.2)
 
 
 def test_each_key_and_value_is_read_once(interpreted, monkeypatch, capsys):
