@@ -40,6 +40,14 @@ def test_a_flag_sets_its_option(name):
     assert request_flags.decoding_options(arguments) == {name: value}
 
 
+def test_the_help_shows_a_default_once_and_no_empty_one(capsys):
+    with pytest.raises(SystemExit):
+        main(["finetune", "--help"])
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "passes over DATA (default: 3)" in shown
+    assert "default: a tenth of DATA --raw put no chat template around a `prompt` --epochs" in shown
+
+
 def test_the_help_is_the_declared_one(capsys):
     with pytest.raises(SystemExit):
         main(["generate", "--help"])

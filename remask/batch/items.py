@@ -90,7 +90,7 @@ def read_items(
         fields = row.value if isinstance(row.value, dict) else {}
         item = Item(f"batch_req_{digest}", fields.get("custom_id", fields.get("id")), row.line)
         try:
-            url, body = _filled(template, row) if template else _request(row, fields)
+            url, body = _request(row, fields, template)
             quoted = [name for name in _NUMBERS if isinstance(body.get(name), str)]
             body |= {name: _from_text(name, body[name]) for name in quoted}
             if (name := fields.get("custom_id")) is not None:
@@ -119,11 +119,9 @@ def _with_defaults(url: str, body: Object, defaults: Object, system: str | None)
     return defaults | body
 
 
-def _filled(template: Template, row: Row) -> tuple[str, Object]:
-    return _CHAT, {"messages": [{"role": "user", "content": template.fill(row)}]}
-
-
-def _request(row: Row, fields: Object) -> tuple[str, Object]:
+def _request(row: Row, fields: Object, template: Template | None) -> tuple[str, Object]:
+    if template:
+        return _CHAT, {"messages": [{"role": "user", "content": template.fill(row)}]}
     fields = _without_nulls(fields)
     if "body" not in fields or fields.keys() & {"prompt", "messages"}:
         options = {name: fields[name] for name in _PLAIN_OPTIONS if name in fields}

@@ -1,7 +1,6 @@
 """The results file: OpenAI's batch output, which is also all the state that a resume needs."""
 
 import json
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from remask.batch.items import Item
+from remask.bundle.files import replacing
 from remask.gateway.apis.fields import Object
 from remask_client import InvalidRequest
 
@@ -46,14 +46,10 @@ class Results:
 
     def tidy(self) -> None:
         """Atomically rewrite the file in the input's order."""
-        draft = self._path.with_name(f"{self._path.name}.partial")
-        with draft.open("wb") as file:
+        with replacing(self._path) as partial, partial.open("wb") as file:
             for item in self._items:
                 if row := self.rows.get(item.id):
                     file.write(_encode(row | {"line": item.line}))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self._path)
 
 
 @contextmanager

@@ -28,7 +28,7 @@ _COMMANDS = {
 
 
 def make_parser() -> argparse.ArgumentParser:
-    from remask.cli.parser import Parser
+    from remask.cli.parser import HelpFormatter, Parser
 
     parser = argparse.ArgumentParser(
         prog="remask", description="A server for diffusion language models."
@@ -38,6 +38,7 @@ def make_parser() -> argparse.ArgumentParser:
     for name, file in _COMMANDS.items():
         module = import_module(f"{__name__}.{file}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.formatter_class = HelpFormatter
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser

@@ -10,6 +10,7 @@ from typing import Any
 
 from remask.bundle.bundle import Bundle
 from remask.cli import display, flags
+from remask.cli.flags import number
 from remask.errors import ModelError
 from remask.loading.models import adapter_home, head_home, pinned
 from remask.models.families import CAUSAL
@@ -19,62 +20,37 @@ from remask_export.checkpoint.detect import Recognised
 
 
 def add_training_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub id, or a checkpoint's folder")
-    parser.add_argument("--revision", help=flags.REVISION_HELP)
-    parser.add_argument(
-        "--rank",
-        type=flags.number(int, 1, 256),
-        default=16,
-        help="of the trained weights (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--threads", type=flags.number(int, 1), metavar="N", help="use 1 beside other busy work"
-    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub id, or a checkpoint's folder")
+    add("--revision", help=flags.REVISION_HELP)
+    add("--rank", type=number(int, 1, 256), default=16, help="of the trained weights")
+    add("--threads", type=number(int, 1), metavar="N", help="use 1 beside other busy work")
     flags.add_encoding_flag(parser)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_training_flags(parser)
-    parser.add_argument(
-        "--minutes",
-        type=flags.number(float, 0.01),
-        default=30,
-        help="the time budget, over all runs into one folder (default: %(default)s)",
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("--minutes", type=number(float, 0.01), default=30, help="for all runs into one folder")
+    add(
         "--prompts",
         type=Path,
         metavar="FILE",
         help="a prompt a line, or JSON Lines with `prompt` or `messages` "
         "(default: the model writes its own)",
     )
-    parser.add_argument(
+    add(
         "-o",
         "--output",
         type=Path,
         metavar="FOLDER",
         help="default: in REMASK_HOME, where `remask serve MODEL` finds it",
     )
-    parser.add_argument(
-        "--masks",
-        type=flags.number(int, 1, 16),
-        default=4,
-        help="the most masks in a block (default: %(default)s)",
-    )
-    head = parser.add_argument_group("a drafter instead of an adapter")
-    head.add_argument("--drafter", action="store_true", help="train a DFlash head")
-    head.add_argument(
-        "--layers",
-        type=flags.number(int, 1, 16),
-        default=2,
-        help="of the head (default: %(default)s)",
-    )
-    head.add_argument(
-        "--block-size",
-        type=flags.number(int, 2, 32),
-        default=8,
-        help="the last token and the head's draft tokens (default: %(default)s)",
-    )
+    add("--masks", type=number(int, 1, 16), default=4, help="the most masks in a block")
+    add = parser.add_argument_group("a drafter instead of an adapter").add_argument
+    add("--drafter", action="store_true", help="train a DFlash head")
+    add("--layers", type=number(int, 1, 16), default=2, help="of the head")
+    add("--block-size", type=number(int, 2, 32), default=8, help="the last token and the drafts")
 
 
 def open_for_training(arguments: argparse.Namespace, **how: Any) -> Checkpoint:
@@ -132,7 +108,7 @@ def _command(arguments: argparse.Namespace, shape: Sequence[str]) -> str:
     """The command that makes this adapter or head again."""
     words = ["remask", "adapt", arguments.model, "--minutes", f"{arguments.minutes:g}"]
     words += ["--drafter"] * arguments.drafter
-    for name in ("revision", "prompts", *shape):
+    for name in ("revision", "prompts", "encoding", *shape):
         if value := getattr(arguments, name):
             words += [f"--{name.replace('_', '-')}", str(value)]
     return shlex.join(words)

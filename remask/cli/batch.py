@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -109,9 +108,8 @@ def _open(arguments: argparse.Namespace) -> Iterator[_Server]:
     url = arguments.url or ""
     if url.startswith(("http://", "https://")):
         flags.refuse_loading_flags(arguments)
-        key = arguments.api_key or os.environ.get("REMASK_API_KEY")
         try:
-            gateway = asyncio.run(_describe(HttpCaller(url, key, arguments.model)))
+            gateway = _describe(HttpCaller(url, arguments.api_key, arguments.model))
         except Unavailable:  # Triton's HTTP port lists no models
             if arguments.model or url.rstrip("/").endswith("/v1"):
                 raise
@@ -130,11 +128,8 @@ def _open(arguments: argparse.Namespace) -> Iterator[_Server]:
         yield _Server(caller, facts["model"], facts["max_batch"])
 
 
-async def _describe(caller: "HttpCaller") -> _Server:
-    try:
-        entries = {entry["id"]: entry for entry in await caller.models()}
-    finally:
-        await caller.close()
+def _describe(caller: "HttpCaller") -> _Server:
+    entries = {entry["id"]: entry for entry in asyncio.run(caller.models())}
     caller.model = caller.model or next(iter(entries))
     if not (entry := entries.get(caller.model)):
         raise InvalidRequest(f"{caller.url} has no model {caller.model}: use {', '.join(entries)}")

@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import json
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -14,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 from remask.api import Engine
 from remask.cli import display, flags
-from remask.evaluation import synthetic, tasks
+from remask.evaluation import tasks
 from remask.evaluation.answers import MATCHES
 from remask.evaluation.problems import Problem, Task
 from remask_client import InvalidRequest
 
 if TYPE_CHECKING:
     from remask.evaluation.report import Result
-    from remask.evaluation.targets import Target
+    from remask.evaluation.sweep import Target
 
 _TASKS = (*tasks.WITH_DATA, "needle", "repeatability")
 _COUNT = flags.number(int, 1)
@@ -34,31 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_encoding_flag(parser)
     add("--limit", type=_COUNT, metavar="N", help="problems of each task, spread over its file")
     add("--run-code", action="store_true", help="let the model's programs run, in a sandbox")
-    add("--match", choices=MATCHES, default=MATCHES[0], help="for custom (default: %(default)s)")
-    add(
-        "--lengths",
-        type=_listed(_COUNT),
-        default="1024,2048",
-        help="of the needle's prompts, in tokens (default: %(default)s)",
-    )
-    add(
-        "-o",
-        "--output",
-        type=Path,
-        default="remask-eval",
-        metavar="FOLDER",
-        help="default: ./%(default)s",
-    )
+    add("--match", choices=MATCHES, default=MATCHES[0], help="for custom")
+    add("--lengths", type=_listed(_COUNT), default="1024,2048", help="the needle prompts' tokens")
+    add("-o", "--output", type=Path, default="./remask-eval", metavar="FOLDER", help="for results")
     add("--model", help=f"{flags.MODEL_HELP}; with --url, the server's id for it")
     add("--url", help="a base URL, such as http://127.0.0.1:8080/v1")
     add("--api-key", metavar="KEY", help="for --url (default: REMASK_API_KEY)")
-    add(
-        "--concurrency",
-        type=_COUNT,
-        default=1,
-        metavar="N",
-        help="requests at once (default: %(default)s)",
-    )
+    add("--concurrency", type=_COUNT, default=1, metavar="N", help="requests at once")
     add("--max-tokens", type=_COUNT, metavar="N", help="default: each task's own")
     add = parser.add_argument_group("sweep", "Each takes a list, separated by commas.").add_argument
     add("--strategies", type=_listed(str), default=[], help="default: the model's own")
@@ -74,20 +55,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from remask.evaluation import report  # imported late, to keep other commands quick
-    from remask.evaluation.targets import local_target, remote_target
-    from remask.gateway.callers import HttpCaller
+    from remask.evaluation import report, sweep  # imported late, to keep other commands quick
 
     loaded = [task for given in arguments.tasks if (task := _load(given, arguments))]
     arguments.output.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         if arguments.url:
-            key = arguments.api_key or os.environ.get("REMASK_API_KEY")
             flags.refuse_loading_flags(arguments)
-            target = asyncio.run(remote_target(HttpCaller(arguments.url, key, arguments.model)))
+            target = sweep.remote_target(arguments.url, arguments.api_key, arguments.model)
         else:
             engine = stack.enter_context(Engine.load(arguments.model, **_loading(arguments)))
-            target = local_target(engine)
+            target = sweep.local_target(engine)
         results = asyncio.run(_sweep(target, loaded, arguments))
 
     print(report.table(results))
@@ -115,7 +93,7 @@ def _load(given: str, arguments: argparse.Namespace) -> Task | None:
         return tasks.load(
             name, path, arguments.limit, arguments.match, arguments.run_code, arguments.encoding
         )
-    return synthetic.repeatability() if name == "repeatability" else None
+    return tasks.repeatability() if name == "repeatability" else None
 
 
 def _loading(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -139,9 +117,9 @@ async def _sweep(
     settings = sweep.settings_of(arguments.strategies, arguments.thresholds, arguments.steps)
     shared = {"max_tokens": arguments.max_tokens} if arguments.max_tokens else {}
     try:
-        depths, at_once = arguments.limit or synthetic.DEPTHS, arguments.concurrency
+        depths, at_once = arguments.limit or tasks.DEPTHS, arguments.concurrency
         for length in arguments.lengths if "needle" in arguments.tasks else ():
-            loaded.append(await synthetic.needle(length, depths, count))
+            loaded.append(await tasks.needle(length, depths, count))
         runs = list(product(loaded, settings))
         with display.progress() as show:
             for number, (task, setting) in enumerate(runs, 1):

@@ -2,7 +2,6 @@
 
 import argparse
 import shlex
-from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -27,22 +26,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, metavar="FOLDER", help="default: ./MODEL-DATA")
     add("--validation", type=Path, metavar="FILE", help="default: a tenth of DATA")
     add("--raw", action="store_true", help="put no chat template around a `prompt`")
-    add("--epochs", type=count, default=3, metavar="N", help="default: %(default)s")
-    add("--batch-size", type=count, default=8, metavar="N", help="default: %(default)s")
+    add("--epochs", type=count, default=3, metavar="N", help="passes over DATA")
+    add("--batch-size", type=count, default=8, metavar="N", help="answers in each step")
     add("--learning-rate", type=flags.number(float, 1e-9, 1), help="default: 0.6 / hidden size")
-    add(
-        "--max-length",
-        type=count,
-        default=2048,
-        metavar="TOKENS",
-        help="a longer row is an error (default: %(default)s)",
-    )
+    add("--max-length", type=count, default=2048, metavar="TOKENS", help="a longer row is an error")
     add(
         "--denoiser-minutes",
         type=flags.number(float, 0),
         default=10,
         metavar="MINUTES",
-        help="for an adapted model: the budget for its adapter, afterwards (default: %(default)s)",
+        help="for an adapted model: the budget for its adapter, afterwards",
     )
     flags.add_family_flag(parser)
 
@@ -52,18 +45,16 @@ def run(arguments: argparse.Namespace) -> None:
         raise ModelError(f"there is no file {arguments.data}")
     checkpoint = open_for_training(arguments, family=arguments.family)
     from remask.training.adapt import adapt
+    from remask.training.corpus import Example
     from remask.training.dataset import read_dataset
     from remask.training.finetune import Schedule, finetune, hold_out
 
     tokenizer = Tokenizer(checkpoint.vocabulary)
     longest = min(arguments.max_length, checkpoint.architecture.max_positions)
-    read = partial(
-        read_dataset,
-        tokenizer=tokenizer,
-        longest=longest,
-        raw=arguments.raw,
-        encoding=arguments.encoding,
-    )
+
+    def read(path: Path) -> list[list[Example]]:
+        return read_dataset(path, tokenizer, longest, arguments.raw, arguments.encoding)
+
     rows = read(arguments.data)
     if arguments.validation:
         training, validation = list(chain(*rows)), list(chain(*read(arguments.validation)))
@@ -75,11 +66,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.epochs, arguments.batch_size, arguments.rank, arguments.learning_rate
     )
     with display.progress() as show:
-
-        def report(step: int, steps: int, loss: float) -> None:
-            show(step, steps, f"step {step} of {steps}, loss {loss:.3f}")
-
-        finetune(checkpoint, training, validation, folder, schedule, report)
+        finetune(checkpoint, training, validation, folder, schedule, show)
 
     if start := find_adapter(checkpoint.origin):
         if arguments.denoiser_minutes:

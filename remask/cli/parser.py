@@ -20,6 +20,14 @@ _KEY = re.compile(r"[A-Za-z0-9/]+|sk[-_].*")
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 
 
+class HelpFormatter(argparse.ArgumentDefaultsHelpFormatter):
+    """Shows a flag's default, unless that is empty or the flag's help tells it."""
+
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        is_untold = action.default and "default" not in (action.help or "")
+        return super()._get_help_string(action) if is_untold else action.help
+
+
 class Parser(argparse.ArgumentParser):
     _place = ""  # the variable or the file's line that is being parsed, for errors
 

@@ -1,4 +1,7 @@
-"""Runs tasks under several decoding settings, and keeps every answer so that a run can resume."""
+"""Runs tasks under several decoding settings, and keeps every answer so that a run can resume.
+
+The target is an engine in this process, or any server with OpenAI's routes.
+"""
 
 import asyncio
 import hashlib
@@ -8,13 +11,69 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
+from remask.api import Engine
 from remask.evaluation.problems import Body, Problem, Task
 from remask.evaluation.report import Result, wilson
-from remask.evaluation.targets import Answer, Target
-from remask_client import InvalidRequest
+from remask.gateway.callers import Caller, DirectCaller, HttpCaller, message_of
+from remask.gateway.routing.backends import LocalBackend
+from remask.gateway.routing.models import Catalogue
+from remask_client import InvalidRequest, Unavailable
 
 _LEAST_LOAD = 4  # the least concurrency of the repeatability task
+_RETRIED = (429, 500, 502, 503, 504)
+_OWN_FAULT = (400, 413, 422, 500, 504)  # blamed on the request, so retried at most once
+_PAUSES = (1, 2, 4, 8, 16)
+
+
+class Answer(NamedTuple):
+    text: str
+    seconds: float
+    prompt_tokens: int
+    tokens: int
+    passes: int  # 0 if the server doesn't say
+
+
+class Target(NamedTuple):
+    caller: Caller
+    name: str
+    identity: str  # saved answers are reused for as long as this stays the same
+
+    async def ask(self, route: str, body: Body) -> Answer:
+        """Raises `InvalidRequest` if only this request failed, and `Unavailable` if all would."""
+        clock = asyncio.get_running_loop().time
+        for pause in (*_PAUSES, 0):
+            began = clock()
+            status, reply = await self.caller.post(f"/v1{route}", body, "eval")
+            if status not in _RETRIED or (status in _OWN_FAULT and pause != _PAUSES[0]):
+                break
+            await asyncio.sleep(pause)
+        if status != 200:
+            kind = InvalidRequest if status in _OWN_FAULT else Unavailable
+            raise kind(f"status {status}: {message_of(reply)}")
+        try:
+            choice, usage = reply["choices"][0], reply.get("usage") or {}
+            text = choice["message"]["content"] if "message" in choice else choice["text"]
+            counts = (usage.get(k) or 0 for k in ("prompt_tokens", "completion_tokens", "passes"))
+            return Answer(text or "", clock() - began, *counts)
+        except (LookupError, TypeError, AttributeError):
+            raise Unavailable(f"the reply is not in OpenAI's form: {message_of(reply)}") from None
+
+
+def local_target(engine: Engine) -> Target:
+    facts = engine.describe()
+    caller = DirectCaller(Catalogue({facts["model"]: LocalBackend(engine)}))
+    return Target(
+        caller, facts["model"], repr([engine.bundle.recipe, facts["runtime"], engine.limits])
+    )
+
+
+def remote_target(url: str, key: str | None, model: str | None) -> Target:
+    """Without a `model`, it is the first that the server lists."""
+    http = HttpCaller(url, key)
+    http.model = name = model or asyncio.run(http.models())[0]["id"]
+    return Target(http, name, f"{http.url} {name}")
 
 
 def settings_of(

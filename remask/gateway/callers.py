@@ -1,6 +1,7 @@
 """Calls the gateway's routes for `batch` and `eval`: in this process, or over HTTP."""
 
 import json
+import os
 from typing import Any
 
 import aiohttp
@@ -40,11 +41,16 @@ class HttpCaller:
             raise InvalidRequest("--url is an OpenAI base URL, such as http://127.0.0.1:8080/v1")
         url = url.rstrip("/")
         self.url, self.model = url if url.count("/") > 2 else f"{url}/v1", model
+        key = key or os.environ.get("REMASK_API_KEY")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._session: aiohttp.ClientSession | None = None
 
     async def models(self) -> list[Object]:
-        status, listed = await self._call("GET", "/models")
+        """It closes its connection, so it may run in an event loop of its own."""
+        try:
+            status, listed = await self._call("GET", "/models")
+        finally:
+            await self.close()
         entries = listed.get("data") if isinstance(listed, dict) else None
         if status in (401, 403):
             raise InvalidRequest(f"{self.url} wants a valid key: give --api-key or REMASK_API_KEY")

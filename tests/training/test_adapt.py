@@ -102,9 +102,10 @@ def test_the_command_makes_an_adapter_that_serving_finds(tmp_path, capsys):
         before = engine.generate("Question", max_tokens=30)
 
     flags = ["--prompts", str(prompts), "--minutes", "0.02", "--masks", "2"]
-    assert main(["adapt", str(model), *flags]) == 0
+    assert main(["adapt", str(model), *flags, "--encoding", "cp1252"]) == 0
 
     report = capsys.readouterr().out
+    assert f"--prompts {prompts} --encoding cp1252" in report  # the command that makes it again
     assert "Data: 5 answers" in report
     assert "On 1 held-out answers" in report
     with Engine.load(model) as engine:
