@@ -12,7 +12,8 @@ from typing import Any
 
 from benchmarks.random_checkpoint import SHAPES, write_random_bundle
 from remask.bundle.bundle import Bundle
-from remask.engine.limits import GPU, Limits
+from remask.config import GPU
+from remask.engine.limits import Limits
 from remask.runtimes.gpu.tensorrt import profiles_for
 from remask_build import BuildReport, Profiles, compile_bundle, compile_pieces
 

@@ -16,8 +16,9 @@ import numpy as np
 
 from benchmarks.random_checkpoint import write_random_checkpoint
 from remask.bundle.bundle import Bundle
+from remask.config import CPU
 from remask.engine.latency import dummy_batch, dummy_pass
-from remask.engine.limits import CPU, Limits
+from remask.engine.limits import Limits
 from remask.models.architecture import Architecture
 from remask.runtimes.hardware import usable_cores
 from remask.runtimes.native.runtime import NativeRuntime

@@ -25,10 +25,10 @@ import numpy as np
 
 from remask import Engine
 from remask.bundle.bundle import Bundle
-from remask.config import EngineConfig
+from remask.config import GPU, EngineConfig
 from remask.engine.draft_model import DraftSetup
 from remask.engine.latency import LatencyModel
-from remask.engine.limits import GPU, Limits
+from remask.engine.limits import Limits
 from remask.forward import ForwardBatch
 from remask.loading.drafters import prepare_drafter
 from remask.loading.models import prepare_bundle

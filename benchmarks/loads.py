@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.peers.client import OWN_PROMPTS
-from remask import Engine, engine
+from remask import Engine
+from remask.engine import sequence
 from remask.forward import ForwardBatch
 from remask.text.input_files.prompt_file import read_prompts
 from remask_client import Request
@@ -28,7 +29,7 @@ class Runner:
         self.engine = Engine.load(prefix_cache_mb=0, max_wait=3600, **options)
         runtime, self._turn = self.engine._runtime, turn
         self._run, runtime.run = runtime.run, self._run_in_turn  # type: ignore[method-assign]
-        self.sequences: list[engine.Sequence] = []
+        self.sequences: list[sequence.Sequence] = []
         self.seconds = 0.0
         self._resumed: float | None = None  # while its clock runs
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from remask.engine.limits import GPU
+from remask.config import GPU
 from remask.loading.devices import gpus_for, open_device
 from remask.loading.fp8.cache import plan_fp8_cache
 from remask.loading.fp8.gate import answer_for_comparison, gate_limits, prepare_calibrated

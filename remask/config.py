@@ -19,12 +19,19 @@ from remask.errors import ModelError
 from remask.models.families import FAMILIES
 
 DEFAULT_WAIT = 30.0
-CPU_BATCH, GPU_BATCH = 32, 128
-CPU_TOKEN_BUDGET, GPU_TOKEN_BUDGET = 256, 1024
 
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True)
 _BOOLEANS |= dict.fromkeys(("0", "false", "no", "off"), False)
 _UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}  # as in vLLM
+
+
+class Defaults(NamedTuple):
+    batch: int
+    token_budget: int
+    cache_share: float  # the most of the spare memory that the KV cache takes
+
+
+CPU, GPU = Defaults(32, 256, 0.5), Defaults(128, 1024, 0.9)
 
 
 class SettingError(ModelError):
@@ -147,14 +154,14 @@ class EngineConfig:
     )
     max_batch: int | None = _setting(
         number(int, 1),
-        f"running requests (default: {CPU_BATCH}, or {GPU_BATCH} on a GPU)",
+        f"running requests (default: {CPU.batch}, or {GPU.batch} on a GPU)",
         "N",
         "--max-num-seqs --parallel -np",
     )
     max_num_batched_tokens: int | None = _setting(
         _TOKENS,
-        f"a step's token budget (default: {CPU_TOKEN_BUDGET}, "
-        f"or {GPU_TOKEN_BUDGET} on a GPU, where that is also the most)",
+        f"a step's token budget (default: {CPU.token_budget}, "
+        f"or {GPU.token_budget} on a GPU, where that is also the most)",
         "TOKENS",
     )
     enforce_eager: bool | None = _setting(BOOLEAN, "on a GPU, capture no CUDA graphs")

@@ -4,6 +4,8 @@ import json
 import logging
 import os
 import sys
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -72,8 +74,21 @@ def as_logged(text: str, source: str, level: str = "INFO") -> str:
     return _stamped(style, level, source, text.strip())
 
 
+def throttled(show: Callable[[str], object], seconds: float) -> Callable[[str], None]:
+    """`show`, but it drops each line that comes within `seconds` of the last one shown."""
+    shown = -float("inf")
+
+    def show_if_due(line: str) -> None:
+        nonlocal shown
+        if time.monotonic() - shown > seconds:
+            shown = time.monotonic()
+            show(line)
+
+    return show_if_due
+
+
 def _stamped(style: LogStyle, level: str, source: str, message: str) -> str:
-    time = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
     if style.format == "json":
-        return json.dumps({"time": time, "level": level, "logger": source, "message": message})
-    return f"{time} {level} {message}"
+        return json.dumps({"time": now, "level": level, "logger": source, "message": message})
+    return f"{now} {level} {message}"

@@ -47,7 +47,6 @@ class Sampler:
         tokens: list[int],
         draft: list[int],
         offsets: Iterable[int],
-        candidate_rows: int = 0,
         bitmasks: Sequence[Bitmask] = (),
         carry: "Carry | None" = None,
     ) -> "SamplingRequest":
@@ -60,14 +59,13 @@ class Sampler:
             keys = [first + offset for offset in offsets]
         if self._not_stops:
             bitmasks = self._without_stops(bitmasks, keys)
-        return SamplingRequest(self, history, keys, candidate_rows, False, bitmasks, carry)
+        return SamplingRequest(self, history, keys, bitmasks, carry)
 
     def with_fresh_noise(
         self,
         tokens: list[int],
         others: list[int],
         rows: int,
-        entropy: bool,
         bitmasks: Sequence[Bitmask] = (),
         places: Sequence[int] = (),
     ) -> "SamplingRequest":
@@ -81,7 +79,7 @@ class Sampler:
         self._fresh_key += rows
         history = tokens + others if self.has_penalties else []
         keys = range(self._fresh_key - rows, self._fresh_key)
-        return SamplingRequest(self, history, keys, 0, entropy, bitmasks)
+        return SamplingRequest(self, history, keys, bitmasks)
 
     def _without_stops(self, bitmasks: Sequence[Bitmask], indices: Sequence[int]) -> list[Bitmask]:
         """Forbid stop tokens in rows whose `indices` in the answer are below `min_tokens`.
@@ -138,8 +136,6 @@ class SamplingRequest(NamedTuple):
     sampler: Sampler
     history: list[int]  # the prompt and what follows it, if there are penalties
     noise_keys: Sequence[int]  # one for each row
-    candidate_rows: int = 0  # trailing rows whose top tokens are wanted
-    entropy: bool = False
     bitmasks: Sequence[Bitmask] = ()  # for the leading rows
     carry: Carry | None = None
     branch_histories: Mapping[int, list[int]] = {}  # by row, where a tree leaves `history`

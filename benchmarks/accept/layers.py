@@ -17,9 +17,9 @@ from torch import Tensor
 
 from benchmarks.random_checkpoint import SHAPES, write_random_bundle
 from remask.bundle.bundle import Bundle
+from remask.config import GPU
 from remask.engine.cache.manager import pages_for
 from remask.engine.latency import dummy_pass
-from remask.engine.limits import GPU
 from remask.forward import ForwardBatch, block_layout
 from remask.loading.devices import gpus_for, open_device
 from remask.program.caches import PAGE_SIZE

@@ -60,7 +60,7 @@ def sampling_batch(chance: Random, vocab: int) -> tuple[ForwardBatch, list[int]]
         sampler = Sampler(request, len(prompt), chance.choice([None, likely[0]]))
         tokens, draft = prompt + chance.choices(likely, k=4), chance.choices(likely, k=3)
         bitmasks = [chance.choice([None, chance.randbytes(-(-vocab // 32) * 4)]) for _ in range(2)]
-        sampling = sampler.at_offsets(tokens, draft, range(rows), rows, bitmasks[:rows])
+        sampling = sampler.at_offsets(tokens, draft, range(rows), bitmasks[:rows])
         if rows > 2 and sampler.has_penalties:
             sampling = sampling._replace(branch_histories={2: [*tokens, likely[1], likely[1]]})
         passes.append(ForwardPass(0, [0] * 5, forward.block_layout(5), range(rows), sampling))

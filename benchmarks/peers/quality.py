@@ -13,8 +13,9 @@ import numpy as np
 from scipy.special import log_softmax
 
 from benchmarks.peers import client, llama
+from remask.config import CPU
 from remask.engine.latency import dummy_batch, dummy_pass
-from remask.engine.limits import CPU, Limits
+from remask.engine.limits import Limits
 from remask.loading.models import DEFAULT_MODEL, prepare_bundle
 from remask.runtimes.hardware import usable_cores
 from remask.runtimes.native.runtime import NativeRuntime

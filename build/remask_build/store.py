@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import platform
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from filelock import FileLock
 
 from remask.bundle.bundle import Bundle
 from remask.bundle.files import checksum, home, is_intact, move_durably, replacing, unique_slug
+from remask.logs import throttled
 from remask_build.compiler import DECODE, PREFILL, Profiles, compile_pieces
 from remask_build.pieces import BuildError
 from remask_export.exporter import check_room
@@ -60,10 +60,11 @@ def ensure_engine(
         size = sum(array.nbytes for name, array in bundle.tensors() if ".experts." not in name)
         check_room(f"building engines for {bundle.recipe.origin.model}", {folder: size})
         log.info("Building TensorRT engines for %s, which can take minutes", gpu)
+        progress = throttled(log.info, _PROGRESS_EVERY_SECONDS)
         try:
             timings = folder / f"timings-{_digest(machine)}"
             report = compile_pieces(
-                trt, bundle, profiles, partial, timing_cache=timings, progress=_throttled_log()
+                trt, bundle, profiles, partial, timing_cache=timings, progress=progress
             )
             log.info("Scratch memory: %d MiB", report.scratch_bytes >> 20)
             try:
@@ -83,15 +84,3 @@ def ensure_engine(
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
-
-
-def _throttled_log() -> Callable[[str], None]:
-    shown = -float("inf")
-
-    def show(status: str) -> None:
-        nonlocal shown
-        if time.monotonic() - shown > _PROGRESS_EVERY_SECONDS:
-            shown = time.monotonic()
-            log.info("%s", status)
-
-    return show

@@ -46,8 +46,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     prefer_own_numpy()
-    from remask.cli.config_file import unused_variables
     from remask.cli.flags import use_download_dir
+    from remask.cli.parser import unused_variables
     from remask.errors import ModelError
     from remask.logs import LogStyle, as_logged, show_our_log
     from remask.serving.installation import ServerError

@@ -1,6 +1,5 @@
 """Shows answers in a terminal."""
 
-import math
 import re
 import sys
 import time
@@ -12,6 +11,7 @@ from rich.live import Live
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
+from remask.logs import throttled
 from remask_client import Update
 
 _STYLES = {"settled": "", "guess": "italic yellow", "mask": "magenta"}
@@ -74,7 +74,8 @@ def _watch(updates: Iterable[Update]) -> None:
 @contextmanager
 def progress() -> Iterator[Callable[[float, float, str], None]]:
     """A progress bar, moved by `show(done, total, status)`. Off a terminal, it prints lines."""
-    console, printed = Console(stderr=True), -math.inf
+    console = Console(stderr=True)
+    print_line = throttled(lambda line: print(line, file=sys.stderr, flush=True), _LINE_SECONDS)
     status = TextColumn("{task.description}", markup=False)
     columns = (BarColumn(), TimeRemainingColumn(), status)
     with Progress(
@@ -83,11 +84,9 @@ def progress() -> Iterator[Callable[[float, float, str], None]]:
         task = bar.add_task("", total=None)
 
         def show(done: float, total: float, status: str) -> None:
-            nonlocal printed
             bar.update(task, completed=done, total=total, description=status)
-            if bar.disable and time.monotonic() - printed > _LINE_SECONDS:
-                printed = time.monotonic()
-                print(status, file=sys.stderr, flush=True)
+            if bar.disable:
+                print_line(status)
 
         yield show
 

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model", nargs="?", metavar="MODEL", help="none of its weights is downloaded"
     )
     flags.add_setting(parser, "revision")
-    flags.add_family_flag(parser)
+    flags.add_setting(parser, "family")
 
 
 def run(arguments: argparse.Namespace) -> None:

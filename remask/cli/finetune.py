@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MINUTES",
         help="for an adapted model: the budget for its adapter, afterwards",
     )
-    flags.add_family_flag(parser)
+    flags.add_setting(parser, "family")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from remask import config
-from remask.cli import foreign_flags
 from remask.config import BOOLEAN, BUNDLE_SETTINGS, JSON_OBJECT, SETTINGS, ValueType
 from remask.loading.models import DEFAULT_MODEL
 from remask.runtimes.registry import RUNTIMES
@@ -15,6 +14,32 @@ from remask_client import InvalidRequest
 
 MODEL_HELP = f"{SETTINGS['model'].help} (default: {DEFAULT_MODEL})"
 REVISION_HELP = SETTINGS["revision"].help
+# Flags of vLLM and llama-server that are translated, ignored or refused. Plain aliases are
+# declared with their settings, in `config.py`.
+_DTYPES = {
+    "auto": None,
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "half": "fp16",
+    "float32": "fp32",
+    "float": "fp32",
+}
+# What these ask for is always on, or is found from the checkpoint.
+_NEEDLESS_SWITCHES = (
+    "--enable-prefix-caching",
+    "--enable-chunked-prefill",
+    "--enable-auto-tool-choice",
+    "--trust-remote-code",
+    "--disable-log-requests",
+    "--jinja",
+    "--cont-batching",
+)
+_NEEDLESS_SETTINGS = ("--tool-call-parser", "--reasoning-parser", "--n-gpu-layers", "-ngl")
+_REFUSED = {
+    ("--chat-template", "--chat-template-file"): "put chat_template.jinja in the model's folder",
+    ("--speculative-config",): "use --drafter MODEL",
+    ("--enable-lora", "--lora-modules", "--lora"): "merge the LoRA into its base model",
+}
 
 
 def _argument_type(kind: ValueType) -> Callable[[str], Any]:
@@ -52,15 +77,11 @@ def add_setting(group: argparse._ActionsContainer, name: str) -> None:
     group.add_argument(flag, *setting.aliases, help=setting.help, **form)
 
 
-def add_family_flag(parser: argparse.ArgumentParser) -> None:
-    add_setting(parser, "family")
-
-
 def add_bundle_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     for name in BUNDLE_SETTINGS:
         add_setting(group, name)
-    foreign_flags.add_precision_aliases(group)
+    _add_precision_aliases(group)
     group.add_argument(
         "--download-dir",
         type=Path,
@@ -74,7 +95,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, runtime: bool = True) -> N
     for name in SETTINGS:
         if name not in ("model", *BUNDLE_SETTINGS) and (runtime or name != "runtime"):
             add_setting(group, name)
-    foreign_flags.add_engine_aliases(group)
+    _add_engine_aliases(group)
 
 
 def use_download_dir(folder: Path) -> None:
@@ -108,4 +129,42 @@ def add_encoding_flag(parser: argparse.ArgumentParser) -> None:
         type=encoding,
         metavar="NAME",
         help="of the input file, such as cp1252 (default: UTF-8, UTF-16 or UTF-32)",
+    )
+
+
+class _Dtype(argparse.Action):
+    """`--quantization` wins over `--dtype`, in whichever order the two come."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: Any = None) -> None:
+        namespace.precision = namespace.precision or _DTYPES[value]
+
+
+class _Refuse(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: Any = None) -> None:
+        if value != self.default:
+            parser.error(f"{flag} is unsupported: {self.const}")
+
+
+def _add_precision_aliases(group: argparse._ActionsContainer) -> None:
+    hidden: dict[str, Any] = {"dest": "precision", "help": argparse.SUPPRESS}
+    group.add_argument("--dtype", choices=_DTYPES, action=_Dtype, **hidden)
+    group.add_argument("--quantization", choices=["fp8"], **hidden)
+
+
+def _add_engine_aliases(group: argparse._ActionsContainer) -> None:
+    hidden: dict[str, Any] = {"dest": "unused", "help": argparse.SUPPRESS}
+    group.add_argument(*_NEEDLESS_SWITCHES, action="store_true", **hidden)
+    group.add_argument(*_NEEDLESS_SETTINGS, **hidden)
+    for flags, remedy in _REFUSED.items():
+        group.add_argument(*flags, action=_Refuse, nargs="*", const=remedy, **hidden)
+    whole = "each GPU serves a whole copy of the model"
+    group.add_argument(
+        "--tensor-parallel-size", "-tp", action=_Refuse, default="1", const=whole, **hidden
+    )
+    group.add_argument(
+        "--no-enable-prefix-caching",
+        action="store_const",
+        const=0.0,
+        dest="prefix_cache_mb",
+        help=argparse.SUPPRESS,
     )

@@ -15,8 +15,8 @@ from remask.bundle.files import read_text
 from remask.cli import flags, request_defaults
 from remask.logs import FORMATS, LEVELS, as_logged
 from remask.serving.access import Sites, listed
+from remask.serving.addresses import Certificate
 from remask.serving.installation import ServerError
-from remask.serving.tls import Certificate
 
 if TYPE_CHECKING:
     from remask.gateway.server import GatewayServer

@@ -22,9 +22,8 @@ from remask.config import EngineConfig
 from remask.serving.addresses import Addresses
 from remask.serving.background import BackgroundLoop
 from remask.serving.installation import TritonMissing
-from remask.serving.launch import plan_launch
 from remask.serving.server import TritonServer
-from remask.serving.supervisor import Supervisor
+from remask.serving.supervisor import Supervisor, plan_launch
 from remask_client import Client, InvalidRequest, wire
 
 if TYPE_CHECKING:

@@ -37,7 +37,7 @@ def draft_then_verify(
         draft = list(predicted.tokens) if predicted.matched >= RELIABLE_MATCH else []
         if count and state.passes and not draft:
             state.canvas = [None] * count
-            sampling = sampler.at_offsets(state.tokens, [], range(count), 0, state.next_bitmask())
+            sampling = sampler.at_offsets(state.tokens, [], range(count), state.next_bitmask())
             block, rows = [state.tokens[-1], *masks], range(1, 1 + count)
             result = yield ForwardPass(len(state.tokens) - 1, block, layout, rows, sampling)
             draft = result.tokens(count)
@@ -76,7 +76,7 @@ def with_prompt_logprobs(state: DecodingState, vocab: int, decoder: Decoder) -> 
         targets = prompt[start + 1 : start + 1 + _SCORED_CHUNK]
         ids, rows = prompt[start : start + len(targets)], range(len(targets))
         bitmasks = [(1 << token).to_bytes(-(-vocab // 32) * 4, "little") for token in targets]
-        sampling = sampler.at_offsets([], [], rows, 0, bitmasks)
+        sampling = sampler.at_offsets([], [], rows, bitmasks)
         result = yield ForwardPass(
             start, ids, text_layout(start, len(ids)), rows, sampling, len(ids)
         )

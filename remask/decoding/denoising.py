@@ -145,7 +145,7 @@ class Denoiser:
             # Under a grammar nothing is in doubt, so the first mask follows the accepted text.
             bitmasks = state.next_bitmask()
             sampling = self._sampler.with_fresh_noise(
-                state.tokens, others, len(masks), rule.rank is certainty, bitmasks, masks
+                state.tokens, others, len(masks), bitmasks, masks
             )
             step, (quota, next_quota) = queued or pass_for(masks, sampling), next(quotas)
             if queued or self._can_run_ahead(step):

@@ -120,7 +120,7 @@ class DeviceChains:
         unread = cursor.last + 1 - len(tokens)
         offsets = range(unread + places.start, unread + places.stop)
         carry = Carry(action, self.text, cursor.is_ahead, cursor.last, cursor.slack, offset)
-        return sampler.at_offsets(tokens, [], offsets, 0, (), carry)
+        return sampler.at_offsets(tokens, [], offsets, carry=carry)
 
 
 def autoregressive(state: DecodingState, sampler: Sampler) -> Decoder:

@@ -36,7 +36,7 @@ def by_blocks(state: DecodingState, sampler: Sampler, plan: Plan, decoding: Deco
             # The block's first token is predicted by the committed text, in a pass of its own.
             state.canvas = [None]
             last = state.tokens[committed.floor(start - 1) :]
-            sampling = sampler.at_offsets(state.tokens, [], [0], 0, state.next_bitmask())
+            sampling = sampler.at_offsets(state.tokens, [], [0], state.next_bitmask())
             layout, rows = block_layout(len(last)), [len(last) - 1]
             result = yield ForwardPass(start - len(last), last, layout, rows, sampling, len(last))
             state.accept(state.token_at(result, 0))
@@ -102,9 +102,7 @@ def threshold_edit(state: DecodingState, sampler: Sampler, plan: Plan, to_edit: 
             allowed, bitmasks = state.constrain(
                 [each.id for each in takewhile(bool, block) if each]
             )
-            sampling = sampler.with_fresh_noise(
-                state.tokens, [], len(ids), False, bitmasks[: len(ids)]
-            )
+            sampling = sampler.with_fresh_noise(state.tokens, [], len(ids), bitmasks[: len(ids)])
             fed = fixed + [plan.mask_id if id_ is None else id_ for id_ in ids]
             rows = range(len(fixed), plan.block_size)
             result = yield ForwardPass(start, fed, block_layout(plan.block_size), rows, sampling)

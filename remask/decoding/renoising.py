@@ -36,7 +36,7 @@ def entropy_bound(
             temperature = coolest + (hottest - coolest) * (steps - step) / steps
             # A grammar is applied along the last pass's tokens, as far as they follow it.
             bitmasks = state.constrain(earlier[-1] if earlier else [])[1][: len(rows)]
-            sampling = sampler.with_fresh_noise(state.tokens, [], len(rows), True, bitmasks)
+            sampling = sampler.with_fresh_noise(state.tokens, [], len(rows), bitmasks)
             result = yield ForwardPass(
                 start,
                 ids.tolist(),

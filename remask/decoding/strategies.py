@@ -17,10 +17,9 @@ from remask.decoding.denoising import (
 )
 from remask.decoding.device_decoders import DeviceDrafter
 from remask.decoding.drafters.base import AcceptanceStats, Drafter
-from remask.decoding.drafters.bigrams import BigramTable
 from remask.decoding.drafters.dflash import DFlashDrafter
 from remask.decoding.drafters.draft_model import DenoiserDrafter, drafting_request
-from remask.decoding.drafters.lookup import TextDrafter
+from remask.decoding.drafters.lookup import BigramTable, TextDrafter
 from remask.decoding.renoising import entropy_bound
 from remask.decoding.speculative import self_speculation
 from remask.decoding.state import Decoder, DecodingState

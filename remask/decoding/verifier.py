@@ -44,7 +44,7 @@ def verifying_pass(
         ids += [0] * mask_count
         of_masks = (at + 1 + place for at, count in enumerate(masks) for place in range(count))
         offsets = [*offsets, *of_masks]
-    sampling = sampler.at_offsets(state.tokens, chain, offsets, mask_count, bitmasks)
+    sampling = sampler.at_offsets(state.tokens, chain, offsets, bitmasks)
     if branches and sampler.has_penalties:
         paths = {row: state.tokens + each.path for row, each in enumerate(branches, len(masks))}
         sampling = sampling._replace(branch_histories=paths)

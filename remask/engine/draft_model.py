@@ -8,9 +8,8 @@ from typing import NamedTuple, cast
 
 from remask.bundle.bundle import Bundle
 from remask.engine.draft_pages import DraftPages
-from remask.engine.latency import LatencyModel, Workload, workload_of
+from remask.engine.latency import LatencyModel, Workload, share_positions, workload_of
 from remask.engine.sequence import Sequence
-from remask.engine.speculation import share_positions
 from remask.forward import (
     MAX_DRAFT_WIDTH,
     ON_DEVICE,
@@ -21,6 +20,7 @@ from remask.forward import (
     SpeculativePass,
     prefill_pass,
 )
+from remask.logs import throttled
 from remask.runtimes.base import Runtime
 from remask.sampling import SamplingResult
 
@@ -69,7 +69,7 @@ class DraftModel:
         _, self._runtime, self._latency = setup
         self.pages, self._grid, self._target = pages, grid, target
         self._speedups: dict[int, float] = {}  # from recent drafts, by the step's positions
-        self._logged, self._queued_seconds = -float("inf"), 0.0
+        self._log_failure, self._queued_seconds = throttled(log.exception, _LOG_EVERY_SECONDS), 0.0
 
     def take_queued_seconds(self) -> float:
         """The predicted time of the passes since the last call that nobody waited for."""
@@ -102,9 +102,7 @@ class DraftModel:
                 spent += seconds
                 waiting = [each for each in waiting if each.send(results.get(each.sequence))]
         except Exception:
-            if time.monotonic() > self._logged + _LOG_EVERY_SECONDS:
-                self._logged = time.monotonic()
-                log.exception("The draft model failed, so this step goes without it")
+            self._log_failure("The draft model failed, so this step goes without it")
             for each in waiting:
                 self.pages.release(each.sequence)
                 each.send(None)
@@ -192,10 +190,7 @@ class DraftModel:
             for sequence in tables:
                 self.pages.commit(sequence, passes[sequence], True)
             return dict.fromkeys(tables, _QUEUED)
-        # Drafters rate each token by its candidates.
-        samplings = [
-            step.sampling._replace(candidate_rows=len(step.logit_indices)) for step in steps
-        ]
+        samplings = [step.sampling for step in steps]
         results = dict(zip(tables, self._runtime.sample(logits, samplings), strict=True))
         if not self.take_queued_seconds():  # otherwise the time includes earlier passes
             self._latency.observe(workload_of(steps), time.perf_counter() - began)

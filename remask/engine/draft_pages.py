@@ -2,27 +2,11 @@
 
 from collections.abc import Sequence as Pages
 from dataclasses import dataclass
-from typing import Protocol
 
 from remask.engine.cache.manager import BlockTable, KVCache
 from remask.engine.cache.pages import common_length
 from remask.engine.sequence import Sequence
 from remask.forward import BlockGrid, DraftPass, ForwardPass
-
-
-class DraftPages(Protocol):
-    def begin(self, sequence: Sequence) -> None:
-        """Called before each draft."""
-
-    def uncached(self, sequence: Sequence, wanted: DraftPass) -> int | None:
-        """How many tokens must be computed before the pass, or None if it can't run."""
-
-    def reserve(self, sequence: Sequence, slots: int) -> Pages[int] | None:
-        """The sequence's block table, unless too few pages are available."""
-
-    def commit(self, sequence: Sequence, ran: ForwardPass, is_finite: bool) -> None: ...
-
-    def release(self, sequence: Sequence) -> None: ...
 
 
 @dataclass
@@ -44,6 +28,7 @@ class OwnPages:
         self._held: dict[Sequence, _DraftContext] = {}
 
     def begin(self, sequence: Sequence) -> None:
+        """Called before each draft."""
         tokens, cache = sequence.tokens, self.cache
         limit = self._grid.floor(len(tokens) - 1)
         if not (held := self._held.get(sequence)):
@@ -62,6 +47,7 @@ class OwnPages:
         cache.commit(held.table, tokens, partial=False)
 
     def uncached(self, sequence: Sequence, wanted: DraftPass) -> int | None:
+        """How many tokens must be computed before the pass, or None if it can't run."""
         held, step = self._held.get(sequence), wanted.forward_pass
         if not held or step.end > self._max_context:
             return None
@@ -78,6 +64,7 @@ class OwnPages:
         return step.context - held.table.computed
 
     def reserve(self, sequence: Sequence, slots: int) -> Pages[int] | None:
+        """The sequence's block table, unless too few pages are available."""
         table = self._held[sequence].table
         return table.pages if self.cache.reserve(table, slots) else None
 
@@ -130,3 +117,6 @@ class TargetPages:
 
     def release(self, sequence: Sequence) -> None:
         pass
+
+
+DraftPages = OwnPages | TargetPages

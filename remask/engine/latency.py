@@ -1,16 +1,26 @@
-"""Predicts a forward pass's time on this machine. It is measured at load, and learns from steps."""
+"""Predicts a forward pass's time on this machine, and so which drafts are worth their positions.
+
+The model is measured at load, and learns from steps.
+"""
 
 import math
 import time
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping
-from itertools import combinations
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, chain, combinations
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from remask.engine.cache.manager import pages_for
-from remask.forward import GATE, MAX_DRAFT_WIDTH, ForwardBatch, ForwardPass, draft_layout
+from remask.forward import (
+    GATE,
+    MAX_DRAFT_WIDTH,
+    ForwardBatch,
+    ForwardPass,
+    SpeculativePass,
+    draft_layout,
+)
 from remask.models.architecture import Architecture
 from remask.runtimes.base import Runtime
 from remask.sampling import Sampler
@@ -201,3 +211,43 @@ def time_pass(runtime: Runtime, width: int, masks: int = 0) -> float:
     began = time.perf_counter()
     runtime.sample(runtime.run(batch), [step.sampling])
     return time.perf_counter() - began
+
+
+def share_positions(
+    passes: Sequence[SpeculativePass],
+    base: Workload,
+    tokens: float,
+    spare: int,
+    latency: LatencyModel,
+    price: float = 1,
+) -> list[int]:
+    """Each pass's extra positions, of `spare` in all, where they add most tokens a second.
+
+    `base` is the step without them, and `tokens` what it yields. Under load a pass is
+    compute-bound, and then no draft is worth its position. `price` scales the added time.
+    """
+    base_seconds = latency.predict(base)
+    costs = latency.per_draft + latency.per_pair * np.array([each.context for each in passes])
+    best_rate, best = tokens / base_seconds, np.zeros(0, int)
+    # Any mask brings the adapter's weights into the pass, so a plan with none is weighed too.
+    plans = {0.0: [each.gains[: each.leading_drafts] for each in passes]}
+    if any(each.leading_drafts < len(each.gains) for each in passes):
+        plans[(not base.has_masks) * latency.adapter] = [each.gains for each in passes]
+    for adapter_seconds, plan in plans.items():
+        owners, gains = (each[: max(spare, 0)] for each in _ranked(plan))
+        if len(gains):
+            widths = latency.seconds_of(base.positions + np.arange(len(gains) + 1))
+            added = widths[1:] - widths[0] + adapter_seconds + costs[owners].cumsum()
+            rates = (tokens + gains.cumsum()) / (base_seconds + price * added)
+            if rates.max() > best_rate:
+                best_rate, best = rates.max(), owners[: rates.argmax() + 1]
+    return np.bincount(best, minlength=len(passes)).tolist()
+
+
+def _ranked(plan: Sequence[Sequence[float]]) -> tuple[np.ndarray, np.ndarray]:
+    """Each position's pass and gain, the best first. One pass's positions keep their order."""
+    owners = np.arange(len(plan)).repeat([len(each) for each in plan])
+    gains = np.fromiter(chain.from_iterable(plan), float, len(owners))
+    ranks = np.fromiter(chain.from_iterable(accumulate(each, min) for each in plan), float)
+    order = np.argsort(-ranks, kind="stable")
+    return owners[order], gains[order]

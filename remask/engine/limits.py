@@ -4,19 +4,11 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from remask.bundle.bundle import Bundle
 from remask.bundle.precisions import PRECISIONS
-from remask.config import (
-    CPU_BATCH,
-    CPU_TOKEN_BUDGET,
-    DEFAULT_WAIT,
-    GPU_BATCH,
-    GPU_TOKEN_BUDGET,
-    EngineConfig,
-    SettingError,
-)
+from remask.config import CPU, DEFAULT_WAIT, GPU, EngineConfig, SettingError
 from remask.engine.cache.manager import RESERVED_CHUNK, most_pages, pages_for
 from remask.errors import ModelError
 from remask.models.architecture import Architecture
@@ -26,16 +18,6 @@ from remask.runtimes.hardware import usable_cores, usable_memory
 from remask.runtimes.memory import weight_bytes
 
 MB = 2**20
-
-
-class Defaults(NamedTuple):
-    batch: int
-    token_budget: int
-    cache_share: float  # the most of the spare memory that the KV cache takes
-
-
-CPU = Defaults(CPU_BATCH, CPU_TOKEN_BUDGET, 0.5)
-GPU = Defaults(GPU_BATCH, GPU_TOKEN_BUDGET, 0.9)
 
 # The prefix cache fills its pool in time, and a CPU's memory is shared with other programs.
 _USUAL_CPU_TOKENS = 24_576

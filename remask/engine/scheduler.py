@@ -10,9 +10,8 @@ from remask.engine.cache.manager import KVCache
 from remask.engine.draft_model import DraftModel
 from remask.engine.latency import LatencyModel
 from remask.engine.sequence import Sequence
-from remask.engine.shares import Shares
 from remask.engine.token_budget import ScheduledPass, TokenBudget
-from remask.engine.waiting import WaitEstimate, WaitingQueue, expected_tokens
+from remask.engine.waiting import Shares, WaitEstimate, WaitingQueue, expected_tokens
 from remask.forward import BlockGrid, ForwardPass
 from remask.program.caches import PAGE_SIZE
 from remask.runtimes.base import RuntimeLimits

@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 from remask.engine.cache.manager import RESERVED_CHUNK, KVCache
 from remask.engine.draft_model import Drafting, DraftModel
-from remask.engine.latency import LatencyModel, Workload, workload_of
+from remask.engine.latency import LatencyModel, Workload, share_positions, workload_of
 from remask.engine.sequence import Sequence
-from remask.engine.shares import Shares
-from remask.engine.speculation import share_positions
+from remask.engine.waiting import Shares
 from remask.forward import CAUSAL_GRID, ForwardPass, SpeculativePass, prefill_pass
 
 _PREFILL_SLOWDOWN = 4  # beside decoding, a chunk may take as long as this many one-token passes

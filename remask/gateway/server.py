@@ -15,10 +15,9 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from remask.gateway.app import Settings, create_app
 from remask.gateway.errors import ApiError
 from remask.gateway.routing.models import Catalogue
-from remask.serving.addresses import listen, local_host
+from remask.serving.addresses import Certificate, listen, local_host
 from remask.serving.background import BackgroundLoop
 from remask.serving.installation import ServerError
-from remask.serving.tls import Certificate
 
 _KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep theirs, so that they close first
 _ABORT_SECONDS = 1

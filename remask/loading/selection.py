@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from remask.bundle.bundle import Bundle, Origin, Recipe
-from remask.config import BUNDLE_SETTINGS, EngineConfig, SettingError
-from remask.engine.limits import CPU, GPU, MB, Limits
+from remask.config import BUNDLE_SETTINGS, CPU, GPU, EngineConfig, SettingError
+from remask.engine.limits import MB, Limits
 from remask.errors import ModelError
 from remask.loading.devices import gpus_for, open_device
 from remask.loading.drafters import prepare_drafter

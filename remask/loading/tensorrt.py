@@ -10,8 +10,9 @@ from typing import Any
 
 from remask.bundle.bundle import Bundle
 from remask.bundle.files import read_json
+from remask.config import GPU
 from remask.engine.latency import time_pass
-from remask.engine.limits import GPU, Limits
+from remask.engine.limits import Limits
 from remask.errors import ModelError
 from remask.forward import MAX_DRAFT_WIDTH
 from remask.loading.devices import open_device

@@ -1,13 +1,12 @@
 """A target's runtime that also writes a head's context, to the same slots of the head's pool."""
 
 import logging
-import time
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, cast, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from remask.forward import ForwardBatch
-from remask.runtimes.base import AheadRuntime, Runtime
-from remask.sampling import SamplingRequest, SamplingResult
+from remask.logs import throttled
+from remask.runtimes.base import Runtime
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +33,8 @@ class PairedRuntime:
     """Whatever happens to a page happens in both pools, so they share one set of block tables."""
 
     def __init__(self, target: TappedRuntime, head: HeadRuntime) -> None:
-        self.target, self.head, self._logged = target, head, -float("inf")
-        self.name, self.limits, self.layout = target.name, target.limits, target.layout
-        self.runs_ahead = target.runs_ahead
-        self.is_asynchronous, self.kernels = target.is_asynchronous, target.kernels
+        self.target, self.head = target, head
+        self._log_failure = throttled(log.exception, _LOG_EVERY_SECONDS)
         self._is_in_step = isinstance(head, InStepHead)
         if isinstance(head, InStepHead):
             head.join_steps_of(target)
@@ -45,38 +42,26 @@ class PairedRuntime:
     def __str__(self) -> str:
         return str(self.target)
 
+    def __getattr__(self, name: str) -> Any:
+        """Its limits, its layout and its sampling are the target's."""
+        return getattr(self.target, name)
+
     def run(self, batch: ForwardBatch) -> Any:
         logits = self.target.run(batch)
-        try:
-            if not self._is_in_step:
-                self.head.write_context(batch, self.target.features)
-        except Exception:
-            self._log_failure()
+        if not self._is_in_step:
+            self._try(lambda: self.head.write_context(batch, self.target.features))
         return logits
-
-    def sample(self, logits: Any, requests: Sequence[SamplingRequest]) -> list[SamplingResult]:
-        return self.target.sample(logits, requests)
-
-    def sample_later(
-        self, requests: Sequence[SamplingRequest]
-    ) -> Callable[[], list[SamplingResult]]:
-        return cast("AheadRuntime", self.target).sample_later(requests)
 
     def copy_page(self, source: int, target: int) -> None:
         self.target.copy_page(source, target)
-        try:
-            self.head.copy_page(source, target)
-        except Exception:
-            self._log_failure()
+        self._try(lambda: self.head.copy_page(source, target))
 
     def clear_pages(self, pages: Sequence[int]) -> None:
         self.target.clear_pages(pages)
-        try:
-            self.head.clear_pages(pages)
-        except Exception:
-            self._log_failure()
+        self._try(lambda: self.head.clear_pages(pages))
 
-    def _log_failure(self) -> None:
-        if time.monotonic() > self._logged + _LOG_EVERY_SECONDS:
-            self._logged = time.monotonic()
-            log.exception("The draft head's context wasn't written, so its drafts will be worse")
+    def _try(self, write: Callable[[], None]) -> None:
+        try:
+            write()
+        except Exception:
+            self._log_failure("The draft head's context wasn't written, so it will draft worse")

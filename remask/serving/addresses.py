@@ -1,18 +1,36 @@
-"""Where Triton listens, and what the launcher asks it there."""
+"""Where the servers listen, with which certificate, and what the launcher asks Triton there."""
 
 import argparse
 import os
 import re
 import socket
+import ssl
 from contextlib import closing
 from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException
+from pathlib import Path
 
 import psutil
 
 from remask.serving.installation import ServerError
 from remask.serving.settings import IN_FLIGHT_METRIC
 from remask_client import wire
+
+
+class Certificate:
+    """Both files are PEM. Without `keyfile`, the key is in `certfile`."""
+
+    def __init__(self, certfile: Path, keyfile: Path | None = None) -> None:
+        self.certfile, self.keyfile = certfile, keyfile or certfile
+        self.chain, self.key = self.certfile.read_bytes(), self.keyfile.read_bytes()
+        self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            self.context.load_cert_chain(self.certfile, self.keyfile, password="")
+        except ssl.SSLError as error:
+            raise ServerError(
+                "--ssl-certfile and --ssl-keyfile must hold a PEM certificate and its key, "
+                f"with no passphrase: {error}"
+            ) from None
 
 
 def local_host(host: str) -> str:

@@ -7,8 +7,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from remask.serving.access import check_key
-from remask.serving.tenants import tenant_of
+from remask.serving.access import check_key, tenant_of
 from remask_client import InternalError, RemaskError, wire
 
 log = logging.getLogger(__name__)

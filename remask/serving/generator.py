@@ -16,7 +16,7 @@ import numpy as np
 
 from remask.api import Engine
 from remask.config import EngineConfig
-from remask.engine import Mailbox
+from remask.engine.mailbox import Mailbox
 from remask.logs import LogStyle, show_our_log
 from remask.serving import settings
 from remask.serving.access import model_keys, proof_of_all

@@ -17,10 +17,9 @@ import grpc
 from aiohttp import web
 
 from remask.serving.access import Sites, check_key, is_loopback
-from remask.serving.addresses import Addresses, listen
+from remask.serving.addresses import Addresses, Certificate, listen
 from remask.serving.background import BackgroundLoop
 from remask.serving.installation import ServerError
-from remask.serving.tls import Certificate
 from remask_client import InvalidRequest, RemaskError, Unauthenticated, Unavailable, wire
 from remask_client.grpc_transport import STREAM_METHOD, open_channel
 
@@ -192,9 +191,8 @@ class HttpProxy:
         return await self._relay(request, key if key.isascii() and key.isprintable() else "", body)
 
     async def _relay(self, request: web.Request, key: str, body: bytes) -> web.StreamResponse:
-        headers = _among(request.headers, [*_RELAYED_HEADERS, "accept-encoding"]) | wire.key_header(
-            key
-        )
+        headers = _among(request.headers, [*_RELAYED_HEADERS, "accept-encoding"])
+        headers |= wire.key_header(key)
         headers.pop("content-encoding", None)  # aiohttp has decompressed the body
         if key and request.path.endswith(("/generate", "/generate_stream")):
             body = _with_key(body, key)

@@ -165,7 +165,7 @@ def test_a_drafter_that_fails_costs_no_answer(probed, near, monkeypatch, caplog,
 
 
 @pytest.mark.parametrize("family", ["sdar", "fast-dllm-v2", "nemotron"])
-def test_a_block_diffusion_model_drafts_too(probed, tmp_path, tiny_model, family):
+def test_a_block_diffusion_model_drafts_too(probed, tmp_path, tiny_model, caplog, family):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     edit_json(folder / "config.json", mask_token_id=0)
     drafter = prepare_bundle(ROOT / family if family == "nemotron" else folder, family=family)
@@ -175,7 +175,7 @@ def test_a_block_diffusion_model_drafts_too(probed, tmp_path, tiny_model, family
     reply = engine.generate(width=8, **request)
     assert reply.token_ids == plain(engine, **request).token_ids
     assert len(runtime.of_drafter.batches) > 5
-    assert engine._draft_model._logged < 0  # no pass of the drafter's failed
+    assert "The draft model failed" not in caplog.text
 
 
 @pytest.mark.parametrize(

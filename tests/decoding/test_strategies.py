@@ -5,8 +5,7 @@ import pytest
 from scipy import special
 
 from remask.decoding.drafters.base import Draft, DraftToken
-from remask.decoding.drafters.bigrams import BigramTable
-from remask.decoding.drafters.lookup import find_ngram
+from remask.decoding.drafters.lookup import BigramTable, find_ngram
 from remask.decoding.speculative import count_masks, rank_additions
 from remask.models.families import CAUSAL
 from remask_client import Reply

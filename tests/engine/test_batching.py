@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from remask.engine.limits import CPU
+from remask.config import CPU
 from remask.loading.models import prepare_bundle
 from remask_client import Reply, Request
 from tests import tiny

@@ -2,8 +2,7 @@ import pytest
 
 from remask import Engine
 from remask.bundle.bundle import WEIGHTS_FILE
-from remask.engine import Limits
-from remask.engine.limits import MB
+from remask.engine.limits import MB, Limits
 from remask.errors import ModelError
 from remask.loading.models import prepare_bundle
 from remask.program.caches import PAGE_SIZE

@@ -5,8 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from remask.engine.latency import LatencyModel, Workload
-from remask.engine.speculation import share_positions
+from remask.engine.latency import LatencyModel, Workload, share_positions
 
 
 def granted(latency, *gains, leading_drafts=None):

@@ -19,9 +19,10 @@ from hypothesis.stateful import (
 )
 
 from remask.decoding.strategies import Strategies
-from remask.engine import Mailbox, Sequence
 from remask.engine.cache.manager import KVCache, most_pages, pages_for
+from remask.engine.mailbox import Mailbox
 from remask.engine.scheduler import Scheduler
+from remask.engine.sequence import Sequence
 from remask.engine.step_runner import StepRunner
 from remask.forward import ForwardBatch
 from remask.loading.models import prepare_bundle

@@ -19,7 +19,7 @@ from remask.loading import selection
 from remask.loading.models import DEFAULT_MODEL, DEFAULT_REVISION, prepare_bundle
 from remask.text.tokenizer import Tokenizer
 from remask_export.checkpoint.checkpoint import Checkpoint
-from remask_export.checkpoint.tokenizer import read_tokenizer
+from remask_export.checkpoint.vocabulary import read_tokenizer
 from tests.families.layouts import copy_golden
 from tests.files import edit_json
 from tests.goldens import GOLDENS, ROOT, expected_of, request_of, result_of

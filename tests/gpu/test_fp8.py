@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from remask.bundle.files import home
-from remask.engine.limits import GPU
+from remask.config import GPU
 from remask.errors import ModelError
 from remask.loading.fp8 import cache, gate
 from remask.loading.fp8.runtimes import LayerwiseRuntime

@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.random_checkpoint import SHAPES
 from remask import Engine
-from remask.engine.limits import GPU, MB
+from remask.config import GPU
+from remask.engine.limits import MB
 from remask.loading import selection, tensorrt
 from remask.loading.fp8 import gate
 from remask.loading.warmup import exercise

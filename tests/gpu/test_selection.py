@@ -20,7 +20,7 @@ from remask.loading.selection import choose
 from remask.runtimes.gpu.device import CudaDevice
 from remask.runtimes.memory import weight_bytes
 from remask.serving.installation import copy_models, model_repository
-from remask.serving.launch import plan_here
+from remask.serving.supervisor import plan_here
 from remask_build import Profiles, compile_bundle
 from tests.gpu import fake_tensorrt
 from tests.gpu.conftest import H100, PretendDevice, timed_as

@@ -13,7 +13,7 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
-from remask.serving.tenants import tenant_of
+from remask.serving.access import tenant_of
 from remask_client import AsyncClient, Client, Unauthenticated, wire
 from tests.servers import scrape, serving, wait_until
 

@@ -44,21 +44,18 @@ class Checkpoint:
             vet(recognised := recognise(small_files, name, family, overrides))
             return recognised
 
-        return cls._read(*locate(model, revision, inspect, vet_download))
-
-    @classmethod
-    def _read(cls, folder: Path, recognised: Recognised, name: str, revision: str) -> "Checkpoint":
-        family, architecture, config = recognised
-        weights = Weights(folder, family, architecture)
+        folder, recognised, name, revision = locate(model, revision, inspect, vet_download)
+        found, architecture, config = recognised
+        weights = Weights(folder, found, architecture)
         vocabulary = read_vocabulary(folder, recognised)
         base_name = str(config.get(BASE_NAME_KEY) or name)
-        block_size = config.get("block_size") or _block_size_in(base_name, family)
-        decoding = replace(family.decoding, block_size=block_size, mask_id=vocabulary.mask_id)
-        decoding = _with_own_defaults(decoding, family, folder, base_name)
-        lora = folder / family.draft_lora if family.draft_lora else None
+        block_size = config.get("block_size") or _block_size_in(base_name, found)
+        decoding = replace(found.decoding, block_size=block_size, mask_id=vocabulary.mask_id)
+        decoding = _with_own_defaults(decoding, found, folder, base_name)
+        lora = folder / found.draft_lora if found.draft_lora else None
         origin = Origin(name, revision, weights.fingerprint())
         lora = lora if lora and lora.is_dir() else None
-        return cls(origin, family, weights.architecture, decoding, vocabulary, weights, lora)
+        return cls(origin, found, weights.architecture, decoding, vocabulary, weights, lora)
 
 
 def locate(
@@ -89,11 +86,8 @@ def locate(
 def _block_size_in(name: str, family: Family) -> int:
     """SDAR's checkpoints for other blocks than 4 may say so only by a name that ends in -b32."""
     named = re.search(r"[-_]b([1-9]\d?)(?![\da-z.])", short_name(name))
-    return (
-        int(named[1])
-        if named and family.decoding.attention == "block"
-        else family.decoding.block_size
-    )
+    usual = family.decoding
+    return int(named[1]) if named and usual.attention == "block" else usual.block_size
 
 
 def _with_own_defaults(decoding: Decoding, family: Family, folder: Path, name: str) -> Decoding:

@@ -16,10 +16,10 @@ MODELOPT_FILE = "hf_quant_config.json"
 # Scales for activations and the KV cache, which no weight depends on.
 UNUSED_SCALES = (".input_scale", ".activation_scale", ".k_scale", ".v_scale", ".input_zero_point")
 
-_KINDS = (
-    *("weight", "weight_scale", "weight_scale_inv", "qweight", "qzeros", "scales", "g_idx"),
-    *("weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx"),
-)
+_FP8_KINDS = ("weight", "weight_scale", "weight_scale_inv")
+_GPTQ_KINDS = ("qweight", "qzeros", "scales", "g_idx")  # and AWQ's
+_PACKED_KINDS = ("weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx")
+_KINDS = _FP8_KINDS + _GPTQ_KINDS + _PACKED_KINDS
 _MODELOPT_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
 _AWQ_PLACES = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])
 _USUAL_BLOCK = (128, 128)

@@ -47,7 +47,7 @@ class DFlashDrafter:
             return cheap
         # The block is always whole, as in training. Its first place is the sequence's last token.
         block, rows = [state.tokens[-1], *self._masks], range(1, 1 + count)
-        sampling = sampler.at_offsets(state.tokens, [], range(count), count, state.next_bitmask())
+        sampling = sampler.at_offsets(state.tokens, [], range(count), state.next_bitmask())
         step = ForwardPass(len(state.tokens) - 1, block, block_layout(len(block)), rows, sampling)
         likely = [chance for chance in reach if chance >= _LEAST_CHANCE] or reach[:1]
         result = yield DraftPass(step, state.tokens, sum(likely), len(likely))

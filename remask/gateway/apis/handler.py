@@ -18,7 +18,7 @@ from remask.gateway.apis.store import ResponseStore
 from remask.gateway.errors import ApiError
 from remask.gateway.routing.backends import Backend
 from remask.gateway.routing.models import Catalogue
-from remask.serving.tenants import tenant_input, tenant_of
+from remask.serving.access import tenant_input, tenant_of
 from remask_client import Overloaded, Request, Update, wire
 from remask_client.reply import FinishReason
 

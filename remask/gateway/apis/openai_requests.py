@@ -21,7 +21,7 @@ from remask.gateway.apis.refusals import (
     unsupported,
 )
 from remask.gateway.errors import ApiError
-from remask.serving.tenants import tenant_of
+from remask.serving.access import tenant_of
 from remask_client import Request, Update
 from remask_client.chat import read_content
 from remask_client.errors import blame

@@ -13,17 +13,16 @@ from weakref import WeakSet
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from remask.gateway.routing.replicas import Replica, Replicas, prefix_keys
-from remask.serving.access import proof_of_all
+from remask.serving.access import proof_of_all, tenant_of
 from remask.serving.metrics import Metrics
 from remask.serving.pools import Pools
 from remask.serving.queries import answer_query
 from remask.serving.settings import STOPPED
-from remask.serving.tenants import tenant_of
 from remask_client import Cancelled, Overloaded, RemaskError, Request, Unavailable, Update, wire
 
 if TYPE_CHECKING:
     from remask.api import Engine
-    from remask.engine import Mailbox
+    from remask.engine.mailbox import Mailbox
 
 _TIMEOUT = 3600.0  # a client that hangs up sooner cancels its request
 _PROBE_TIMEOUT = 20.0

@@ -11,7 +11,7 @@ import numpy as np
 from remask.bundle.bundle import MANIFEST_FILE, Bundle
 from remask.bundle.files import home, read_json
 from remask.bundle.precisions import FP8_MAX
-from remask.engine.limits import GPU
+from remask.config import GPU
 from remask.errors import ModelError
 from remask.loading.devices import open_device
 from remask.loading.fp8 import gate

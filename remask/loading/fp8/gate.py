@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from remask.bundle.bundle import Bundle
+from remask.config import GPU
 from remask.engine.cache.manager import pages_for
-from remask.engine.limits import GPU, MB, Limits, page_bytes
+from remask.engine.limits import MB, Limits, page_bytes
 from remask.loading.devices import open_device
 from remask.loading.models import prepare_bundle
 from remask.loading.warmup import TASKS, exercise

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from remask.errors import ModelError
-from remask.runtimes.hardware import FP8_CAPABILITY, usable_memory
-from remask.runtimes.host_memory import lazy_zeros
+from remask.runtimes.hardware import FP8_CAPABILITY, lazy_zeros, usable_memory
 from remask.runtimes.kernels import Kernels, reference_kernels, triton_kernels
 
 ALIGNMENT = 256  # TensorRT needs every address to be a multiple of this

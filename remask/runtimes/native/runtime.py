@@ -12,7 +12,7 @@ from remask.program.caches import PAGE_SIZE, SPARE_POSITIONS
 from remask.program.ops import CONDITIONING, FEATURES, LOGITS, Attention, Embed
 from remask.runtimes import host_sampling
 from remask.runtimes.base import RuntimeLimits
-from remask.runtimes.host_memory import lazy_zeros
+from remask.runtimes.hardware import lazy_zeros
 from remask.runtimes.native.library import address_of, ffi, load_library
 from remask.runtimes.native.lower import LoweredProgram
 from remask.runtimes.native.packed_weights import PackedWeights

@@ -16,7 +16,7 @@ from remask.program.caches import PAGE_SIZE
 from remask.program.ops import FEATURES, LOGITS, Program
 from remask.runtimes import host_sampling
 from remask.runtimes.base import RuntimeLimits
-from remask.runtimes.host_memory import lazy_zeros
+from remask.runtimes.hardware import lazy_zeros
 from remask.runtimes.onnx.tiling import graph_inputs, split_batch
 from remask.sampling import SamplingRequest, SamplingResult
 from remask_export.onnx.attention import cache_inputs

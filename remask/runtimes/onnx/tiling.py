@@ -109,19 +109,12 @@ def tile(batch: ForwardBatch) -> Tiling:
         first_tiles = tiles.cumsum() - tiles
         owners = members.repeat(tiles)
         starts = batch.starts[owners] + (np.arange(len(owners)) - first_tiles.repeat(tiles)) * width
-        queries = _queries(batch, owners, starts, width)
+        queries = np.minimum(starts[:, None] + np.arange(width), batch.starts[owners + 1, None] - 1)
         groups.append(TileGroup(queries, batch.block_tables[:, owners, : pages[members].max()]))
         first_rows[members] = row + first_tiles * width
         row += queries.size
-    return Tiling(groups, _rows(batch, first_rows))
-
-
-def _queries(batch: ForwardBatch, owners: np.ndarray, starts: np.ndarray, width: int) -> np.ndarray:
-    return np.minimum(starts[:, None] + np.arange(width), batch.starts[owners + 1, None] - 1)
-
-
-def _rows(batch: ForwardBatch, first_rows: np.ndarray) -> np.ndarray:
-    return np.arange(len(batch.sequence)) + (first_rows - batch.starts[:-1])[batch.sequence]
+    shifts = (first_rows - batch.starts[:-1])[batch.sequence]
+    return Tiling(groups, np.arange(len(shifts)) + shifts)
 
 
 class _Split(NamedTuple):
