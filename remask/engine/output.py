@@ -87,11 +87,12 @@ class OutputProcessor:
 
     def _warning(self) -> str | None:
         state, constraint = self._state, self._state.constraint
+        notes = [self._prepared.warning]
         if state.finish_reason == "length" and state.room:
-            return f"the answer was cut after {state.passes} passes: raise steps or block_size"
+            notes += [f"the answer was cut after {state.passes} passes: raise steps or block_size"]
         if constraint and constraint.repetition and constraint.repetition.was_met:
-            return "the model was repeating itself, and a value was closed early"
-        return self._prepared.warning
+            notes += ["the model was repeating itself, and a value was closed early"]
+        return "; ".join(filter(None, notes)) or None
 
     def _parse_new(self) -> None:
         state = self._state

@@ -199,3 +199,11 @@ def test_steps_goes_with_an_update_that_needs_no_pass(golden_engine, family):
         options = {"task": "apply", "strategy": strategy, "steps": 4}
         reply = engine.generate(messages=[{"role": "user", "content": text}], **options)
         assert (reply.text, reply.passes) == ("a\nb\nc", 0)
+
+
+def test_a_cut_answer_keeps_the_prompts_warning(golden_engine):
+    engine, _ = golden_engine("sdar", max_context=256)
+    options = {"task": "fim", "suffix": "y = 2\n" * 200, "max_tokens": 40, "steps": 1}
+    reply = engine.generate("x = ", ignore_eos=True, **options)
+    assert "suffix" in reply.warning
+    assert "cut after 1 passes" in reply.warning
