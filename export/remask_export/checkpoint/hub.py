@@ -86,7 +86,8 @@ def download(
         wanted = [*extras, *shard_names(folder)]
         missing = sum(sizes.get(name, 0) for name in wanted if not (folder / name).exists())
         vet_download(recognised, {Path(hub.constants.HF_HUB_CACHE): missing})
-        fetch(extras)  # first, so that a snapshot with all of its shards is complete
+        if present := [name for name in extras if name in sizes]:
+            fetch(present)  # first, so that a snapshot with all of its shards is complete
         return fetch(shard_names(folder)), recognised
 
 
