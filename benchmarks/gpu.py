@@ -39,8 +39,12 @@ class Timed:
         return getattr(self._runtime, name)
 
     def run(self, batch: ForwardBatch) -> Any:
-        self._queued = [batch.lengths.sum(), len(batch.input_ids), time.perf_counter()]
+        self._queued = [1, batch.lengths.sum(), len(batch.input_ids), time.perf_counter()]
         return self._runtime.run(batch)
+
+    def repeat(self) -> None:
+        self._queued[0] += 1
+        cast("AheadRuntime", self._runtime).repeat()
 
     def sample(self, logits: Any, requests: Sequence[SamplingRequest]) -> list[SamplingResult]:
         return self._ended(self._queued, self._runtime.sample(logits, requests))
@@ -125,9 +129,11 @@ def time_streams(setup: Setup, counts: Sequence[int], max_tokens: int, bandwidth
         for count in counts:
             timed.steps, began = [], time.perf_counter()
             _, rates = answer_together(engine, count, max_tokens=max_tokens)
-            cached, positions, starts, ends = zip(*timed.steps, strict=True)
+            runs, cached, positions, starts, ends = zip(*timed.steps, strict=True)
             step, between = (
-                statistics.median(b - a for a, b in zip([began, *ends], later, strict=False))
+                statistics.median(
+                    (b - a) / n for a, b, n in zip([began, *ends], later, runs, strict=False)
+                )
                 for later in (ends, starts)
             )
             width = statistics.median_low(positions)

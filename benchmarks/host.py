@@ -29,7 +29,7 @@ from remask.config import GPU, EngineConfig
 from remask.engine.draft_model import DraftSetup
 from remask.engine.latency import LatencyModel
 from remask.engine.limits import Limits
-from remask.forward import ForwardBatch
+from remask.forward import MOST_REPEATS, ForwardBatch
 from remask.loading.drafters import prepare_drafter
 from remask.loading.models import prepare_bundle
 from remask.runtimes.base import RuntimeLimits
@@ -93,6 +93,7 @@ class Timeline:
 class InstantRuntime:
     name, kernels = "instant", "none"
     is_asynchronous = runs_ahead = True
+    most_repeats = MOST_REPEATS
 
     def __init__(
         self, bundle: Bundle, limits: RuntimeLimits, timeline: Timeline, pass_seconds: float
@@ -113,7 +114,11 @@ class InstantRuntime:
         plan, rows = self._planner.plan(batch), len(batch.logit_indices)
         shape = step_inputs.StepShape(len(batch.input_ids), len(plan.work[0]), rows, 0)
         step_inputs.pack(batch, plan, shape, self._vocab, self._seats)
-        self._ready = self.timeline.queue(self._pass_seconds)
+        self._runs = 0
+        self.repeat()
+
+    def repeat(self) -> None:
+        self._ready, self._runs = self.timeline.queue(self._pass_seconds), self._runs + 1
 
     def sample(self, logits: None, requests: Sequence[SamplingRequest]) -> list[SamplingResult]:
         return self.sample_later(requests)()
@@ -121,11 +126,12 @@ class InstantRuntime:
     def sample_later(
         self, requests: Sequence[SamplingRequest]
     ) -> Callable[[], list[SamplingResult]]:
-        ready, table = self._ready, np.concatenate([self._rows_for(each) for each in requests])
+        ready = self._ready
+        tables = [np.concatenate([*map(self._rows_for, requests)]) for _ in range(self._runs)]
 
         def collect() -> list[SamplingResult]:
             time.sleep(max(ready - time.perf_counter(), 0))
-            return results.split_table(table, requests)
+            return results.split_tables(tables, requests)
 
         return collect
 
@@ -176,12 +182,12 @@ def step_ms(source: Engine | Client, streams: int, tokens: int, options: dict[st
     return 1000 * (time.perf_counter() - began) / passes
 
 
-def in_process(name: str, tokens: int, pass_seconds: float) -> str:
+def in_process(name: str, passes: int, pass_seconds: float) -> str:
     model, drafter, options = _WORKLOADS[name]
     bundle = prepare_bundle(_GOLDEN / model)
     draft_bundle = prepare_drafter(_GOLDEN / drafter if drafter else False, bundle, on_cpu=True)
     engine, timeline = instant_engine(bundle, pass_seconds, draft_bundle)
-    cells = []
+    cells, tokens = [], passes * (1 if name == "plain" else 1 + _RIGHT_DRAFTS)
     gc.freeze()  # as the server does
     with engine:
         for streams in _STREAMS:
@@ -215,15 +221,15 @@ def through_triton(tokens: int, pass_seconds: float) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--max-tokens", type=int, default=960)
+    parser.add_argument("--passes", type=int, default=960, help="about so many for each answer")
     parser.add_argument("--pass-ms", type=float, default=3)
     parser.add_argument("--only", nargs="+", choices=[*_WORKLOADS, "triton"])
     arguments = parser.parse_args()
-    tokens, seconds = arguments.max_tokens, arguments.pass_ms / 1000
+    passes, seconds = arguments.passes, arguments.pass_ms / 1000
     print(f"| Idle (and a step's time), median of {_RUNS} | 1 stream | 32 |\n|---|---|---|")
     for name in arguments.only or [*_WORKLOADS, "triton"]:
         is_served = name == "triton"
-        print(through_triton(tokens, seconds) if is_served else in_process(name, tokens, seconds))
+        print(through_triton(passes, seconds) if is_served else in_process(name, passes, seconds))
 
 
 if __name__ == "__main__":

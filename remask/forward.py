@@ -17,6 +17,7 @@ from remask.program.caches import PAGE_SIZE
 from remask.sampling import Sampler, SamplingRequest, SamplingResult
 
 MAX_DRAFT_WIDTH = 32  # positions in a pass that verifies a draft
+MOST_REPEATS = 8  # of one batch on a GPU, before the host reads any of the results
 VISIBLE_BITS = 64
 ON_DEVICE = -1  # an input id that a GPU reads from its own copy of the text: see `Carry`
 MOST_CARRIED_ROWS = 64  # of logits, with a `Carry`. Only the last 128 ids can be `ON_DEVICE`
@@ -67,11 +68,14 @@ class ForwardPass:
     context_pass: "ForwardPass | None" = None
     # For self-conditioning: the last pass's `soft_embeddings`, for this one's last positions.
     conditioning: np.ndarray | None = None
-    # While this pass runs, `follow(this)` makes the next one, or gives None if it can't this time.
+    # While this pass runs, `follow(this, repeats)` makes the next one, or gives None if it can't.
     # The scheduler sets `follower` once it has queued that pass. The decoder then yields it next,
     # or yields another pass and so discards it.
-    follow: "Callable[[ForwardPass], ForwardPass | None] | None" = None
+    follow: "Callable[[ForwardPass, int], ForwardPass | None] | None" = None
     follower: "ForwardPass | None" = None
+    # How many times in a row a GPU can run it, each time after the tokens that the last run kept.
+    # Once it is queued, how many times it does run.
+    repeats: int = 1
 
     @property
     def is_ahead(self) -> bool:

@@ -193,6 +193,9 @@ class CarriedResult(SamplingResult, Protocol):
     def inputs(self) -> list[int]:
         """For VERIFY: the id that was fed at each row."""
 
+    def kept(self) -> Sequence[int]:
+        """For a pass that was repeated: how many of these rows each run gave. Otherwise empty."""
+
     def matched(self) -> int:
         """For VERIFY: the length of the n-gram that the next draft was found by."""
 

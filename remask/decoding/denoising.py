@@ -192,6 +192,7 @@ class Denoiser:
         quota: int,
         next_quota: int,
         running: ForwardPass,
+        repeats: int,
     ) -> ForwardPass | None:
         """The next pass over the same masks. The device gives its rows to those that are left."""
         has_threshold = self._plan.rule.threshold < math.inf

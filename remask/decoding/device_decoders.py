@@ -4,8 +4,10 @@ Drafts, their acceptance and the positions stay on the device (see `Carry`), so 
 follower while it runs. The host verifies each draft again from the result, and that is final.
 """
 
+from bisect import bisect_right
 from collections.abc import Generator, Hashable, Sequence
 from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple, cast
 
 from remask.decoding.drafters.base import AcceptanceStats
@@ -35,6 +37,7 @@ from remask.sampling import (
 _USUAL_RATE = 0.75  # of a drafter with weights, until it is measured
 _LEAST_CHANCE = 0.03  # a draft ends once it is less likely than this to be accepted whole
 _COUNTED_CHANCE = 0.2  # a block's pass is priced by the places that are this likely
+_WIDENING = 4  # the most positions by which a repeated pass is wider than the pass before it
 _MATCH_LEVELS = [
     max(n for n in NGRAM_RATES if n <= length) for length in range(MAX_DRAFT_WIDTH + 1)
 ]
@@ -46,6 +49,9 @@ class Cursor(NamedTuple):
     is_ahead: bool
     last: int
     slack: int = 0
+    # A repeated pass is laid out for its last run. The runs before that keep up to `reach` tokens.
+    repeats: int = 1
+    reach: int = 0
 
 
 class DeviceChains:
@@ -64,7 +70,8 @@ class DeviceChains:
         """The cursor of a verifying pass's follower. None near the answer's end, and if only the
         result can tell whether a row is within `min_tokens`."""
         state = self.state
-        cursor = Cursor(True, verifying.end, len(verifying.ids) - 1)
+        runs, count = verifying.repeats, len(verifying.ids)
+        cursor = Cursor(True, verifying.context + runs * count, runs * (count - 1))
         if (room := self.room(cursor)) < least_room:
             return None
         if cursor.slack and (free_from := state.request.min_tokens):
@@ -73,16 +80,28 @@ class DeviceChains:
                 return None
         return cursor
 
+    def repeated(self, cursor: Cursor, repeats: int, width: int) -> Cursor:
+        """For a pass of up to `width` positions that runs `repeats` times, if the request allows.
+
+        Penalties and `min_tokens` don't, since the host prepares them for one run.
+        """
+        state, reach = self.state, (repeats - 1) * width
+        is_held_back = len(state.tokens) - state.prompt_length < state.request.min_tokens
+        if self.sampler.has_penalties or is_held_back:
+            return cursor
+        return Cursor(True, cursor.last + reach, cursor.slack + reach, repeats, reach)
+
     def room(self, cursor: Cursor) -> int:
-        """The fewest tokens that may still be accepted when the pass runs."""
-        return self.state.end - cursor.last - 1
+        """The fewest tokens that may still be accepted when the pass first runs."""
+        return self.state.end - cursor.last + cursor.reach - 1
 
     def verifying(self, cursor: Cursor, drafts: int) -> ForwardPass:
         """A pass that verifies the first `drafts` tokens of the device's latest draft."""
         count = 1 + drafts
         sampling = self._sampling(self.sampler, Action.VERIFY, cursor, range(count), 1)
         ids = [self._last_id(cursor), *[ON_DEVICE] * drafts]
-        return ForwardPass(cursor.last, ids, text_layout(0, count), range(count), sampling, count)
+        layout, rows = text_layout(0, count), range(count)
+        return ForwardPass(cursor.last, ids, layout, rows, sampling, count, repeats=cursor.repeats)
 
     def drafting_block(
         self, sampler: Sampler, cursor: Cursor, masks: list[int], count: int, gate: bool
@@ -99,11 +118,14 @@ class DeviceChains:
 
     def accept(self, step: ForwardPass, result: SamplingResult) -> ForwardPass | None:
         """Verify on the host. Returns the pass's follower, if the device kept the same tokens."""
-        state, chain = self.state, list[int]()
-        if len(step.ids) > 1:
-            chain, _ = state.constrain(cast("CarriedResult", result).inputs()[1:])
+        state, chain, carried = self.state, list[int](), cast("CarriedResult", result)
+        if len(step.ids) > 1 or step.repeats > 1:
+            chain, _ = state.constrain(carried.inputs()[1:])
             step.ids[1 : 1 + len(chain)], step.committable = chain, 1 + len(chain)
         verify(state, result, chain)
+        if step.repeats > 1:  # runs after the end of the answer don't count
+            gained = len(state.tokens) - step.context - 1 - (state.finish_reason == "length")
+            state.passes += bisect_right([*accumulate(carried.kept()[:-1])], gained)
         if state.accept_forced() or not (follower := step.follower):
             return None
         follower.context, follower.ids[0] = len(state.tokens) - 1, state.tokens[-1]
@@ -126,9 +148,9 @@ class DeviceChains:
 def autoregressive(state: DecodingState, sampler: Sampler) -> Decoder:
     chains = DeviceChains(state, sampler)
 
-    def follow(running: ForwardPass) -> ForwardPass | None:
+    def follow(running: ForwardPass, repeats: int) -> ForwardPass | None:
         cursor = chains.after(running)
-        return cursor and chains.verifying(cursor, 0)
+        return cursor and chains.verifying(chains.repeated(cursor, repeats, 1), 0)
 
     queued = None
     while not state.finish_reason:
@@ -150,11 +172,11 @@ def draft_then_verify(
             return chains.verifying(cursor, count)
         return chains.drafting_block(sampler, cursor, masks, count, gate=True)
 
-    def after_verifying(running: ForwardPass) -> ForwardPass | None:
+    def after_verifying(running: ForwardPass, repeats: int) -> ForwardPass | None:
         cursor = chains.after(running, least_room=block_size)
         return cursor and start_round(cursor)
 
-    def after_drafting(running: ForwardPass) -> ForwardPass:
+    def after_drafting(running: ForwardPass, repeats: int) -> ForwardPass:
         return chains.verifying(Cursor(True, running.context), len(running.logit_indices))
 
     step = start_round(chains.now()) if state.passes else chains.verifying(chains.now(), 0)
@@ -193,7 +215,7 @@ def self_speculation(
         result = cast("CarriedResult", (yield step))
         before = len(state.tokens)
         queued = chains.accept(step, result)
-        speculation.observe(step, len(state.tokens) - before - 1, result.matched())
+        speculation.observe(step, result.kept() or [len(state.tokens) - before], result.matched())
 
 
 class _Source(NamedTuple):
@@ -214,16 +236,18 @@ class _Speculation:
         self._can_copy = bool(chains.text.copies or chains.text.prediction)
         self._matched = RELIABLE_MATCH if chains.text.prediction else 0
 
-    def follow(self, running: ForwardPass) -> ForwardPass | None:
+    def follow(self, running: ForwardPass, repeats: int) -> ForwardPass | None:
         cursor = self.chains.after(running, least_room=self.width or 1)
-        return cursor and _ChainPass(self, cursor)
+        width = self.width or min(len(running.ids) + _WIDENING, MAX_DRAFT_WIDTH)
+        return cursor and _ChainPass(self, self.chains.repeated(cursor, repeats, width))
 
     def propose(
         self, cursor: Cursor
     ) -> Generator[DraftPass, SamplingResult | None, tuple[_Source, Sequence[float]]]:
         """The source of the draft that will be on the device, and each of its tokens' chances."""
         chains, state = self.chains, self.chains.state
-        most = min(self.width or MAX_DRAFT_WIDTH, chains.room(cursor)) - 1
+        widest = cursor.reach // (cursor.repeats - 1) if cursor.reach else MAX_DRAFT_WIDTH
+        most = min(self.width or widest, chains.room(cursor)) - 1
         if cursor.last < state.prompt_length:  # the device has no draft before the first pass
             most = 0
         # For a follower, the match that is known is that of the draft before.
@@ -239,13 +263,16 @@ class _Speculation:
         drafted = yield from self._draft(drafter, cursor, chances)
         return (self._of_drafter, chances[:drafted]) if drafted else (lookup, copied)
 
-    def observe(self, step: "_ChainPass", accepted: int, matched: int) -> None:
-        self._matched, drafts = matched, len(step.ids) - 1
+    def observe(self, step: "_ChainPass", gains: Sequence[int], matched: int) -> None:
+        """`gains` has the tokens from each run of the pass: its accepted drafts, and one more."""
+        self._matched, drafts = matched, len(step.logit_indices) - 1
         record = self._acceptance.record
         if drafts and step.source:
-            record((step.source.kind, 0), accepted > 0)
-            if accepted > 0 and drafts > 1:
-                record((step.source.kind, 1), accepted - 1, min(accepted, drafts - 1))
+            accepted = [gain - 1 for gain in gains if gain > 1]
+            record((step.source.kind, 0), len(accepted), len(gains))
+            if accepted and drafts > 1:
+                tried = sum(accepted) - accepted.count(drafts)
+                record((step.source.kind, 1), sum(accepted) - len(accepted), tried)
         if self._drafter and step.source is not self._of_drafter:
             for place in (0, 1):  # or a bad stretch would stop its drafting for good
                 record((self._of_drafter.kind, place), _USUAL_RATE / 8, 1 / 8)
@@ -288,7 +315,7 @@ class _ChainPass(SpeculativePass):
         super().__init__(
             new.context, new.ids, new.layout, new.logit_indices, new.sampling, new.committable
         )
-        self.follow = self._speculation.follow
+        self.follow, self.repeats = self._speculation.follow, new.repeats
 
 
 @lru_cache(maxsize=4096)

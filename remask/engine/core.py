@@ -138,7 +138,7 @@ class EngineCore:
             "prefix_cache_queries": scheduler.prefix_queries,
             "prefix_cache_hits": scheduler.prefix_hits,
             "preemptions": scheduler.preemptions,
-            "steps": scheduler.steps,
+            "steps": scheduler.steps + self._runner.further_runs,
         }
 
     def close(self) -> None:

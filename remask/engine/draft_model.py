@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
 from remask.bundle.bundle import Bundle
-from remask.engine.draft_pages import DraftPages
+from remask.engine.draft_pages import DraftPages, TargetPages
 from remask.engine.latency import LatencyModel, Workload, share_positions, workload_of
 from remask.engine.sequence import Sequence
 from remask.forward import (
@@ -21,7 +21,7 @@ from remask.forward import (
     prefill_pass,
 )
 from remask.logs import throttled
-from remask.runtimes.base import Runtime
+from remask.runtimes.base import AheadRuntime, Runtime
 from remask.sampling import SamplingResult
 
 log = logging.getLogger(__name__)
@@ -68,6 +68,7 @@ class DraftModel:
     ) -> None:
         _, self._runtime, self._latency = setup
         self.pages, self._grid, self._target = pages, grid, target
+        self.can_repeat = isinstance(pages, TargetPages)  # a head has no context to catch up on
         self._speedups: dict[int, float] = {}  # from recent drafts, by the step's positions
         self._log_failure, self._queued_seconds = throttled(log.exception, _LOG_EVERY_SECONDS), 0.0
 
@@ -75,6 +76,10 @@ class DraftModel:
         """The predicted time of the passes since the last call that nobody waited for."""
         seconds, self._queued_seconds = self._queued_seconds, 0
         return seconds
+
+    def repeat(self) -> None:
+        """Queue the last batch again, for the tokens that the target has kept since."""
+        cast("AheadRuntime", self._runtime).repeat()
 
     def serve(self, waiting: list[Drafting], base: Workload, tokens: float) -> None:
         """Answer the drafters until all have returned.

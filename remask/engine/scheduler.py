@@ -12,8 +12,8 @@ from remask.engine.latency import LatencyModel
 from remask.engine.sequence import Sequence
 from remask.engine.token_budget import ScheduledPass, TokenBudget
 from remask.engine.waiting import Shares, WaitEstimate, WaitingQueue, expected_tokens
-from remask.forward import BlockGrid, ForwardPass
-from remask.program.caches import PAGE_SIZE
+from remask.forward import MAX_DRAFT_WIDTH, BlockGrid, ForwardPass
+from remask.program.caches import PAGE_SIZE, SPARE_POSITIONS
 from remask.runtimes.base import RuntimeLimits
 from remask.sampling import SamplingResult
 from remask_client import InternalError, Overloaded
@@ -69,14 +69,15 @@ class Scheduler:
             self._waiting.add(sequence)
 
     def schedule(
-        self, now: float, running: list[ScheduledPass] | None = None
+        self, now: float, running: list[ScheduledPass] | None = None, repeats: int = 1
     ) -> list[ScheduledPass]:
         """The passes of the next batch, each with pages for all of its positions.
 
         `running` is the batch that a GPU is still working on. Nothing is preempted meanwhile, so
-        the result is empty if that is needed, or if the batch's results are.
+        the result is empty if that is needed, or if the batch's results are. The passes that
+        follow it get pages for up to `repeats` runs.
         """
-        followers = self._followers(running) if running else {}
+        followers = self._followers(running, repeats) if running else {}
         if followers is None:
             return []
         for sequence in self.sequences():  # not under the lock, since it calls the reader back
@@ -139,7 +140,9 @@ class Scheduler:
                 self._retire(sequence, now)
                 sequence.report()
 
-    def _followers(self, running: list[ScheduledPass]) -> dict[Sequence, ForwardPass | None] | None:
+    def _followers(
+        self, running: list[ScheduledPass], repeats: int
+    ) -> dict[Sequence, ForwardPass | None] | None:
         """Each running pass's follower, or None where its sequence sits the next step out.
 
         Returns None if it is better that all wait for the results.
@@ -147,11 +150,23 @@ class Scheduler:
         awaited = [each for each in running if _is_awaited(each.sequence, each.forward_pass)]
         if any(is_prefill or not sequence.next_pass.follow for sequence, _, is_prefill in awaited):
             return None
-        followers = {sequence: sequence.make_follower() for sequence, _, _ in awaited}
+        repeats = (
+            max(min(repeats, self._most_repeats(awaited)), 1) if repeats > 1 and awaited else 1
+        )
+        followers = {sequence: sequence.make_follower(repeats) for sequence, _, _ in awaited}
         # Weigh the step that some would miss against the host's time, which all would wait for.
         lost = sum(each is None for each in followers.values()) / len(self.running or [0])
         waiting = _HOST_SECONDS_A_STEP + _HOST_SECONDS_A_PASS * len(awaited)
         return followers if lost < 1 and lost * self._latency.seconds(1) < waiting else None
+
+    def _most_repeats(self, running: list[ScheduledPass]) -> int:
+        """Repeats may run past the end of an answer, but not past the context or the free pages."""
+        if self._draft_model and not self._draft_model.can_repeat:
+            return 1
+        longest = max(len(each.sequence.tokens) for each in running)
+        in_context = self._limits.slots - SPARE_POSITIONS - PAGE_SIZE - longest
+        in_pool = self._cache.pool.num_available // self._cache.groups // len(running) * PAGE_SIZE
+        return min(in_context, in_pool) // MAX_DRAFT_WIDTH - running[0].forward_pass.repeats
 
     def _commit(self, sequence: Sequence, ran: ForwardPass) -> None:
         """Keep the new keys and values that belong to accepted tokens. The rest is overwritten."""

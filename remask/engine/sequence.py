@@ -100,10 +100,11 @@ class Sequence:
         except Exception as error:
             self.fail_in("decoding", error)
 
-    def make_follower(self) -> ForwardPass | None:
+    def make_follower(self, repeats: int) -> ForwardPass | None:
         """The pass after `next_pass`, which is running, if its decoder can make one now."""
         try:
-            return self.next_pass.follow(self.next_pass) if self.next_pass.follow else None
+            follow = self.next_pass.follow
+            return follow(self.next_pass, repeats) if follow else None
         except Exception as error:
             self.fail_in("decoding", error)
             return None

@@ -19,6 +19,7 @@ from remask.sampling import SamplingResult
 
 log = logging.getLogger(__name__)
 
+_HOST_SHARE = 0.5  # a batch is repeated until the host's work takes at most this share of its time
 _SECONDS_A_STREAM = 0.002
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.005, 0.05
 
@@ -28,6 +29,7 @@ class _Step(NamedTuple):
 
     batch: list[ScheduledPass]
     work: Workload
+    repeats: int
     began: float
     draft_seconds: float  # predicted for the drafter's passes that are queued before it
     wait: Callable[[], list[SamplingResult]]
@@ -44,7 +46,8 @@ class StepRunner:
         self._runtime, self._scheduler, self._latency = runtime, scheduler, latency
         self._draft_model, self.reporter = draft_model, Reporter()
         self._ahead: _Step | None = None
-        self._last_end = 0.0
+        self._last_end, self._wanted_repeats = 0.0, 1
+        self.further_runs = 0  # of all batches so far, beyond the first of each
 
     def step(self) -> None:
         """Give one batch's results to its decoders."""
@@ -72,22 +75,30 @@ class StepRunner:
     def _start(self, batch: list[ScheduledPass]) -> _Step:
         runtime, passes = self._runtime, [each.forward_pass for each in batch]
         work, samplings = workload_of(passes), [each.sampling for each in passes]
-        self.reporter.before_pass(batch, time.monotonic(), self._latency.predict(work))
+        repeats = min(each.repeats for each in passes)
+        self.reporter.before_pass(batch, time.monotonic(), repeats * self._latency.predict(work))
         if not runtime.is_asynchronous:
             self.reporter.flush_if_due()
         drafting = self._draft_model.take_queued_seconds() if self._draft_model else 0
         began = time.perf_counter()
         tables = [each.sequence.table.pages for each in batch]
         logits = runtime.run(ForwardBatch.of(passes, tables, len(runtime.layout.windows)))
+        for _ in range(repeats - 1):
+            if drafting and self._draft_model:
+                self._draft_model.repeat()
+            cast("AheadRuntime", runtime).repeat()
+        for each in passes:
+            each.repeats = repeats
+        self.further_runs += repeats - 1
         if runtime.runs_ahead:
             wait = cast("AheadRuntime", runtime).sample_later(samplings)
         else:
             wait = partial(runtime.sample, logits, samplings)
-        return _Step(batch, work, began, drafting, wait)
+        return _Step(batch, work, repeats, began, drafting, wait)
 
     def _work_ahead(self, running: list[ScheduledPass]) -> None:
-        scheduler = self._scheduler
-        if self._runtime.runs_ahead and (batch := scheduler.schedule(time.monotonic(), running)):
+        scheduler, now, repeats = self._scheduler, time.monotonic(), self._wanted_repeats
+        if self._runtime.runs_ahead and (batch := scheduler.schedule(now, running, repeats)):
             try:
                 self._ahead = self._start(batch)
                 scheduler.note_queued(batch)
@@ -100,6 +111,7 @@ class StepRunner:
         self.reporter.flush_if_due()
 
     def _finish(self, step: _Step) -> list[SamplingResult | Exception]:
+        host_done = time.perf_counter()
         try:
             results = step.wait()
         except DeviceFault:
@@ -109,7 +121,12 @@ class StepRunner:
                 return [error] * len(step.batch)  # the device has moved on from their inputs
             return self._run_each_alone(step.batch, error)
         began, self._last_end = max(step.began, self._last_end), time.perf_counter()
-        self._latency.observe(step.work, self._last_end - began - step.draft_seconds)
+        a_run = (self._last_end - began) / step.repeats
+        self._latency.observe(step.work, a_run - step.draft_seconds)
+        if self._ahead:  # more repeats come at once, and fewer by one a step
+            needed = math.ceil((host_done - began) / _HOST_SHARE / a_run)
+            most = cast("AheadRuntime", self._runtime).most_repeats
+            self._wanted_repeats = min(max(needed, self._wanted_repeats - 1, 1), most)
         return [*results]
 
     def _run_each_alone(

@@ -51,7 +51,15 @@ class Runtime(PageStore, Protocol):
 class AheadRuntime(Runtime, Protocol):
     """It takes passes with a `Carry`, and can queue a batch before the last one's are sampled."""
 
+    most_repeats: int  # how many times in a row it is worth running one batch
+
+    def repeat(self) -> None:
+        """Queue the last batch again. Each of its passes goes on from the tokens that it kept."""
+
     def sample_later(
         self, requests: Sequence[SamplingRequest]
     ) -> Callable[[], list[SamplingResult]]:
-        """A function that waits for the last batch's results, whatever is run in between."""
+        """A function that waits for the last batch's results, whatever is run in between.
+
+        The runs of a repeated pass give one result, which has the rows that each of them kept.
+        """

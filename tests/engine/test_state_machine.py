@@ -230,6 +230,7 @@ def machine_for(engine, seen, runs_ahead):
 
         def set_up(self, most_cached):
             self.runtime = ProbedRuntime(on_device)
+            self.runtime.most_repeats = 3
             self.strategies = Strategies(bundle, trees=False, runs_ahead=True)
             self.cache = KVCache(on_device, windows, pages, most_cached)
             self.ledger = SimpleNamespace()
@@ -262,6 +263,7 @@ def machine_for(engine, seen, runs_ahead):
 
             self.runtime.before_pass = before_pass
             self.runner.step()
+            seen["repeats"] += self.runner.further_runs
             holders = Counter(p for each in running for p in each.table.held())
             seen["shared"] += max(holders.values(), default=0) > 1
             self.each_page_is_in_one_state()
@@ -287,7 +289,9 @@ def test_no_page_leaks_and_no_sequence_reads_anothers(
     else:
         bundle = tiny_bundle if family == "causal" else prepare_bundle(ROOT / family)
     has_windows = bool(bundle.architecture.windows)
-    engine, _ = probed(bundle, max_context=448 if has_windows else 160, prefix_cache_mb=0)
+    can_repeat = runs_ahead and bundle.decoding.mask_id is None
+    context = 448 if has_windows or can_repeat else 160
+    engine, _ = probed(bundle, max_context=context, prefix_cache_mb=0)
     machine = machine_for(engine, seen := Counter(), runs_ahead)
 
     machine().meet_each_event()
@@ -307,3 +311,4 @@ def test_no_page_leaks_and_no_sequence_reads_anothers(
             suppress_health_check=list(HealthCheck),
         ),
     )
+    assert bool(seen["repeats"]) == can_repeat

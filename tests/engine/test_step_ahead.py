@@ -2,15 +2,20 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
+from remask.forward import MOST_REPEATS
 from remask.loading.drafters import prepare_drafter
 from remask.loading.models import prepare_bundle
 from remask.runtimes import kernels
+from remask.runtimes.gpu.device import Device
+from remask.runtimes.kernels import results
+from remask.sampling import Sampler
 from remask.tasks import prepare
 from remask.text.grammar.constraint import Constraint, Thinking
-from remask_client import InternalError, Reply
+from remask_client import InternalError, Reply, Request
 from tests import tiny
 from tests.dflash import golden
 from tests.goldens import ROOT
@@ -141,6 +146,45 @@ def test_a_stop_or_a_forced_token_discards_the_step_ahead(open_engine, prepared_
             for each in engines
         )
         assert found == expected
+
+
+@pytest.mark.parametrize("decoder", ["plain", "lookup", "head"])
+def test_repeated_batches_give_the_same_answers(open_engine, prepared_with, monkeypatch, decoder):
+    """On a CPU the host never waits for a pass, so it asks for as many repeats as it can have."""
+    monkeypatch.setattr(Device, "most_repeats", MOST_REPEATS)
+    engines = [open_engine(decoder, each, max_context=768)[0] for each in ("torch", "native")]
+    options = {"repetition_penalty": 1, "frequency_penalty": 0}
+    if decoder == "head":  # then both runtimes make the same drafts
+        options |= {"width": 4, "copy_guesses": False}
+    found, expected = (answers(each, decoder, 100, **options) for each in engines)
+    assert ids_of(found) == ids_of(expected)
+    assert found[0].logprobs == pytest.approx(expected[0].logprobs, abs=1e-3)
+    if decoder != "lookup":
+        assert [each.passes for each in found] == [each.passes for each in expected]
+    assert engines[0]._runner.further_runs > 4
+    with_penalties = [ids_of(answers(each, decoder, 24)) for each in engines]
+    assert with_penalties[0] == with_penalties[1]
+
+    stop = max(ids := expected[3].token_ids[:40], key=ids.index)  # the one that is first seen last
+    thinking = Thinking(9, 10, is_open=True, budget=27)
+    for fields_for in (
+        lambda _: {"stop_ids": {stop}},
+        lambda _: {"constraint": Constraint(256, (), thinking=thinking)},
+    ):
+        prepared_with(fields_for)
+        ours, theirs = (ids_of(answers(each, decoder, **options)) for each in engines)
+        assert ours == theirs
+
+
+def test_a_nan_in_a_rejected_row_of_a_repeat_fails_its_own_sequence():
+    sampling = Sampler(Request(prompt=[0]), 0).at_offsets([], [], range(2))
+    tables = np.zeros((2, 4, results.SOFT_EMBEDDING), np.float32)
+    tables[:, :, 0] = [[5, 6, 7, 8], [1, 2, 3, 4]]
+    tables[:, :, results.INPUT] = [[9, 5, 9, 0], [6, 0, 7, 3]]
+    tables[0, 3, 3] = np.nan
+    first, second = results.split_tables(list(tables), [sampling] * 2)
+    assert (first.tokens(9), first.kept(), first.is_finite) == ([5, 6, 1], [2, 1], True)
+    assert (second.tokens(9), second.kept(), second.is_finite) == ([7, 3, 4], [1, 2], False)
 
 
 def test_a_fault_in_queueing_a_step_ahead_changes_no_answer(open_engine):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from remask.errors import ModelError
+from remask.forward import MOST_REPEATS
 from remask.runtimes.hardware import FP8_CAPABILITY, lazy_zeros, usable_memory
 from remask.runtimes.kernels import Kernels, reference_kernels, triton_kernels
 
@@ -28,6 +29,7 @@ class Device:
     """A CPU: nothing is asynchronous, and nothing is captured."""
 
     has_graphs = has_fp8_products = False
+    most_repeats = 1  # of a batch: they hide the host's work only if they overlap it
     programs = 0  # how many of a kernel's programs it runs at once
 
     def __init__(self) -> None:
@@ -74,7 +76,7 @@ class Device:
 
 
 class CudaDevice(Device):
-    has_graphs = True
+    has_graphs, most_repeats = True, MOST_REPEATS
 
     def __init__(self, index: int) -> None:
         if not torch.cuda.is_available():

@@ -54,7 +54,7 @@ class GpuRuntime(ABC):
         self.limits, self.device, self.program = limits, device, bundle.program(taps)
         self.layout, self._groups = self.program.layout, len(self.program.layout.windows)
         self._kernels, self._dtype = device.kernels(), dtype_of(bundle)
-        self.kernels = self._kernels.name
+        self.kernels, self.most_repeats = self._kernels.name, device.most_repeats
         # A draft head writes its context here, from the features, inside the target's step.
         self.after_pass: Callable[[StepInputs, Tensor], None] = lambda inputs, features: None
         # All layers share a plan, so its tiles must fit the layer with the most queries a KV head.
@@ -62,7 +62,8 @@ class GpuRuntime(ABC):
         widest = max(shapes, key=lambda shape: shape.heads // shape.kv_heads)
         self._planner = AttentionPlanner(widest.heads, widest.kv_heads, device.programs)
         self._graphs: dict[StepShape, Launch] = {}
-        self._wait: Callable[[], np.ndarray]
+        self._last: tuple[Tensor, StepShape, int]  # the last batch's words, its shape and its rows
+        self._waits: list[Callable[[], np.ndarray]]  # for the result of each run of that batch
         most, rows = buckets.max_positions(limits), limits.token_budget
         words = self._shape_of(buckets.Bucket(most, rows)).words
         words += step_inputs.heap_words(limits, a.vocab, self._groups)
@@ -119,14 +120,18 @@ class GpuRuntime(ABC):
             count, len(plan.work[0]), max(rows, 1), int(plan.splits.sum()), self._groups
         )
         with self._on_device():
-            self._upload(batch, plan, shape)
-            if self._graphs:
-                self._graphs[shape]()
-            else:
-                self._step(step_inputs.views_of(self._inputs, shape))
-            self._wait = self.device.start_download(self._table[:rows])
+            self._last = self._upload(batch, plan, shape), shape, rows
+            self._waits = [self._launch(shape, rows)]
         self.features = self._features[:count]
         return self._logits[:rows]
+
+    @torch.inference_mode()
+    def repeat(self) -> None:
+        """The inputs are uploaded again, since the `resolve` kernel has changed them in place."""
+        words, shape, rows = self._last
+        with self._on_device():
+            self._inputs[: len(words)].copy_(words, non_blocking=True)
+            self._waits.append(self._launch(shape, rows))
 
     def sample(self, logits: Tensor, requests: Sequence[SamplingRequest]) -> list[SamplingResult]:
         return self.sample_later(requests)()
@@ -135,12 +140,12 @@ class GpuRuntime(ABC):
         self, requests: Sequence[SamplingRequest]
     ) -> Callable[[], list[SamplingResult]]:
         """The step has sampled already. The returned function waits for its results."""
-        wait = self._wait
+        waits = self._waits
 
         def collect() -> list[SamplingResult]:
             with self._on_device():
-                table = wait()
-            return results.split_table(table, requests)
+                tables = [wait() for wait in waits]
+            return results.split_tables(tables, requests)
 
         return collect
 
@@ -180,6 +185,13 @@ class GpuRuntime(ABC):
             at = self.device.upload(np.array(pages, np.int64))
             self._pages.view(torch.uint8).index_fill_(1, at, 0)
 
+    def _launch(self, shape: StepShape, rows: int) -> Callable[[], np.ndarray]:
+        if self._graphs:
+            self._graphs[shape]()
+        else:
+            self._step(step_inputs.views_of(self._inputs, shape))
+        return self.device.start_download(self._table[:rows])
+
     def _step(self, inputs: StepInputs) -> None:
         logits = self._logits[: len(inputs.by_row.is_live)]
         self._kernels.resolve(inputs, self._texts, self._architecture.vocab)
@@ -202,12 +214,14 @@ class GpuRuntime(ABC):
             by_size[size] = seats, self._allocate([seats.words], torch.int32)
         return by_size[size]
 
-    def _upload(self, batch: ForwardBatch, plan: AttentionPlan, shape: StepShape) -> None:
-        words = step_inputs.pack(batch, plan, shape, self._architecture.vocab, self._seats)
-        self._inputs[: len(words)].copy_(self.device.pin(words), non_blocking=True)
+    def _upload(self, batch: ForwardBatch, plan: AttentionPlan, shape: StepShape) -> Tensor:
+        vocab = self._architecture.vocab
+        words = self.device.pin(step_inputs.pack(batch, plan, shape, vocab, self._seats))
+        self._inputs[: len(words)].copy_(words, non_blocking=True)
         if self._architecture.self_conditioning:
             earlier = batch.conditioning_or_zeros(self._architecture.hidden)
             self._conditioning[: len(earlier)].copy_(self.device.pin(earlier), non_blocking=True)
+        return words
 
     def _shape_of(self, bucket: buckets.Bucket) -> StepShape:
         positions, rows = bucket

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from remask.forward import MAX_DRAFT_WIDTH, MOST_CARRIED_ROWS, ON_DEVICE, ForwardBatch
+from remask.forward import MAX_DRAFT_WIDTH, MOST_CARRIED_ROWS, MOST_REPEATS, ON_DEVICE, ForwardBatch
 from remask.program.caches import PAGE_SIZE
 from remask.runtimes import noise
 from remask.runtimes.base import RuntimeLimits
@@ -108,7 +108,7 @@ class Seats:
 def heap_words(limits: RuntimeLimits, vocab: int, groups: int) -> int:
     """The size of the largest heap that a batch can need."""
     a_sequence = groups * limits.slots // PAGE_SIZE + 2 * (min(limits.slots, vocab) + MOST_BIASES)
-    a_sequence += len(CarryRecord._fields) + 2 * limits.slots + 4 * MOST_CARRIED_ROWS
+    a_sequence += len(CarryRecord._fields) + 2 * limits.slots + 4 * MOST_REPEATS * MAX_DRAFT_WIDTH
     a_row = -(-vocab // 32) + 2 * max(min(limits.token_budget, vocab), MOST_CARRIED_ROWS)
     return limits.sequences * a_sequence + limits.token_budget * a_row
 

@@ -17,9 +17,14 @@ INPUT, OUTCOME, SOFT_EMBEDDING = range(COLUMNS, COLUMNS + 3)
 
 class PackedSamplingResult:
     def __init__(
-        self, table: np.ndarray, tokens: list[int], wanted_tops: int, is_finite: bool
+        self,
+        table: np.ndarray,
+        tokens: list[int],
+        wanted_tops: int,
+        is_finite: bool,
+        kept: Sequence[int] = (),
     ) -> None:
-        self._table, self._wanted_tops = table, wanted_tops
+        self._table, self._wanted_tops, self._kept = table, wanted_tops, kept
         self._tokens, self.is_finite = tokens, is_finite
 
     def token(self, row: int) -> int:
@@ -53,8 +58,11 @@ class PackedSamplingResult:
     def inputs(self) -> list[int]:
         return self._table[:, INPUT].astype(np.int64).tolist()
 
+    def kept(self) -> Sequence[int]:
+        return self._kept
+
     def matched(self) -> int:
-        return int(self._table[0, OUTCOME])
+        return int(self._table[-1, OUTCOME])
 
     def revealed(self) -> set[int]:
         return set(self._table[:, OUTCOME].nonzero()[0].tolist())
@@ -69,4 +77,31 @@ def split_table(table: np.ndarray, samplings: Sequence[SamplingRequest]) -> list
         is_finite = all_finite or math.isfinite(table[own, 3].sum())
         wanted = sampling.sampler.request.top_logprobs
         results.append(PackedSamplingResult(table[own], tokens[own], wanted, is_finite))
+    return results
+
+
+def split_tables(
+    tables: Sequence[np.ndarray], samplings: Sequence[SamplingRequest]
+) -> list[SamplingResult]:
+    """The results of a batch that ran once for each table.
+
+    A repeated pass gets the rows that its runs kept, which read as one draft that was all accepted.
+    """
+    if len(tables) == 1:
+        return split_table(tables[0], samplings)
+    every, sizes = np.stack(tables), np.array([len(each.noise_keys) for each in samplings])
+    firsts, owners = sizes.cumsum() - sizes, np.arange(len(sizes)).repeat(sizes)
+    rejections = (np.roll(every[:, :, 0], 1, 1) != every[:, :, INPUT]).cumsum(1)
+    is_kept = rejections == rejections[:, firsts[owners]]
+    runs, rows = is_kept.nonzero()
+    order = owners[rows].argsort(kind="stable")
+    table = every[runs[order], rows[order]]
+    counts = np.add.reduceat(is_kept, firsts, 1, np.int64).T.tolist()
+    # A NaN in a rejected row is in the sequence's pages too.
+    are_finite = np.isfinite(np.add.reduceat(every[:, :, 3].sum(0), firsts)).tolist()
+    results: list[SamplingResult] = []
+    tokens, end = table[:, 0].astype(np.int64).tolist(), 0
+    for sampling, kept, is_finite in zip(samplings, counts, are_finite, strict=True):
+        own, wanted = slice(end, end := end + sum(kept)), sampling.sampler.request.top_logprobs
+        results.append(PackedSamplingResult(table[own], tokens[own], wanted, is_finite, kept))
     return results
