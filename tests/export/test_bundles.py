@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import remask_export
 from remask import Engine
 from remask.bundle.bundle import WEIGHTS_FILE, Bundle
 from remask.errors import ModelError
@@ -168,3 +169,11 @@ def test_only_a_hub_that_fails_is_blamed_on_the_network(monkeypatch, status, bla
     with pytest.raises(ModelError) as refusal:
         prepare_bundle("some/typo", revision="v9")
     assert [word for word in ("spelling", "network") if word in str(refusal.value)] == [blamed]
+
+
+def test_the_package_exports_a_checkpoint(model, tmp_path):
+    bundle = remask_export.export(model, output=tmp_path / "bundle")
+    assert isinstance(bundle, remask_export.Bundle)
+    assert bundle.recipe.origin == remask_export.Checkpoint.open(model).origin
+    with pytest.raises(remask_export.ModelError):
+        remask_export.Checkpoint.open(tmp_path)
