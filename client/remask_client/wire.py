@@ -20,6 +20,7 @@ STREAMING_MODEL = "generator"
 UNARY_MODEL = "generator_unary"
 KEY_HEADER = "authorization"  # it reaches the models as a request parameter of this name
 
+_COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens", "passes")
 _DTYPES = {
     "BYTES": np.object_,
     "BOOL": np.bool_,
@@ -55,10 +56,7 @@ OUTPUTS = {
     "token_logprobs": Tensor("FP32", is_list=True),
     "token_top_logprobs": Tensor("BYTES"),
     "canvas": Tensor("BYTES"),
-    "prompt_tokens": Tensor("INT32"),
-    "cached_tokens": Tensor("INT32"),
-    "completion_tokens": Tensor("INT32"),
-    "passes": Tensor("INT32"),
+    **dict.fromkeys(_COUNTS, Tensor("INT32")),
     "details": Tensor("BYTES"),
 }
 PROBE = {"probe": True}  # the answer's text describes the model, in JSON
@@ -73,16 +71,7 @@ QUERIES = (
 )
 
 _AS_JSON = [name for name, option in OPTIONS.items() if option.kind.is_json]
-_COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens", "passes")
-_HAVE_TENSORS = {
-    "text",
-    "finish_reason",
-    "token_ids",
-    "logprobs",
-    "top_logprobs",
-    "canvas",
-    *_COUNTS,
-}
+_HAVE_TENSORS = {*OUTPUTS, "text", "logprobs", "top_logprobs"}  # these three, under other names
 # An update's other fields share the tensor `details`, since each tensor slows every response.
 _DETAILS = [field.name for field in fields(Update) if field.name not in _HAVE_TENSORS]
 _ALWAYS_SENT = {"text_output", "finish_reason", "token_top_logprobs", "canvas", *_COUNTS}

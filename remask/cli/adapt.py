@@ -22,7 +22,7 @@ from remask_export.checkpoint.detect import Recognised
 def add_training_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a hub id, or a checkpoint's folder")
-    add("--revision", help=flags.REVISION_HELP)
+    flags.add_setting(parser, "revision")
     add("--rank", type=number(int, 1, 256), default=16, help="of the trained weights")
     add("--threads", type=number(int, 1), metavar="N", help="use 1 beside other busy work")
     flags.add_encoding_flag(parser)

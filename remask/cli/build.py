@@ -9,8 +9,7 @@ from remask.loading.selection import choose
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help=flags.MODEL_HELP)
     parser.add_argument("--rebuild", action="store_true", help="even if it was built or rejected")
-    flags.add_bundle_flags(parser)
-    flags.add_engine_flags(parser, runtime=False)
+    flags.add_loading_flags(parser, runtime=False)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
+from itertools import tee
 
 from rich.console import Console
 from rich.live import Live
@@ -29,16 +30,11 @@ def summarise(last: Update, seconds: float) -> str:
 
 def show(updates: Generator[Update, None, None], is_canvas: bool) -> Update:
     """Show an answer as it grows, and return it. Thinking and figures go to stderr."""
-    began, seen = time.monotonic(), []
-
-    def noted() -> Iterator[Update]:
-        for update in updates:
-            seen.append(update)
-            yield update
-
+    began = time.monotonic()
+    shown, kept = tee(updates)
     with closing(updates):
-        (_watch if is_canvas else _print_stream)(noted())
-    reply = Update.join(seen)
+        (_watch if is_canvas else _print_stream)(shown)
+    reply = Update.join(kept)
     ending = ", cut at the token limit" if reply.finish_reason == "length" else ""
     sys.stdout.flush()
     print(f"[{summarise(reply, time.monotonic() - began)}{ending}]", file=sys.stderr)

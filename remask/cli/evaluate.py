@@ -50,8 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="confidences at which a token is kept unverified",
     )
     add("--steps", type=_listed(_COUNT), default=[], help="passes for a block")
-    flags.add_bundle_flags(parser)
-    flags.add_engine_flags(parser)
+    flags.add_loading_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -137,7 +136,4 @@ def _show_run(show: Callable[[float, float, str], None], title: str, done: int, 
 
 
 def _listed(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
-    def list_(text: str) -> list[Any]:
-        return [convert(each.strip()) for each in text.split(",")]
-
-    return list_
+    return lambda text: [convert(each.strip()) for each in text.split(",")]

@@ -13,7 +13,6 @@ from remask.runtimes.registry import RUNTIMES
 from remask_client import InvalidRequest
 
 MODEL_HELP = f"{SETTINGS['model'].help} (default: {DEFAULT_MODEL})"
-REVISION_HELP = SETTINGS["revision"].help
 # Flags of vLLM and llama-server that are translated, ignored or refused. Plain aliases are
 # declared with their settings, in `config.py`.
 _DTYPES = {
@@ -81,7 +80,9 @@ def add_bundle_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     for name in BUNDLE_SETTINGS:
         add_setting(group, name)
-    _add_precision_aliases(group)
+    hidden: dict[str, Any] = {"dest": "precision", "help": argparse.SUPPRESS}
+    group.add_argument("--dtype", choices=_DTYPES, action=_Dtype, **hidden)
+    group.add_argument("--quantization", choices=["fp8"], **hidden)
     group.add_argument(
         "--download-dir",
         type=Path,
@@ -90,7 +91,8 @@ def add_bundle_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_engine_flags(parser: argparse.ArgumentParser, runtime: bool = True) -> None:
+def add_loading_flags(parser: argparse.ArgumentParser, runtime: bool = True) -> None:
+    add_bundle_flags(parser)
     group = parser.add_argument_group("engine")
     for name in SETTINGS:
         if name not in ("model", *BUNDLE_SETTINGS) and (runtime or name != "runtime"):
@@ -143,12 +145,6 @@ class _Refuse(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, value: Any, flag: Any = None) -> None:
         if value != self.default:
             parser.error(f"{flag} is unsupported: {self.const}")
-
-
-def _add_precision_aliases(group: argparse._ActionsContainer) -> None:
-    hidden: dict[str, Any] = {"dest": "precision", "help": argparse.SUPPRESS}
-    group.add_argument("--dtype", choices=_DTYPES, action=_Dtype, **hidden)
-    group.add_argument("--quantization", choices=["fp8"], **hidden)
 
 
 def _add_engine_aliases(group: argparse._ActionsContainer) -> None:

@@ -3,14 +3,7 @@
 import argparse
 import re
 
-from remask.cli.lifecycle import (
-    Signals,
-    add_gateway_flags,
-    describe_access,
-    open_gateway,
-    read_access,
-    say,
-)
+from remask.cli.lifecycle import Access, Signals, add_gateway_flags, open_gateway, say
 from remask_client import InvalidRequest
 
 
@@ -29,7 +22,7 @@ def run(arguments: argparse.Namespace) -> None:
     from remask.gateway.routing.backends import TritonBackend
     from remask.gateway.routing.models import Catalogue
 
-    access = read_access(arguments)
+    access = Access.read(arguments)
     signals, backends = Signals(arguments.drain_timeout), {}
     for given in arguments.models:
         id_, _, address = given.rpartition("=")
@@ -41,5 +34,5 @@ def run(arguments: argparse.Namespace) -> None:
         gateway.start(Catalogue(backends))
         signals.arm()
         say(f"Ready at {gateway.url}, for {', '.join(backends)}. Ctrl-C stops it.")
-        say(describe_access(arguments.host, access))
+        say(access.describe(arguments.host))
         gateway.finish(signals.wait(gateway.check_alive))

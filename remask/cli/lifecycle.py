@@ -30,16 +30,17 @@ _NOT_OF_ONE_KEY = re.compile(r"""[^!-~]|[,;"']""")
 
 def add_gateway_flags(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Each flag can also be a variable, as REMASK_MAX_BODY_MB for --max-body-mb."
-    parser.add_argument("--config", type=Path, metavar="FILE", help="flags in a YAML file")
-    parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
-    parser.add_argument(
+    add = parser.add_argument
+    add("--config", type=Path, metavar="FILE", help="flags in a YAML file")
+    add("--host", default="127.0.0.1", help="default: %(default)s")
+    add(
         "--drain-timeout",
         type=flags.number(float, 0),
         default=60,
         metavar="SECONDS",
-        help="how long requests in flight may take after Ctrl-C (default: %(default)s)",
+        help="how long requests in flight may take after Ctrl-C",
     )
-    parser.add_argument(
+    add(
         "--log-level",
         "--uvicorn-log-level",
         type=str.lower,
@@ -47,31 +48,31 @@ def add_gateway_flags(parser: argparse.ArgumentParser) -> None:
         default="info",
         help="default: %(default)s",
     )
-    parser.add_argument(
+    add(
         "--log-format", type=str.lower, choices=FORMATS, default="text", help="default: %(default)s"
     )
-    group = parser.add_argument_group("access, on every port")
-    group.add_argument(
+    add = parser.add_argument_group("access, on every port").add_argument
+    add(
         "--api-key",
         action="append",
         metavar="KEY",
         help="one or more keys; can be repeated "
         "(default: REMASK_API_KEYS, parted by commas, and REMASK_API_KEY; or no key is asked for)",
     )
-    group.add_argument(
+    add(
         "--api-key-file",
         type=Path,
         metavar="PATH",
         help="more keys, one a line; # starts a comment",
     )
-    group.add_argument(
+    add(
         "--cors-origin",
         action="append",
         metavar="ORIGIN",
         help="a site whose pages may call the API, or *; can be repeated "
         "(default: REMASK_CORS_ORIGINS, parted by commas)",
     )
-    group.add_argument(
+    add(
         "--allowed-origins",
         action="extend",
         dest="cors_origin",
@@ -79,31 +80,25 @@ def add_gateway_flags(parser: argparse.ArgumentParser) -> None:
         metavar="JSON",
         help="--cors-origin, as a JSON list",
     )
-    group.add_argument(
+    add(
         "--check-host",
         action="store_true",
         help="refuse a foreign Host header on every address, and not only on loopback: "
         "for a container whose ports are published on loopback",
     )
-    group.add_argument(
-        "--ssl-certfile", "--ssl-cert-file", type=Path, metavar="PEM", help="turns TLS on"
-    )
-    group.add_argument(
-        "--ssl-keyfile", "--ssl-key-file", type=Path, metavar="PEM", help="the certificate's key"
-    )
+    add("--ssl-certfile", "--ssl-cert-file", type=Path, metavar="PEM", help="turns TLS on")
+    add("--ssl-keyfile", "--ssl-key-file", type=Path, metavar="PEM", help="the certificate's key")
     request_defaults.add_flags(parser)
-    group = parser.add_argument_group("gateway")
-    group.add_argument("--port", type=flags.PORT, default=8080, help="default: %(default)s")
-    group.add_argument(
+    add = parser.add_argument_group("gateway").add_argument
+    add("--port", type=flags.PORT, default=8080, help="default: %(default)s")
+    add(
         "--root-path",
         "--api-prefix",
         metavar="PATH",
         help="the prefix under which a proxy serves the gateway, such as /llm",
     )
-    group.add_argument(
-        "--otlp-traces-endpoint", metavar="URL", help="an OpenTelemetry collector, for traces"
-    )
-    group.add_argument(
+    add("--otlp-traces-endpoint", metavar="URL", help="an OpenTelemetry collector, for traces")
+    add(
         "--metrics",
         "--enable-prompt-tokens-details",
         "--enable-request-id-headers",
@@ -111,20 +106,20 @@ def add_gateway_flags(parser: argparse.ArgumentParser) -> None:
         dest="always_on",
         help="these are always on",
     )
-    group.add_argument(
+    add(
         "--metrics-key",
         default="",
         metavar="KEY",
         help="a key that opens /metrics and nothing else (default: REMASK_METRICS_KEY)",
     )
-    group.add_argument(
+    add(
         "--response-store-mb",
         type=flags.number(float, 0),
         default=64,
         metavar="MB",
-        help="memory for the responses that previous_response_id names (default: %(default)s)",
+        help="memory for the responses that previous_response_id names",
     )
-    group.add_argument(
+    add(
         "--max-body-mb",
         type=flags.number(float, 0.001),
         default=8,
@@ -138,17 +133,22 @@ class Access(NamedTuple):
     sites: Sites
     tls: Certificate | None
 
+    @classmethod
+    def read(cls, arguments: argparse.Namespace) -> "Access":
+        keys = server_keys(arguments)
+        if len(keys) > 1:  # this shows if a misspelt model folder was taken for a key
+            log.info("The API takes %d keys", len(keys))
+        certfile, keyfile = arguments.ssl_certfile, arguments.ssl_keyfile
+        if keyfile and not certfile:
+            raise ServerError("--ssl-keyfile needs --ssl-certfile")
+        origins = [origin.rstrip("/") for origin in arguments.cors_origin or ()]
+        tls = Certificate(certfile, keyfile) if certfile else None
+        return cls(keys, Sites(origins, arguments.check_host), tls)
 
-def read_access(arguments: argparse.Namespace) -> Access:
-    keys = server_keys(arguments)
-    if len(keys) > 1:  # this shows if a misspelt model folder was taken for a key
-        log.info("The API takes %d keys", len(keys))
-    certfile, keyfile = arguments.ssl_certfile, arguments.ssl_keyfile
-    if keyfile and not certfile:
-        raise ServerError("--ssl-keyfile needs --ssl-certfile")
-    origins = [origin.rstrip("/") for origin in arguments.cors_origin or ()]
-    tls = Certificate(certfile, keyfile) if certfile else None
-    return Access(keys, Sites(origins, arguments.check_host), tls)
+    def describe(self, host: str) -> str:
+        """A line for the start-up banner, whose URLs show only the local address."""
+        where = f"{host}, which is every address of this machine" if host == "0.0.0.0" else host
+        return f"It listens on {where}, and asks for {'an' if self.keys else 'no'} API key."
 
 
 def server_keys(arguments: argparse.Namespace) -> list[str]:
@@ -191,22 +191,15 @@ def open_gateway(arguments: argparse.Namespace, access: Access) -> "GatewayServe
         tracer = open_tracer(arguments.otlp_traces_endpoint)
     settings = Settings(
         api_keys=access.keys,
-        cors_origins=access.sites.origins,
+        sites=access.sites,
         max_body_mb=arguments.max_body_mb,
         response_store_mb=arguments.response_store_mb,
         metrics_key=arguments.metrics_key.strip(),
-        checks_every_host=access.sites.checks_every_host,
         root_path=f"/{(arguments.root_path or '').strip('/')}".rstrip("/"),
         defaults=request_defaults.read(arguments),
         tracer=tracer,
     )
     return GatewayServer(arguments.host, arguments.port, settings, access.tls)
-
-
-def describe_access(host: str, access: Access) -> str:
-    """A line for the start-up banner, whose URLs show only the local address."""
-    where = f"{host}, which is every address of this machine" if host == "0.0.0.0" else host
-    return f"It listens on {where}, and asks for {'an' if access.keys else 'no'} API key."
 
 
 class Signals:

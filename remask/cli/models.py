@@ -12,27 +12,22 @@ from remask.loading.selection import choose
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(action=_list)
     actions = parser.add_subparsers(metavar="ACTION")
     actions.add_parser("list", aliases=["ls"], help="with their sizes (the default)")
     fetch = actions.add_parser("fetch", aliases=["pull"], help="all that serving needs offline")
     fetch.add_argument("model", nargs="?", metavar="MODEL", help=flags.MODEL_HELP)
-    flags.add_bundle_flags(fetch)
-    flags.add_engine_flags(fetch)
-    fetch.set_defaults(action=_fetch)
+    flags.add_loading_flags(fetch)
+    fetch.set_defaults(run=_fetch)
     remove = actions.add_parser("remove", aliases=["rm"], help="its bundles and engines")
     remove.add_argument("model", metavar="MODEL", help="as it is listed")
     remove.add_argument(
         "--download", action="store_true", help="also from the hub's cache, which others may use"
     )
-    remove.set_defaults(action=_remove)
+    remove.set_defaults(run=_remove)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    arguments.action(arguments)
-
-
-def _list(arguments: argparse.Namespace) -> None:
+    """List the models. The other actions have a `run` of their own."""
     if not (models := cached_models()):
         print(f"No model is cached in {home()}: `remask models fetch MODEL` gets one")
         return

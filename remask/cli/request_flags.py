@@ -27,8 +27,7 @@ def add_shared_flags(parser: argparse.ArgumentParser, **defaults: Any) -> None:
     decoding = parser.add_argument_group("decoding")
     for name in _FLAGS:
         _add_option_flag(decoding, name, defaults.get(name))
-    flags.add_bundle_flags(parser)
-    flags.add_engine_flags(parser)
+    flags.add_loading_flags(parser)
 
 
 def _add_option_flag(group: argparse._ActionsContainer, name: str, default: Any) -> None:

@@ -9,15 +9,7 @@ from typing import TYPE_CHECKING, Any
 from remask.api import Engine
 from remask.cli import flags, request_defaults
 from remask.cli.display import summarise
-from remask.cli.lifecycle import (
-    Access,
-    Signals,
-    add_gateway_flags,
-    describe_access,
-    open_gateway,
-    read_access,
-    say,
-)
+from remask.cli.lifecycle import Access, Signals, add_gateway_flags, open_gateway, say
 from remask.config import EngineConfig
 from remask.serving.addresses import Addresses
 from remask.serving.background import BackgroundLoop
@@ -69,14 +61,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="restart Triton if a step takes this long (default: 30, or more for a slow model)",
     )
     group.add_argument("--no-gateway", action="store_true", help="run Triton alone")
-    flags.add_bundle_flags(parser)
-    flags.add_engine_flags(parser)
+    flags.add_loading_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from remask.serving.proxy import TritonProxy  # imported lazily: aiohttp is slow to import
 
-    signals, access = Signals(arguments.drain_timeout), read_access(arguments)
+    signals, access = Signals(arguments.drain_timeout), Access.read(arguments)
     ports = arguments.http_port, arguments.grpc_port, arguments.metrics_port
     config = EngineConfig(arguments.model, **flags.loading_options(arguments))
     if arguments.no_gateway:
@@ -85,7 +76,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise InvalidRequest("--port is the gateway's, and must differ from Triton's ports")
     metrics_host = arguments.metrics_host or ("127.0.0.1" if access.keys else None)
     public = Addresses(arguments.host, *ports, metrics_host=metrics_host)
-    with TritonProxy(public, *access) as proxy:
+    with closing(TritonProxy(public, *access)) as proxy:
         try:
             triton = TritonServer(proxy.private, keys=access.keys)
         except TritonMissing as error:
@@ -130,8 +121,7 @@ def _serve_on_triton(
         supervisor = Supervisor(triton, launch, arguments.hang_timeout)
         supervisor.start()
         stack.callback(supervisor.stop_watching)
-        stack.callback(proxy.stop)
-        proxy.start(loop, triton.unlock)
+        stack.enter_context(proxy.serving(loop, triton.unlock))
         with triton.client() as client:
             facts = client.describe()
             if gateway:
@@ -198,7 +188,7 @@ def _announce(
     lines = [
         f"Ready for {facts['max_batch']} requests at once, of up to {facts['max_context']} tokens. "
         "Ctrl-C stops it.",
-        describe_access(host, access),
+        access.describe(host),
     ]
     curl = 'curl -H "Authorization: Bearer $REMASK_API_KEY"' if access.keys else "curl"
     if gateway:

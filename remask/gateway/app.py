@@ -1,7 +1,7 @@
 """The gateway's routes."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -21,7 +21,7 @@ from remask.gateway.apis.handler import Call, json_response
 from remask.gateway.apis.llama_server import props
 from remask.gateway.apis.refusals import unsupported
 from remask.gateway.apis.store import ResponseStore
-from remask.gateway.endpoints import ENDPOINTS, Endpoint
+from remask.gateway.endpoints import ENDPOINTS
 from remask.gateway.errors import ApiError
 from remask.gateway.metrics import REGISTRY, check_scraper, models_page
 from remask.gateway.middleware import Guard
@@ -39,11 +39,10 @@ _MODEL_LISTS = ["/v1/models", *(f"/v1/{n}/completions/models" for n in ("chat", 
 @dataclass(frozen=True)
 class Settings:
     api_keys: Sequence[str] = ()
-    cors_origins: Sequence[str] = ()
+    sites: Sites = field(default_factory=Sites)
     max_body_mb: float = 8
     response_store_mb: float = 64
     metrics_key: str = ""
-    checks_every_host: bool = False
     root_path: str = ""
     defaults: Defaults = field(default_factory=Defaults)
     tracer: "Tracer | None" = None
@@ -63,11 +62,17 @@ def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
     )
     app.servers = [{"url": settings.root_path}] if settings.root_path else []
     store = ResponseStore(int(settings.response_store_mb * 2**20))
+
+    async def answer(request: Request) -> Response:
+        given = read_json(await request.body())  # of any content type: `curl -d` calls it a form
+        id_, api_key = request.scope["request_id"], request.scope["api_key"]
+        call = Call(settings.defaults.fill(given), id_, api_key, catalogue, store)
+        return await ENDPOINTS[request.scope["route"].path].answer(call)
+
     for path, endpoint in ENDPOINTS.items():
         content = {"application/json": {"schema": endpoint.body.model_json_schema()}}
         described = {"requestBody": {"required": True, "content": content}}
-        add = app.post(path, summary=endpoint.summary, openapi_extra=described)
-        add(_route_function(endpoint, catalogue, store, settings.defaults))
+        app.post(path, summary=endpoint.summary, openapi_extra=described)(answer)
     _add_stored_responses(app, store)
     _add_listings(app, catalogue)
 
@@ -96,13 +101,12 @@ def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
         from remask.gateway.tracing import JoinTraces
 
         app.add_middleware(JoinTraces)
-    sites = Sites(settings.cors_origins, settings.checks_every_host)
     most_bytes = int(settings.max_body_mb * 2**20)
-    app.add_middleware(Guard, settings.api_keys, most_bytes, sites, settings.root_path)
-    if settings.cors_origins:  # outside the guard, since a browser's preflight has no key
+    app.add_middleware(Guard, settings.api_keys, most_bytes, settings.sites, settings.root_path)
+    if settings.sites.origins:  # outside the guard, since a browser's preflight has no key
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=settings.cors_origins,
+            allow_origins=settings.sites.origins,
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["x-request-id", "request-id", "retry-after"],
@@ -164,17 +168,6 @@ def _add_stored_responses(app: FastAPI, store: ResponseStore) -> None:
     async def delete(response_id: str, request: Request) -> Object:
         store.delete(request.scope["api_key"], response_id)
         return {"id": response_id, "object": "response", "deleted": True}
-
-
-def _route_function(
-    endpoint: Endpoint, catalogue: Catalogue, store: ResponseStore, defaults: Defaults
-) -> Callable[[Request], Awaitable[Response]]:
-    async def answer(request: Request) -> Response:
-        given = read_json(await request.body())  # of any content type: `curl -d` calls it a form
-        id_, api_key = request.scope["request_id"], request.scope["api_key"]
-        return await endpoint.answer(Call(defaults.fill(given), id_, api_key, catalogue, store))
-
-    return answer
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

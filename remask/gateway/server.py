@@ -2,12 +2,12 @@
 
 import asyncio
 import json
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager
 from http import HTTPStatus
-from typing import Any, Self
+from typing import Any
 
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -27,7 +27,7 @@ HEADER_SECONDS = 60
 _GRACE_SECONDS = 2  # for the rest of a body, once the server is stopping
 
 
-class GatewayServer:
+class GatewayServer(AbstractContextManager["GatewayServer"]):
     def __init__(
         self, host: str, port: int, settings: Settings, tls: Certificate | None = None
     ) -> None:
@@ -35,8 +35,7 @@ class GatewayServer:
         self._host, self._port, self._settings, self._tls = host, port, settings, tls
         self.url = f"{'https' if tls else 'http'}://{local_host(host)}:{port}"
         self.loop = BackgroundLoop()
-        self._running: tuple[uvicorn.Server, Future[None]] | None = None
-        self._aborts = threading.Event()
+        self._running: tuple[uvicorn.Server, Future[None], Catalogue] | None = None
 
     def start(self, catalogue: Catalogue) -> None:
         config = uvicorn.Config(
@@ -53,16 +52,7 @@ class GatewayServer:
             ssl_keyfile=self._tls.keyfile if self._tls else None,
         )
         server, sockets = uvicorn.Server(config), [listen(self._host, self._port, "--port")]
-
-        async def serve() -> None:
-            serving = asyncio.create_task(server.serve(sockets))
-            while not (serving.done() or self._aborts.is_set()):
-                await asyncio.wait([serving], timeout=0.1)
-            if not serving.done():
-                await catalogue.close()
-            await serving
-
-        self._running = server, self.loop.submit(serve())
+        self._running = server, self.loop.submit(server.serve(sockets)), catalogue
         while not server.started:
             self.check_alive()
             time.sleep(0.01)
@@ -77,16 +67,14 @@ class GatewayServer:
     def finish(self, give_up: Callable[[], bool]) -> None:
         """Stop listening, and wait for requests in flight. Once `give_up()` is true, they fail."""
         if self._running:
-            server, serving = self._running
+            server, serving, catalogue = self._running
             server.should_exit = True
             while not serving.done() and not give_up():
                 wait([serving], 0.05)
-            self._aborts.set()
+            if not serving.done():
+                self.loop.submit(catalogue.close())
             wait([serving], _ABORT_SECONDS)
             self._running = None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.finish(lambda: True)

@@ -99,8 +99,3 @@ def _is_address(name: str) -> bool:
 def tenant_of(api_key: bytes) -> str | None:
     """The engine's name for a key: a digest that only its holder can compute, on any replica."""
     return hmac.digest(api_key, b"remask tenant", "sha256").hex()[:32] if api_key else None
-
-
-def tenant_input(tenant: str | None) -> dict[str, str]:
-    """To add to a query's inputs, so that it takes this tenant's turn for a thread."""
-    return {"tenant": tenant} if tenant else {}

@@ -75,10 +75,6 @@ class Addresses:
     def ports(self) -> dict[str, int]:
         return {"http": self.http, "grpc": self.grpc, "metrics": self.metrics}
 
-    @property
-    def local_host(self) -> str:
-        return local_host(self.host)
-
     def host_of(self, protocol: str) -> str:
         return self.metrics_host if protocol == "metrics" and self.metrics_host else self.host
 

@@ -2,12 +2,13 @@
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
 from remask.serving.access import check_key, tenant_of
+from remask.serving.metrics import Family
 from remask_client import InternalError, RemaskError, wire
 
 log = logging.getLogger(__name__)
@@ -63,20 +64,8 @@ def send_error(sender: Any, error: Exception, id_: str = "-") -> str:
     return error.code
 
 
-class TritonRegistry:
-    """Publishes our metrics on Triton's metrics port."""
-
-    def __init__(self) -> None:
-        self._families: dict[str, Any] = {}
-
-    def add(
-        self, name: str, kind: str, meaning: str, labels: Mapping[str, str], **options: Any
-    ) -> Any:
-        if name not in self._families:
-            self._families[name] = pb_utils.MetricFamily(
-                name=name, description=meaning, kind=getattr(pb_utils.MetricFamily, kind)
-            )
-        return self._families[name].Metric(labels=labels, **options)
-
-    def close(self) -> None:
-        self._families.clear()
+def triton_family(name: str, kind: str, meaning: str, _: Iterable[str], **options: Any) -> Family:
+    """A metric on Triton's metrics port, which needs no label names in advance."""
+    triton_kind = getattr(pb_utils.MetricFamily, kind)
+    family = pb_utils.MetricFamily(name=name, description=meaning, kind=triton_kind)
+    return lambda labels: family.Metric(labels=labels, **options)

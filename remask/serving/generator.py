@@ -21,7 +21,7 @@ from remask.logs import LogStyle, show_our_log
 from remask.serving import settings
 from remask.serving.access import model_keys, proof_of_all
 from remask.serving.addresses import Addresses
-from remask.serving.backend import TritonRegistry, read_inputs, send, send_error
+from remask.serving.backend import read_inputs, send, send_error, triton_family
 from remask.serving.instances import Instance
 from remask.serving.metrics import Metrics
 from remask.serving.pools import Pools, is_quick
@@ -61,7 +61,7 @@ class Generator:
         self._drain_file = Path(drain_file) if drain_file else None
         folder = os.environ.get(settings.INSTANCES_FOLDER)
         self._instance = Instance(Path(folder), args["model_instance_name"]) if folder else None
-        self._metrics = Metrics(self._engine.describe(), TritonRegistry())
+        self._metrics = Metrics(self._engine.describe(), triton_family)
         self._calls: set[_Call] = set()
         self._has_mail = threading.Event()
         self._is_closing = False

@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Mapping
-from typing import Any, Protocol, get_args
+from collections.abc import Callable, Mapping
+from typing import Any, get_args
 
 from remask.program.caches import PAGE_SIZE
 from remask.serving.settings import IN_FLIGHT_METRIC
@@ -17,22 +17,17 @@ _TOKEN_SECONDS = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.
 _LENGTHS = [1, 4, 16, 64, 256, 1024, 2048, 4096, 8192, 16384, 32768, 65536, 131072]
 _FACTS = ("model", "revision", "family", "runtime", "precision")
 
-
-class Registry(Protocol):
-    def add(
-        self, name: str, kind: str, meaning: str, labels: Mapping[str, str], **options: Any
-    ) -> Any:
-        """A series, with `increment`, `set` or `observe`, as its kind allows."""
-
-    def close(self) -> None: ...
+# Makes the series for some labels, with `increment`, `set` or `observe`, as its kind allows.
+Family = Callable[[Mapping[str, str]], Any]
 
 
 class Metrics:
     """The engines of several GPUs share each metric, so gauges move by their changes."""
 
-    def __init__(self, facts: Mapping[str, Any], registry: Registry) -> None:
+    def __init__(self, facts: Mapping[str, Any], new_family: Callable[..., Family]) -> None:
         self._lock = threading.Lock()  # two threads in one metric corrupt Triton's shared memory
-        self._registry = registry
+        self._new_family = new_family
+        self._families: dict[str, Family] = {}
         self._metrics: dict[str, Any] = {}
         self._shown: dict[str, int] = {}
         add = self._add
@@ -116,7 +111,7 @@ class Metrics:
     def close(self) -> None:
         """Free the series, then their families. If left until unloading, the backend crashes."""
         self._metrics.clear()
-        self._registry.close()
+        self._families.clear()
 
     def _add(
         self,
@@ -127,4 +122,6 @@ class Metrics:
         labels: Mapping[str, str] | None = None,
         **options: Any,
     ) -> None:
-        self._metrics[key] = self._registry.add(name, kind, meaning, labels or {}, **options)
+        if name not in self._families:
+            self._families[name] = self._new_family(name, kind, meaning, labels or {}, **options)
+        self._metrics[key] = self._families[name](labels or {})

@@ -6,11 +6,11 @@ Triton can't take several keys, tell a web page from a client, or serve HTTPS.
 import json
 import re
 import socket
-from collections.abc import Mapping, Sequence
-from contextlib import AsyncExitStack, ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import aiohttp
 import grpc
@@ -49,7 +49,6 @@ class TritonProxy:
     ) -> None:
         self.public, self.keys, self._sites, self._tls = public, keys, sites, tls
         self._reserved, self._running = ExitStack(), AsyncExitStack()
-        self._loop: BackgroundLoop | None = None
         # A web page can't speak gRPC, so on loopback with no keys or TLS that port is not relayed.
         self._relays_grpc = bool(keys or tls) or not is_loopback(public.host)
         host = "127.0.0.1" if self._relays_grpc else public.host
@@ -61,23 +60,19 @@ class TritonProxy:
             metrics_host=public.host_of("metrics"),
         )
 
-    def start(self, loop: BackgroundLoop, unlock: Mapping[str, str]) -> None:
+    @contextmanager
+    def serving(self, loop: BackgroundLoop, unlock: Mapping[str, str]) -> Iterator[None]:
         """`unlock` has the headers that Triton's private HTTP port asks for."""
-        self._loop = loop
-        loop.submit(self._serve_http(unlock)).result()
-        if self._relays_grpc:
-            loop.submit(self._serve_grpc()).result()
+        try:
+            loop.submit(self._serve_http(unlock)).result()
+            if self._relays_grpc:
+                loop.submit(self._serve_grpc()).result()
+            yield
+        finally:
+            if loop.is_alive():
+                loop.submit(self._running.aclose()).result()
 
-    def stop(self) -> None:
-        loop, self._loop = self._loop, None
-        if loop and loop.is_alive():
-            loop.submit(self._running.aclose()).result()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.stop()
+    def close(self) -> None:
         self._reserved.close()
 
     def _reserve(self, host: str) -> int:

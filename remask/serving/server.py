@@ -13,9 +13,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import IO, Self
+from typing import IO
 
 import psutil
 
@@ -38,7 +38,7 @@ _END_WITH_PARENT = (
 )
 
 
-class TritonServer:
+class TritonServer(AbstractContextManager["TritonServer"]):
     """Use it in a `with`, from a thread that lives as long as the server should.
 
     The models ask for one of `keys`, if there are any. The HTTP port is for the proxy alone: its
@@ -162,9 +162,6 @@ class TritonServer:
     def close(self) -> None:
         self.kill()
         shutil.rmtree(self._scratch, ignore_errors=True)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -8,7 +8,7 @@ import asyncio
 from typing import Any
 
 from remask.serving.access import model_keys
-from remask.serving.addresses import Addresses
+from remask.serving.addresses import Addresses, local_host
 from remask.serving.backend import read_inputs, send, send_error
 from remask.serving.background import BackgroundLoop
 from remask_client import Cancelled, Unavailable, wire
@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.05  # between looks at whether a client has gone
 class Unary:
     def initialize(self, args: dict[str, str]) -> None:
         own, self._keys = Addresses.of_parent(), model_keys()
-        self._transport = AsyncGrpcTransport(f"{own.local_host}:{own.grpc}", secure=False)
+        self._transport = AsyncGrpcTransport(f"{local_host(own.host)}:{own.grpc}", secure=False)
         self._loop = BackgroundLoop()
 
     def execute(self, requests: list[Any]) -> None:

@@ -24,8 +24,8 @@ class Scripted:
             yield wire.decode_update(wire.encode_update(update))
 
 
-def in_process(engine):
-    return TestClient(create_app(Catalogue({"tiny": LocalBackend(engine)}), Settings()))
+def in_process(engine, names=("tiny",)):
+    return TestClient(create_app(Catalogue(dict.fromkeys(names, LocalBackend(engine))), Settings()))
 
 
 def named_events(response):

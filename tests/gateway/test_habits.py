@@ -13,7 +13,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
 from remask.cli import make_parser
-from remask.cli.lifecycle import open_gateway, read_access
+from remask.cli.lifecycle import Access, open_gateway
 from remask.gateway.routing.backends import LocalBackend
 from remask.gateway.routing.models import Catalogue
 from remask.serving.access import Sites
@@ -28,7 +28,7 @@ ASK = {"messages": user("Hi"), "max_tokens": 6, "ignore_eos": True}
 def opened(*flags):
     words = ["serve", f"--port={free_addresses().gateway}", *flags]
     arguments = make_parser().parse_args(words)
-    return open_gateway(arguments, read_access(arguments))
+    return open_gateway(arguments, Access.read(arguments))
 
 
 @pytest.fixture

@@ -4,16 +4,12 @@ from importlib.metadata import version
 
 import httpx
 import pytest
-from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
-from remask.gateway.app import Settings, create_app
-from remask.gateway.routing.backends import LocalBackend
-from remask.gateway.routing.models import Catalogue
 from remask.loading.models import DEFAULT_MODEL
 from remask_client import Client, Update
 from tests.gateway.calls import CHAT, FRANCE, events, user
-from tests.gateway.scripted import Scripted
+from tests.gateway.scripted import Scripted, in_process
 
 SCORED = Update(
     text="!",
@@ -33,8 +29,7 @@ SCORED = Update(
 def either(request):
     if request.param == "triton":
         return request.getfixturevalue("api")
-    backend = LocalBackend(request.getfixturevalue("default_engine"))
-    return TestClient(create_app(Catalogue({DEFAULT_MODEL: backend, "too": backend}), Settings()))
+    return in_process(request.getfixturevalue("default_engine"), [DEFAULT_MODEL, "too"])
 
 
 def test_tokenize_gives_the_prompt_that_the_model_gets(either):

@@ -18,7 +18,7 @@ from remask.gateway.apis.store import ResponseStore
 from remask.gateway.errors import ApiError
 from remask.gateway.routing.backends import Backend
 from remask.gateway.routing.models import Catalogue
-from remask.serving.access import tenant_input, tenant_of
+from remask.serving.access import tenant_of
 from remask_client import Overloaded, Request, Update, wire
 from remask_client.reply import FinishReason
 
@@ -37,7 +37,8 @@ class Call(NamedTuple):
 
     async def query(self, backend: Backend, values: dict[str, Any]) -> Update:
         """Send one of `wire.QUERIES` as the caller's tenant, so that tenants take turns."""
-        return await backend.query(values | tenant_input(tenant_of(self.api_key)))
+        tenant = tenant_of(self.api_key)
+        return await backend.query(values | ({"tenant": tenant} if tenant else {}))
 
 
 def json_response(value: Any) -> Response:

@@ -102,15 +102,10 @@ class ChatFormat(Format):
         return super().whole(replies) | {"reasoning_summary": None}
 
     def _content(self, index: int, reply: Update) -> Object:
-        content = None if reply.tool_calls and not reply.text else reply.text
-        return {
-            "message": {
-                "role": "assistant",
-                **_message_fields(reply),
-                "content": content,
-                "refusal": None,
-            }
-        }
+        message = {"role": "assistant", **_message_fields(reply), "refusal": None}
+        if reply.tool_calls and not reply.text:
+            message["content"] = None
+        return {"message": message}
 
     def _delta(self, index: int, update: Update, is_first: bool) -> Object:
         # Only the first has the role: some SDKs append every string in a delta.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 from starlette.responses import Response
 
 from remask.gateway.apis.fields import ListOf, Object
@@ -14,9 +14,7 @@ from remask_client.values import read_text
 _CHAT_FIELDS = {"tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"}
 
 
-class TokenizeBody(BaseModel):
-    model_config = ConfigDict(strict=True)
-
+class TokenizeBody(BaseModel, strict=True):
     model: str | None = None
     prompt: str | None = Field(None, examples=["Hello!"])
     messages: ListOf[Object] | None = None
@@ -40,9 +38,7 @@ class TokenizeBody(BaseModel):
         return wire.tokenize_query(Request.of(**{name: getattr(self, name) for name in names}))
 
 
-class DetokenizeBody(BaseModel):
-    model_config = ConfigDict(strict=True)
-
+class DetokenizeBody(BaseModel, strict=True):
     model: str | None = None
     tokens: ListOf[int]
 

@@ -3,33 +3,31 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import aclosing, suppress
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 from weakref import WeakSet
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
+from remask.api import Engine
+from remask.engine.mailbox import Mailbox
 from remask.gateway.routing.replicas import Replica, Replicas, prefix_keys
 from remask.serving.access import proof_of_all, tenant_of
-from remask.serving.metrics import Metrics
+from remask.serving.metrics import Family, Metrics
 from remask.serving.pools import Pools
 from remask.serving.queries import answer_query
 from remask.serving.settings import STOPPED
 from remask_client import Cancelled, Overloaded, RemaskError, Request, Unavailable, Update, wire
-
-if TYPE_CHECKING:
-    from remask.api import Engine
-    from remask.engine.mailbox import Mailbox
 
 _TIMEOUT = 3600.0  # a client that hangs up sooner cancels its request
 _PROBE_TIMEOUT = 20.0
 _SCRAPE_TIMEOUT = 3.0
 _TRIES = 4
 
-_KINDS = {"COUNTER": Counter, "GAUGE": Gauge, "HISTOGRAM": Histogram}
+_KINDS: dict[str, Any] = {"COUNTER": Counter, "GAUGE": Gauge, "HISTOGRAM": Histogram}
 
 
 class Backend(Protocol):
@@ -119,17 +117,23 @@ class TritonBackend:
 
 
 class LocalBackend:
-    def __init__(self, engine: "Engine") -> None:
-        self._engine, self._registry = engine, LocalRegistry()
-        self._metrics = Metrics(engine.describe(), self._registry)
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._registry = engine, CollectorRegistry()
+        self._metrics = Metrics(engine.describe(), self._new_family)
         self._pools = Pools()
         self._mailboxes: WeakSet[Mailbox] = WeakSet()
 
     async def call(self, request: Request, stream: bool) -> AsyncGenerator[Update, None]:
         began, code, last, first_token = time.monotonic(), Cancelled.code, Update(), 0.0
+        has_mail, on_post = _wake_up_event()
+        # In a thread, since it tokenises and may compile a grammar.
+        values = wire.encode_request(request, stream)
+        submitted = self._pools.submit(values, self._engine.submit, request, on_post, stream)
         self._metrics.arrive()
         try:
-            async with aclosing(self._run(request, stream)) as updates:
+            sequence = await asyncio.wrap_future(submitted)
+            self._mailboxes.add(sequence.mailbox)
+            async with aclosing(_read(sequence.mailbox, has_mail)) as updates:
                 async for last in updates:
                     if not first_token:
                         self._metrics.first_token(first_token := time.monotonic() - began)
@@ -139,6 +143,7 @@ class LocalBackend:
             code = error.code if isinstance(error, RemaskError) else RemaskError.code
             raise
         finally:
+            submitted.add_done_callback(_cancel_job)
             self._metrics.leave(code, last, time.monotonic() - began, first_token)
 
     async def query(self, values: dict[str, Any]) -> Update:
@@ -148,21 +153,7 @@ class LocalBackend:
 
     async def metrics(self) -> dict[str, str | None]:
         self._metrics.show_stats(self._engine.stats())
-        return {"local": self._registry.page()}
-
-    async def _run(self, request: Request, stream: bool) -> AsyncGenerator[Update, None]:
-        has_mail, on_post = _wake_up_event()
-        # In a thread, since it tokenises and may compile a grammar.
-        values = wire.encode_request(request, stream)
-        submitted = self._pools.submit(values, self._engine.submit, request, on_post, stream)
-        try:
-            sequence = await asyncio.wrap_future(submitted)
-            self._mailboxes.add(sequence.mailbox)
-            async with aclosing(_read(sequence.mailbox, has_mail)) as updates:
-                async for update in updates:
-                    yield update
-        finally:
-            submitted.add_done_callback(_cancel_job)
+        return {"local": generate_latest(self._registry).decode()}
 
     async def describe(self) -> dict[str, Any]:
         has_mail, on_post = _wake_up_event()
@@ -173,6 +164,20 @@ class LocalBackend:
         """Fail the calls in flight. Whoever made the engine closes it."""
         for mailbox in self._mailboxes:
             mailbox.post(Unavailable(STOPPED))
+
+    def _new_family(
+        self, name: str, kind: str, meaning: str, label_names: Iterable[str], **options: Any
+    ) -> Family:
+        """A metric that is kept in this process, where there is no Triton to keep it."""
+        family = _KINDS[kind](name, meaning, label_names, registry=self._registry, **options)
+
+        def series(labels: Mapping[str, str]) -> Any:
+            metric = family.labels(**labels) if labels else family
+            if kind == "HISTOGRAM":
+                return metric
+            return SimpleNamespace(increment=metric.inc, set=getattr(metric, "set", None))
+
+        return series
 
 
 def _wake_up_event() -> tuple[asyncio.Event, Callable[[], None]]:
@@ -185,7 +190,7 @@ def _wake_up_event() -> tuple[asyncio.Event, Callable[[], None]]:
     return event, ring
 
 
-async def _read(mailbox: "Mailbox", has_mail: asyncio.Event) -> AsyncGenerator[Update, None]:
+async def _read(mailbox: Mailbox, has_mail: asyncio.Event) -> AsyncGenerator[Update, None]:
     while True:
         has_mail.clear()
         updates = mailbox.take(wait=False)
@@ -200,28 +205,3 @@ async def _read(mailbox: "Mailbox", has_mail: asyncio.Event) -> AsyncGenerator[U
 def _cancel_job(submitted: Future[Any]) -> None:
     if not submitted.cancelled() and not submitted.exception():
         submitted.result().cancel()
-
-
-class LocalRegistry:
-    """Keeps an engine's metrics in this process, where there is no Triton to keep them."""
-
-    def __init__(self) -> None:
-        self._registry = CollectorRegistry()
-        self._families: dict[str, Any] = {}
-
-    def add(
-        self, name: str, kind: str, meaning: str, labels: Mapping[str, str], **options: Any
-    ) -> Any:
-        if name not in self._families:
-            make = _KINDS[kind]
-            self._families[name] = make(name, meaning, labels, registry=self._registry, **options)
-        metric = self._families[name].labels(**labels) if labels else self._families[name]
-        if kind == "HISTOGRAM":
-            return metric
-        return SimpleNamespace(increment=metric.inc, set=getattr(metric, "set", None))
-
-    def page(self) -> str:
-        return generate_latest(self._registry).decode()
-
-    def close(self) -> None:
-        self._families.clear()
