@@ -5,7 +5,7 @@ import inspect
 import json
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -28,8 +28,7 @@ class Timing(NamedTuple):
     seconds: float  # from the first piece to the last
 
 
-def time_stream(start: Callable[[], Iterator[str]]) -> Timing:
-    pieces = start()
+def time_stream(pieces: Iterator[str]) -> Timing:
     first, began = next(pieces), time.perf_counter()
     return Timing(first + "".join(pieces), time.perf_counter() - began)
 
@@ -50,11 +49,9 @@ def overhead(client: openai.OpenAI, engine: Engine, rounds: int) -> None:
     options: dict[str, Any] = {"max_tokens": 128, "width": 6}
     ratios = []
     for question in _QUESTIONS * rounds:
-        updates = partial(
-            engine.stream, messages=[{"role": "user", "content": question}], **options
-        )
-        direct = time_stream(lambda: (update.text for update in updates()))  # noqa: B023
-        served = time_stream(partial(chat, client, question, **options))
+        updates = engine.stream(messages=[{"role": "user", "content": question}], **options)
+        direct = time_stream(update.text for update in updates)
+        served = time_stream(chat(client, question, **options))
         ratios.append(direct.seconds / served.seconds)
     low, middle, high = np.percentile(ratios, [25, 50, 75])
     print(f"Gateway and Triton: {middle:.1%} of in-process tokens/s ({low:.1%} to {high:.1%})")
@@ -62,12 +59,12 @@ def overhead(client: openai.OpenAI, engine: Engine, rounds: int) -> None:
 
 def prediction(client: openai.OpenAI, rounds: int) -> None:
     ask = partial(chat, client, _LONG_ANSWER, max_tokens=400)
-    plain = [time_stream(partial(ask, strategy="autoregressive")) for _ in range(rounds)]
+    plain = [time_stream(ask(strategy="autoregressive")) for _ in range(rounds)]
     lines = plain[0].text.split("\n")
     for at in (len(lines) // 3, 2 * len(lines) // 3):
         lines[at] = f"        self.history.append({at})"
     old = {"type": "content", "content": "\n".join(lines)}
-    predicted = [time_stream(partial(ask, prediction=old)) for _ in range(rounds)]
+    predicted = [time_stream(ask(prediction=old)) for _ in range(rounds)]
     slow, fast = (statistics.median(run.seconds for run in runs) for runs in (plain, predicted))
     is_same = len({run.text for run in plain + predicted}) == 1
     print(f"Prediction: {slow / fast:.1f}x autoregressive, the same text: {is_same}")

@@ -6,11 +6,10 @@ import math
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
@@ -33,26 +32,15 @@ _GROUP = 128  # 4-bit weights that share a scale
 _new = partial(torch.empty, dtype=torch.bfloat16, device="meta")
 
 
-class Launch(NamedTuple):
-    kernel: Any
-    arguments: tuple[Any, ...]
-    constants: dict[str, Any]
-
-
 def recognised_shape(shape: str) -> Architecture:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(SHAPES[shape]), encoding="utf-8")
         return recognise(Path(folder), shape).architecture
 
 
-def launches(shape: str, form: str, count: int) -> list[Launch]:
-    """Those of a step of `count` positions. FP8 also has QK norms and an FP8 cache."""
-    a, found = recognised_shape(shape), list[Launch]()
-
-    def record(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-        found.append(Launch(kernel, args, constants))
-
-    kernels, in_fp8 = triton_kernels(), form == "fp8"
+def launches(shape: str, form: str, count: int) -> list[Any]:
+    """The calls of `common.launch` in a step. FP8 also has QK norms and an FP8 cache."""
+    a, kernels, in_fp8 = recognised_shape(shape), triton_kernels(), form == "fp8"
     products = Products(kernels, True, _new(COUNTERS, dtype=torch.int32))
     of_x = Form.FP8 if in_fp8 else Form.PLAIN
     inputs = views_of(_new(1 << 20, dtype=torch.int32), StepShape(count, count, count, count, 2))
@@ -62,7 +50,7 @@ def launches(shape: str, form: str, count: int) -> list[Launch]:
     def project(name: str, x: Activations, epilogue: Epilogue) -> Activations:
         return products.project(Matrix(*_weights(form, *a.layer_matrices[name])), x, epilogue)
 
-    with mock.patch.object(common, "launch", record):
+    with mock.patch.object(common, "launch") as launch:
         _, x = kernels.norm(arguments.Pending(residual, residual), _new(a.hidden), a.eps, of_x)
         for op in {op.shape: op for op in ops if isinstance(op, Attention)}.values():
             layer, (heads, kv_heads, size, *_, value_norm) = f"layers.{op.cache.layer}", op.shape
@@ -100,7 +88,7 @@ def launches(shape: str, form: str, count: int) -> list[Launch]:
         routes = kernels.route(scores, arguments.Router(e, scores[0], None), at.slots)
         matrices = tuple(_weights(form, e.count, *s) for s in list(experts.matrices.values())[:2])
         kernels.experts(rows, routes, matrices, experts.activation == "gelu", rows)
-    return found
+    return launch.call_args_list
 
 
 def _weights(form: str, *shape: int) -> Weights:
@@ -113,13 +101,13 @@ def _weights(form: str, *shape: int) -> Weights:
     return Weights(_new(shape))
 
 
-def compiled_as_launched(launch: Launch, capability: int) -> Any:
+def compiled_as_launched(launch: Any, capability: int) -> Any:
     """Triton's own binder specialises the arguments, so this is the kernel that a GPU would get."""
-    kernel, target = launch.kernel, GPUTarget("cuda", capability, 32)
+    (kernel, _grid, *args), target = launch.args, GPUTarget("cuda", capability, 32)
     backend = triton.compiler.make_backend(target)
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    bound = bind(*launch.arguments, **launch.constants)
-    options, signature, constants, aligned = kernel._pack_args(backend, launch.constants, *bound)
+    bound = bind(*args, **launch.kwargs)
+    options, signature, constants, aligned = kernel._pack_args(backend, launch.kwargs, *bound)
     source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
     return triton.compile(source, target=target, options=options.__dict__)
 
@@ -139,19 +127,6 @@ def resources(compiled: Any) -> dict[str, Any]:
     }
 
 
-def all_resources(
-    shape: str, capability: int, forms: Sequence[str], counts: Sequence[int]
-) -> Iterator[dict[str, Any]]:
-    seen = set()
-    for form, count in product(forms, counts):
-        for launch in launches(shape, form, count) if form != "fp8" or capability >= 89 else ():
-            if (compiled := compiled_as_launched(launch, capability)).hash not in seen:
-                seen.add(compiled.hash)
-                about = {"kernel": launch.kernel.__name__, "sm": capability, "weights": form}
-                sizes = {name: launch.constants.get(name.upper()) for name in ("rows", "outputs")}
-                yield about | sizes | resources(compiled)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sm", type=int, nargs="+", default=[80, 90, 100])
@@ -161,9 +136,16 @@ def main() -> None:
     parser.add_argument("--weights", choices=_FORMS, nargs="+", default=_FORMS)
     parser.add_argument("--positions", type=int, nargs="+", default=[16, 32, 64, 1024])
     flags = parser.parse_args()
-    for capability in flags.sm:
-        for each in all_resources(flags.shape, capability, flags.weights, flags.positions):
-            print(json.dumps(each), flush=True)
+    seen = set()
+    for capability, form, count in product(flags.sm, flags.weights, flags.positions):
+        if form == "fp8" and capability < 89:
+            continue
+        for launch in launches(flags.shape, form, count):
+            if (compiled := compiled_as_launched(launch, capability)).hash not in seen:
+                seen.add(compiled.hash)
+                about = {"kernel": launch.args[0].__name__, "sm": capability, "weights": form}
+                sizes = {name: launch.kwargs.get(name.upper()) for name in ("rows", "outputs")}
+                print(json.dumps(about | sizes | resources(compiled)), flush=True)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ and outputs, and each product's operand and result: that assumes it fuses the re
 import argparse
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -133,16 +133,14 @@ class Ledger(TorchDispatchMode):
             self._count(pointers, mask)
             return store(pointers, values, mask, *rest)
 
-        with ExitStack() as stack:
-            for owner, name, hook in (
-                (runtime, "steps", steps),
-                (common, "launch", on_launch),
-                (interpreter_builder, "create_masked_load", on_load),
-                (interpreter_builder, "create_masked_store", on_store),
-            ):
-                stack.enter_context(mock.patch.object(owner, name, hook))
-            with self:
-                yield
+        with (
+            mock.patch.object(runtime, "steps", steps),
+            mock.patch.object(common, "launch", on_launch),
+            mock.patch.object(interpreter_builder, "create_masked_load", on_load),
+            mock.patch.object(interpreter_builder, "create_masked_store", on_store),
+            self,
+        ):
+            yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__

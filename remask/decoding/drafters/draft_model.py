@@ -73,9 +73,10 @@ class DenoiserDrafter:
             if step is None:
                 break
             reach = Draft(chain).reach()
-            result = yield DraftPass(
-                step, own.tokens, *self._outlook(reach), sum(reach[1:]), len(chain)
-            )
+            # The accepted tokens that one more pass should add, and the positions to verify them.
+            own_gain = self._rate * (1 + (_USUAL_TOKENS_A_PASS - 1) * self._rate)
+            gain, positions = reach[-1] * own_gain, _USUAL_TOKENS_A_PASS
+            result = yield DraftPass(step, own.tokens, gain, positions, sum(reach[1:]), len(chain))
             if result is None:
                 break
         return self._finish(Draft(chain, branches), cheap)
@@ -95,11 +96,6 @@ class DenoiserDrafter:
             return cheap
         self._draft = draft
         return draft
-
-    def _outlook(self, reach: list[float]) -> tuple[float, float]:
-        """The accepted tokens that one more pass should add, and the positions to verify them."""
-        gain = self._rate * (1 + (_USUAL_TOKENS_A_PASS - 1) * self._rate)
-        return reach[-1] * gain, _USUAL_TOKENS_A_PASS
 
     def _rate_tokens(self, token: int, candidates: Candidates) -> list[DraftToken]:
         """The drafted token, and then its likeliest alternatives."""

@@ -80,25 +80,14 @@ class TextDrafter:
 
     def propose(self, state: DecodingState, most: int, masks: Sequence[Candidates]) -> Proposal:
         yield from ()  # it needs no pass
-        return Draft(self._chain(state.tokens, masks, state.predicted(most), most))
-
-    def _chain(
-        self,
-        tokens: list[int],
-        candidates: Sequence[Candidates],
-        predicted: PredictedTokens,
-        most: int,
-    ) -> list[DraftToken]:
-        self._text += "".join(map(chr, tokens[len(self._text) :]))
-        text = self._text
-        self._options, self._from_masks = [], len(candidates)
+        self._text += "".join(map(chr, state.tokens[len(self._text) :]))
+        text, predicted = self._text, state.predicted(most)
+        self._options, self._from_masks = [], len(masks)
         draft: list[DraftToken] = []
         chance = 1.0
         while len(draft) < most and chance > _LEAST_CHANCE:
             place = len(draft)
-            options = self._options_at(
-                text, candidates[place] if candidates[place:] else None, place
-            )
+            options = self._options_at(text, masks[place] if place < len(masks) else None, place)
             if predicted.tokens:
                 options.append(self._from_prediction(predicted))
             if not options:
@@ -111,7 +100,7 @@ class TextDrafter:
             if predicted.tokens:
                 rest = predicted.tokens[1:] if best.token == predicted.tokens[0] else ()
                 predicted = PredictedTokens(rest, predicted.matched + 1)
-        return draft
+        return Draft(draft)
 
     def observe(self, accepted: Sequence[int]) -> None:
         """Score every source of the last draft against the tokens that followed."""

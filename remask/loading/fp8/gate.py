@@ -53,33 +53,20 @@ HELD_OUT = (
 
 
 def prepare_calibrated(
-    model: str | Path | None,
-    precision: str | None = None,
-    gpu: Gpu | None = None,
-    output: Path | None = None,
-    memory: int | None = None,
-    with_engines: bool = False,
-    **options: Any,
+    model: str | Path | None, precision: str | None = None, gpu: Gpu | None = None, **options: Any
 ) -> Bundle:
     """`prepare_bundle`, for FP8 as well. That exports the bf16 bundle first, and runs it."""
 
     def calibrate() -> Fp8Plan:
         cached = set(bundles_home().glob("*"))
-        plain = prepare_bundle(model, precision="bf16", **options)
+        for_the_gate = options | {"output": None, "memory": None, "with_engines": False}
+        plain = prepare_bundle(model, precision="bf16", **for_the_gate)
         plan = plan_fp8(plain, gpu or next(iter(find_gpus()), None))
         if plain.path not in cached and (plan.agreement or 0) >= LEAST_FP8_AGREEMENT:
             shutil.rmtree(plain.path)  # only the gate needed it
         return plan
 
-    return prepare_bundle(
-        model,
-        precision=precision,
-        output=output,
-        memory=memory,
-        calibrate=calibrate,
-        with_engines=with_engines,
-        **options,
-    )
+    return prepare_bundle(model, precision=precision, calibrate=calibrate, **options)
 
 
 def fp8_shortfall(bundle: Bundle) -> str | None:

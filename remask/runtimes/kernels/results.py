@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,17 +16,13 @@ COLUMNS = 4 + 2 * TOPS + 2 * CANDIDATES
 INPUT, OUTCOME, SOFT_EMBEDDING = range(COLUMNS, COLUMNS + 3)
 
 
+@dataclass(slots=True, eq=False)
 class PackedSamplingResult:
-    def __init__(
-        self,
-        table: np.ndarray,
-        tokens: list[int],
-        wanted_tops: int,
-        is_finite: bool,
-        kept: Sequence[int] = (),
-    ) -> None:
-        self._table, self._wanted_tops, self._kept = table, wanted_tops, kept
-        self._tokens, self.is_finite = tokens, is_finite
+    _table: np.ndarray
+    _tokens: list[int]
+    _wanted_tops: int
+    is_finite: bool
+    _kept: Sequence[int] = ()
 
     def token(self, row: int) -> int:
         return self._tokens[row]
