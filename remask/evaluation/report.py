@@ -45,11 +45,8 @@ def table(results: Sequence[Result]) -> str:
 
     rows = [_COLUMNS]
     for r in results:
-        score = [
-            f"{r.right}/{r.count}",
-            f"{r.accuracy:.1%}",
-            "{:.1%} to {:.1%}".format(*r.interval),
-        ]
+        low, high = r.interval
+        score = [f"{r.right}/{r.count}", f"{r.accuracy:.1%}", f"{low:.1%} to {high:.1%}"]
         speed = map(shown, (r.median_seconds, r.tokens_per_second, r.tokens_per_pass), (2, 0, 2))
         rows.append([r.task, r.label, *score, *speed])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

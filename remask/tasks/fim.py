@@ -78,11 +78,10 @@ def _prompt(builder: PromptBuilder, prefix: str, suffix: str) -> list[int]:
     for markers in _MARKERS:
         if set(markers) <= tokenizer.added_ids.keys():
             texts = (suffix, prefix, "") if "suffix" in markers[0] else (prefix, suffix, "")
-            parts = (
-                [tokenizer.added_ids[m], *tokenizer.encode_literal(t)]
-                for m, t in zip(markers, texts, strict=True)
-            )
-            return [token for part in parts for token in part]
+            ids = []
+            for marker, text in zip(markers, texts, strict=True):
+                ids += [tokenizer.added_ids[marker], *tokenizer.encode_literal(text)]
+            return ids
     if tokenizer.can_chat and suffix.strip():
         question = {"role": "user", "content": _PROMPT.format(suffix=suffix.strip("\r\n"))}
         return tokenizer.encode_chat([question], f"```\n{prefix}", enable_thinking=False)

@@ -43,13 +43,10 @@ def presentations(
         form = support.form or HERMES
         parsed = [_with_objects(message, escaper) for message in messages]
         if support.form:
-            chat = (
-                [_with_short_ids(m, escaper) for m in parsed] if support.needs_short_ids else parsed
-            )
+            chat = [_with_short_ids(m, escaper) if support.needs_short_ids else m for m in parsed]
             chat = chat if form.between else _one_call_a_turn(chat)
-            yield Presentation(
-                chat if support.shows_results else _results_as_text(chat), tools, form
-            )
+            chat = chat if support.shows_results else _results_as_text(chat)
+            yield Presentation(chat, tools, form)
         written = _calls_as_text(parsed if support.form else messages, form)
         if tools and support.shows_results and not support.form:
             yield Presentation(written, tools, form)

@@ -14,7 +14,7 @@ from remask.text.encoder import Encoder, token_starts
 from remask.text.output_parser import Decode
 from remask.text.template import ChatTemplate, Escaper, any_of
 from remask.text.tools.formats import ToolSupport, find_support
-from remask_client.chat import Message, Tool
+from remask_client.chat import Message
 from remask_client.errors import InvalidRequest
 
 if TYPE_CHECKING:
@@ -45,31 +45,20 @@ class Tokenizer:
             ChatTemplate(source, vocabulary.template_variables) if source else None
             for source in (vocabulary.chat_template, vocabulary.tool_template)
         )
+        self.can_chat = self._template is not None
         added = self._encoder.added_tokens()
         self.added_ids = {token.content: id_ for id_, token in added.items()}
         self._special_ids = {token.content: id_ for id_, token in added.items() if token.special}
         self._special = any_of(self._special_ids)
         known = (m for m in _THOUGHT_MARKS if {m.opening, m.closing} <= self.added_ids.keys())
-        self.thought_marks = next(known, None)
+        self.thought_marks = marks = next(known, None)
+        ids = (self.added_ids[marks.opening], self.added_ids[marks.closing]) if marks else None
+        self.thought_ids = ids  # the tokens around a model's thinking, if it has them
+        is_off = vocabulary.template_variables.get("enable_thinking") is False
+        self.think_ids = None if is_off else ids  # None if its family has thinking off by default
         tokens = self._encoder.vocab()
         self.longest_token = max(map(len, tokens))
         self.size = max(logits, max(tokens.values()) + 1)
-
-    @property
-    def can_chat(self) -> bool:
-        return self._template is not None
-
-    @property
-    def thought_ids(self) -> tuple[int, int] | None:
-        """The tokens around a model's thinking, if it has them."""
-        marks = self.thought_marks
-        return (self.added_ids[marks.opening], self.added_ids[marks.closing]) if marks else None
-
-    @property
-    def think_ids(self) -> tuple[int, int] | None:
-        """`thought_ids`, or None if the model's family has thinking off by default."""
-        is_off = self._vocabulary.template_variables.get("enable_thinking") is False
-        return None if is_off else self.thought_ids
 
     def thinking_state(self, prompt: Sequence[int]) -> bool | None:
         """True if a chat's prompt ends in an open thought, and False if it has just closed one.
@@ -99,12 +88,12 @@ class Tokenizer:
 
     @cached_property
     def tool_support(self) -> ToolSupport:
-        return find_support(self._render_sample, with_tools=True)
+        return find_support(self.render, with_tools=True)
 
     @cached_property
     def history_support(self) -> ToolSupport:
         """`tool_support` for a chat with past calls but no tools: its template may differ."""
-        return find_support(self._render_sample, with_tools=False)
+        return find_support(self.render, with_tools=False)
 
     @cached_property
     def shows_names(self) -> bool:
@@ -118,8 +107,7 @@ class Tokenizer:
         # Import lazily, so that GPU benchmarks run without llguidance.
         from remask.text.grammar.grammars import Grammars
 
-        v = self._vocabulary
-        return Grammars(v.tokenizer_json, self.size, v.stop_ids, self.added_ids)
+        return Grammars(self._vocabulary, self.size, self.added_ids)
 
     @cached_property
     def follows_grammars(self) -> bool:
@@ -144,7 +132,7 @@ class Tokenizer:
         """The text of any ids, with special tokens."""
         if (largest := max(ids, default=0)) >= self.size:
             raise InvalidRequest(f"token id {largest} is outside the vocabulary of {self.size}")
-        return self._encoder.decode(list(ids), skip_special_tokens=False)
+        return self._encoder.decode(ids, skip_special_tokens=False)
 
     def encode(self, prompt: str) -> list[int]:
         """Tokenize a raw prompt: parse its special tokens, and add any BOS token."""
@@ -235,9 +223,6 @@ class Tokenizer:
         if template is None:
             raise InvalidRequest("this model has no chat template: send a prompt, not messages")
         return template.render(messages, variables)
-
-    def _render_sample(self, messages: list[Message], tools: list[Tool] | None) -> str:
-        return self.render(messages, {"tools": tools, "add_generation_prompt": False})
 
     @cached_property
     def control_ids(self) -> dict[str, int]:

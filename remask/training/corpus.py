@@ -69,7 +69,8 @@ class AnswerWriter:
         if not self._tokenizer.can_chat:
             return [self._tokenizer.encode(opening or "The") for opening in openings]
         starts = [self._tokenizer.open_user_turn(opening) for opening in openings]
-        endings = self._continue(starts, [0.9] * count, _PROMPT_TOKENS, seed)
+        heat = [0.9] * count
+        endings = roll_out(self._network, starts, heat, _PROMPT_TOKENS, self._stop_ids, seed)
         chats = []
         for opening, ending in zip(openings, endings, strict=True):
             text = opening + self._tokenizer.decode(ending)
@@ -82,23 +83,11 @@ class AnswerWriter:
         """Most answers are greedy and some sampled, like those that a server gives."""
         chance = random.Random(seed)
         prompts = sorted(prompts, key=len)
-        temperatures = [chance.choice([0.0, 0.0, 0.75]) for _ in prompts]
-        answers = self._continue(prompts, temperatures, ANSWER_TOKENS, seed)
+        heat = [chance.choice([0.0, 0.0, 0.75]) for _ in prompts]
+        answers = roll_out(self._network, prompts, heat, ANSWER_TOKENS, self._stop_ids, seed)
         examples = [Example(*pair) for pair in zip(prompts, answers, strict=True)]
         chance.shuffle(examples)
         return examples
-
-    def _continue(
-        self,
-        prompts: Sequence[list[int]],
-        temperatures: Sequence[float],
-        max_tokens: int,
-        seed: int,
-    ) -> list[list[int]]:
-        room = self._network.architecture.max_positions - max(map(len, prompts))
-        return roll_out(
-            self._network, prompts, temperatures, min(max_tokens, room), self._stop_ids, seed
-        )
 
 
 @torch.inference_mode()
@@ -114,6 +103,7 @@ def roll_out(
     a, device = network.architecture, network.device
     generator = torch.Generator(device).manual_seed(seed)
     longest = max(map(len, prompts))
+    max_tokens = min(max_tokens, a.max_positions - longest)
     # Prompts are padded on the left, so that every row writes to the same slot.
     padding = torch.tensor([longest - len(prompt) for prompt in prompts], device=device)
     ids = torch.tensor([[0] * (longest - len(p)) + p for p in prompts], device=device)

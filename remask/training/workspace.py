@@ -41,7 +41,6 @@ class Workspace:
                 f"{folder.parent} holds a run with other {' and '.join(changed)}: "
                 "remove it, or choose another folder with --output"
             )
-        folder.mkdir(parents=True, exist_ok=True)
         self._write(record, identity)
         batches = [read_json(path) for path in sorted(folder.glob("answers-*.json"))]
         self.examples = [Example(*pair) for batch in batches for pair in batch["examples"]]

@@ -77,6 +77,10 @@ def model_with(source, bundle):
     return PromptBuilder(replace(bundle, architecture=architecture), tokenizer, 1 << 16)
 
 
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
 class NotAllowedError(Exception):
     pass
 

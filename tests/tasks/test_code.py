@@ -12,10 +12,7 @@ from remask.tasks.fim import Insertion
 from remask_client import Request
 from tests import tiny
 from tests.goldens import GOLDENS, ROOT
-
-
-def user(text):
-    return [{"role": "user", "content": text}]
+from tests.tasks.templates import user
 
 
 @pytest.mark.parametrize(

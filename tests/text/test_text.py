@@ -12,14 +12,11 @@ from remask.text.stages import Stops
 from remask.text.tokenizer import Tokenizer
 from remask_client import InvalidRequest
 from tests import tiny
+from tests.tasks.templates import user
 
 
 def make_tokenizer(template=tiny.TEMPLATE):
     return Tokenizer(Vocabulary(tiny.byte_tokenizer().to_str(), template, {}, [tiny.END]))
-
-
-def user(text):
-    return [{"role": "user", "content": text}]
 
 
 def stream_pieces(text, stops=()):

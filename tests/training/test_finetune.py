@@ -18,6 +18,7 @@ from remask_export.adapter import Adapter
 from remask_export.checkpoint.checkpoint import Checkpoint
 from tests import tiny
 from tests.goldens import DENSE, ROOT
+from tests.tasks.templates import user
 from tests.training.networks import counted_time  # noqa: F401
 
 CIPHER = str.maketrans("abcdefgh", "QWERTYUI")
@@ -33,10 +34,6 @@ def tune(model, rows, folder, *flags):
     data = write_rows(folder / "data.jsonl", rows)
     assert main(["finetune", str(model), str(data), f"-o={folder / 'tuned'}", *flags]) == 0
     return folder / "tuned"
-
-
-def user(text):
-    return [{"role": "user", "content": text}]
 
 
 @pytest.mark.parametrize("family", ["a2d-mdlm", "sdar"])

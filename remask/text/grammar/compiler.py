@@ -3,11 +3,12 @@
 import re
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from remask.bundle.bundle import Vocabulary
 from remask.text.grammar.lark import quote, search
 from remask.text.grammar.sandbox import MOST_SECONDS, TrialFailed, try_compiling
 from remask_client import InvalidRequest
@@ -20,11 +21,10 @@ class TooCostly(InvalidRequest):
 
 
 class GrammarCompiler:
-    def __init__(
-        self, tokenizer_json: str, vocab: int, stop_ids: Sequence[int], added: Mapping[str, int]
-    ) -> None:
+    def __init__(self, vocabulary: Vocabulary, size: int, added: Mapping[str, int]) -> None:
+        stop_ids = list(vocabulary.stop_ids) or None
         try:
-            self._tokenizer = tokenizer = LLTokenizer(tokenizer_json, vocab, list(stop_ids) or None)
+            self._tokenizer = tokenizer = LLTokenizer(vocabulary.tokenizer_json, size, stop_ids)
         except ValueError as error:
             raise InvalidRequest(
                 f"this model's tokenizer can't follow a grammar: {error}"

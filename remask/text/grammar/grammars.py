@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from llguidance import LLMatcher
 
+from remask.bundle.bundle import Vocabulary
 from remask.text.cache import ResultCache
 from remask.text.grammar.argument_grammars import argument_rules
 from remask.text.grammar.compiler import GrammarCompiler, TooCostly
@@ -37,11 +38,9 @@ class Grammar(NamedTuple):
 
 
 class Grammars:
-    def __init__(
-        self, tokenizer_json: str, vocab: int, stop_ids: Sequence[int], added: Mapping[str, int]
-    ) -> None:
-        self.compiler = GrammarCompiler(tokenizer_json, vocab, stop_ids, added)
-        self._special, self._stop_ids = self.compiler.special, stop_ids
+    def __init__(self, vocabulary: Vocabulary, size: int, added: Mapping[str, int]) -> None:
+        self.compiler = GrammarCompiler(vocabulary, size, added)
+        self._special, self._stop_ids = self.compiler.special, vocabulary.stop_ids
         self._spellings = any_of(self._special)
         self._cache = ResultCache[Grammar]()
 

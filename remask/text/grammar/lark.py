@@ -26,10 +26,6 @@ def pattern(regex: str) -> str:
     return f"/{regex_to_lark(regex, 'dw')}/" if regex else '""'
 
 
-def search(regex: str) -> str:
-    return pattern(_as_search(regex))
-
-
 def quote(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
@@ -38,7 +34,7 @@ def without(text: str) -> str:
     return f"~({ANY} {quote(text)} {ANY})"
 
 
-def _as_search(regex: str) -> str:
+def search(regex: str) -> str:
     """A schema's pattern may match anywhere, unless it is anchored. A terminal matches whole."""
     branches, depth, start = [], 0, 0
     for token in _REGEX_TOKEN.finditer(regex):
@@ -51,4 +47,4 @@ def _as_search(regex: str) -> str:
         ends = branch.endswith("$") and not branch.endswith("\\$")
         head = branch[1:] if branch.startswith("^") else f"(?s:.*){branch}"
         whole.append(head[:-1] if ends else f"{head}(?s:.*)")
-    return "|".join(whole)
+    return pattern("|".join(whole))

@@ -142,18 +142,14 @@ def _pairs(last: _Link) -> list[Pair]:
     return pairs[::-1]
 
 
-def with_head(hunk: Hunk, file: Lines, pairs: list[Pair]) -> list[Pair]:
-    """Adds the pairs of changed lines above the first line of context."""
+def with_changed_ends(hunk: Hunk, file: Lines, pairs: list[Pair]) -> list[Pair]:
+    """Adds the pairs of changed lines above and below the context."""
     line, place = pairs[0]
-    lines, places = hunk.before(line, _REACH), file.before(place, _REACH)
-    return _edited(hunk, file, pairs[0], lines, places)[::-1] + pairs
-
-
-def with_tail(hunk: Hunk, file: Lines, pairs: list[Pair]) -> list[Pair]:
+    head = _edited(hunk, file, pairs[0], hunk.before(line, _REACH), file.before(place, _REACH))
     line, place = pairs[-1]
     lines = hunk.between(line + 1, len(hunk), _REACH)
     places = file.between(place + 1, len(file), _REACH)
-    return pairs + _edited(hunk, file, pairs[-1], lines, places)
+    return head[::-1] + pairs + _edited(hunk, file, pairs[-1], lines, places)
 
 
 def rewritten_to(hunk: Hunk, file: Lines, paired: dict[int, int], line: int) -> int | None:

@@ -29,10 +29,7 @@ class Hunk(Lines):
     def __init__(self, texts: Sequence[str], tab: int, first: bool, last: bool) -> None:
         super().__init__(texts, tab)
         self.first, self.last = first, last  # no marker comes before it, or after it
-
-    @property
-    def alone(self) -> bool:
-        return self.first and self.last
+        self.alone = first and last
 
 
 def split_hunks(snippet: Sequence[str], file: Lines) -> list[Hunk]:

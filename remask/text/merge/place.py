@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import islice, pairwise
 
 from remask.text.merge import syntax
-from remask.text.merge.align import Pair, chains, with_head, with_tail
+from remask.text.merge.align import Pair, chains, with_changed_ends
 from remask.text.merge.edits import Edit, Placement, edits_for, fitted
 from remask.text.merge.hunks import Hunk
 from remask.text.merge.lines import Lines
@@ -33,7 +33,7 @@ def placements(hunk: Hunk, file: Lines, after: int, beam: int) -> list[Placement
 
 
 def _place(hunk: Hunk, file: Lines, score: float, context: list[Pair]) -> Placement:
-    pairs = _balanced(hunk, file, with_tail(hunk, file, with_head(hunk, file, context)))
+    pairs = _balanced(hunk, file, with_changed_ends(hunk, file, context))
     score -= max(0, len(context) - len(pairs))
     edits = edits_for(hunk, file, pairs)
     changed = [(line, place) for line, place in pairs if hunk.keys[line] != file.keys[place]]

@@ -28,7 +28,8 @@ class Merge:
     ) -> None:
         self._file, self._endings, self._bom = file, endings, bom
         self._options = [places[:_OPTIONS] for _, places in placed]
-        self._open = [at for at, places in enumerate(self._options) if _differ(places)][:_DOUBTS]
+        outcomes = ({place.edits for place in places} for places in self._options)
+        self._open = [at for at, edits in enumerate(outcomes) if len(edits) > 1][:_DOUBTS]
         self.doubts = [
             Doubt("\n".join(placed[at][0].texts), [_excerpt(file, p) for p in self._options[at]])
             for at in self._open
@@ -90,10 +91,6 @@ def _settle(hunks: list[Hunk], file: Lines) -> list[list[Placement]]:
         before = starts[-1] if starts else None
         settled.append(anchored.get(at) or unanchored_placements(hunk, file, after, before))
     return settled
-
-
-def _differ(places: list[Placement]) -> bool:
-    return len({place.edits for place in places}) > 1
 
 
 def _excerpt(file: Lines, place: Placement) -> str:

@@ -29,14 +29,6 @@ class Progress(NamedTuple):
     is_done: bool
 
 
-def argument_reader(
-    form: CallForm, parameters: Schema
-) -> "_JsonReader | _XmlReader | _GemmaReader":
-    if form.syntax == "xml":
-        return _XmlReader(parameters)
-    return _GemmaReader(form.quote) if form.syntax == "gemma" else _JsonReader()
-
-
 class _JsonReader:
     def __init__(self) -> None:
         self._depth = 0
@@ -160,6 +152,12 @@ class _GemmaReader:
                     return Progress(out, text, True)
                 self._at_key = char in "{," and self._open[-1] == "{"
         return Progress(out, text, False)
+
+
+def argument_reader(form: CallForm, parameters: Schema) -> _JsonReader | _XmlReader | _GemmaReader:
+    if form.syntax == "xml":
+        return _XmlReader(parameters)
+    return _GemmaReader(form.quote) if form.syntax == "gemma" else _JsonReader()
 
 
 def _escaped(text: str) -> str:

@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 from remask_client import InvalidRequest
-from remask_client.chat import Message, Tool
+from remask_client.chat import Message
 
-Render = Callable[[list[Message], list[Tool] | None], str]
+Render = Callable[[list[Message], dict[str, Any]], str]  # takes a chat and the template's variables
 
 ID_LENGTH = 9  # Mistral's templates take no other
 CALL_ID = "\0" * ID_LENGTH  # stands in a form where the model writes a call's id
@@ -97,7 +97,7 @@ def find_support(render: Render, with_tools: bool) -> ToolSupport:
 
     def tried(*messages: Message) -> str:
         try:
-            return render([_QUESTION, *messages], tools)
+            return render([_QUESTION, *messages], {"tools": tools, "add_generation_prompt": False})
         except InvalidRequest:
             return ""
 
