@@ -93,7 +93,7 @@ class Timeline:
 class InstantRuntime:
     name, kernels = "instant", "none"
     is_asynchronous = runs_ahead = True
-    most_repeats = MOST_REPEATS
+    most_repeats, features = MOST_REPEATS, None
 
     def __init__(
         self, bundle: Bundle, limits: RuntimeLimits, timeline: Timeline, pass_seconds: float

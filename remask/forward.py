@@ -18,7 +18,6 @@ from remask.sampling import Sampler, SamplingRequest, SamplingResult
 
 MAX_DRAFT_WIDTH = 32  # positions in a pass that verifies a draft
 MOST_REPEATS = 8  # of one batch on a GPU, before the host reads any of the results
-VISIBLE_BITS = 64
 ON_DEVICE = -1  # an input id that a GPU reads from its own copy of the text: see `Carry`
 MOST_CARRIED_ROWS = 64  # of logits, with a `Carry`. Only the last 128 ids can be `ON_DEVICE`
 
@@ -166,19 +165,6 @@ def canvas_layout(count: int) -> np.ndarray:
 def full_layout(context: int, positions: Sequence[int]) -> np.ndarray:
     """Full attention among rope `positions` that come in any order."""
     return _layout(np.array(positions) - context, len(positions))
-
-
-def tree_layout(parents: Sequence[int]) -> np.ndarray:
-    """A tree of draft tokens, each of which sees its ancestors. A root's parent is -1."""
-    if len(parents) > VISIBLE_BITS:
-        raise ValueError(f"a tree can have at most {VISIBLE_BITS} nodes")
-    depths, words = [0] * len(parents), [0] * len(parents)
-    for node, parent in enumerate(parents):
-        depths[node] = depths[parent] + 1 if parent >= 0 else 0
-        words[node] = 1 << len(parents) - 1 - node | (words[parent] if parent >= 0 else 0)
-    layout = _layout(np.array(depths), 0)
-    layout[BITS] = np.array(words, np.uint64).view(np.int64)
-    return layout
 
 
 @lru_cache(maxsize=1024)

@@ -1,6 +1,18 @@
 """Forward passes and batches for tests that drive a runtime without an engine."""
 
-from remask.forward import CAUSAL_GRID, ForwardBatch, ForwardPass, draft_layout, text_layout
+import numpy as np
+
+from remask.forward import (
+    BITS,
+    CAUSAL_GRID,
+    POSITION,
+    VISIBLE_UNTIL,
+    WINDOW_END,
+    ForwardBatch,
+    ForwardPass,
+    draft_layout,
+    text_layout,
+)
 from remask.runtimes.base import RuntimeLimits
 from remask.sampling import Sampler
 from remask_client import Request
@@ -26,6 +38,18 @@ def draft_pass(context, ids, masks):
     every = [*ids, *[0] * sum(masks)]
     rows = range(len(ids) - len(masks), len(every))
     return forward_pass(context, every, draft_layout(len(ids), tuple(masks)), rows)
+
+
+def tree_layout(parents):
+    """A tree of draft tokens, each of which sees its ancestors. A root's parent is -1."""
+    depths, words = [0] * len(parents), [0] * len(parents)
+    for node, parent in enumerate(parents):
+        depths[node] = depths[parent] + 1 if parent >= 0 else 0
+        words[node] = 1 << len(parents) - 1 - node | (words[parent] if parent >= 0 else 0)
+    layout = text_layout(0, len(parents)).copy()
+    layout[POSITION], layout[WINDOW_END], layout[VISIBLE_UNTIL] = depths, depths, 0
+    layout[BITS] = np.array(words, np.uint64).view(np.int64)
+    return layout
 
 
 def batch_of(*passes, tables=TABLES, groups=1):

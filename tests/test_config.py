@@ -1,6 +1,5 @@
 """`EngineConfig`, the table of runtimes, and refusing a bad setting before any export."""
 
-from dataclasses import replace
 from pkgutil import resolve_name
 
 import pytest
@@ -12,15 +11,12 @@ from remask.config import SETTINGS, EngineConfig, SettingError
 from remask.errors import ModelError
 from remask.loading import selection
 from remask.loading.preflight import verdict_on
-from remask.program.ops import Attention
 from remask.runtimes.registry import RUNTIMES
 from remask_export.checkpoint.checkpoint import Checkpoint
 from remask_export.checkpoint.detect import Recognised
-from remask_export.onnx.graph import EMITTERS
 from tests.goldens import ROOT
 from tests.gpu.conftest import H100, PretendDevice, gpus  # noqa: F401
 
-ALL_BUT_ATTENTION = set(EMITTERS) - {Attention}
 EVERY_SETTING = EngineConfig(
     "some/model",
     precision="bf16",
@@ -125,8 +121,7 @@ def test_each_runtime_has_its_name_and_every_operator(name):
 def test_a_runtime_that_lacks_an_operator_says_so_and_is_passed_over(
     tiny_model, monkeypatch, caplog
 ):
-    partial = replace(RUNTIMES["native"], operators=f"{__name__}:ALL_BUT_ATTENTION")
-    monkeypatch.setitem(RUNTIMES, "native", partial)
+    monkeypatch.delattr("remask.runtimes.native.lower.LoweredProgram.attention")
     reason = "the native runtime lacks this model's operator Attention"
     assert selection.choose(tiny_model, device="cpu").choice.runtime == "onnxruntime"
     assert reason in caplog.text

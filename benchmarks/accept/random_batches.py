@@ -31,7 +31,7 @@ def attention_batch(chance: Random, pages: int, only_chains: bool = False) -> Fo
         layout = (
             forward.text_layout(context, chance.choice([1, count])),
             forward.text_layout(context, count, forward.BlockGrid(8, 3)),
-            forward.tree_layout([chance.randint(-1, node - 1) for node in range(count)]),
+            forward.draft_layout(1, (0,), tuple(map(chance.randrange, range(1, count)))),
             forward.draft_layout(4, (3, 0, 2), (0, 4, 1)),
         )[0 if only_chains else kind]
         passes.append(ForwardPass(context, [0] * layout.shape[1], layout, [], nothing))

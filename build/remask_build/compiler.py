@@ -5,7 +5,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -86,13 +86,10 @@ def compile_pieces(
     """
     compiler = _Compiler(trt, bundle, profiles.piece_bounds, timing_cache, configure)
     pieces, scratch = [piece for piece, is_engine in cut(bundle.program()) if is_engine], 0
-
-    def show(number: int, status: str) -> None:
-        progress(f"Engine {number} of {len(pieces)}. {status}")
-
     with writing_pieces(path) as open_next:
         for number, piece in enumerate(pieces, 1):
-            report = compiler.compile(graph_of(bundle, piece), open_next, partial(show, number))
+            progress(f"Engine {number} of {len(pieces)}")
+            report = compiler.compile(graph_of(bundle, piece), open_next)
             scratch = max(scratch, report.scratch_bytes)
     return BuildReport(scratch, fused_attention=False)
 
@@ -105,14 +102,13 @@ def compile_bundle(
     *,
     timing_cache: Path | None = None,
     configure: Callable[[Any], None] = lambda config: None,
-    progress: Callable[[str], None] = lambda status: None,
 ) -> BuildReport:
     """Write one engine of the whole graph to `path`.
 
     Remask does not serve it, because TensorRT cannot update a paged KV cache in place.
     """
     compiler = _Compiler(trt, bundle, profiles.bounds, timing_cache, configure)
-    return compiler.compile(graph_of(bundle), lambda: path.open("wb"), progress)
+    return compiler.compile(graph_of(bundle), lambda: path.open("wb"))
 
 
 @dataclass(frozen=True)
@@ -123,9 +119,7 @@ class _Compiler:
     timing_cache: Path | None
     configure: Callable[[Any], None]
 
-    def compile(
-        self, model: ir.Model, open_file: Callable[[], IO[bytes]], progress: Callable[[str], None]
-    ) -> BuildReport:
+    def compile(self, model: ir.Model, open_file: Callable[[], IO[bytes]]) -> BuildReport:
         trt, logger = self.trt, logger_for(self.trt)
         logger.lines.clear()
         logger.errors.clear()
@@ -138,7 +132,6 @@ class _Compiler:
             raise BuildError(f"TensorRT can't parse the graph: {errors}")
 
         config = self._config(builder, model)
-        config.progress_monitor = monitor = _progress_monitor(trt, progress)
         timings = _load_timings(config, self.timing_cache) if self.timing_cache else None
         self.configure(config)
 
@@ -149,11 +142,10 @@ class _Compiler:
 
         built = fused = build()
         if not built and _allow_unfused_attention(trt, network):
-            progress(f"Trying again with unfused attention, after: {'; '.join(logger.errors)}")
+            log.info("Trying again with unfused attention, after: %s", "; ".join(logger.errors))
             built = build()
         if not built:
             raise BuildError(f"TensorRT can't compile the graph: {'; '.join(logger.errors)}")
-        del monitor
         if self.timing_cache and timings:
             with replacing(self.timing_cache) as unfinished:
                 unfinished.write_bytes(timings.serialize())
@@ -229,25 +221,3 @@ def logger_for(trt: Any) -> Any:
                 self.errors.append(message)
 
     return Logger()
-
-
-def _progress_monitor(trt: Any, show: Callable[[str], None]) -> Any:
-    """Reports the steps of the two outermost levels of a build's phases."""
-
-    class Monitor(trt.IProgressMonitor):
-        def __init__(self) -> None:
-            trt.IProgressMonitor.__init__(self)
-            self._open: dict[str, int] = {}
-
-        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
-            self._open[phase_name] = num_steps
-
-        def step_complete(self, phase_name: str, step: int) -> bool:
-            if phase_name in list(self._open)[:2]:
-                show(f"{phase_name}: {step + 1} of {self._open[phase_name]}")
-            return True
-
-        def phase_finish(self, phase_name: str) -> None:
-            self._open.pop(phase_name, None)
-
-    return Monitor()

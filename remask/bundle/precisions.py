@@ -85,6 +85,3 @@ class Packed(NamedTuple):
         if zeros is not None:
             codes = np.concatenate([codes & 15, codes >> 4], 1)
         return cls(codes, tensors[f"{name}.group_scales"], zeros, tensors[f"{name}.groups"])
-
-
-PACKED_KINDS = ("packed", "group_scales", "zeros", "groups")  # the ends of its tensors' names

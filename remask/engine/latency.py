@@ -189,13 +189,8 @@ def dummy_pass(context: int, count: int, request: Request, masks: int = 0) -> Fo
     """
     rows = range(min(count, _WIDEST))
     sampling = Sampler(request, 0).at_offsets([], [], rows)
-    return ForwardPass(
-        context,
-        [n % _DUMMY_IDS for n in range(count)],
-        draft_layout(count - masks, (masks,)),
-        rows,
-        sampling,
-    )
+    ids = [n % _DUMMY_IDS for n in range(count)]
+    return ForwardPass(context, ids, draft_layout(count - masks, (masks,)), rows, sampling)
 
 
 def dummy_batch(runtime: Runtime, step: ForwardPass, copies: int = 1) -> ForwardBatch:

@@ -47,10 +47,8 @@ class Moe(Architecture):
 
     @classmethod
     def own_fields(cls, config: Config, sizes: Fields) -> Fields:
-        rope, windows = (
-            read_rope(config, may_be_partial=True),
-            qwen_windows(config, sizes["layers"]),
-        )
+        rope = read_rope(config, may_be_partial=True)
+        windows = qwen_windows(config, sizes["layers"])
         return {"rope": rope, "windows": windows, **read_experts(config)}
 
 

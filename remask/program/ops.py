@@ -4,10 +4,10 @@ A runtime implements operators, and knows no model. Each operator has one output
 weights as a bundle does. They are coarse, so that no runtime needs a pass that fuses them.
 """
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from math import prod
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -77,6 +77,11 @@ class AttentionShape(NamedTuple):
 class Op:
     out: Value
     inputs: tuple[Value, ...]
+
+    @cached_property
+    def method(self) -> str:
+        """A backend is a class with a method for each operator, such as `logit_rows`."""
+        return re.sub(r"\B([A-Z])", r"_\1", type(self).__name__).lower()
 
 
 @dataclass(frozen=True, eq=False)
@@ -217,19 +222,14 @@ class Program:
     @property
     def idle_parameters(self) -> int:
         """Those of the experts that a position does not choose."""
-        return sum(
-            sum(map(prod, op.matrices.values()))
-            // op.routing.count
-            * (op.routing.count - op.routing.chosen)
-            for op in self.ops
-            if isinstance(op, Experts)
-        )
+        sparse = [(op.routing, op.out.width) for op in self.ops if isinstance(op, Experts)]
+        return sum((e.count - e.chosen) * 3 * e.width * hidden for e, hidden in sparse)
 
     @property
     def takes_only_chains(self) -> bool:
         """It can verify a chain of drafts, but no tree, and can't take an adapter's masks."""
         return any(isinstance(op, Conv) for op in self.ops)
 
-    def lacking(self, implemented: Iterable[type[Op]]) -> list[str]:
-        """The names of its operators that are not among those that a runtime implements."""
-        return sorted(kind.__name__ for kind in set(map(type, self.ops)) - set(implemented))
+    def lacking(self, backend: type) -> list[str]:
+        """The names of its operators that a backend has no method for."""
+        return sorted({type(op).__name__ for op in self.ops if not hasattr(backend, op.method)})

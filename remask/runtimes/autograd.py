@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from remask.bundle.bundle import Bundle
+from remask.bundle.precisions import PRECISIONS
 from remask.errors import ModelError
 from remask.models.architecture import Architecture
 from remask.program import ops
@@ -18,13 +19,6 @@ from remask.program.ops import Program, Value
 # Stands in for the KV cache. It takes a layer's index and its new keys and values, each
 # [batch, kv_heads, new, head_dim], and returns all the keys and values that the layer attends to.
 Memory = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
-
-DTYPES = {
-    "fp32": torch.float32,
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-    "fp8": torch.bfloat16,
-}
 
 
 @dataclass(frozen=True)
@@ -88,15 +82,15 @@ class Network:
             if op.out in needed and op.out not in given:
                 steps.append((op, set(op.inputs) - needed))
                 needed.update(op.inputs)
-        values, forward = dict(given), _Pass(self.weights, batch)
+        values, forward = dict(given), Operators(self.weights, batch)
         for op, last_used in reversed(steps):
-            values[op.out] = OPERATORS[type(op)](forward, op, *(values[x] for x in op.inputs))
+            values[op.out] = getattr(forward, op.method)(op, *(values[x] for x in op.inputs))
             for each in last_used:
                 del values[each]
         return [values[each] for each in wanted]
 
 
-class _Pass:
+class Operators:
     """A method for each operator. Values are [batch, new, width]."""
 
     def __init__(self, weights: Mapping[str, Tensor], batch: PaddedBatch) -> None:
@@ -179,17 +173,6 @@ class _Pass:
         return x * cos + x.roll(x.shape[-1] // 2, -1) * sin
 
 
-OPERATORS: dict[type[ops.Op], Callable[..., Tensor]] = {
-    ops.Embed: _Pass.embed,
-    ops.Linear: _Pass.linear,
-    ops.Norm: _Pass.norm,
-    ops.Attention: _Pass.attention,
-    ops.Pointwise: _Pass.pointwise,
-    ops.Columns: _Pass.columns,
-    ops.LogitRows: _Pass.logit_rows,
-}
-
-
 def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Tensor:
     """`q` is [batch, new, heads, head_dim], and `k` and `v` [batch, kv_heads, keys, head_dim]."""
     (batch, new, heads, size), (_, kv_heads, keys, _) = q.shape, k.shape
@@ -207,9 +190,9 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> T
 
 def dtype_of(bundle: Bundle) -> torch.dtype:
     """The PyTorch type of a bundle's activations."""
-    if bundle.recipe.precision not in DTYPES:
+    if (precision := PRECISIONS[bundle.recipe.precision]).bits:
         raise ModelError(f"{bundle.recipe.precision} runs only on a CPU, on native or onnxruntime")
-    return DTYPES[bundle.recipe.precision]
+    return getattr(torch, precision.dtype.numpy().name)
 
 
 def to_tensor(array: np.ndarray) -> Tensor:

@@ -40,6 +40,7 @@ class Runtime(PageStore, Protocol):
     layout: CacheLayout  # of its KV cache
     is_asynchronous: bool  # `run` only queues the pass, so the host is free until `sample`
     runs_ahead: bool  # it is an `AheadRuntime`
+    features: Any  # the last batch's, after each tapped layer: [positions, taps * hidden]
 
     def run(self, batch: ForwardBatch) -> Any:
         """Write the new keys and values to their slots, and return logits [rows, vocab]."""

@@ -13,11 +13,6 @@ log = logging.getLogger(__name__)
 _LOG_EVERY_SECONDS = 60
 
 
-class TappedRuntime(Runtime, Protocol):
-    # For the last batch, the residual stream after each tapped layer: [positions, taps * hidden].
-    features: Any
-
-
 class HeadRuntime(Runtime, Protocol):
     def write_context(self, batch: ForwardBatch, features: Any) -> None:
         """Write each layer's keys and values for the positions that the target has just run."""
@@ -32,7 +27,7 @@ class InStepHead(Protocol):
 class PairedRuntime:
     """Whatever happens to a page happens in both pools, so they share one set of block tables."""
 
-    def __init__(self, target: TappedRuntime, head: HeadRuntime) -> None:
+    def __init__(self, target: Runtime, head: HeadRuntime) -> None:
         self.target, self.head = target, head
         self._log_failure = throttled(log.exception, _LOG_EVERY_SECONDS)
         self._is_in_step = isinstance(head, InStepHead)

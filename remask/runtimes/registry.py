@@ -13,6 +13,7 @@ from remask.program.ops import Program
 from remask.runtimes.native.library import load_library
 
 _FLOATS = ("fp8", "bf16", "fp16", "fp32")
+_KERNELS, _GRAPH = "remask.runtimes.gpu.ops:Binder", "remask_export.onnx.graph:Emitter"
 
 
 def require(module: str, extra: str) -> Any:
@@ -26,7 +27,7 @@ def require(module: str, extra: str) -> Any:
 class RuntimeSpec:
     name: str
     implementation: str  # its class, as module:name
-    operators: str  # the collection of `Op` types that it implements, as module:name
+    backends: tuple[str, ...]  # likewise, the classes that must each have all of its operators
     precisions: tuple[str, ...]
     default_precision: str | None = None  # None for the GPU's fastest
     for_gpu: bool = False  # it takes a `Device`, where the others take a number of threads
@@ -52,8 +53,9 @@ class RuntimeSpec:
         if config.batch_invariant and not self.batch_invariant:
             able = [each for each in RUNTIMES.values() if each.for_gpu and each.batch_invariant]
             return f"on a GPU, only {_either(able)} can be batch-invariant"
-        if program and (lacking := program.lacking(resolve_name(self.operators))):
-            return f"the {self.name} runtime lacks this model's operator {' and '.join(lacking)}"
+        for backend in self.backends:
+            if program and (lacking := " and ".join(program.lacking(resolve_name(backend)))):
+                return f"the {self.name} runtime lacks this model's operator {lacking}"
         return None
 
 
@@ -65,7 +67,7 @@ _FASTEST_FIRST = (
     RuntimeSpec(
         "tensorrt",
         "remask.runtimes.gpu.tensorrt:TensorRTRuntime",
-        "remask.runtimes.gpu.tensorrt:OPERATORS",
+        (_KERNELS, _GRAPH),
         _FLOATS,
         for_gpu=True,
         fp8_cache=True,
@@ -74,7 +76,7 @@ _FASTEST_FIRST = (
     RuntimeSpec(
         "torch",
         "remask.runtimes.gpu.ops:TorchRuntime",
-        "remask.runtimes.gpu.ops:OPERATORS",
+        (_KERNELS,),
         _FLOATS,
         for_gpu=True,
         batch_invariant=True,
@@ -83,7 +85,7 @@ _FASTEST_FIRST = (
     RuntimeSpec(
         "onnxruntime-gpu",
         "remask.runtimes.onnx.cuda:OnnxGpuRuntime",
-        "remask.runtimes.onnx.cuda:OPERATORS",
+        (_GRAPH,),
         _FLOATS,
         default_precision="fp16",
         for_gpu=True,
@@ -91,7 +93,7 @@ _FASTEST_FIRST = (
     RuntimeSpec(
         "native",
         "remask.runtimes.native.runtime:NativeRuntime",
-        "remask.runtimes.native.lower:OPERATORS",
+        ("remask.runtimes.native.lower:LoweredProgram",),
         ("fp32", "bf16", "int8", "int4"),
         default_precision="fp32",
         batch_invariant=True,
@@ -100,7 +102,7 @@ _FASTEST_FIRST = (
     RuntimeSpec(
         "onnxruntime",
         "remask.runtimes.onnx.cpu:OnnxCpuRuntime",
-        "remask_export.onnx.graph:EMITTERS",
+        (_GRAPH,),
         ("fp32", "int8", "int4"),
         default_precision="fp32",
         batch_invariant=True,

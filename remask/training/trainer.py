@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from remask.errors import ModelError
-from remask.runtimes.autograd import OPERATORS, Network, PaddedBatch
+from remask.runtimes.autograd import Network, Operators, PaddedBatch
 from remask.training.corpus import Example
 from remask_export.adapter import adapter_shapes
 from remask_export.checkpoint.checkpoint import Checkpoint
@@ -24,7 +24,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 def load_for_training(checkpoint: Checkpoint) -> Network:
     """On a GPU if there is one, and in bf16 only where the hardware has it: emulation is slow."""
     a, model = checkpoint.architecture, checkpoint.origin.model
-    if lacking := " and ".join(a.program.lacking(OPERATORS)):
+    if lacking := " and ".join(a.program.lacking(Operators)):
         raise ModelError(
             f"{model} can be served but not trained: training has no {lacking} operator"
         )

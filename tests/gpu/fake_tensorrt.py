@@ -32,12 +32,6 @@ class ILogger:
     def log(self, severity, msg): ...
 
 
-class IProgressMonitor:
-    def phase_start(self, phase_name, parent_phase, num_steps): ...
-    def step_complete(self, phase_name, step): ...
-    def phase_finish(self, phase_name): ...
-
-
 class IStreamWriter:
     def write(self, data): ...
 
@@ -114,7 +108,7 @@ class ITimingCache:
 
 
 class IBuilderConfig:
-    __slots__ = ("_profiles", "profiling_verbosity", "progress_monitor")
+    __slots__ = ("_profiles", "profiling_verbosity")
 
     def __init__(self):
         self._profiles = []
@@ -157,9 +151,6 @@ class Builder:
         )
         if model.graph.output[-1].name == "logits":  # the last piece
             _built.append(_precision(model))
-        config.progress_monitor.phase_start("Building", None, 1)
-        assert config.progress_monitor.step_complete("Building", 0)
-        config.progress_monitor.phase_finish("Building")
         if fault == "build" or (fault == "unfused" and not network._layer._attention.decomposable):
             self._logger.log(ILogger.Severity.ERROR, "an injected build error")
             return False

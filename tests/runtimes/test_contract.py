@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from remask.forward import BlockGrid, block_layout, full_layout, text_layout, tree_layout
+from remask.forward import BlockGrid, block_layout, full_layout, text_layout
 from remask.loading.models import prepare_bundle
 from remask.program.caches import PAGE_SIZE
 from remask.runtimes.autograd import Network, PaddedBatch
@@ -22,7 +22,7 @@ from remask_build import compile_pieces
 from tests import tiny
 from tests.gpu import fake_tensorrt
 from tests.gpu.conftest import PretendDevice
-from tests.passes import LIMITS, TABLES, batch_of, draft_pass, forward_pass, text_pass
+from tests.passes import LIMITS, TABLES, batch_of, draft_pass, forward_pass, text_pass, tree_layout
 
 A, B, C = (tiny.random_ids(LIMITS.slots, seed) for seed in range(3))
 WINDOW = 40

@@ -38,11 +38,8 @@ class Builder:
         value.name, value.type, value.shape = name, ir.TensorType(dtype), ir.Shape(shape)
         return value
 
-    def op(self, kind: str, *inputs: ir.Value, domain: str = "", **attributes: Any) -> ir.Value:
-        node = ir.node(kind, inputs, attributes, domain=domain)
-        self._graph.opset_imports.setdefault(domain, 1)
-        self._graph.append(node)
-        return node.outputs[0]
+    def op(self, kind: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        return self.outputs_of(kind, 1, *inputs, **attributes)[0]
 
     def reshape(self, value: ir.Value, *shape: int) -> ir.Value:
         """A size of 0 keeps that of the same axis of `value`."""
@@ -56,9 +53,10 @@ class Builder:
         return self.outputs_of("TopK", 2, value, count, largest=largest)
 
     def outputs_of(
-        self, kind: str, count: int, *inputs: ir.Value, **attributes: Any
+        self, kind: str, count: int, *inputs: ir.Value, domain: str = "", **attributes: Any
     ) -> Sequence[ir.Value]:
-        node = ir.node(kind, inputs, attributes, num_outputs=count)
+        node = ir.node(kind, inputs, attributes, domain=domain, num_outputs=count)
+        self._graph.opset_imports.setdefault(domain, 1)
         self._graph.append(node)
         return node.outputs
 

@@ -5,10 +5,9 @@ adds for the cache and the tiles. Every precision but int8 and int4 uses only st
 since TensorRT must compile it.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -36,16 +35,16 @@ def build_graph(
     program: Program, precision: str, tensors: Mapping[str, StoredTensor], folder: Path | str = ""
 ) -> ir.Model:
     g = Builder(tensors, PRECISIONS[precision].dtype, folder)
-    emitter = _Emitter(g, program, precision)
+    emitter = Emitter(g, program, precision)
     values = {each: g.input(each.name, *emitter.type_of(each)) for each in program.inputs}
     for op in program.ops:
-        values[op.out] = EMITTERS[type(op)](emitter, op, *(values[each] for each in op.inputs))
+        values[op.out] = getattr(emitter, op.method)(op, *(values[each] for each in op.inputs))
     for name, each in program.outputs.items():
         g.output(values[each], name, *emitter.type_of(each))
     return g.model()
 
 
-class _Emitter:
+class Emitter:
     def __init__(self, g: Builder, program: Program, precision: str) -> None:
         self.g, self._product = g, Products(g, precision)
         self._cache = PagedCache(g, program.layout, PRECISIONS[precision].cache_dtype)
@@ -178,16 +177,3 @@ class _Emitter:
     @cached_property
     def _gate_as_number(self) -> ir.Value:
         return self.g.op("Cast", self._gate, to=self.g.dtype)
-
-
-EMITTERS: dict[type[ops.Op], Callable[..., Any]] = {
-    ops.Embed: _Emitter.embed,
-    ops.Linear: _Emitter.linear,
-    ops.Norm: _Emitter.norm,
-    ops.Attention: _Emitter.attention,
-    ops.Conv: _Emitter.conv,
-    ops.Experts: _Emitter.experts,
-    ops.Pointwise: _Emitter.pointwise,
-    ops.Columns: _Emitter.columns,
-    ops.LogitRows: _Emitter.logit_rows,
-}

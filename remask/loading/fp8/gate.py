@@ -59,8 +59,8 @@ def prepare_calibrated(
 
     def calibrate() -> Fp8Plan:
         cached = set(bundles_home().glob("*"))
-        for_the_gate = options | {"output": None, "memory": None, "with_engines": False}
-        plain = prepare_bundle(model, precision="bf16", **for_the_gate)
+        cached_only: dict[str, Any] = {"output": None, "memory": None, "with_engines": False}
+        plain = prepare_bundle(model, precision="bf16", **options | cached_only)
         plan = plan_fp8(plain, gpu or next(iter(find_gpus()), None))
         if plain.path not in cached and (plan.agreement or 0) >= LEAST_FP8_AGREEMENT:
             shutil.rmtree(plain.path)  # only the gate needed it
@@ -104,7 +104,7 @@ def plan_fp8(bundle: Bundle, gpu: Gpu | None) -> Fp8Plan:
     device = open_device(gpu)
     from remask.loading.fp8.runtimes import LayerwiseRuntime, RoundedWeights
     from remask.loading.parity import Recorder
-    from remask.runtimes.autograd import OPERATORS
+    from remask.runtimes.autograd import Operators
     from remask.runtimes.gpu.ops import TorchRuntime
 
     log.info("Comparing FP8 with bf16 on the model's own answers")
@@ -123,7 +123,7 @@ def plan_fp8(bundle: Bundle, gpu: Gpu | None) -> Fp8Plan:
     runtime = in_fp8([])
     recorder = Recorder(runtime, bundle)
     answer_for_comparison(bundle, recorder, HELD_OUT)
-    can_rank = not a.program.lacking(OPERATORS)  # ranking needs gradients
+    can_rank = not a.program.lacking(Operators)  # ranking needs gradients
     texts = exercise(bundle, limits, runtime, TASKS) if can_rank else []
     del runtime
     recorder.release()

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 from weakref import proxy
 
 import torch
@@ -91,7 +90,7 @@ class Binder:
         self._rotated: set[Value] = set()  # outputs of QKV products that apply RoPE themselves
 
     def bind(self, op: Op) -> Step:
-        compute = OPERATORS[type(op)](self, op)
+        compute = getattr(self, op.method)(op)
         finished = [value for value in op.inputs if self._readers[value][-1] is op]
 
         def step(p: Pass) -> None:
@@ -261,19 +260,6 @@ class Binder:
         return lambda p: arguments.Rope(
             own, runtime.kv_cache(op), p.inputs.in_group(group).by_position
         )
-
-
-OPERATORS: dict[type[Op], Callable[[Binder, Any], _Compute]] = {
-    ops.Embed: Binder.embed,
-    ops.Linear: Binder.linear,
-    ops.Norm: Binder.norm,
-    ops.Attention: Binder.attention,
-    ops.Conv: Binder.conv,
-    ops.Experts: Binder.experts,
-    ops.Pointwise: Binder.pointwise,
-    ops.Columns: Binder.columns,
-    ops.LogitRows: Binder.logit_rows,
-}
 
 
 class TorchRuntime(GpuRuntime):

@@ -22,14 +22,10 @@ from remask.program.ops import Program
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.gpu.buckets import DECODE_WIDTH, max_positions
 from remask.runtimes.gpu.device import Device
-from remask.runtimes.gpu.ops import OPERATORS as KERNEL_OPERATORS
 from remask.runtimes.gpu.ops import Binder, Pass, Step, TorchRuntime
 from remask.runtimes.kernels.arguments import StepInputs
 from remask_build.compiler import Profiles, logger_for
 from remask_build.pieces import Piece, cut, read_pieces
-from remask_export.onnx.graph import EMITTERS
-
-OPERATORS = KERNEL_OPERATORS.keys() & EMITTERS.keys()
 
 
 def profiles_for(limits: RuntimeLimits) -> Profiles:
@@ -77,14 +73,12 @@ class TensorRTRuntime(TorchRuntime):
             }
 
     def __str__(self) -> str:
+        """With the kernels that TensorRT chose for the second piece, which later ones repeat."""
+        layers = _inspect(self._engines[1], self._trt.LayerInformationFormat.ONELINE).strip()
         return (
-            f"{len(self._engines)} engines. The layers of the second:\n{self.layers()}\n"
+            f"{len(self._engines)} engines. The layers of the second:\n{layers}\n"
             f"Scratch memory: {len(self._scratch) >> 20} MiB, for {len(self._contexts)} contexts"
         )
-
-    def layers(self) -> str:
-        """The kernels that TensorRT chose for the second piece, which the middle ones repeat."""
-        return _inspect(self._engines[1], self._trt.LayerInformationFormat.ONELINE).strip()
 
     def fp8_products(self) -> int:
         """How many matrix products of a pass have FP8 operands, in the profile for decoding."""

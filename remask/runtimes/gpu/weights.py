@@ -11,7 +11,7 @@ from remask.runtimes.autograd import dtype_of, to_tensor
 from remask.runtimes.gpu.device import Device
 from remask.runtimes.gpu.products import Matrix
 from remask.runtimes.kernels.arguments import FP8, Weights
-from remask.runtimes.kernels.reference import expanded
+from remask.runtimes.kernels.reference import expanded, nibbles
 from remask.runtimes.memory import are_adjacent, stays_in_four_bits
 
 _EXPANDED_PARTS = 16  # a matrix is expanded in parts: all at once takes 12 more bytes a weight
@@ -73,7 +73,7 @@ class DeviceWeights(dict[str, Tensor]):
         if are_adjacent(self._stored[f"{name}.groups"]):
             return matrix
         order = self._load(f"{name}.groups").argsort(stable=True)  # GPTQ's activation order
-        low, high = _nibbles(stored.weight)[:, order].chunk(2, 1)
+        low, high = nibbles(stored.weight)[:, order].chunk(2, 1)
         return replace(matrix, weight=(low | high << 4).contiguous(), order=order)
 
     def _load(self, name: str) -> Tensor:
@@ -94,10 +94,6 @@ class DeviceWeights(dict[str, Tensor]):
             if zeros is None:
                 values = codes[rows].float()
             else:
-                values = _nibbles(codes[rows]).float() - zeros[rows][:, groups]
+                values = nibbles(codes[rows]).float() - zeros[rows][:, groups]
             out[rows] = values * scales[rows].float()[:, groups]
         return out
-
-
-def _nibbles(packed: Tensor) -> Tensor:
-    return torch.cat([packed & 15, packed >> 4], 1)

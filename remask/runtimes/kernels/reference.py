@@ -115,6 +115,10 @@ def matmul(
     return Activations(y if out is None else out.copy_(y))
 
 
+def nibbles(packed: Tensor) -> Tensor:
+    return torch.cat([packed & 15, packed >> 4], 1)
+
+
 def expanded(weights: Weights) -> Tensor:
     """One matrix in fp32."""
     weight, scales = weights
@@ -122,7 +126,7 @@ def expanded(weights: Weights) -> Tensor:
         return weight.float()
     if not weights.has_four_bits:
         return weight.float() * scales.T
-    codes = torch.cat([weight & 15, weight >> 4], 1).unflatten(1, (len(scales), -1))
+    codes = nibbles(weight).unflatten(1, (len(scales), -1))
     words = scales.T[:, :, None]
     return ((codes - (words & 15)) * (words & -16).view(torch.float32)).flatten(1)
 
@@ -214,18 +218,13 @@ def experts(
 ) -> None:
     (ids, shares), total = routes, torch.zeros_like(out, dtype=torch.float32)
     for expert in ids[ids < len(matrices[0].weight)].unique().tolist():
-        gate_up, down = (_of_expert(each, expert) for each in matrices)
+        gate_up, down = (Weights(w[expert], s if s is None else s[expert]) for w, s in matrices)
         rows, ranks = torch.where(ids == expert)
         gating = Epilogue(x.dtype, activation="gelu" if gelu else "silu", form=down.form)
         inner = matmul(quantise(x[rows], gate_up.form), gate_up, gating)
         outputs = matmul(inner, down, Epilogue(x.dtype)).operand
         total[rows] += outputs * shares[rows, ranks, None]
     out.copy_(total)
-
-
-def _of_expert(stacked: Weights, expert: int) -> Weights:
-    weight, scales = stacked
-    return Weights(weight[expert], None if scales is None else scales[expert])
 
 
 def sampling(logits: Tensor, by_row: RowInputs, heap: Tensor, table: Tensor) -> None:

@@ -1,7 +1,7 @@
 """Turns a program into the structures of ops.h, and plans its buffers and its prefetches."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -26,7 +26,7 @@ class LoweredProgram:
         # The caller has the buffers of these values, which follow the null buffer in this order.
         given = [*(op.out for op in self.embeds), *program.inputs, *program.outputs.values()]
         self._buffers, widths = _plan_buffers(program, given)
-        lowered = [each for op in program.ops for each in _LOWERINGS[type(op)](self, op)]
+        lowered = [each for op in program.ops for each in getattr(self, op.method)(op)]
         _plan_prefetches(lowered)
         self._arrays = ffi().new("Op[]", lowered), ffi().new("int32_t[]", widths)
         counts = len(lowered), 1 + len(given), len(widths)
@@ -35,13 +35,13 @@ class LoweredProgram:
     def _op(self, kind: str, op: ops.Op, **own: Any) -> Fields:
         inputs = dict(zip("xy", (self._buffers[each] for each in op.inputs), strict=False))
         output = {"out": self._buffers[op.out], "width": op.out.width, "per_row": op.out.per_row}
-        return {"kind": self._constant(kind)} | inputs | output | own
+        return {"kind": getattr(self._library, kind.upper())} | inputs | output | own
 
-    def _embed(self, op: ops.Embed) -> Iterator[Fields]:
+    def embed(self, op: ops.Embed) -> Iterator[Fields]:
         """The runtime gathers the rows itself, since the table is not packed."""
         yield from ()
 
-    def _linear(self, op: ops.Linear) -> Iterator[Fields]:
+    def linear(self, op: ops.Linear) -> Iterator[Fields]:
         vector, matrices = self._weights.vector, self._weights.matrices
         linear = self._product(op.name, op.out.width, op.activation)
         linear |= {"norm": vector(op.norm), "bias": vector(op.bias), "eps": op.eps}
@@ -49,7 +49,7 @@ class LoweredProgram:
             linear |= {half: matrices[f"adapter.{op.name}.{half}"] for half in "ab"}
         yield self._op("linear", op, linear=linear)
 
-    def _attention(self, op: ops.Attention) -> Iterator[Fields]:
+    def attention(self, op: ops.Attention) -> Iterator[Fields]:
         vector, shape = self._weights.vector, op.shape
         attention = {
             "cache": self._cache(op.cache),
@@ -68,11 +68,11 @@ class LoweredProgram:
         }
         yield self._op("attention", op, attention=attention)
 
-    def _conv(self, op: ops.Conv) -> Iterator[Fields]:
+    def conv(self, op: ops.Conv) -> Iterator[Fields]:
         conv = {"cache": self._cache(op.cache), "taps": self._weights.vector(op.taps)}
         yield self._op("conv", op, conv=conv)
 
-    def _experts(self, op: ops.Experts) -> Iterator[Fields]:
+    def experts(self, op: ops.Experts) -> Iterator[Fields]:
         mlps, vector = [], self._weights.vector
         for number in range(op.routing.count):
             name = f"{op.name}.{number}"
@@ -82,13 +82,13 @@ class LoweredProgram:
         weights = {"mlps": array, "bias": vector(op.bias), "gains": vector(op.gains)}
         yield self._op("experts", op, experts=asdict(op.routing) | weights)
 
-    def _norm(self, op: ops.Norm) -> Iterator[Fields]:
+    def norm(self, op: ops.Norm) -> Iterator[Fields]:
         yield self._op("norm", op, pointwise=(self._weights.vector(op.gains), op.eps))
 
-    def _pointwise(self, op: ops.Pointwise) -> Iterator[Fields]:
+    def pointwise(self, op: ops.Pointwise) -> Iterator[Fields]:
         yield self._op(op.kind, op, pointwise=(self._weights.vector(op.weight), op.constant))
 
-    def _columns(self, op: ops.Columns) -> Iterator[Fields]:
+    def columns(self, op: ops.Columns) -> Iterator[Fields]:
         """One copy for each input that overlaps the output."""
         left = -op.start  # where the input begins, in the output's columns
         for each in op.inputs:
@@ -98,13 +98,13 @@ class LoweredProgram:
                 yield self._op("columns", op, x=self._buffers[each], columns=columns)
             left += each.width
 
-    def _logit_rows(self, op: ops.LogitRows) -> Iterator[Fields]:
+    def logit_rows(self, op: ops.LogitRows) -> Iterator[Fields]:
         yield self._op("logit_rows", op)
 
     def _product(self, name: str, width: int, activation: ops.Activation | None) -> Fields:
         return {
             "weights": self._weights.matrices[f"{name}.weight"],
-            "activation": self._constant(activation or "no_activation"),
+            "activation": getattr(self._library, (activation or "no_activation").upper()),
             "width": width,
         }
 
@@ -114,27 +114,10 @@ class LoweredProgram:
             "data": address_of(pool[0, place.lanes.start]),
             "page_bytes": pool.strides[0],
             "lane_bytes": pool.strides[1],
-            "kind": self._constant("fp16" if pool.dtype == np.float16 else "fp32"),
+            "kind": self._library.FP16 if pool.dtype == np.float16 else self._library.FP32,
             "group": place.group,
             "window": cache.window,
         }
-
-    def _constant(self, name: str) -> int:
-        return getattr(self._library, name.upper())
-
-
-_LOWERINGS: dict[type[ops.Op], Callable[..., Iterator[Fields]]] = {
-    ops.Embed: LoweredProgram._embed,
-    ops.Linear: LoweredProgram._linear,
-    ops.Attention: LoweredProgram._attention,
-    ops.Conv: LoweredProgram._conv,
-    ops.Experts: LoweredProgram._experts,
-    ops.Norm: LoweredProgram._norm,
-    ops.Pointwise: LoweredProgram._pointwise,
-    ops.Columns: LoweredProgram._columns,
-    ops.LogitRows: LoweredProgram._logit_rows,
-}
-OPERATORS = frozenset(_LOWERINGS)
 
 
 def _plan_buffers(program: Program, given: Sequence[Value]) -> tuple[dict[Value, int], list[int]]:

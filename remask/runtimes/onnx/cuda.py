@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnxruntime as ort
 import torch
+from onnx_ir.tensor_adapters import from_torch_dtype
 from torch import Tensor
 
 from remask.bundle.bundle import Bundle
@@ -18,18 +19,8 @@ from remask.runtimes.kernels.arguments import StepInputs
 from remask.runtimes.onnx.cpu import open_session
 from remask.runtimes.onnx.tiling import graph_inputs, split_batch
 from remask_export.onnx.attention import cache_inputs
-from remask_export.onnx.graph import EMITTERS
-
-OPERATORS = EMITTERS.keys()
 
 _CUDA = "CUDAExecutionProvider"
-_ONNX_TYPES = {
-    torch.float32: 1,
-    torch.int64: 7,
-    torch.bool: 9,
-    torch.float16: 10,
-    torch.bfloat16: 16,
-}
 
 
 class OnnxGpuRuntime(GpuRuntime):
@@ -90,8 +81,8 @@ class OnnxGpuRuntime(GpuRuntime):
             (binding.bind_output, session.get_outputs()),
         ):
             for value in values:
-                t = tensors[value.name]
-                bind(value.name, *place, _ONNX_TYPES[t.dtype], tuple(t.shape), t.data_ptr())
+                dtype = int(from_torch_dtype((t := tensors[value.name]).dtype))
+                bind(value.name, *place, dtype, tuple(t.shape), t.data_ptr())
         session.run_with_iobinding(binding, self._options)
 
 

@@ -5,6 +5,7 @@ grouped, and each group's width is chosen, so that this padding costs little.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,8 @@ from remask_export.onnx.attention import TILE_GROUPS
 # Gathering a tile's keys and values is counted as attending to them with this many queries.
 _GATHER_COST = 8
 _MAX_GATHERED_SLOTS = 1 << 17
+# The fields of a batch that are inputs of the graph as they are.
+_BY_POSITION = ("input_ids", "positions", "window_ends", "is_mask", "gate", "visible_until")
 
 
 class TileGroup(NamedTuple):
@@ -43,20 +46,17 @@ def split_batch(batch: ForwardBatch) -> Iterator[tuple[ForwardBatch, slice]]:
         starts, lengths = batch.starts[first : first + step + 1], batch.lengths[first:][:step]
         own = slice(starts[0], starts[-1])
         rows = slice(*(int((batch.logit_indices < edge).sum()) for edge in (own.start, own.stop)))
-        part = ForwardBatch(
-            batch.input_ids[own],
-            batch.positions[own],
-            batch.window_ends[own],
-            batch.slots[:, own],
-            batch.sequence[own] - first,
-            batch.visible_until[own],
-            batch.visible_bits[own],
-            batch.is_mask[own],
-            batch.gate[own],
-            starts - own.start,
-            lengths,
-            batch.block_tables[:, first : first + step, : -(-lengths.max() // PAGE_SIZE)],
-            batch.logit_indices[rows] - own.start,
+        pages = -(-lengths.max() // PAGE_SIZE)
+        part = replace(
+            batch,
+            **{name: getattr(batch, name)[own] for name in _BY_POSITION},
+            visible_bits=batch.visible_bits[own],
+            slots=batch.slots[:, own],
+            sequence=batch.sequence[own] - first,
+            starts=starts - own.start,
+            lengths=lengths,
+            block_tables=batch.block_tables[:, first : first + step, :pages],
+            logit_indices=batch.logit_indices[rows] - own.start,
             conditioning=None if batch.conditioning is None else batch.conditioning[own],
         )
         yield part, rows
@@ -68,18 +68,10 @@ def graph_inputs(
     """Those of the `declared` inputs, which come with their shapes, that a batch gives."""
     tiling = tile(batch)
     words = batch.visible_bits.astype("<i8").view(np.uint8).reshape(-1, 8)
-    inputs = {
-        "input_ids": batch.input_ids,
-        "positions": batch.positions,
-        "window_ends": batch.window_ends,
-        "slots": batch.slots,
-        "is_mask": batch.is_mask,
-        "gate": batch.gate,
-        "visible_until": batch.visible_until,
+    inputs = {name: getattr(batch, name) for name in (*_BY_POSITION, "slots", "logit_indices")} | {
         "visible_recent": np.unpackbits(words, axis=1, bitorder="little").view(bool),
         "lengths": batch.lengths[batch.sequence],
         "tile_rows": tiling.rows,
-        "logit_indices": batch.logit_indices,
     }
     # `Attention` takes no empty input, so a spare group gets one query whose result is unused.
     queries, pages = tiling.groups[0]
