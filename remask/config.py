@@ -104,7 +104,9 @@ def _setting(kind: ValueType, help_: str, metavar: str | None = None, aliases: s
 class EngineConfig:
     """None stands for the default, which often depends on the model and the machine."""
 
-    model: str | Path | None = _setting(_PATH, "a hub id, a checkpoint's folder or a bundle")
+    model: str | Path | None = _setting(
+        _PATH, "a hub id, a checkpoint's folder, a GGUF file or a bundle"
+    )
     _: KW_ONLY
     precision: str | None = _setting(
         _one_of(*PRECISIONS), "default: fp32 on a CPU if it fits, and a GPU's fastest"

@@ -9,11 +9,12 @@ from typing import BinaryIO
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import DTypeLike
 
 from remask.bundle.bundle import StoredTensor
 from remask.bundle.precisions import BLOCK, FP8_MAX, PRECISIONS, SMALLEST_FP8_SCALE, keeps_packed
 from remask.program.ops import Embed, Program
-from remask_export.checkpoint.weights import Weights
+from remask_export.checkpoint.weights import Weights, codes_for
 
 _ALIGNMENT = 64
 _ROPE_ROWS = 8192  # at once
@@ -94,17 +95,28 @@ class WeightsWriter:
         self.write(f"{name}.scales", shape[:1], scales, ir.DataType.BFLOAT16)
 
     def _write_integers(self, name: str) -> None:
-        (outputs, inputs), scales = self._weights.shapes[name], []
-        bits, blocks = PRECISIONS[self._precision].bits_of(name), -(-inputs // BLOCK)
+        """A GGUF's blocks keep their codes and fp16 scales where they fit, and Q4_0 its size."""
+        (outputs, inputs), scales = self._weights.shapes[name], list[np.ndarray]()
+        bits = min(PRECISIONS[self._precision].bits_of(name), self._weights.exact_bits(name) or 8)
+        blocks, given = -(-inputs // BLOCK), self._weights.own_scales(name, bits)
+        scale_type = ir.DataType.FLOAT16 if self._weights.is_gguf else ir.DataType.BFLOAT16
 
         def codes_of(piece: np.ndarray) -> np.ndarray:
-            codes, own_scales = quantise(piece, bits)
+            own_scales = given[sum(map(len, scales)) :][: len(piece)].astype(np.float32)
+            codes = np.empty((len(piece), blocks, BLOCK * bits // 8), np.uint8)
+            if (is_new := np.isnan(own_scales[:, 0])).any():
+                codes[is_new], own_scales[is_new] = quantise(
+                    piece[is_new], bits, scale_type.numpy()
+                )
+            if (is_kept := ~is_new).any():
+                kept = codes_for(piece[is_kept], own_scales[is_kept], bits)
+                codes[is_kept] = _in_bytes(kept, bits).reshape(-1, *codes.shape[1:])
             scales.append(own_scales)
             return codes
 
         codes = map(codes_of, self._weights.pieces(name))
         self.write(f"{name}.codes", (outputs, blocks, BLOCK * bits // 8), codes, ir.DataType.UINT8)
-        self.write(f"{name}.scales", (outputs, blocks), scales, ir.DataType.BFLOAT16)
+        self.write(f"{name}.scales", (outputs, blocks), scales, scale_type)
 
     def _type_of(self, name: str) -> ir.DataType:
         """In an fp32 bundle, a matrix that the checkpoint has in 16 bits stays so."""
@@ -113,33 +125,38 @@ class WeightsWriter:
         return _HALF_TYPES.get(self._weights.dtype(name), self._dtype)
 
 
-def quantise(rows: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
+def quantise(
+    rows: np.ndarray, bits: int, scale_type: DTypeLike = ml_dtypes.bfloat16
+) -> tuple[np.ndarray, np.ndarray]:
     """Codes [rows, blocks, bytes] and scales [rows, blocks], as `MatMulNBits` takes them.
 
-    Every scale is exact in bf16, so that a runtime can hold it in 16 bits.
+    Every scale is exact in `scale_type`, so that a runtime can hold it in 16 bits.
     """
     blocks = np.pad(rows, [(0, 0), (0, -rows.shape[1] % BLOCK)]).reshape(-1, BLOCK)
     parts = (blocks[at : at + _BLOCKS_AT_ONCE] for at in range(0, len(blocks), _BLOCKS_AT_ONCE))
     # With a block in each column, NumPy reduces over it in vectors.
     columns = (np.ascontiguousarray(part.T) for part in parts)
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-        fitted = list(pool.map(partial(_fit, bits=bits), columns))
+        fitted = list(pool.map(partial(_fit, bits=bits, scale_type=scale_type), columns))
     codes = np.concatenate([(each + 2 ** (bits - 1)).astype(np.uint8).T for each, _ in fitted])
     scales = np.concatenate([each for _, each in fitted])
-    if bits == 4:
-        codes = codes[:, ::2] | codes[:, 1::2] << 4
+    codes = _in_bytes(codes, bits)
     return codes.reshape(len(rows), -1, codes.shape[1]), scales.reshape(len(rows), -1)
 
 
-def _fit(x: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
+def _in_bytes(codes: np.ndarray, bits: int) -> np.ndarray:
+    return codes[:, ::2] | codes[:, 1::2] << 4 if bits == 4 else codes
+
+
+def _fit(x: np.ndarray, bits: int, scale_type: DTypeLike) -> tuple[np.ndarray, np.ndarray]:
     """A scale's sign gives the largest weight a negative code, since those reach further."""
     extremes, limit = _extremes(x), 2 ** (bits - 1)
     least_error, best = np.full_like(extremes, np.inf), extremes
     for code in _EXTREME_CODES[bits]:
-        scales = _usable(extremes / np.float32(code))
+        scales = _usable(extremes / np.float32(code), scale_type)
         codes = np.clip(np.rint(x / scales), -limit, limit - 1)
         if bits == 4:  # the least-squares scale for these codes
-            scales = _usable(_dot(x, codes) / np.maximum(_dot(codes, codes), 1))
+            scales = _usable(_dot(x, codes) / np.maximum(_dot(codes, codes), 1), scale_type)
         errors = codes * scales - x
         error = _dot(errors, errors)
         best, least_error = (
@@ -159,6 +176,6 @@ def _extremes(x: np.ndarray) -> np.ndarray:
     return np.where(-low > high, low, high)
 
 
-def _usable(scales: np.ndarray) -> np.ndarray:
-    scales = np.where(np.abs(scales) < 1e-20, np.float32(1e-20), scales)
-    return scales.astype(ml_dtypes.bfloat16).astype(np.float32)
+def _usable(scales: np.ndarray, scale_type: DTypeLike) -> np.ndarray:
+    least = np.float32(2**-24 if scale_type == np.float16 else 1e-20)
+    return np.where(np.abs(scales) < least, least, scales).astype(scale_type).astype(np.float32)

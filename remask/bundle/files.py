@@ -22,7 +22,7 @@ def home() -> Path:
 
 def slug(model: str) -> str:
     """A readable folder name for a hub id or a path."""
-    return Path(model).name.lower()
+    return Path(model).name.lower().replace(":", "-")
 
 
 def unique_slug(model: str) -> str:

@@ -142,14 +142,14 @@ def _spread_keys(args: Iterable[str], keeps_addresses: bool) -> tuple[list[str],
 
 
 def _is_local(word: str) -> bool:
-    """Whether it is meant as a folder, or names a model in the hub's cache."""
+    """Whether it is meant as a folder or a file, or names a model in the hub's cache."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    cached = Path(HF_HUB_CACHE, f"models--{word.replace('/', '--')}")
+    cached = Path(HF_HUB_CACHE, f"models--{word.partition(':')[0].replace('/', '--')}")
     path = Path(word)
     try:  # a folder in one that exists is meant even if it is misspelt
         is_inside = bool(path.parent.name) and path.parent.is_dir()
-        return word.startswith("./") or is_inside or cached.is_dir() or bool(word and path.is_dir())
+        return word.startswith("./") or is_inside or cached.is_dir() or bool(word and path.exists())
     except OSError:  # too long for a file's name
         return False
 

@@ -1,4 +1,4 @@
-"""From what a user names (nothing, a hub id, a folder or a bundle) to a bundle."""
+"""From what a user names (nothing, a hub id, a folder, a GGUF file or a bundle) to a bundle."""
 
 import json
 import logging
@@ -117,7 +117,10 @@ def prepare_bundle(
     wanted = precision or "fp32"
 
     def settle_precision(recognised: Recognised) -> None:
-        first = default_precision(recognised, wanted) if keeps_four_bits else wanted
+        offers_int8 = not precision or (may_quantise and "int8" in smaller_precisions)
+        first = wanted
+        if keeps_four_bits or not precision:
+            first = default_precision(recognised, wanted, offers_int8)
         final = fitting_precision(
             model, recognised, first, memory, smaller_precisions, may_quantise
         )
@@ -144,10 +147,15 @@ def mention_adapt(bundle: Bundle) -> None:
         )
 
 
-def default_precision(recognised: Recognised, devices_best: str) -> str:
-    """A bf16 bundle keeps a checkpoint's 4-bit weights, where FP8 would nearly double them."""
-    has_four_bits = recognised.quantisation and recognised.quantisation.method != "fp8"
-    return "bf16" if has_four_bits and devices_best == "fp8" else devices_best
+def default_precision(recognised: Recognised, devices_best: str, offers_int8: bool) -> str:
+    """A bf16 bundle keeps a checkpoint's 4-bit weights, where FP8 would nearly double them.
+
+    int8 adds next to no error to a quantised GGUF's, in about a quarter of fp32's memory.
+    """
+    method = recognised.quantisation and recognised.quantisation.method
+    if method == "gguf" and offers_int8:
+        return "int8"
+    return "bf16" if method not in (None, "fp8") and devices_best == "fp8" else devices_best
 
 
 def fitting_precision(
@@ -164,7 +172,7 @@ def fitting_precision(
     """
     if memory is None:
         return first
-    *larger, last = (first, *smaller) if may_quantise else (first,)
+    *larger, last = dict.fromkeys((first, *smaller)) if may_quantise else (first,)
     for precision in larger:
         if recognised.bytes_in(precision) <= memory * _WEIGHTS_SHARE:
             return precision

@@ -36,7 +36,7 @@ def verdict_on(model: str, revision: str | None, family: str | None) -> dict[str
         recognised, download = seen.args
     choice = _first_choice(recognised.architecture.program, None)
     memory = open_device(choice.gpu).free_memory() if choice.gpu else usable_memory()
-    first = default_precision(recognised, choice.precision)
+    first = default_precision(recognised, choice.precision, "int8" in choice.smaller_precisions)
     precision = fitting_precision(
         model, recognised, first, memory, choice.smaller_precisions, not choice.gpu
     )

@@ -12,11 +12,12 @@ static void *take(size_t bytes) {
 
 int main(void) {
     struct {
-        int32_t kind, inputs, outputs, panel_bytes, tokens;
+        int32_t kind, inputs, outputs, panel_bytes, tokens, fp16_scales;
     } *given = take(sizeof *given);
     const char *weights = take(parts(given->outputs, PANEL) * given->panel_bytes);
     const float *x = take(given->tokens * given->inputs * sizeof(float));
     Matrix matrix = {weights, given->panel_bytes, given->kind, given->inputs, given->outputs};
+    matrix.fp16_scales = given->fp16_scales;
     Op op = {.linear = {.weights = matrix, .width = given->outputs}};
     float *y = calloc(given->tokens * given->outputs, sizeof(float));
     Arena scratch = {0};

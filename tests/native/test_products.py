@@ -49,7 +49,9 @@ def processor(request, tmp_path_factory):
 
     def multiply(packed, x, outputs=OUTPUTS):
         panels = np.concatenate(list(packed.pieces))
-        sizes = np.int32([packed.kind, INPUTS, outputs, panels[0].nbytes, len(x)])
+        sizes = np.int32(
+            [packed.kind, INPUTS, outputs, panels[0].nbytes, len(x), packed.fp16_scales]
+        )
         given = sizes.tobytes() + panels.tobytes() + x.tobytes()
         command = ["qemu-aarch64", "-cpu", "max", program] if is_arm else [program]
         output = subprocess.run(command, input=given, capture_output=True, check=True).stdout
@@ -74,14 +76,17 @@ def dequantised(codes, scales):
     return (values * scales[..., None]).reshape(len(codes), -1)[:, :INPUTS]
 
 
-@pytest.mark.parametrize("kind", ["int8", "int4", "fp16", "bf16"])
+@pytest.mark.parametrize(
+    "kind", ["int8", "int4", "int8 from GGUF", "int4 from GGUF", "fp16", "bf16"]
+)
 def test_products_are_right_and_the_same_in_any_batch(processor, kind):
     multiply, lanes, has_bf16_dot = processor
     w, x = random_operands()
     if kind.startswith("int"):
-        codes, scales = quantise(w, int(kind[3:]))
+        scale_type = np.float16 if "GGUF" in kind else ml_dtypes.bfloat16
+        codes, scales = quantise(w, int(kind[3]), scale_type)
         # Through an identity matrix, the result is the activations as the kernels round them.
-        ones = quantise(np.eye(INPUTS, dtype=np.float32), int(kind[3:]))
+        ones = quantise(np.eye(INPUTS, dtype=np.float32), int(kind[3]))
         rounded = (
             multiply(packing.pack_integers(*ones, lanes), x, INPUTS) / dequantised(*ones).diagonal()
         )
@@ -90,7 +95,7 @@ def test_products_are_right_and_the_same_in_any_batch(processor, kind):
         expected = rounded @ dequantised(codes, scales).T
 
         def pack():
-            return packing.pack_integers(codes, scales, lanes)
+            return packing.pack_integers(codes, scales.astype(scale_type), lanes)
     else:
         w = w.astype(np.float16 if kind == "fp16" else ml_dtypes.bfloat16)
         inputs = x.astype(w.dtype) if kind == "bf16" and has_bf16_dot else x

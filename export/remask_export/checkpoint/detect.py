@@ -39,6 +39,9 @@ class Recognised(NamedTuple):
         ends = a.vocab * a.hidden * (1 if a.tied else 2)
         if precision == "fp8":  # the embedding and the head stay in bf16
             return (a.parameters - ends) * size + ends * 2
+        if self.quantisation and self.quantisation.method == "gguf":  # only Q4_0 keeps its size
+            kept = min(self.quantisation.shares.get("Q4_0", 0) * a.parameters, a.parameters - ends)
+            return kept * self.quantisation.bytes_a_weight + (a.parameters - kept) * size
         if not (self.quantisation and keeps_packed(precision)):
             return a.parameters * size
         return (a.parameters - ends) * self.quantisation.bytes_a_weight + ends * size

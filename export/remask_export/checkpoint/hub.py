@@ -1,17 +1,21 @@
 """Downloads from the Hugging Face hub: settings first, and weights only if we can run them."""
 
+import glob
 import logging
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 from remask.bundle.files import read_json
 from remask.errors import ModelError
 from remask_export.checkpoint.detect import LOOPED_MODEL_FILE, Recognised
 from remask_export.checkpoint.draft_lora import CONFIG_FILE, TENSOR_FILE
+from remask_export.checkpoint.gguf.names import choose, has_only_gguf, shards_of
 from remask_export.checkpoint.quantised import MODELOPT_FILE
 from remask_export.checkpoint.tensors import INDEX_FILE, shard_names
 
@@ -25,6 +29,7 @@ _TIMEOUT_SECONDS = 20
 _BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
 _RETRY_SECONDS = (1, 2, 4, 8, 16, 32)
 _LONGEST_RETRY_SECONDS = 300  # that a Retry-After header can ask for
+_HEADER_STEP, _LONGEST_HEADER = 4 << 20, 64 << 20  # bytes. Gemma 4's GGUF header has 16 MB
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -52,17 +57,23 @@ def download(
     revision: str | None,
     inspect: Callable[[Path], Recognised],
     vet_download: VetDownload,
-) -> tuple[Path, Recognised]:
-    """Return the snapshot's folder, which is named after its commit, and what `inspect` found."""
+) -> tuple[Path, Recognised, str]:
+    """Return the snapshot's folder or first GGUF file, what `inspect` found, and the commit.
+
+    `model` is owner/name, or owner/name:TAG for one of a repository's GGUF models.
+    """
     # Imported here because a start from a cached bundle never needs it.
     import huggingface_hub as hub
 
+    model, _, tag = model.partition(":")
     with _explaining(model, revision):
         # Asked first since it fails at once offline, where a download retries for half a minute.
         ask = partial(
             hub.model_info, model, revision=revision, timeout=_TIMEOUT_SECONDS, files_metadata=True
         )
-        cached = _cached_snapshot(model, revision)
+        cached = (not tag and _cached_snapshot(model, revision)) or _cached_gguf(
+            model, revision, tag
+        )
         try:
             info = ask() if cached else _retrying(ask)
         except Exception:
@@ -70,13 +81,29 @@ def download(
                 raise
             recognised = inspect(cached)
             vet_download(recognised, {})
-            return cached, recognised
+            return cached, recognised, cached.relative_to(snapshots_of(model)).parts[0]
         sizes = {each.rfilename: each.size or 0 for each in getattr(info, "siblings", None) or ()}
 
         def fetch(files: list[str]) -> Path:
             get = partial(hub.snapshot_download, model, revision=info.sha, allow_patterns=files)
             return Path(_retrying(get))
 
+        commit, cache = str(info.sha), Path(hub.constants.HF_HUB_CACHE)
+        if tag or has_only_gguf(sizes):
+            names = shards_of(choose(model, sizes, tag))
+            if absent := [name for name in names if name not in sizes]:
+                raise ModelError(f"{model} lacks {absent[0]}, which is a part of the model")
+            folder = snapshots_of(model) / commit
+            missing = sum(sizes[name] for name in names if not (folder / name).exists())
+            if missing:
+                with TemporaryDirectory() as scratch:
+                    for name in names:
+                        url = hub.hf_hub_url(model, name, revision=commit)
+                        _retrying(partial(_fetch_header, url, Path(scratch, name), sizes[name]))
+                    vet_download(inspect(Path(scratch, names[0])), {cache: missing})
+                folder = fetch([glob.escape(name) for name in names])
+            vet_download(recognised := inspect(folder / names[0]), {})
+            return folder / names[0], recognised, commit
         folder = fetch(_SMALL_FILES)
         check_files(model, sizes, folder)
         recognised = inspect(folder)
@@ -85,16 +112,35 @@ def download(
         extras.append(OWN_ADAPTER_FILE)
         wanted = [*extras, *shard_names(folder)]
         missing = sum(sizes.get(name, 0) for name in wanted if not (folder / name).exists())
-        vet_download(recognised, {Path(hub.constants.HF_HUB_CACHE): missing})
+        vet_download(recognised, {cache: missing})
         if present := [name for name in extras if name in sizes]:
             fetch(present)  # first, so that a snapshot with all of its shards is complete
-        return fetch(shard_names(folder)), recognised
+        return fetch(shard_names(folder)), recognised, commit
+
+
+def _fetch_header(url: str, path: Path, size: int) -> None:
+    """Write a sparse file of a GGUF file's size, which has its header but none of its weights."""
+    from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+
+    from remask_export.checkpoint.gguf.header import CutShort, read_header
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    stream = partial(get_session().stream, follow_redirects=True, timeout=_TIMEOUT_SECONDS)
+    with stream("GET", url, headers=build_hf_headers()) as response, path.open("wb", 0) as file:
+        hf_raise_for_status(response)
+        for chunk in islice(response.iter_bytes(_HEADER_STEP), _LONGEST_HEADER // _HEADER_STEP):
+            file.write(chunk)
+            with suppress(CutShort):
+                read_header(path)
+                file.truncate(size)
+                return
 
 
 def snapshots_of(model: str) -> Path:
     from huggingface_hub import constants
 
-    return Path(constants.HF_HUB_CACHE, "--".join(["models", *model.split("/")]), "snapshots")
+    parts = model.partition(":")[0].split("/")
+    return Path(constants.HF_HUB_CACHE, "--".join(["models", *parts]), "snapshots")
 
 
 def _cached_snapshot(model: str, revision: str | None) -> Path | None:
@@ -113,6 +159,17 @@ def _cached_snapshot(model: str, revision: str | None) -> Path | None:
     for folder in (config.parent for config in configs):
         if all((folder / name).exists() for name in shard_names(folder)):
             return folder
+    return None
+
+
+def _cached_gguf(model: str, revision: str | None, tag: str) -> Path | None:
+    """The first file, in the newest snapshot that has all of the model's files."""
+    folders = [each for each in snapshots_of(model).glob("*") if revision in (None, each.name)]
+    for folder in sorted(folders, key=lambda path: path.stat().st_mtime, reverse=True):
+        files = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+        with suppress(ModelError):
+            if set(names := shards_of(choose(model, files, tag))) <= set(files):
+                return folder / names[0]
     return None
 
 
@@ -170,13 +227,6 @@ def _explaining(model: str, revision: str | None) -> Iterator[None]:
         ) from None
 
 
-def gguf_refusal(model: str) -> ModelError:
-    return ModelError(
-        f"{model} is in GGUF, which is llama.cpp's format: name the safetensors checkpoint that it "
-        "was made from, and add --precision int8 or int4 for a similar size"
-    )
-
-
 def check_files(model: str, files: Collection[str], small_files: Path) -> None:
     """Refuse a repository or a folder that is no checkpoint, and say what it is.
 
@@ -196,8 +246,6 @@ def check_files(model: str, files: Collection[str], small_files: Path) -> None:
             f"{model} is a LoRA without its base: merge it into {base} with PEFT's "
             "merge_and_unload, and name the folder that you save"
         )
-    if not has_weights and any(name.lower().endswith(".gguf") for name in files):
-        raise gguf_refusal(model)
     inner = sorted(
         str(PurePosixPath(name).parent) for name in files if name.endswith("/config.json")
     )

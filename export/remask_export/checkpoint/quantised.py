@@ -1,7 +1,7 @@
 """Reads the matrices of checkpoints that were published in FP8, or in 4 bits by AWQ or GPTQ."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,16 +27,20 @@ _USUAL_BLOCK = (128, 128)
 
 @dataclass(frozen=True)
 class Quantisation:
-    method: str  # fp8, gptq, awq, or packed for the 4 bits of compressed-tensors
+    method: str  # fp8, gptq, awq, gguf, or packed for the 4 bits of compressed-tensors
     block: tuple[int, ...] = _USUAL_BLOCK  # of weights that share an FP8 scale, if any do
     group_size: int = -1  # inputs that share a 4-bit scale; all of them if it isn't positive
     zero_offset: int = 0  # GPTQ's first format stores each zero point one too low
+    shares: Mapping[str, float] = field(default_factory=dict)  # of a GGUF's weights, by type
 
     @property
     def bytes_a_weight(self) -> float:
         return 1.04 if self.method == "fp8" else 0.57
 
     def __str__(self) -> str:
+        if self.shares:
+            types = (f"{share:.0%} {kind}" for kind, share in self.shares.items() if share >= 0.01)
+            return f"GGUF: {', '.join(types)}"
         return "FP8" if self.method == "fp8" else "4 bits"
 
 
@@ -53,6 +57,8 @@ def read_quantisation(folder: Path) -> Quantisation | None:
     detail, found = "", None
     if method == "fp8":
         found = Quantisation("fp8", tuple(given.get("weight_block_size") or _USUAL_BLOCK))
+    elif method == "gguf" and given.get("shares"):
+        found = Quantisation("gguf", shares=given["shares"])
     elif method == "modelopt":
         detail = str(given.get("quant_algo") or (modelopt or {}).get("quant_algo"))
         found = Quantisation("fp8") if detail in _MODELOPT_FP8 else None

@@ -8,16 +8,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from remask.bundle.precisions import Packed
+from remask.bundle.precisions import BLOCK, Packed
 from remask.errors import ModelError
 from remask.models.architecture import OPTIONAL_WEIGHTS, Architecture
 from remask.models.families import Family
 from remask.program.ops import Weight
 from remask_export.checkpoint.quantised import UNUSED_SCALES, QuantisedMatrix, read_quantisation
-from remask_export.checkpoint.tensors import FLOAT_TYPES, list_tensors
+from remask_export.checkpoint.tensors import FLOAT_TYPES, Stored, list_tensors
+
+if TYPE_CHECKING:
+    from remask_export.checkpoint.gguf.header import Tensor
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +32,12 @@ _FINGERPRINT_ORDER = """embedding norm head conditioning_norm conditioning_gate_
 attention_norm mlp_norm attended_norm sum_norm q_norm k_norm qkv full_qkv out gate_up shared_gate_up
 down shared_down router router_bias router_gains router_norm experts_norm shared_norm routed_norm
 output_gains expert_gate_up expert_down"""
+
+
+def codes_for(values: np.ndarray, scales: np.ndarray, bits: int) -> np.ndarray:
+    """The unsigned codes of rows that are whole multiples of their blocks' scales."""
+    steps = np.where(scales == 0, 1, scales).astype(np.float32).repeat(BLOCK, 1)
+    return (np.rint(values / steps) + 2 ** (bits - 1)).astype(np.uint8)
 
 
 def tensors_of(family: Family, name: str, weight: Weight) -> list[str]:
@@ -46,10 +56,16 @@ class Weights:
         family: Family,
         architecture: Architecture,
         expected: Mapping[str, Weight] | None = None,
+        stored: "Mapping[str, Tensor] | None" = None,
     ) -> None:
-        """`expected` replaces the weights of a whole model."""
+        """`expected` replaces the weights of a whole model. With `stored`, `folder` is a GGUF."""
         self.folder, self.architecture = folder, architecture
-        self._stored, self.quantisation = list_tensors(folder), read_quantisation(folder)
+        self._stored: Mapping[str, Stored | Tensor] = stored or list_tensors(folder)
+        self._blocks = {name: each for name, each in (stored or {}).items() if each.bits}
+        self.is_gguf, self.quantisation = (
+            bool(stored),
+            None if stored else read_quantisation(folder),
+        )
         self._quantised: dict[str, QuantisedMatrix] = {}
         self._parts: dict[str, list[str]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -88,11 +104,39 @@ class Weights:
 
     def is_packed(self, name: str) -> bool:
         """Whether all of its parts are quantised, and in one way."""
+        if self.is_gguf:
+            return name.startswith("layers.") and self.exact_bits(name) == 4
         parts = [self._quantised.get(part) for part in self._parts.get(name, ())]
         kinds = {part and part.codes.dtype for part in parts}
         return len(kinds) == 1 and None not in kinds and self.shapes[name][1] % 2 == 0
 
+    def exact_bits(self, name: str) -> int | None:
+        """4 or 8, if integers of that size hold all of a GGUF's matrix with its `own_scales`."""
+        bits = [each.bits or 0 if each else 0 for each in self._blocks_of(name)]
+        return max(bits) if all(bits) else None
+
+    def own_scales(self, name: str, bits: int) -> np.ndarray:
+        """A GGUF's scale for each block of a matrix, or NaN where `bits` can't hold its codes."""
+        blocks, order = -(-self.shapes[name][1] // BLOCK), self._expected[name].order
+        if not self.is_gguf:
+            return np.broadcast_to(np.float16("nan"), (self.shapes[name][0], blocks))
+        scales = np.concatenate(
+            [
+                each.scales()
+                if each and (each.bits or 0) <= bits
+                else np.full((self._stored[part].shape[0], blocks), np.nan, np.float16)
+                for part, each in zip(self._parts[name], self._blocks_of(name), strict=True)
+            ]
+        )
+        return scales if order is None else scales[order]
+
     def packed(self, name: str) -> Packed:
+        if self.is_gguf:
+            scales, groups = self.own_scales(name, 4), np.arange(self.shapes[name][1]) // BLOCK
+            codes = codes_for(self.read(name), scales, 4)
+            return Packed(
+                codes, scales, np.full(scales.shape, 8, np.uint8), groups.astype(np.int32)
+            )
         stacked = Packed.stack([self._quantised[part].read() for part in self._parts[name]])
         return stacked if (order := self._expected[name].order) is None else stacked.rows(order)
 
@@ -120,6 +164,12 @@ class Weights:
                 )
                 digest.update(stored.read(0, 1).astype(np.float32).tobytes())
         return digest.hexdigest()[:16]
+
+    def _blocks_of(self, name: str) -> "list[Tensor | None]":
+        """Each part, if it is integers and scales that the model takes unchanged."""
+        weight = self._expected[name]
+        is_unchanged = not weight.offset and weight.factor == 1
+        return [self._blocks.get(part) if is_unchanged else None for part in self._parts[name]]
 
     def _pieces_of(self, part: str) -> Iterator[np.ndarray]:
         packed = self._quantised[part].read() if part in self._quantised else None
@@ -152,7 +202,7 @@ class Weights:
         if any(not s or s[1:] != shape[1:] for s in found) or sum(s[0] for s in found) != shape[0]:
             raise ModelError(
                 f"{' + '.join(parts) or name}: shape {' + '.join(map(str, found))}, "
-                f"where config.json implies {shape}"
+                f"where {'its metadata' if self.is_gguf else 'config.json'} implies {shape}"
             )
         self._parts[name], self.shapes[name] = parts, shape
 
@@ -171,7 +221,7 @@ class Weights:
     def _refuse_unused(self, family: Family) -> None:
         claimed = {part for parts in self._parts.values() for part in parts}
         claimed |= {each.name for m in self._quantised.values() for each in m.tensors.values()}
-        harmless = (".inv_freq", *(UNUSED_SCALES if self.quantisation else ()))
+        harmless = (".inv_freq", *(UNUSED_SCALES if self.quantisation or self.is_gguf else ()))
         unused = [
             name
             for name, tensor in self._stored.items()

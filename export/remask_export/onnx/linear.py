@@ -78,7 +78,7 @@ class Products:
             domain="com.microsoft",
             K=shape[1],
             N=shape[0],
-            bits=PRECISIONS[self._precision].bits_of(name),
+            bits=self._g.tensors[f"{name}.codes"].shape[2] * 8 // BLOCK,
             block_size=BLOCK,
             accuracy_level=4,
         )

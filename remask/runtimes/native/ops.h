@@ -15,6 +15,7 @@ typedef struct {
     int32_t kind, inputs, outputs;
     int32_t group_count;    // scales for each output, in a quantised checkpoint's own format
     const int32_t *groups;  // which of those scales each input takes
+    int32_t fp16_scales;    // in INT8 and INT4 from a GGUF file. Others have bf16 scales
 } Matrix;
 
 typedef struct {

@@ -21,7 +21,7 @@ from remask.program import ops
 from remask.runtimes.native import packing
 from remask.runtimes.native.library import address_of, ffi
 
-_PACKING_VERSION = 3
+_PACKING_VERSION = 4
 _ALIGNMENT = 64
 
 
@@ -48,8 +48,8 @@ class PackedWeights:
         self._start, self._vectors = address_of(self._memory), index["vectors"]
         # The fields of each `Matrix` of ops.h.
         self.matrices = {
-            name: [self._start + at, *fields, self.vector(groups)]
-            for name, (at, *fields, groups) in index["matrices"].items()
+            name: [self._start + at, *fields, self.vector(groups), fp16_scales]
+            for name, (at, *fields, groups, fp16_scales) in index["matrices"].items()
         }
 
     def vector(self, name: str | None) -> Any:
@@ -137,7 +137,7 @@ class _Packer:
         start = self._append(packed.pieces)
         panel_bytes = (self._file.tell() - start) // -(-len(rows) // (2 * lanes))
         sizes = [inputs, len(rows), group_count]
-        self.matrices[name] = [start, panel_bytes, packed.kind, *sizes, groups]
+        self.matrices[name] = [start, panel_bytes, packed.kind, *sizes, groups, packed.fp16_scales]
 
     def _add_vector(self, name: str, array: np.ndarray) -> None:
         padding = np.zeros(2 * self._lanes, np.float32)  # so that a whole panel can be read

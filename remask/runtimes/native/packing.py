@@ -18,6 +18,7 @@ class Packing(NamedTuple):
 
     kind: int
     pieces: Iterator[np.ndarray]
+    fp16_scales: bool = False
 
 
 def pack_floats(matrix: np.ndarray, lanes: int, in_pairs: bool = False) -> Packing:
@@ -37,21 +38,24 @@ def pack_floats(matrix: np.ndarray, lanes: int, in_pairs: bool = False) -> Packi
 def pack_integers(codes: np.ndarray, scales: np.ndarray, lanes: int) -> Packing:
     """`codes` is [outputs, blocks, bytes], as ONNX Runtime's `MatMulNBits` takes it.
 
-    Scales are rounded to bf16, as the exporter writes them. Format 1 has fp32 scales, whose
-    rounding error is far below that of the codes.
+    A GGUF's fp16 scales stay so. Others are rounded to bf16, as the exporter writes them. Format 1
+    has fp32 scales, whose rounding error is far below that of the codes.
     """
-    is_int4 = codes.shape[2] < BLOCK
+    is_int4, is_fp16 = codes.shape[2] < BLOCK, scales.dtype == np.float16
 
     def pack(some: np.ndarray, their_scales: np.ndarray) -> np.ndarray:
         if is_int4:  # a word has eight inputs in order, and gets the last four as high nibbles
             nibbles = np.stack([some & 15, some >> 4], -1).reshape(*some.shape[:3], -1, 2, 4)
             some = (nibbles[..., 0, :] | nibbles[..., 1, :] << 4).reshape(some.shape)
         words = np.ascontiguousarray(some).view(np.uint32).transpose(0, 2, 3, 1)
-        factors = _two_outputs_a_word(their_scales.astype(ml_dtypes.bfloat16).view(np.uint16))
+        if is_fp16:
+            factors = their_scales.transpose(0, 2, 1).copy().view(np.uint32)
+        else:
+            factors = _two_outputs_a_word(their_scales.astype(ml_dtypes.bfloat16).view(np.uint16))
         return np.concatenate([factors, words.reshape(*factors.shape[:2], -1)], 2)
 
     pieces = map(pack, _panels(codes, lanes), _panels(scales, lanes))
-    return Packing(INT4 if is_int4 else INT8, pieces)
+    return Packing(INT4 if is_int4 else INT8, pieces, is_fp16)
 
 
 def pack_codes(matrix: Packed, lanes: int) -> Packing:

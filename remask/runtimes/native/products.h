@@ -13,6 +13,7 @@ typedef struct {
     // Memory that will be needed soon. It is prefetched, so that loads overlap with arithmetic.
     const char *ahead;
     int64_t ahead_step;
+    int fp16_scales;
 } Operands;
 
 typedef floats Sums[TILE][2];
@@ -77,5 +78,6 @@ INLINE const char *panel_of(const Matrix *m, int panel) { return m->data + panel
 
 INLINE Operands operands(const Matrix *m, int panel, const float *x, int64_t x_step) {
     int64_t step = PANEL * (m->kind == FP32 ? 4 : 2);
-    return (Operands){x, x_step, panel_of(m, panel), step, m->inputs, panel_of(m, panel), 0};
+    const char *weights = panel_of(m, panel);
+    return (Operands){x, x_step, weights, step, m->inputs, weights, 0, m->fp16_scales};
 }

@@ -23,7 +23,8 @@ typedef struct {
 
 INLINE int is_quantised(int kind) { return kind == INT8 || kind == INT4 || kind == BF16_PAIRS; }
 
-// The bytes of one block of a panel: any scales, as a word of two bf16 for each lane, then weights.
+// The bytes of one block of a panel: any scales, then weights. The scales are a word of two bf16 for
+// each lane, or an fp16 for each output.
 INLINE int block_bytes(int kind) {
     return kind == BF16_PAIRS ? 2 * BLOCK * PANEL
                               : 2 * PANEL + BLOCK * PANEL / (kind == INT4 ? 2 : 1);
@@ -135,6 +136,8 @@ INLINE void accumulate_integers(const int kind, const int rows, Operands o, cons
         __builtin_prefetch(o.ahead + block_bytes(kind) - 2 * PANEL, 0, 2);
         sum_block(kind, rows, w + 1, x, o.ahead, s);
         floats low = (floats)(*w << 16), high = high_halves(*w);
+        if (o.fp16_scales)
+            low = from_fp16((const uint16_t *)w), high = from_fp16((const uint16_t *)w + LANES);
 #pragma GCC unroll 12
         for (int r = 0; r < rows; r++) {
             sums[r][0] =

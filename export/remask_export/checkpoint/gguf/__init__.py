@@ -1,0 +1,1 @@
+"""Presents a GGUF file as the Hugging Face checkpoint that llama.cpp converted it from."""

@@ -1,0 +1,142 @@
+"""A GGUF file's tensors under the checkpoint's names, with the converter's changes undone."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise, product
+
+import gguf
+import numpy as np
+
+from remask.models.families import Family
+from remask_export.checkpoint.gguf.architectures import Config, Row, Tensors, row_of
+from remask_export.checkpoint.gguf.header import Tensor, Type
+
+# The converter changes these parts of a checkpoint's names before it looks them up.
+_RENAMES = {
+    r"language_model\.": "",
+    r"\.dt_bias$": ".dt_proj.bias",
+    r"\.expert_bias$": ".expert_bias.bias",
+    r"\.layer_scalar$": ".layer_scalar.weight",
+    r"\.router\.scale$": ".router.proj.scale",
+    r"\.router\.per_expert_scale$": ".mlp.experts.down_proj.scale",
+    r"(\.mlp)?\.experts\.\{\}\.(?=gate|up|down)": ".mlp.experts.",
+    r"model\.(.*\.experts)\.\{\}(?=\.w\d)": r"\1",
+}
+_ENDINGS = (".weight", ".bias", ".scale")
+_ROPE_FACTORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+_FUSED_EXPERTS = {"ffn_gate_exps": 0, "ffn_up_exps": 1}  # the halves of ffn_gate_up_exps
+
+
+def as_checkpoint(
+    metadata: Config, tensors: Tensors, config: Config, family: Family
+) -> dict[str, Tensor]:
+    """The family says which names a checkpoint can have, and the library what each one became.
+
+    Any other tensor keeps its name, so that the exporter refuses it.
+    """
+    layers, row = config["num_hidden_layers"], row_of(metadata)
+    ids = {name: id_ for id_, name in gguf.MODEL_ARCH_NAMES.items()}
+    names = gguf.get_tensor_name_map(ids[metadata["general.architecture"]], layers)
+    own = dict(_unfused(tensors, config, row))
+    found, used = {}, set(_ROPE_FACTORS)
+    for pattern, layer in product(_patterns(family), range(layers)):
+        given = re.sub(r"\{\}", str(layer), pattern, count=1)
+        renamed = given
+        for old, new in _RENAMES.items():
+            renamed = re.sub(old, new, renamed)
+        if not (name := names.get_name(renamed, _ENDINGS)):
+            continue
+        for expert, (tensor, source) in enumerate(_sources(name, own, "{}" in given)):
+            used.add(source)
+            # NVFP4 has a second scale for each matrix. Gemma 4's router applies its experts' last.
+            factors = own.get(name.removesuffix("weight") + "scale")
+            is_routers = row.model_type == "gemma4_text" and "ffn_down_exps" in name
+            if factors and tensor.type == Type.NVFP4 and not is_routers:
+                tensor = replace(tensor, restore=partial(np.multiply, factors.read()[expert]))
+                used.add(factors.name)
+            found[given.format(expert)] = _restored(tensor, name, config, row)
+    # Layers after the model's last belong to its drafting head.
+    head = range(layers, metadata[f"{metadata['general.architecture']}.block_count"])
+    skipped = tuple(f"blk.{layer}." for layer in head)
+    return found | {n: t for n, t in own.items() if n not in used and not n.startswith(skipped)}
+
+
+def _patterns(family: Family) -> Iterator[str]:
+    for part in dict.fromkeys(part for parts in family.tensors.values() for part in parts):
+        yield from [part[:-1]] if part.endswith("$") else [f"{part}.weight", f"{part}.bias"]
+
+
+def _sources(name: str, tensors: Tensors, is_expert: bool) -> Iterator[tuple[Tensor, str]]:
+    """The tensor, or each expert's part of it, and the name that it is stored under."""
+    module = name.split(".")[-2] if is_expert else ""
+    half = None if name in tensors else _FUSED_EXPERTS.get(module)
+    source = name if half is None else name.replace(module, "ffn_gate_up_exps")
+    if not (whole := tensors.get(source)):
+        return
+    if not is_expert:
+        yield whole, source
+        return
+    experts, rows, columns = whole.shape
+    flat, size = replace(whole, shape=(experts * rows, columns)), rows // (1 + (half is not None))
+    for start in range(size * (half or 0), experts * rows, rows):
+        yield flat.part(start, start + size), source
+
+
+def _unfused(tensors: Tensors, config: Config, row: Row) -> Iterator[tuple[str, Tensor]]:
+    """Some converters join matrices that the checkpoint has apart."""
+    head_dim, value_heads = config["head_dim"], config.get("linear_num_value_heads", 0)
+    keys = head_dim * config.get("num_key_value_heads", config["num_attention_heads"])
+    values = value_heads * config.get("linear_value_head_dim", 0)
+    # Each part's rows. The first part has all that the others leave.
+    fused = {
+        "attn_qkv_gate": {"attn_qkv": 0, "attn_gate": values},
+        "ssm_beta_alpha": {"ssm_beta": 0, "ssm_alpha": value_heads},
+        "attn_qkv": {"attn_q": 0, "attn_k": keys, "attn_v": keys},
+    }
+    for name, tensor in tensors.items():
+        layer, module, ending = [*name.rsplit(".", 2), "", ""][:3]
+        is_so_published = row.model_type == "phi3" or f"{layer}.ssm_a" in tensors
+        if module not in fused or (module == "attn_qkv" and is_so_published):
+            yield name, tensor
+            continue
+        ends = np.cumsum(list(fused[module].values()))
+        bounds = pairwise([0, *(ends + tensor.shape[0] - ends[-1]).tolist()])
+        for part, (start, stop) in zip(fused[module], bounds, strict=True):
+            yield f"{layer}.{part}.{ending}", tensor.part(start, stop)
+
+
+def _restored(tensor: Tensor, name: str, config: Config, row: Row) -> Tensor:
+    module, (rows, *others) = name.split(".", 2)[-1].partition(".")[0], tensor.shape
+    if row.pairs_neighbours and module in ("attn_q", "attn_k"):
+        order = np.arange(rows).reshape(-1, config["head_dim"] // 2, 2).transpose(0, 2, 1)
+        return replace(tensor, rows=order.ravel())
+    if row.adds_one and name.endswith("norm.weight") and module != "ssm_norm":
+        return replace(tensor, restore=lambda gains: gains - 1)
+    if module == "ffn_gate_inp_shexp":
+        return replace(tensor, shape=(1, tensor.shape[-1]))
+    if module in ("shortconv", "ssm_conv1d") and re.search(r"conv(1d)?\.weight$", name):
+        tensor = replace(tensor, shape=(rows, 1, others[-1]))
+    if module == "ssm_a":
+        tensor = replace(tensor, restore=lambda rates: np.log(-rates))
+    return (
+        _with_grouped_heads(tensor, module, config) if "linear_value_head_dim" in config else tensor
+    )
+
+
+def _with_grouped_heads(tensor: Tensor, module: str, config: Config) -> Tensor:
+    """In the file, a Gated DeltaNet's value head h uses the key head h mod their number. In the
+    checkpoint, those that share a key head are neighbours. The values are always the last rows."""
+    heads, keys = config["linear_num_value_heads"], config["linear_num_key_heads"]
+    if module in ("attn_qkv", "attn_gate", "ssm_conv1d", "ssm_out"):
+        width = heads * config["linear_value_head_dim"]
+    elif module in ("ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta"):
+        width = heads
+    else:
+        return tensor
+    order = np.arange(width).reshape(heads // keys, keys, -1).transpose(1, 0, 2).ravel()
+    if module == "ssm_out":
+        return replace(tensor, columns=order)
+    before = tensor.shape[0] - width
+    return replace(tensor, rows=np.concatenate([np.arange(before), before + order]))
