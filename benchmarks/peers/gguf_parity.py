@@ -27,6 +27,8 @@ from remask.text.tokenizer import Tokenizer
 from remask_client import Request
 
 _CONTEXT = 512
+# From 32 tokens on, a build with BLAS multiplies in fp32, and not with the kernels that decode.
+_PEER_BATCH = 16
 _TEXTS = (
     inspect.getsource(textwrap.dedent)[:900].strip(),
     "for (int i = 0; i < 1024; ++i) {\r\n\tsum += a[i] * 3.14159f;  // it's x86_64\r\n}",
@@ -42,10 +44,10 @@ _TEXTS = (
 def peer_results(program: Path, model: Path, text: str) -> tuple[list[int], np.ndarray]:
     with tempfile.TemporaryDirectory() as scratch:
         saved = Path(scratch, "results.gguf")
-        flags = "-p", text, "-c", _CONTEXT, "-t", usable_cores(), "-o", saved
+        flags = "-p", text, "-c", _CONTEXT, "-ub", _PEER_BATCH, "-t", usable_cores(), "-o", saved
         llama.run(program, "-m", model, *flags)
         found = {each.name: np.array(each.data) for each in gguf.GGUFReader(saved).tensors}
-    return found["tokens"].tolist(), found["logits"]
+    return found["tokens"].tolist(), found["logits"].reshape(len(found["tokens"]), -1)
 
 
 def own_logits(bundle: Bundle, texts: list[list[int]]) -> np.ndarray:

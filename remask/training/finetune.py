@@ -81,6 +81,8 @@ def finetune(
     progress: Progress = lambda step, steps, status: None,
 ) -> None:
     """Write a checkpoint to `folder`, resuming any earlier run there."""
+    if checkpoint.weights.is_gguf:
+        raise ModelError("a GGUF file can't be fine-tuned: name the checkpoint that it came from")
     if folder.exists() and any(folder.iterdir()) and not (folder / WORK_FOLDER).is_dir():
         raise ModelError(f"{folder} holds other files: choose another folder with --output")
     data = hashlib.sha256(repr(training).encode()).hexdigest()

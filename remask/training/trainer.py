@@ -28,8 +28,6 @@ def load_for_training(checkpoint: Checkpoint) -> Network:
         raise ModelError(
             f"{model} can be served but not trained: training has no {lacking} operator"
         )
-    if checkpoint.weights.is_gguf:
-        raise ModelError(f"{model} is in GGUF: train the checkpoint that it was converted from")
     if checkpoint.weights.quantisation:
         raise ModelError(f"{model} has quantised weights, which can be served but not trained")
     # By default glibc returns each large tensor to the kernel, and every step faults it in again.

@@ -98,8 +98,6 @@ def test_the_disk_check_counts_the_gate_and_the_engines(on_hub, shape, precision
 @pytest.mark.parametrize(
     ("small", "listed", "message"),
     [
-        ({}, ["Model-Q4_K_M.gguf"], "is in GGUF.*name the safetensors checkpoint"),
-        ({"config.json": {}}, ["q4/model.GGUF"], "is in GGUF"),
         (
             {"adapter_config.json": {"base_model_name_or_path": "some/base"}},
             ["adapter_model.safetensors"],
@@ -120,8 +118,3 @@ def test_what_is_no_checkpoint_says_what_to_use(on_hub, tmp_path, where, small, 
         (tmp_path / name).touch()
     with pytest.raises(ModelError, match=message):
         prepare_bundle("someone/other" if where == "hub" else tmp_path)
-
-
-def test_a_gguf_file_says_what_to_use(tmp_path):
-    with pytest.raises(ModelError, match="is in GGUF"):
-        prepare_bundle(tmp_path / "model.gguf")

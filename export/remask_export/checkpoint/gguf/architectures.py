@@ -181,6 +181,8 @@ def config_of(metadata: Config, tensors: Tensors) -> Config:
     for key in ("intermediate_size", "num_key_value_heads", "num_attention_heads"):
         if isinstance(config.get(key), list):  # one for each layer
             config[key] = config[key][0]
+    if (layers := config["num_hidden_layers"]) > len(tensors):
+        raise ValueError(f"it has {layers} layers, but only {len(tensors)} tensors")
     config["num_hidden_layers"] -= own.get("nextn_predict_layers", 0)
     config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
     rope = {key: own[name] for key, name in _ROPE_KEYS.items() if name in own}
