@@ -19,6 +19,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from benchmarks.random_checkpoint import SHAPES
 from remask.models.architecture import Architecture
+from remask.program.caches import StateShape
 from remask.program.ops import Attention, Experts, Linear
 from remask.runtimes.gpu.products import COUNTERS, Matrix, Products
 from remask.runtimes.gpu.step_inputs import StepShape, views_of
@@ -43,7 +44,8 @@ def launches(shape: str, form: str, count: int) -> list[Any]:
     a, kernels, in_fp8 = recognised_shape(shape), triton_kernels(), form == "fp8"
     products = Products(kernels, True, _new(COUNTERS, dtype=torch.int32))
     of_x = Form.FP8 if in_fp8 else Form.PLAIN
-    inputs = views_of(_new(1 << 20, dtype=torch.int32), StepShape(count, count, count, count, 2))
+    sizes = StepShape(count, count, count, count, groups=2, sequences=count)
+    inputs = views_of(_new(1 << 20, dtype=torch.int32), sizes)
     residual, at = _new(count, a.hidden), inputs.by_position
     ops, plain = a.program.ops, Epilogue(torch.bfloat16)
 
@@ -65,6 +67,7 @@ def launches(shape: str, form: str, count: int) -> list[Any]:
             kernels.attention(queries, cache, inputs, 4096 * in_fp8, 1.0, at.slots, attended)
             project(f"{layer}.out", attended, plain)
             kernels.rope(_new(count, op.inputs[0].width), rope)  # beside cuBLAS or TensorRT
+            kernels.rope(queries, rope._replace(writes=False))
         activation = next(op.activation for op in ops if isinstance(op, Linear) and op.activation)
         inner = project(f"{layer}.gate_up", x, plain._replace(activation=activation, form=of_x))
         project(f"{layer}.down", inner, plain)
@@ -73,6 +76,12 @@ def launches(shape: str, form: str, count: int) -> list[Any]:
             kernels.conv(
                 residual, _new(a.hidden, 1, 3), _new(8, count, a.hidden // 8), inputs, residual
             )
+            s = StateShape(1, 16, 32, 128, 128, 4)  # Qwen3.5-9B's
+            rates, matrices = _new(s.heads).float(), _new(2, *s.matrices).float()
+            delta = arguments.DeltaLayer(
+                _new(1, 1, s.taps), rates, rates, matrices, _new(2, *s.log)
+            )
+            kernels.delta(_new(count, s.channels), rates, delta, inputs, residual)
             last = arguments.Pending(residual, residual, inputs.by_row.logit_indices)
             kernels.norm(last, _new(a.hidden), a.eps, Form.PLAIN)
             logits = products.plain(residual, _new(a.vocab, a.hidden))
@@ -86,8 +95,8 @@ def launches(shape: str, form: str, count: int) -> list[Any]:
         e, rows = experts.routing, _new(count, experts.out.width)
         scores = products.plain(rows.float(), _new(e.count, experts.out.width).float())
         routes = kernels.route(scores, arguments.Router(e, scores[0], None), at.slots)
-        matrices = tuple(_weights(form, e.count, *s) for s in list(experts.matrices.values())[:2])
-        kernels.experts(rows, routes, matrices, experts.activation == "gelu", rows)
+        stacked = tuple(_weights(form, e.count, *s) for s in list(experts.matrices.values())[:2])
+        kernels.experts(rows, routes, stacked, experts.activation == "gelu", rows)
     return launch.call_args_list
 
 

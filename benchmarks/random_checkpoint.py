@@ -88,6 +88,31 @@ SHAPES: dict[str, dict[str, Any]] = {
         "intermediate_size": 3072,
         "tie_word_embeddings": True,
     },
+    "qwen3.5-0.8b": {
+        "architectures": ["Qwen3_5ForCausalLM"],
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 24,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "full_attention_interval": 4,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "rope_parameters": {
+            "rope_theta": 1e7,
+            "partial_rotary_factor": 0.25,
+            "mrope_section": [11, 11, 10],
+        },
+        "rms_norm_eps": 1e-6,
+        "vocab_size": 248320,
+        "max_position_embeddings": 32768,
+        "tie_word_embeddings": True,
+    },
     "sdar-1.7b": {
         **_QWEN3,
         "architectures": ["SDARForCausalLM"],
@@ -263,7 +288,7 @@ def _write_tensors(folder: Path, chance: np.random.Generator | None) -> None:
 
 def _tensor_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
     family, a, _ = recognise(folder, folder.name)
-    if a.experts or read_json(folder / "config.json").get("model_type") == "qwen3":
+    if a.experts or "qwen3" in read_json(folder / "config.json").get("model_type", ""):
         a = replace(a, optional=["q_norm.weight", "k_norm.weight"])
     attentions = {op.cache.layer: op for op in a.program.ops if isinstance(op, Attention)}
     shapes: dict[str, tuple[int, ...]] = {}
@@ -272,7 +297,7 @@ def _tensor_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
         sizes = [rows // len(parts)] * len(parts)
         if ".qkv." in name and len(parts) == 3:
             op = attentions[weight.numbers[0]]
-            sizes = [op.out.width, op.cache.width, op.cache.width]
+            sizes = [rows - 2 * op.cache.width, op.cache.width, op.cache.width]
         shapes |= {part: (size, *others) for part, size in zip(parts, sizes, strict=True)}
     return shapes
 

@@ -11,7 +11,7 @@ from remask.engine.core import EngineCore
 from remask.engine.draft_model import DraftSetup
 from remask.engine.latency import LatencyModel
 from remask.engine.sequence import Sequence
-from remask.loading.selection import set_up
+from remask.loading.selection import Setup, set_up
 from remask.tasks import prompt_ids
 from remask_client import InvalidRequest, Reply, Request, Update
 from remask_client.chat import Message
@@ -45,7 +45,10 @@ class Engine(EngineCore):
 
     @classmethod
     def from_config(cls, config: EngineConfig) -> Self:
-        setup = set_up(config)
+        return cls.from_setup(set_up(config))
+
+    @classmethod
+    def from_setup(cls, setup: Setup) -> Self:
         latency = LatencyModel.measure(setup.runtime, setup.bundle.architecture)
         drafter = None
         if setup.drafter:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from remask.program.caches import PAGE_SIZE
+from remask.program.caches import LOGGED_POSITIONS, PAGE_SIZE
 from remask.sampling import Sampler, SamplingRequest, SamplingResult
 
 MAX_DRAFT_WIDTH = 32  # positions in a pass that verifies a draft
@@ -48,6 +48,20 @@ class BlockGrid(NamedTuple):
 CAUSAL_GRID = BlockGrid()
 
 
+class StateUpdate(NamedTuple):
+    """Where a pass reads and writes its sequence's recurrent state, in the pool of states.
+
+    The pass replays the source's log from `start` up to its context, and then takes its own
+    positions. It never changes the source, so a rejected draft leaves no trace. The target gets the
+    matrices as they are before the position `fold`, and a log of all that follows.
+    """
+
+    source: int  # state 0 is all zeros, for the start of a text
+    start: int  # the position before which the source's matrices stand
+    target: int
+    fold: int
+
+
 @dataclass(slots=True, eq=False)
 class ForwardPass:
     """New positions of one sequence, which attend to the first `context` slots of its KV cache.
@@ -75,6 +89,7 @@ class ForwardPass:
     # How many times in a row a GPU can run it, each time after the tokens that the last run kept.
     # Once it is queued, how many times it does run.
     repeats: int = 1
+    state_update: StateUpdate | None = None  # the scheduler sets it, if the model has a state
 
     @property
     def is_ahead(self) -> bool:
@@ -221,6 +236,7 @@ class ForwardBatch:
     logit_indices: np.ndarray  # the positions whose logits come out, sequence by sequence
     samplings: Sequence[SamplingRequest] = ()  # for a runtime that samples inside the pass's graph
     conditioning: np.ndarray | None = None  # [positions, hidden] in fp32, if any pass has some
+    state_updates: Sequence[StateUpdate | None] = ()  # for each sequence
 
     @classmethod
     def of(
@@ -268,7 +284,24 @@ class ForwardBatch:
             np.frombuffer(logit_indices, np.int64),
             [each.sampling for each in passes],
             _conditioning_of(passes, starts),
+            [each.state_update for each in passes],
         )
+
+    def state_table(self, states: int) -> np.ndarray:
+        """[sequences, fields of `StateUpdate`], checked against a pool of this many `states`.
+
+        A pass with no update starts from zeros, and leaves its result in state 1.
+        """
+        contexts = self.lengths - np.diff(self.starts)
+        passes = zip(self.state_updates, contexts.tolist(), self.lengths.tolist(), strict=True)
+        table = np.array([own or (0, start, 1, end - 1) for own, start, end in passes], np.int64)
+        source, start, target, fold = table.T
+        is_valid = (source >= 0) & (source != target) & (target > 0)
+        is_valid &= (np.maximum(source, target) < states) & (start <= np.minimum(contexts, fold))
+        is_valid &= np.maximum(contexts - start, self.lengths - fold) <= LOGGED_POSITIONS
+        if not (is_valid & (fold < self.lengths)).all():
+            raise IndexError("a recurrent state or its log is out of range")
+        return table
 
     def conditioning_or_zeros(self, hidden: int) -> np.ndarray:
         if self.conditioning is None:

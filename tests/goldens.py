@@ -9,6 +9,7 @@ GOLDENS = {
     for path in sorted(ROOT.glob("*/golden.json"))
     if path.with_name("config.json").exists()  # dflash holds a target and a head instead
 }
+CAUSAL = ["lfm2", "qwen3.5", "qwen3.5-moe", "gemma4", "gemma4-e", "gemma4-moe"]
 DENSE = [name for name in GOLDENS if "expert" not in (ROOT / name / "config.json").read_text()]
 
 

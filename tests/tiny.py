@@ -47,11 +47,9 @@ def write_checkpoint(folder, body="Llama", shard_size="1GB", spread=0.2, **overr
         "bos_token_id": START,
         "eos_token_id": END,
     }
-    config = getattr(transformers, f"{body}{'Text' * (body == 'Gemma3')}Config")(
-        **settings | overrides
-    )
+    kind = getattr(transformers, f"{body}ForCausalLM")
     torch.manual_seed(0)
-    model = getattr(transformers, f"{body}ForCausalLM")(config)
+    model = kind(kind.config_class(**settings | overrides))
     for name, weight in model.named_parameters():
         torch.nn.init.normal_(
             weight,

@@ -11,10 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.accept.random_batches import attention_batch, sampling_batch, step_inputs_of
+from benchmarks.accept.random_batches import (
+    attention_batch,
+    recurrent_batch,
+    sampling_batch,
+    step_inputs_of,
+)
 from remask.forward import ForwardBatch
 from remask.loading.devices import gpus_for, open_device
-from remask.program.caches import PAGE_SIZE
+from remask.program.caches import PAGE_SIZE, StateShape
 from remask.program.ops import Routing
 from remask.runtimes import host_sampling
 from remask.runtimes.gpu.device import Device
@@ -23,6 +28,7 @@ from remask.runtimes.kernels.arguments import (
     FP8,
     Activations,
     Cache,
+    DeltaLayer,
     Epilogue,
     Form,
     Pending,
@@ -239,6 +245,11 @@ def check_rope(case: Case) -> None:
     for kernels, own, rope in zip(case.both, copies, ropes, strict=True):
         kernels.rope(own, rope)
     compare(*copies)
+    if heads:  # a layer that shares another's cache has only queries
+        alone = [qkv[:, : heads * size].clone() for _ in case.both]
+        for kernels, own, rope in zip(case.both, alone, ropes, strict=True):
+            kernels.rope(own, rope._replace(writes=False))
+        compare(*alone)
     if heads and size <= 128:  # small integers have exact sums, so RoPE's inputs are equal
         x, matrix = (case.normal(rows, 32).round() / 2 for rows in (len(qkv), width))
         queries = (
@@ -291,6 +302,24 @@ def check_conv(case: Case) -> None:
         kernels.conv(x, taps, own[: -(-width // lane)], inputs, out)
     assert_close(*outs)
     assert torch.equal(*pools)
+
+
+def check_delta(case: Case) -> None:
+    chance = case.chance
+    inputs = step_inputs_of(recurrent_batch(chance), case, 1, 1, states=7)
+    heads = chance.choice([(1, 2, 128, 40), (2, 2, 24, 16)])
+    s, count = StateShape(1, *heads, chance.choice([2, 4])), len(inputs.by_position.slots)
+    decay = case.normal(s.heads).float() - 2, case.normal(s.heads).float()
+    weights = case.normal(s.channels, 1, s.taps), *decay
+    pools = case.normal(7, *s.matrices).float(), case.normal(7, *s.log)
+    layers = [DeltaLayer(*weights, *(pool.clone() for pool in pools)) for _ in case.both]
+    x, gates = case.normal(count, s.channels), case.normal(count, 2 * s.heads).float()
+    outs = [case.normal(count, s.heads * s.value_size) for _ in case.both]
+    for kernels, layer, out in zip(case.both, layers, outs, strict=True):
+        kernels.delta(x, gates, layer, inputs, out)
+    assert_close(*outs)
+    assert_close(*(each.matrices for each in layers))
+    assert torch.equal(*(each.logs for each in layers))
 
 
 def check_sampling(case: Case) -> None:

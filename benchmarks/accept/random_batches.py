@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from remask import forward
-from remask.forward import ForwardBatch, ForwardPass
+from remask.forward import ForwardBatch, ForwardPass, StateUpdate
 from remask.program.caches import PAGE_SIZE
 from remask.runtimes.gpu import step_inputs
 from remask.runtimes.gpu.attention_plan import AttentionPlanner
@@ -37,6 +37,18 @@ def attention_batch(chance: Random, pages: int, only_chains: bool = False) -> Fo
         passes.append(ForwardPass(context, [0] * layout.shape[1], layout, [], nothing))
         tables.append([free.pop() for _ in range(0, passes[-1].end, PAGE_SIZE)])
     return ForwardBatch.of(passes, tables)
+
+
+def recurrent_batch(chance: Random) -> ForwardBatch:
+    """Short chains, each with a log to replay. They use states 1 to 6."""
+    nothing, passes = Sampler(Request(prompt=[0]), 0).at_offsets([], [], []), []
+    for source, target in ((5, 2), (1, 6), (3, 4))[: chance.randint(1, 3)]:
+        context, count = chance.choice([0, 2, 20]), chance.randint(1, 6)
+        start = chance.randint(max(context - 3, 0), context)
+        update = StateUpdate(source, start, target, chance.randrange(start, context + count))
+        layout = forward.text_layout(context, count)
+        passes.append(ForwardPass(context, [0] * count, layout, [], nothing, state_update=update))
+    return ForwardBatch.of(passes, [[0]] * len(passes))
 
 
 def sampling_batch(chance: Random, vocab: int) -> tuple[ForwardBatch, list[int]]:
@@ -74,6 +86,7 @@ def step_inputs_of(
     kv_heads: int,
     vocab: int = 1,
     plan: tuple[int, ForwardBatch, int] | None = None,
+    states: int = 0,
 ) -> StepInputs:
     """`plan` has the device's programs, the batch that the planner sees, and the padding."""
     chance = source.chance
@@ -81,5 +94,6 @@ def step_inputs_of(
     planner, count = AttentionPlanner(heads, kv_heads, programs), len(batch.input_ids) + padding
     work, rows = planner.most_work(count, len(batch.lengths)), len(batch.logit_indices) + 2
     shape = step_inputs.StepShape(count, work, rows, planner.most_partials(count), len(batch.slots))
-    words = step_inputs.pack(batch, planner.plan(bounds), shape, vocab)
+    shape = shape._replace(sequences=states and len(batch.lengths) + 1)
+    words = step_inputs.pack(batch, planner.plan(bounds), shape, vocab, states=states)
     return step_inputs.views_of(torch.from_numpy(np.copy(words)).to(source.device.torch), shape)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from remask.errors import ModelError
-from remask.program.ops import FEATURES, Attention, Conv, Experts, Op, Program
+from remask.program.ops import FEATURES, Attention, Conv, Embed, Experts, GatedDelta, Op, Program
 
 
 class BuildError(ModelError):
@@ -22,13 +22,17 @@ class Piece(NamedTuple):
 
 
 def cut(program: Program) -> list[Piece]:
-    """TensorRT can't update a paged cache in place, or size the experts' work inside a CUDA graph.
+    """TensorRT can't update a cache in place, or size the experts' work inside a CUDA graph.
 
     A draft head's features are joined outside the engines too, so the same engines serve any head.
+    So is Gemma 4's table of per-layer inputs, which exceeds TensorRT's largest tensor.
     """
 
     def fits_an_engine(op: Op) -> bool:
-        return not isinstance(op, Attention | Conv | Experts) and names.get(op.out) != FEATURES
+        if isinstance(op, Embed):
+            return op is program.ops[0]
+        is_ours = isinstance(op, Attention | Conv | GatedDelta | Experts)
+        return not is_ours and names.get(op.out) != FEATURES
 
     pieces, end, names = [], 0, {value: name for name, value in program.outputs.items()}
     for is_engine, run in groupby(program.ops, fits_an_engine):

@@ -25,6 +25,7 @@ from remask.bundle.bundle import (
 from remask.bundle.files import home, read_json, slug
 from remask.bundle.precisions import PRECISIONS
 from remask.errors import ModelError
+from remask.models.architecture import Architecture
 from remask.models.families import CAUSAL
 from remask_export.adapter import Adapter
 from remask_export.checkpoint.checkpoint import Checkpoint
@@ -75,7 +76,8 @@ def export(
 
         checkpoint = Checkpoint.open(model, revision, family, vet, check_disk, overrides)
         recipe = recipe_for(checkpoint.origin)
-        if recipe.adapter and (why_not := why_no_adapter(checkpoint)):
+        why_not = why_no_adapter(checkpoint.architecture, checkpoint.family.name)
+        if recipe.adapter and why_not:
             raise ModelError(f"{model} {why_not}, and takes no adapter")
         folder = folder or _cached(recipe)
         if not folder.exists():
@@ -101,12 +103,14 @@ def export(
         return older
 
 
-def why_no_adapter(checkpoint: Checkpoint) -> str | None:
-    if checkpoint.architecture.experts:
+def why_no_adapter(a: Architecture, family: str) -> str | None:
+    if a.experts:
         return "has experts"
-    if checkpoint.architecture.program.takes_only_chains:
+    if a.program.takes_only_chains:
         return "has convolutions"
-    return None if checkpoint.family.name == CAUSAL.name else "is a diffusion model already"
+    if a.per_layer_parameters:
+        return "has per-layer inputs"
+    return None if family == CAUSAL.name else "is a diffusion model already"
 
 
 def bundles_home() -> Path:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from remask.bundle.bundle import StoredTensor
 from remask.bundle.precisions import BLOCK, FP8_MAX, PRECISIONS, SMALLEST_FP8_SCALE, keeps_packed
-from remask.program.ops import Embed, Program
+from remask.program.ops import Program
 from remask_export.checkpoint.weights import Weights
 
 _ALIGNMENT = 64
@@ -35,13 +35,12 @@ class WeightsWriter:
 
     def write_program(self, program: Program) -> None:
         """All of its weights that are not written yet."""
-        tables = {op.table for op in program.ops if isinstance(op, Embed)}
         for name, weight in program.weights.items():
             if any(name + ending in self.index for ending in ("", ".codes", ".packed")):
                 continue
             is_matrix = name.removesuffix(".weight") in program.matrices
             # A tied embedding is stored twice if the LM head is quantised.
-            if not (is_matrix and self._write_quantised(name)) or name in tables:
+            if not (is_matrix and self._write_quantised(name)) or name in program.tables:
                 self._write_plain(
                     name, ir.DataType.FLOAT if weight.is_fp32 else self._type_of(name)
                 )

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 # Raise this whenever the same recipe gives other bytes, so that cached bundles are exported again.
 # tests/export/test_versions.py fails until you do.
-EXPORTER_VERSION = 8
+EXPORTER_VERSION = 9
 
 
 @dataclass(frozen=True)

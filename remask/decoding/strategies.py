@@ -194,6 +194,8 @@ class Strategies:
             return DeviceDrafter(sampler, masks)
         if self._trees or drafter.masks or decoding.strategies[0] != "self_speculation":
             return None
+        if drafter.architecture.program.layout.state:
+            return None
         own = Sampler(drafting_request(sampler), state.prompt_length, decoding.mask_id)
         return DeviceDrafter(own, masks, gate=True)
 

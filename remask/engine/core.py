@@ -11,6 +11,7 @@ from typing import Any, Self
 from remask.bundle.bundle import Bundle
 from remask.decoding.strategies import Strategies, draft_grid
 from remask.engine.cache.manager import KVCache
+from remask.engine.cache.states import StatePool
 from remask.engine.draft_model import DraftModel, DraftSetup
 from remask.engine.draft_pages import DraftPages, OwnPages, TargetPages
 from remask.engine.latency import LatencyModel, Workload
@@ -196,7 +197,9 @@ class EngineCore:
 
     def _open_cache(self, runtime: Runtime) -> KVCache:
         most_cached = self.limits.most_cached_pages(self.bundle)
-        return KVCache(runtime, runtime.layout.windows, runtime.limits.pages, most_cached)
+        layout, sizes = runtime.layout, runtime.limits
+        states = layout.state and StatePool(sizes.states, sizes.snapshots if most_cached else 0)
+        return KVCache(runtime, layout.windows, sizes.pages, most_cached, states)
 
     def _open_draft_model(self, setup: DraftSetup) -> DraftModel:
         bundle, runtime, _ = setup

@@ -184,7 +184,7 @@ class DraftModel:
 
     def _run(self, passes: dict[Sequence, ForwardPass]) -> dict[Sequence, SamplingResult]:
         """Run the passes that get their pages, and return the results that are finite."""
-        tables = {s: pages for s, p in passes.items() if (pages := self.pages.reserve(s, p.end))}
+        tables = {s: pages for s, p in passes.items() if (pages := self.pages.reserve(s, p))}
         if not tables:
             return {}
         steps, began = [passes[sequence] for sequence in tables], time.perf_counter()

@@ -7,6 +7,7 @@ from remask.engine.cache.manager import BlockTable, KVCache
 from remask.engine.cache.pages import common_length
 from remask.engine.sequence import Sequence
 from remask.forward import BlockGrid, DraftPass, ForwardPass
+from remask.program.caches import LOGGED_POSITIONS
 
 
 @dataclass
@@ -63,10 +64,14 @@ class OwnPages:
         held.table.computed = len(held.tokens)
         return step.context - held.table.computed
 
-    def reserve(self, sequence: Sequence, slots: int) -> Pages[int] | None:
-        """The sequence's block table, unless too few pages are available."""
-        table = self._held[sequence].table
-        return table.pages if self.cache.reserve(table, slots) else None
+    def reserve(self, sequence: Sequence, step: ForwardPass) -> Pages[int] | None:
+        """The sequence's block table, unless the cache has no room for the pass."""
+        table, known = self._held[sequence].table, len(sequence.tokens)
+        if states := self.cache.states:
+            if step.end - known >= LOGGED_POSITIONS:
+                return None
+            states.bind(table.states, step, known, step.context < len(sequence.prompt))
+        return table.pages if self.cache.reserve(table, step.end) else None
 
     def commit(self, sequence: Sequence, ran: ForwardPass, is_finite: bool) -> None:
         held = self._held[sequence]
@@ -75,14 +80,14 @@ class OwnPages:
         elif is_finite:
             held.tokens[ran.context :] = ran.ids[: ran.committable]
             held.table.computed = len(held.tokens)
+            self.cache.commit_state(held.table, ran, held.tokens)
         else:
             self.cache.release(self._held.pop(sequence).table, is_suspect=True)
 
     def release(self, sequence: Sequence) -> None:
         if held := self._held.pop(sequence, None):
             self._keep_accepted(held, sequence.tokens, len(sequence.tokens))
-            self.cache.commit(held.table, sequence.tokens, partial=True)
-            self.cache.release(held.table)
+            self.cache.close(held.table, sequence.tokens)
 
     def _keep_accepted(self, held: _DraftContext, tokens: list[int], limit: int) -> None:
         start = held.accepted
@@ -108,9 +113,9 @@ class TargetPages:
         step = wanted.forward_pass
         return 0 if step.is_ahead or sequence.table.computed == step.context else None
 
-    def reserve(self, sequence: Sequence, slots: int) -> Pages[int] | None:
+    def reserve(self, sequence: Sequence, step: ForwardPass) -> Pages[int] | None:
         table, cache = sequence.table, self._cache
-        return table.pages[:: cache.groups] if cache.reserve(table, slots) else None
+        return table.pages[:: cache.groups] if cache.reserve(table, step.end) else None
 
     def commit(self, sequence: Sequence, ran: ForwardPass, is_finite: bool) -> None:
         pass

@@ -24,6 +24,9 @@ _USUAL_CPU_TOKENS = 24_576
 _LONGEST_FULL_CONTEXT = 8192  # by default: under full attention, every pass has all of it
 _SAMPLING_COPIES = 4  # of the logits: they and their scores, for a target and for a drafter
 _SCRATCH_BYTES = 2 << 30
+# Of the spare memory, what recurrent states take by default: those in use, and their snapshots.
+_RUNNING_SHARE, _SNAPSHOT_SHARE = 0.4, 0.15
+_MOST_SNAPSHOTS, _USUAL_CPU_SNAPSHOT_BYTES, _FEW_SNAPSHOTS = 256, 2 << 30, 12
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Limits:
     scheduling_policy: str = "fair"  # with "priority", `priority` and `user` count across tenants
     max_num_batched_tokens: int | None = None  # a step's token budget; None: the runtime's own
     enforce_eager: bool = False  # no CUDA graphs are captured
+    snapshots: int = 0  # of recurrent states, that the prefix cache can keep
+    state_bytes: int = 0  # for all recurrent states, beside `kv_cache_mb`
 
     @classmethod
     def plan(
@@ -73,6 +78,10 @@ class Limits:
             models = (each for each in (bundle, drafter) if each)
             taken = sum(weight_bytes(each, runtime, not is_cpu) for each in models)
             taken += 0 if is_cpu else gpu_reserve(a)
+        a_state = sum(_state_bytes(each, is_cpu) for each in (bundle, drafter) if each)
+        batch, snapshots = _plan_states(a_state, max(memory - taken, 0), batch, config, is_cpu)
+        state_bytes = a_state * RuntimeLimits(0, 0, batch, 0, 0, snapshots=snapshots).states
+        taken += state_bytes
         spare: float = memory - taken
         if drafter:  # it has a page for each of the target's
             spare *= page / (
@@ -123,6 +132,8 @@ class Limits:
             config.scheduling_policy or "fair",
             config.max_num_batched_tokens,
             bool(config.enforce_eager),
+            snapshots,
+            state_bytes,
         )
 
     def for_runtime(self, bundle: Bundle, token_budget: int) -> RuntimeLimits:
@@ -130,7 +141,7 @@ class Limits:
         # Otherwise the widest pass is the largest block, led by the block before it.
         is_full = bundle.decoding.attention == "full"
         widest = slots if is_full else min(slots, 2 * GPU.token_budget + SPARE_POSITIONS)
-        modes = self.kv_cache_dtype == "fp8", self.batch_invariant
+        modes = self.kv_cache_dtype == "fp8", self.batch_invariant, self.snapshots
         return RuntimeLimits(pages, slots, min(self.max_batch, pages), token_budget, widest, *modes)
 
     def most_cached_pages(self, bundle: Bundle) -> int:
@@ -150,6 +161,29 @@ class Limits:
             contexts = self.max_batch * groups * pages_for(_slots_of(self.max_context))
             return contexts + self.most_cached_pages(bundle)
         return _pages_in(self.kv_cache_mb, bundle, self.kv_cache_dtype)
+
+
+def _state_bytes(bundle: Bundle, is_cpu: bool) -> int:
+    size = 4 if is_cpu else PRECISIONS[bundle.recipe.precision].dtype.bitwidth // 8
+    return state.bytes_a_state(size) if (state := bundle.architecture.program.layout.state) else 0
+
+
+def _plan_states(
+    a_state: int, spare: int, batch: int, config: EngineConfig, is_cpu: bool
+) -> tuple[int, int]:
+    """How many requests can run at once, with two recurrent states each, and how many snapshots."""
+    if not a_state:
+        return batch, 0
+    if not config.max_batch:
+        batch = max(min(batch, int(_RUNNING_SHARE * spare / (2 * a_state))), 1)
+    elif 0 < spare < 2 * batch * a_state:
+        raise SettingError(
+            f"not enough memory: max_batch is {batch}, and each request takes "
+            f"{2 * a_state / MB:.4g} MB for its recurrent state, of {spare / 1e9:.1f} GB"
+        )
+    usual = max(_USUAL_CPU_SNAPSHOT_BYTES // a_state, _FEW_SNAPSHOTS) if is_cpu else _MOST_SNAPSHOTS
+    fitting = int(min(_SNAPSHOT_SHARE * spare, (spare - 2 * batch * a_state) / 2) / a_state)
+    return batch, 0 if config.prefix_cache_mb == 0 else max(min(usual, fitting, _MOST_SNAPSHOTS), 0)
 
 
 def gpu_reserve(architecture: Architecture) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from remask.engine.cache.manager import KVCache
+from remask.engine.cache.states import PROMPT_TAIL
 from remask.engine.draft_model import DraftModel
 from remask.engine.latency import LatencyModel
 from remask.engine.sequence import Sequence
@@ -98,7 +99,10 @@ class Scheduler:
             self._limits.token_budget, self._cache, self._latency, self.steps, self._draft_model
         )
         batch = budget.fill(wanted, self._shares)
-        for sequence, _, _ in batch:
+        for sequence, forward_pass, _ in batch:
+            if states := self._cache.states:
+                is_prompt = forward_pass.context < len(sequence.prompt)
+                states.bind(sequence.table.states, forward_pass, len(sequence.tokens), is_prompt)
             if not sequence.last_step:
                 sequence.queue_seconds = max(now - sequence.arrived, 0)
             sequence.last_step, sequence.start_by = self.steps, math.inf
@@ -135,6 +139,7 @@ class Scheduler:
             if not is_prefill:
                 sequence.advance(result)
             self._commit(sequence, ran)
+            self._cache.commit_state(sequence.table, forward_pass, sequence.tokens)
             sequence.is_prefilled = not is_prefill
             if sequence.ended or sequence.state.finish_reason:
                 self._retire(sequence, now)
@@ -161,7 +166,7 @@ class Scheduler:
 
     def _most_repeats(self, running: list[ScheduledPass]) -> int:
         """Repeats may run past the end of an answer, but not past the context or the free pages."""
-        if self._draft_model and not self._draft_model.can_repeat:
+        if self._cache.states or (self._draft_model and not self._draft_model.can_repeat):
             return 1
         longest = max(len(each.sequence.tokens) for each in running)
         in_context = self._limits.slots - SPARE_POSITIONS - PAGE_SIZE - longest
@@ -293,6 +298,8 @@ class Scheduler:
         if available < sequence.pages_wanted:
             return False
         cache.open(table, match, wanted.end, wanted.context)
+        if cache.states:
+            table.forks += _end_of_first_turn(sequence)
         self.running.append(sequence)
         self._shares.add(sequence)
         sequence.is_prefilled, sequence.pages_wanted = False, 0
@@ -318,9 +325,10 @@ class Scheduler:
         self.preemptions += 1
 
     def _stop_running(self, sequence: Sequence, now: float, is_suspect: bool = False) -> None:
-        if not is_suspect:
-            self._cache.commit(sequence.table, sequence.tokens, partial=True)
-        self._cache.release(sequence.table, is_suspect)
+        if is_suspect:
+            self._cache.release(sequence.table, is_suspect)
+        else:
+            self._cache.close(sequence.table, sequence.tokens)
         if self._draft_model:
             self._draft_model.pages.release(sequence)
         self.running.remove(sequence)
@@ -347,3 +355,11 @@ def _shared_length(one: Sequence, other: Sequence, grid: BlockGrid) -> int:
     length = min(len(one.prompt), len(other.prompt), one.next_pass.context, other.next_pass.context)
     differing = np.flatnonzero(one.prompt[:length] != other.prompt[:length])
     return grid.floor(int(differing[0]) if len(differing) else length)
+
+
+def _end_of_first_turn(sequence: Sequence) -> list[int]:
+    """Where other chats may well leave a long system turn: a few tokens after its stop token."""
+    stops = np.flatnonzero(np.isin(sequence.prompt, list(sequence.state.stop_ids)))
+    forks = stops[stops >= PROMPT_TAIL][:1] + PROMPT_TAIL // 2
+    is_new = (forks > sequence.table.computed + PROMPT_TAIL) & (forks < len(sequence.prompt))
+    return forks[is_new].tolist()

@@ -117,7 +117,8 @@ class StepRunner:
         except DeviceFault:
             raise
         except Exception as error:
-            if self._ahead or any(each.forward_pass.is_ahead for each in step.batch):
+            has_states = self._runtime.runs_ahead and self._runtime.layout.state
+            if self._ahead or has_states or any(each.forward_pass.is_ahead for each in step.batch):
                 return [error] * len(step.batch)  # the device has moved on from their inputs
             return self._run_each_alone(step.batch, error)
         began, self._last_end = max(step.began, self._last_end), time.perf_counter()

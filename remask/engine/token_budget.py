@@ -83,6 +83,7 @@ class TokenBudget:
         allowed = min(shrunk, chunk - self._prefill_tokens, self._left)
         # A token attends to its whole block, so a chunk has whole blocks: at least one.
         end = min(max(grid.floor(start + allowed), grid.ceil(start + 1)), wanted.context)
+        end = self._cache.chunk_end(sequence.table, end)
         if not self._cache.reserve(sequence.table, wanted.end if end == wanted.context else end):
             end = min(end, grid.floor(start + RESERVED_CHUNK + grid.size))
         if end == wanted.context and self._add_decoding(sequence):

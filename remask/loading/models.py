@@ -11,11 +11,11 @@ from remask.bundle.bundle import Bundle, Origin
 from remask.bundle.files import home, slug
 from remask.errors import ModelError
 from remask.models.dflash import IsDraftHead
-from remask.models.families import CAUSAL, DFLASH
+from remask.models.families import DFLASH
 from remask_export.adapter import ADAPTER_FILE, Adapter
 from remask_export.checkpoint.detect import Recognised
 from remask_export.checkpoint.hub import OWN_ADAPTER_FILE, snapshots_of
-from remask_export.exporter import export
+from remask_export.exporter import export, why_no_adapter
 from remask_export.writer import Calibrate
 
 log = logging.getLogger(__name__)
@@ -136,7 +136,8 @@ def prepare_bundle(
 
 
 def mention_adapt(bundle: Bundle) -> None:
-    if bundle.family == CAUSAL.name and not bundle.masks and bundle.recipe.wants_adapter:
+    can_adapt = not why_no_adapter(bundle.architecture, bundle.family)
+    if can_adapt and not bundle.masks and bundle.recipe.wants_adapter:
         log.warning(
             "This autoregressive model has no adapter, so it drafts only by n-gram lookup. "
             "Give it a --drafter, or turn it into a denoiser with `remask adapt %s`.",

@@ -46,6 +46,9 @@ def verdict_on(model: str, revision: str | None, family: str | None) -> dict[str
     facts = {"Family": recognised.family.name, "Parameters": f"{a.parameters / 1e9:.2f} billion"}
     if a.experts:
         facts["Parameters"] += f", of which a position uses {a.active_parameters / 1e9:.2f}"
+    if state := a.program.layout.state:
+        both = 2 * state.bytes_a_state(2 if choice.gpu else 4)
+        facts["Recurrent state"] = f"{both / 1e6:.0f} MB for each running request"
     if recognised.quantisation:
         facts["Published in"] = str(recognised.quantisation)
     return facts | {

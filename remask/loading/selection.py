@@ -248,7 +248,8 @@ def _plan(config: EngineConfig, choice: Choice, rebuild: bool) -> Setup:
     weights = sum(weight_bytes(each, spec.name) for each in (bundle, drafter) if each)
     setup = Setup(choice, bundle, plan(taken=weights), rebuild, drafter, scales)
     if config.kv_cache_mb is None:
-        setup.replan = lambda left: plan(taken=max(free - left, weights) + _SERVER_BYTES)
+        others = free - setup.limits.state_bytes  # the states are allocated again as well
+        setup.replan = lambda left: plan(taken=max(others - left, weights) + _SERVER_BYTES)
     return setup
 
 
@@ -266,7 +267,7 @@ def _prepare_bundles(
         check_operators(a := recognised.architecture)
         # A lower bound: the FP8 gate also exports bf16, and `native` only maps the embedding.
         weights = min(map(recognised.bytes_in, (precision, choice.precision)))
-        weights = max(weights - 4 * a.vocab * a.hidden, 0)
+        weights = max(weights - 4 * a.vocab * a.hidden - 2 * a.per_layer_parameters, 0)
         Limits.plan(
             _unwritten_bundle(recognised, precision), gpu_memory, config, taken=int(weights)
         )

@@ -112,11 +112,16 @@ class Architecture(ABC):
     def parameters(self) -> int:
         """Those of the matrices, which are all but a few."""
         ends = self.vocab * self.hidden * (1 if self.tied else 2)
-        return sum(map(prod, self.layer_matrices.values())) + ends
+        return sum(map(prod, self.layer_matrices.values())) + ends + self.per_layer_parameters
+
+    @property
+    def per_layer_parameters(self) -> int:
+        """Those of the tables besides the embedding."""
+        return sum(map(prod, self.program.tables.values())) - self.vocab * self.hidden
 
     @property
     def active_parameters(self) -> int:
-        return self.parameters - self.program.idle_parameters
+        return self.parameters - self.program.idle_parameters - self.per_layer_parameters
 
     @cached_property
     def experts(self) -> Routing | None:
@@ -139,6 +144,18 @@ def size(config: Config, key: str, default: int | None = None) -> int:
     if not isinstance(value, int) or value <= 0:
         raise ModelError(f"config.json needs a positive integer for {key}, not {value!r}")
     return value
+
+
+def attention_layers(config: Config, layers: int, other: str) -> list[int]:
+    """Those of a hybrid's `layer_types` that are `full_attention`. The rest must be `other`."""
+    kinds = config["layer_types"]
+    full = [index for index, kind in enumerate(kinds) if kind == "full_attention"]
+    if not full or not len(kinds) == len(full) + kinds.count(other) == layers:
+        raise ModelError(
+            f"config.json needs {other} or full_attention for each layer in layer_types, and "
+            "the latter at least once"
+        )
+    return full
 
 
 def read_windows(config: Config, layers: int, window: int, full_every: int = 0) -> list[int]:

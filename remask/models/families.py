@@ -51,7 +51,7 @@ def standard_tensors(body: str = "model", head: str = "lm_head") -> Tensors:
     }
 
 
-def _mlp_tensors(prefix: str, mlp: str) -> Tensors:
+def mlp_tensors(prefix: str, mlp: str) -> Tensors:
     gate, up, down = (f"{mlp}.{part}_proj" for part in ("gate", "up", "down"))
     return {f"{prefix}gate_up": (gate, up), f"{prefix}down": (down,)}
 
@@ -90,12 +90,12 @@ _A2D: dict[str, Any] = {
     "template_options": {"enable_thinking": False},
 }
 _LLADA_BLOCK = "model.transformer.blocks.{}"
-LAYER, _GEMMA, _GEMMA_LAYER = "model.layers.{}", "model.decoder", "model.decoder.layers.{}"
+LAYER, _GEMMA = "model.layers.{}", "model.decoder"
 _SPARSE = {
     **standard_tensors(),
     "router": (f"{LAYER}.mlp.gate",),
-    **_mlp_tensors("expert_", f"{LAYER}.mlp.experts.{{}}"),
-    **_mlp_tensors("shared_", f"{LAYER}.mlp"),
+    **mlp_tensors("expert_", f"{LAYER}.mlp.experts.{{}}"),
+    **mlp_tensors("shared_", f"{LAYER}.mlp"),
 }
 
 TEXT_ONLY: dict[str, Any] = {
@@ -110,6 +110,10 @@ CAUSAL = Family(
 )
 
 
+# For a model that can't take an adapter's masks.
+WITHOUT_MASKS = replace(CAUSAL.decoding, strategies=("self_speculation", "autoregressive"))
+
+
 def causal(architecture: str, **changes: Any) -> Family:
     """A row for a model's own `layouts`."""
     return replace(CAUSAL, architectures=(architecture,), **changes)
@@ -122,6 +126,30 @@ def gemma_tensors(body: str, head: str = "lm_head") -> Tensors:
         "attended_norm": (f"{layer}.post_attention_layernorm",),
         "mlp_norm": (f"{layer}.pre_feedforward_layernorm",),
         "sum_norm": (f"{layer}.post_feedforward_layernorm",),
+    }
+
+
+def gemma4_tensors(body: str) -> Tensors:
+    layer = f"{body}.layers.{{}}"
+    return {
+        **gemma_tensors(body),
+        # In these layers the values come from the keys' projection.
+        "full_qkv": tuple(f"{layer}.self_attn.{part}_proj" for part in "qkk"),
+        "query": (f"{layer}.self_attn.q_proj",),
+        "shared_norm": (f"{layer}.post_feedforward_layernorm_1",),
+        "experts_norm": (f"{layer}.pre_feedforward_layernorm_2",),
+        "routed_norm": (f"{layer}.post_feedforward_layernorm_2",),
+        "router": (f"{layer}.router.proj",),
+        "router_norm": (f"{layer}.router.scale$",),
+        "router_gains": (f"{layer}.router.per_expert_scale$",),
+        **mlp_tensors("expert_", f"{layer}.experts.{{}}"),
+        "output_gains": (f"{layer}.layer_scalar$",) * 2,
+        "layer_embedding": (f"{body}.embed_tokens_per_layer",),
+        "layer_inputs": (f"{body}.per_layer_model_projection",),
+        "layer_inputs_norm": (f"{body}.per_layer_projection_norm",),
+        "input_gate": (f"{layer}.per_layer_input_gate",),
+        "input_out": (f"{layer}.per_layer_projection",),
+        "input_norm": (f"{layer}.post_per_layer_input_norm",),
     }
 
 
@@ -216,7 +244,7 @@ FAMILIES = (
     Family(
         "qwen3-moe",
         ("Qwen3MoeForCausalLM",),
-        replace(CAUSAL.decoding, strategies=("self_speculation", "autoregressive")),
+        WITHOUT_MASKS,
         model="moe",
         tensors=_SPARSE,
         has_mask=False,
@@ -269,7 +297,7 @@ FAMILIES = (
             "k_norm": (f"{LAYER}.attention.key_layernorm",),
             "out": (f"{LAYER}.attention.dense",),
             "router_bias": (f"{LAYER}.mlp.gate.expert_bias$",),
-            **_mlp_tensors("shared_", f"{LAYER}.mlp.shared_experts"),
+            **mlp_tensors("shared_", f"{LAYER}.mlp.shared_experts"),
         },
         config_values={"score_function": "sigmoid", "norm_topk_prob": True},
         # LLaDA2.2 has a capacity: it limits each block's experts, and inserts and deletes tokens.
@@ -296,22 +324,13 @@ FAMILIES = (
         ),
         model="diffusion_gemma",
         tensors={
-            **gemma_tensors(_GEMMA),
-            # In these layers the values come from the keys' projection.
-            "full_qkv": tuple(f"{_GEMMA_LAYER}.self_attn.{part}_proj" for part in "qkk"),
-            "shared_norm": (f"{_GEMMA_LAYER}.post_feedforward_layernorm_1",),
-            "experts_norm": (f"{_GEMMA_LAYER}.pre_feedforward_layernorm_2",),
-            "routed_norm": (f"{_GEMMA_LAYER}.post_feedforward_layernorm_2",),
-            "router": (f"{_GEMMA_LAYER}.router.proj",),
-            "router_norm": (f"{_GEMMA_LAYER}.router.scale$",),
-            "router_gains": (f"{_GEMMA_LAYER}.router.per_expert_scale$",),
-            **_mlp_tensors("expert_", f"{_GEMMA_LAYER}.experts.{{}}"),
+            **gemma4_tensors(_GEMMA),
             "output_gains": (
                 "model.encoder.language_model.layers.{}.layer_scalar$",
-                f"{_GEMMA_LAYER}.layer_scalar$",
+                f"{_GEMMA}.layers.{{}}.layer_scalar$",
             ),
             "conditioning_norm": (f"{_GEMMA}.self_conditioning.pre_norm",),
-            **_mlp_tensors("conditioning_", f"{_GEMMA}.self_conditioning"),
+            **mlp_tensors("conditioning_", f"{_GEMMA}.self_conditioning"),
         },
         config_section="text_config",
         config_keys={

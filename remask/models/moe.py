@@ -29,8 +29,7 @@ class Moe(Architecture):
                 x = blocks.mlp(layer, x, self.mlp, add=x)
                 continue
             normed = layer.norm(layer.gains("mlp_norm", x), x)
-            logits = layer.linear("router", normed, routing.count, is_exact=True)
-            y = layer.experts(normed, logits, routing, "silu")
+            y = blocks.experts(layer, normed, routing)
             if width := self.shared_width:
                 y = blocks.mlp(layer, normed, width, add=y, norm=None, source_prefix="shared_")
             x = layer.pointwise("add", x, y)

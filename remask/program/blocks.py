@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from remask.program.ops import Activation, AttentionShape, Value
+from remask.program.ops import Activation, AttentionShape, Routing, Value
 from remask.program.rope import Rope, paired_order
 from remask.program.tracer import Tracer
 
@@ -16,17 +16,27 @@ def attention(
     add: Value | None,
     rope_name: str = "rope.",
     source: str = "qkv",
+    is_gated: bool = False,
 ) -> Value:
-    """From the norm before the QKV projection, to the output projection."""
-    heads, rows = shape.heads + 2 * shape.kv_heads, None
+    """From the norm before the QKV projection, to the output projection.
+
+    If `is_gated`, the checkpoint has each query head followed by a gate on that head's output.
+    """
+    heads, width = shape.heads + 2 * shape.kv_heads, shape.heads * shape.size
+    rows = np.arange(heads * shape.size + is_gated * width).reshape(-1, shape.size)
+    gates = np.arange(1, 2 * shape.heads * is_gated, 2)
+    rows = np.concatenate([np.delete(rows, gates, 0), rows[gates]])
     # Under a partial rope, each query's and key's dimensions move to where ours pairs them.
     if (order := paired_order(rope, shape.size)) is not None:
-        by_head = np.arange(heads * shape.size).reshape(heads, -1)
-        by_head[: -shape.kv_heads] = by_head[: -shape.kv_heads, order]
-        rows = by_head.ravel()
+        turned = shape.heads + shape.kv_heads
+        rows[:turned] = rows[:turned, order]
+    moved = rows.ravel() if is_gated or order is not None else None
     norm = layer.gains("attention_norm", x)
-    qkv = layer.linear("qkv", x, heads * shape.size, norm=norm, source=source, order=rows)
+    both = layer.linear("qkv", x, rows.size, norm=norm, source=source, order=moved)
+    qkv = layer.columns(both, 0, heads * shape.size) if is_gated else both
     attended = layer.attention(qkv, shape, rope, rope_name, order)
+    if is_gated:
+        attended = layer.gated(attended, "sigmoid", layer.columns(both, qkv.width, width))
     return layer.linear("out", attended, x.width, add=add)
 
 
@@ -46,6 +56,12 @@ def mlp(
         "gate_up", x, width, norm=gains, activation=activation, source=f"{source_prefix}gate_up"
     )
     return layer.linear("down", inner, x.width, add=add, source=f"{source_prefix}down")
+
+
+def experts(layer: Tracer, x: Value, routing: Routing) -> Value:
+    """A router and its experts, for an `x` that is normed already."""
+    logits = layer.linear("router", x, routing.count, is_exact=True)
+    return layer.experts(x, logits, routing, "silu")
 
 
 def head(

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from remask.program.caches import Cache, CacheLayout
+from remask.program.caches import Cache, CacheLayout, StateShape
 from remask.program.rope import RopeTable
 
 Activation = Literal["silu", "gelu"]  # GELU in its tanh form
@@ -120,6 +120,7 @@ class Norm(Op):
 
     gains: str | None
     eps: float
+    size: int  # each run of this many columns is normed by itself, with the same gains
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,6 +137,31 @@ class Attention(Op):
     query_norm: str | None
     key_norm: str | None
     eps: float
+
+
+@dataclass(frozen=True, eq=False)
+class SharedAttention(Attention):
+    """Its input has only queries. They attend to the `cache` that an earlier layer has written."""
+
+
+@dataclass(frozen=True, eq=False)
+class GatedDelta(Op):
+    """Gated DeltaNet. `inputs` is the queries, keys and values, and then each head's b and its a.
+
+    The first input goes through a causal convolution and SiLU. Each query and key is then divided
+    by its length, and each query also by the root of its size. A head's matrix S takes one step for
+    each position, with beta = sigmoid(b) and alpha = exp(-exp(`rates`) * softplus(a + `bias`)):
+
+        S = alpha S;  S += k (beta (v - Sᵀk))ᵀ;  output = Sᵀq
+
+    Like `Conv`, it takes only chains. `StateUpdate` in forward.py says what a pass keeps of it.
+    """
+
+    shape: StateShape
+    index: int  # among the layers of a state
+    taps: str  # [channels, 1, taps]. The last weighs the position itself
+    rates: str
+    bias: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,6 +208,13 @@ class Pointwise(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class Gated(Op):
+    """`x * activation(y)`, of inputs x and y. A y with one column scales whole rows."""
+
+    activation: Activation | Literal["sigmoid"]
+
+
+@dataclass(frozen=True, eq=False)
 class Columns(Op):
     """The inputs side by side, from column `start` on, for as many as the output is wide."""
 
@@ -219,6 +252,11 @@ class Program:
         uses = {value: index for index, op in enumerate(self.ops) for value in op.inputs}
         return uses | dict.fromkeys(self.outputs.values(), len(self.ops))
 
+    @cached_property
+    def tables(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the weights of which a position reads one row. The embedding is first."""
+        return {op.table: self.weights[op.table].shape for op in self.ops if isinstance(op, Embed)}
+
     @property
     def idle_parameters(self) -> int:
         """Those of the experts that a position does not choose."""
@@ -228,7 +266,7 @@ class Program:
     @property
     def takes_only_chains(self) -> bool:
         """It can verify a chain of drafts, but no tree, and can't take an adapter's masks."""
-        return any(isinstance(op, Conv) for op in self.ops)
+        return any(isinstance(op, Conv | GatedDelta) for op in self.ops)
 
     def lacking(self, backend: type) -> list[str]:
         """The names of its operators that a backend has no method for."""

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from remask.program import ops
-from remask.program.caches import Cache, CacheLayout
+from remask.program.caches import Cache, CacheLayout, StateShape
 from remask.program.ops import Activation, AttentionShape, Op, Program, Routing, Value, Weight
 from remask.program.rope import Rope, RopeTable
 
@@ -61,8 +61,8 @@ class Tracer:
         self._inputs.append(value := Value(name, width, is_fp32=is_fp32))
         return value
 
-    def embed(self, vocab: int, width: int, scale: float = 1) -> Value:
-        table, mask_row = self.weight("embedding", (vocab, width)), "adapter.mask_embedding"
+    def embed(self, vocab: int, width: int, scale: float = 1, module: str = "embedding") -> Value:
+        table, mask_row = self.weight(module, (vocab, width)), f"adapter.mask_{module}"
         has_masks = mask_row in self._adapter
         return self._add(ops.Embed, width, (), table, mask_row if has_masks else None, scale)
 
@@ -86,8 +86,13 @@ class Tracer:
         inputs, is_fp32 = (x, add) if add else (x,), is_exact or x.per_row
         return self._add(ops.Linear, width, inputs, *fields, is_exact, is_fp32=is_fp32)
 
-    def norm(self, gains: str | None, x: Value, add: Value | None = None) -> Value:
-        return self._add(ops.Norm, x.width, (x, add) if add else (x,), gains, self._eps)
+    def norm(
+        self, gains: str | None, x: Value, add: Value | None = None, scale: float = 1
+    ) -> Value:
+        """The norm of `x * scale`. Gains that are narrower than `x` norm each head by itself."""
+        size = self._weights[gains].shape[0] if gains else x.width
+        inputs, eps = (x, add) if add else (x,), self._eps / scale**2
+        return self._add(ops.Norm, x.width, inputs, gains, eps, size)
 
     def attention(
         self,
@@ -109,6 +114,20 @@ class Tracer:
         cache = Cache(self.index, shape.kv_heads * shape.size, 2, shape.window)
         fields = shape, cache, query_rope, key_rope, *norms, self._eps
         return self._add(ops.Attention, shape.heads * shape.size, (qkv,), *fields)
+
+    def shared_attention(self, queries: Value, source: int) -> Value:
+        """With the heads, the rope and the KV cache of the layer `source`."""
+        op = next(o for o in self._ops if isinstance(o, ops.Attention) and o.cache.layer == source)
+        norm = self.optional("q_norm", (op.shape.size,), offset=self._norm_offset)
+        fields = op.shape, op.cache, op.query_rope, op.key_rope, norm, norm, op.eps
+        return self._add(ops.SharedAttention, queries.width, (queries,), *fields)
+
+    def gated_delta(self, qkv: Value, gates: Value, shape: StateShape) -> Value:
+        index = sum(isinstance(op, ops.GatedDelta) for op in self._ops)
+        taps = self.weight("conv", (shape.channels, 1, shape.taps))
+        decay = (self.weight(each, (shape.heads,), is_fp32=True) for each in ("rates", "rate_bias"))
+        width = shape.heads * shape.value_size
+        return self._add(ops.GatedDelta, width, (qkv, gates), shape, index, taps, *decay)
 
     def conv(self, module: str, x: Value, taps: int) -> Value:
         weight = self.weight(module, (x.width, 1, taps))
@@ -135,9 +154,15 @@ class Tracer:
         is_fp32 = x.is_fp32 and x.per_row  # logits stay so, and an fp32 input is narrowed
         return self._add(ops.Pointwise, x.width, inputs, kind, constant, weight, is_fp32=is_fp32)
 
+    def gated(self, x: Value, activation: str, gate: Value) -> Value:
+        return self._add(ops.Gated, x.width, (x, gate), activation)
+
+    def columns(self, x: Value, start: int, width: int) -> Value:
+        return self._add(ops.Columns, width, (x,), start)
+
     def split(self, x: Value, parts: int) -> list[Value]:
         width = x.width // parts
-        return [self._add(ops.Columns, width, (x,), part * width) for part in range(parts)]
+        return [self.columns(x, part * width, width) for part in range(parts)]
 
     def logit_rows(self, x: Value) -> Value:
         return self._add(ops.LogitRows, x.width, (x,))
@@ -169,7 +194,8 @@ class Tracer:
         caches = [op.cache for op in self._ops if isinstance(op, ops.Attention | ops.Conv)]
         # A draft head's KV cache goes by the block table of the first group, and needs all of it.
         keeps_all = bool(taps) and all(each.window for each in caches)
-        layout = CacheLayout.of(caches, keeps_all)
+        state = next((op.shape for op in self._ops if isinstance(op, ops.GatedDelta)), None)
+        layout = CacheLayout.of(list(dict.fromkeys(caches)), keeps_all)._replace(state=state)
         weights, ropes = self._weights, self._ropes
         return Program(tuple(self._ops), tuple(self._inputs), outputs, weights, ropes, layout)
 

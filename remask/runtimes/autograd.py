@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +20,13 @@ from remask.program.ops import Program, Value
 # Stands in for the KV cache. It takes a layer's index and its new keys and values, each
 # [batch, kv_heads, new, head_dim], and returns all the keys and values that the layer attends to.
 Memory = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+}
 
 
 @dataclass(frozen=True)
@@ -116,15 +124,12 @@ class Operators:
             y = y + functional.linear(low, batch.adapter[f"{op.name}.b"].to(x.dtype))
         if op.activation:
             gate, up = y.chunk(2, -1)
-            is_gelu = op.activation == "gelu"
-            y = up * (
-                functional.gelu(gate, approximate="tanh") if is_gelu else functional.silu(gate)
-            )
+            y = up * ACTIVATIONS[op.activation](gate)
         y = y if add is None else add + y
         return y.float() if op.out.is_fp32 else y
 
     def norm(self, op: ops.Norm, x: Tensor, add: Tensor | None = None) -> Tensor:
-        y = self._norm(x, op.gains, op.eps)
+        y = self._norm(x.unflatten(-1, (-1, op.size)), op.gains, op.eps).flatten(-2)
         return y if add is None else add + y
 
     def attention(self, op: ops.Attention, qkv: Tensor) -> Tensor:
@@ -151,6 +156,9 @@ class Operators:
                 return x * op.constant
             case "softcap":
                 return (x / op.constant).tanh() * op.constant
+            case "gate_gains":
+                is_mask, (usual, gated) = self._batch.is_mask, self._weights[str(op.weight)]
+                return x * (usual if is_mask is None else gated.where(is_mask, usual))
         raise ModelError(f"the pointwise operator {op.kind} can't be trained")
 
     def columns(self, op: ops.Columns, *parts: Tensor) -> Tensor:

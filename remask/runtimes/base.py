@@ -18,6 +18,12 @@ class RuntimeLimits(NamedTuple):
     widest_pass: int  # positions in a batch of one sequence
     fp8_cache: bool = False
     batch_invariant: bool = False  # a position's logits must not depend on the rest of its batch
+    snapshots: int = 0  # recurrent states that the prefix cache can keep
+
+    @property
+    def states(self) -> int:
+        """In the pool of recurrent states: one of zeros, two for each sequence, and the rest."""
+        return 1 + 2 * self.sequences + self.snapshots
 
 
 class DeviceFault(RuntimeError):

@@ -1,14 +1,17 @@
 """The cores, memory and GPUs that this process may use, which a container can limit."""
 
 import ctypes
+import math
 import mmap
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 FP8_CAPABILITY = (8, 9)  # Ada, the first with FP8 products
 
@@ -83,10 +86,10 @@ def _numbers(*names: str) -> list[int]:
     return [int(word) for word in words] if all(map(str.isdigit, words)) else []
 
 
-def lazy_zeros(size: int, huge_pages: bool = False) -> np.ndarray:
-    """`size` zero bytes, aligned to a page. The system commits memory only as it is written."""
-    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+def lazy_zeros(shape: Sequence[int], dtype: DTypeLike, huge_pages: bool = False) -> np.ndarray:
+    """Aligned to a page. The system commits memory only as it is written."""
+    memory = mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY)
     if huge_pages:
         with suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)
+    return np.frombuffer(memory, dtype).reshape(shape)

@@ -15,8 +15,9 @@ def weight_bytes(bundle: Bundle, runtime: str, on_gpu: bool = True) -> int:
     a, precision = bundle.architecture, bundle.recipe.precision
     tensors = dict(bundle.tensors())
     if runtime == "native":
-        if PRECISIONS[precision].bits or not a.tied:
-            del tensors["embedding.weight"]  # it maps the file, and reads only the rows in use
+        for table in a.program.tables:  # it maps the file, and reads only the rows in use
+            if PRECISIONS[precision].bits or not (a.tied and table == "embedding.weight"):
+                del tensors[table]
         return sum(array.nbytes // (1 + _packs_to_half(array)) for array in tensors.values())
     size = PRECISIONS[precision].dtype.bitwidth // 8
     keeps_codes = on_gpu or runtime != "torch"  # a CPU emulates FP8 in bf16

@@ -2,7 +2,7 @@ import pytest
 
 from remask.models.families import FAMILIES
 from remask_client import Client, Reply
-from tests.goldens import DENSE, GOLDENS, ROOT, expected_of, request_of, result_of
+from tests.goldens import CAUSAL, DENSE, GOLDENS, ROOT, expected_of, request_of, result_of
 from tests.probe import most_sequences, start_together
 from tests.servers import serving
 
@@ -18,7 +18,7 @@ def test_every_family_has_a_golden():
 @each_family
 def test_the_family_and_its_ids_are_read_from_the_files(golden_engine, family):
     bundle, golden = golden_engine(family)[0].bundle, GOLDENS[family]
-    expected = "causal" if family == "lfm2" else golden["family"]
+    expected = "causal" if family in CAUSAL else golden["family"]
     assert (bundle.family, bundle.decoding.mask_id) == (expected, golden["mask_id"])
     role_end = [259] if family == "llada2" else []  # its authors' loop runs past a turn's end
     assert bundle.stop_ids == sorted(golden["stop_ids"] + role_end)
@@ -53,7 +53,8 @@ def test_texts_and_chats_become_the_authors_prompts(golden_engine, family):
         assert result_of(reply) == expected_of(case)
 
 
-@pytest.mark.parametrize("family", DENSE)  # the others go through the gateway, in tests/sparse
+# The others go through the gateway, in tests/sparse.
+@pytest.mark.parametrize("family", sorted({*DENSE, "qwen3.5-moe", "gemma4-e"}))
 @pytest.mark.default_cases("nemotron")
 def test_through_triton(tmp_path, family):
     with (

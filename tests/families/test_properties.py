@@ -11,12 +11,13 @@ from remask.decoding.denoising import even_schedule, time_schedule
 from remask.loading.models import prepare_bundle
 from remask.models.families import FAMILIES
 from remask_client import InvalidRequest, Reply
-from tests.goldens import GOLDENS, ROOT
+from tests.goldens import CAUSAL, GOLDENS, ROOT
 from tests.probe import most_sequences, start_together
 
 STRATEGIES = {f.name: f.decoding.strategies for f in FAMILIES if f.name in GOLDENS}
 FULL = ("llada", "dream", "a2d-mdlm")
-VERIFIED = STRATEGIES["lfm2"] = ("autoregressive", "self_speculation")
+VERIFIED = ("autoregressive", "self_speculation")
+STRATEGIES |= dict.fromkeys(CAUSAL, VERIFIED)
 CONTEXT = 128
 
 

@@ -54,15 +54,16 @@ def checkpoint_of(family, folder):
 def test_the_pieces_of_every_family_compile(tmp_path, ungated, family, precision):
     model, adapter = checkpoint_of(family, tmp_path)
     bundle = prepare_calibrated(model, precision, adapter=adapter)
-    graph = onnx.load(bundle.path / GRAPH_FILE, load_external_data=False)
-    assert [opset.domain for opset in graph.opset_import] == [""]
+    graph = onnx.load(bundle.path / GRAPH_FILE, load_external_data=False).graph
+    assert {node.op_type for node in graph.node if node.domain} <= {"GatedDeltaNet"}
 
     report = compile_without_a_gpu(trt, bundle, PROFILES, tmp_path / "engines")
 
-    assert 0 < report.scratch_bytes < (17 if family == "lfm2" else 16) << 20
+    assert 0 < report.scratch_bytes < (17 if family.startswith(("lfm", "qwen3.5")) else 16) << 20
     engines = list(read_pieces(tmp_path / "engines"))
     a = bundle.architecture
-    assert len(engines) == 1 + a.layers + sum(isinstance(op, Experts) for op in a.program.ops)
+    experts = sum(isinstance(op, Experts) for op in a.program.ops)
+    assert len(engines) == len(a.program.tables) + a.layers + experts
     assert all(engines)
 
 

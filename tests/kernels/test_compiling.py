@@ -16,7 +16,17 @@ SOURCES = "".join(path.read_text() for path in Path(kernels.__file__).parent.glo
 LAUNCHED = set(re.findall(r"common\.launch\(\s*(\w+),", SOURCES))
 ONLY_WITH = {
     "fp8": {"quantise"},
-    "bf16": {"conv", "forbid", "penalise", "truncate", "draw", "report", "resolve", "accept"},
+    "bf16": {
+        "conv",
+        "delta",
+        "forbid",
+        "penalise",
+        "truncate",
+        "draw",
+        "report",
+        "resolve",
+        "accept",
+    },
 }
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}  # the most that a block can have
 

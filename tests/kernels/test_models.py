@@ -24,14 +24,25 @@ def engine_on(model, runtime="torch", **options):
     return Engine(setup.bundle, setup.limits, setup.runtime, FIXED_LATENCY)
 
 
-# The families that are left out ask nothing of the kernels that Dream and a2d-bd3lm don't.
-@pytest.mark.parametrize("family", sorted(GOLDENS.keys() - {"a2d-mdlm", "llada", "sdar"}))
+# These ask nothing of the kernels that another family doesn't.
+LEFT_OUT = {"a2d-mdlm", "llada", "sdar", "qwen3.5-moe", "gemma4", "gemma4-moe"}
+SLOW = ("qwen3.5", "gemma4-e")
+
+
+@pytest.mark.parametrize("family", sorted(GOLDENS.keys() - {*LEFT_OUT, *SLOW}))
 def test_the_goldens(interpreted, family):
     cases = shortest_cases(family)
     with engine_on(ROOT / family) as engine:
         assert engine.describe()["kernels"] == "triton"
         replies = [Reply.join(s) for s in [engine.stream(**request_of(case)) for case in cases]]
     assert list(map(result_of, replies)) == list(map(expected_of, cases))
+
+
+@pytest.mark.parametrize("family", SLOW)
+def test_the_first_tokens_of_a_golden_whose_passes_are_slow(interpreted, family):
+    case = GOLDENS[family]["cases"][1]
+    with engine_on(ROOT / family) as engine:
+        assert engine.generate(**request_of(case, max_tokens=4)).token_ids == case["output_ids"][:4]
 
 
 def test_a_seed_gives_the_cpus_text(interpreted, tiny_bundle, engine):

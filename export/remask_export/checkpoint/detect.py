@@ -13,6 +13,7 @@ from remask.models.dflash import IsDraftHead, is_head
 from remask.models.families import CAUSAL, FAMILIES, Family
 from remask.models.llama import SLIDING_REFUSAL
 from remask.models.moe import count_experts
+from remask_export.checkpoint.nearest import nearest_model
 from remask_export.checkpoint.quantised import Quantisation, read_quantisation
 
 FAMILY_KEY = "remask_family"  # in the config of a fine-tuned model, whose name may not say
@@ -90,8 +91,9 @@ def _causal_layout(model_type: str, architecture: str) -> tuple[type[Architectur
     )
     if model_type not in layouts and not is_plain:
         raise ModelError(
-            f"unsupported model_type {model_type}: the causal family has {', '.join(layouts)}. "
-            "If its arithmetic is that of one of these, say so in a copy of config.json"
+            f"unsupported model_type {model_type}. {nearest_model(model_type)}. The causal family "
+            f"has {', '.join(layouts)}: if its arithmetic is that of one of these, say so in a "
+            "copy of config.json"
         )
     return layouts.get(model_type, layouts["llama"])
 
@@ -113,8 +115,10 @@ def _by_architecture(architecture: str, model: str) -> Family:
     every = [*(layout for _, layout in causal_layouts().values()), *FAMILIES]
     candidates = [family for family in every if architecture in family.architectures]
     if not candidates:
-        known = ", ".join(dict.fromkeys(name for f in every for name in f.architectures))
-        raise ModelError(f"unsupported architecture {architecture}; Remask runs {known}")
+        raise ModelError(
+            f"unsupported architecture {architecture}. {nearest_model(architecture)}. "
+            "docs/models.md lists them all"
+        )
     hinted = [family for family in candidates if family.name_hint in short_name(model)]
     if len(hinted) != 1:
         choices = " or ".join(family.name for family in candidates)

@@ -42,9 +42,10 @@ class PagedCache:
     def __init__(self, g: Builder, layout: CacheLayout, dtype: ir.DataType) -> None:
         self._g, self._layout, self._dtype = g, layout, dtype
         self._tables = len(layout.windows)
+        self._lanes: dict[tuple[Cache, int], ir.Value] = {}  # once they are written
 
-    def attend(self, op: Attention, q: ir.Value, keys: ir.Value, values: ir.Value) -> ir.Value:
-        """`keys` and `values` are lanes from `store`."""
+    def attend(self, op: Attention, q: ir.Value) -> ir.Value:
+        keys, values = (self._lanes[op.cache, part] for part in range(2))
         g, shape, table = self._g, op.shape, self._layout.places[op.cache].group
         outputs = []
         for tiles in self._tiles:
@@ -85,9 +86,9 @@ class PagedCache:
             new = g.op("Pad", new, g.ints([0, 0, 0, spare]))
         every = g.input("slots", _INT, [self._tables, "positions"])
         slots = g.reshape(g.op("Gather", every, g.ints(self._layout.places[cache].group)), -1, 1)
-        shape: list[int | str] = ["pool_slots", self._layout.width]
-        updated = g.op("ScatterND", g.input(name, dtype, shape), slots, self._cast(new, dtype))
-        g.output(updated, f"{name}.updated", dtype, shape)
+        lane = g.input(name, dtype, ["pool_slots", self._layout.width])
+        g.update(lane, updated := g.op("ScatterND", lane, slots, self._cast(new, dtype)))
+        self._lanes[cache, part] = updated
         return updated
 
     def _read(self, lanes: list[ir.Value], slots: ir.Value, width: int) -> ir.Value:

@@ -34,6 +34,11 @@ class Builder:
     def output(self, value: ir.Value, name: str, dtype: ir.DataType, shape: Shape) -> None:
         self._graph.outputs.append(self.named(value, name, dtype, shape))
 
+    def update(self, given: ir.Value, new: ir.Value) -> None:
+        """`new` is the output that a runtime binds to the memory of the input `given`."""
+        new.name, new.type, new.shape = f"{given.name}.updated", given.type, given.shape
+        self._graph.outputs.append(new)
+
     def named(self, value: ir.Value, name: str, dtype: ir.DataType, shape: Shape) -> ir.Value:
         value.name, value.type, value.shape = name, ir.TensorType(dtype), ir.Shape(shape)
         return value
@@ -53,7 +58,7 @@ class Builder:
         return self.outputs_of("TopK", 2, value, count, largest=largest)
 
     def outputs_of(
-        self, kind: str, count: int, *inputs: ir.Value, domain: str = "", **attributes: Any
+        self, kind: str, count: int, *inputs: ir.Value | None, domain: str = "", **attributes: Any
     ) -> Sequence[ir.Value]:
         node = ir.node(kind, inputs, attributes, domain=domain, num_outputs=count)
         self._graph.opset_imports.setdefault(domain, 1)

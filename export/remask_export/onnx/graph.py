@@ -1,8 +1,7 @@
 """An emitter for each operator. The graph takes a ragged batch over a paged KV cache.
 
 Its inputs have an entry for each position, apart from `logit_indices` and those that `attention.py`
-adds for the cache and the tiles. Every precision but int8 and int4 uses only standard operators,
-since TensorRT must compile it.
+and `delta.py` add for the caches. All that TensorRT must compile uses only standard operators.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,6 +17,7 @@ from remask.program import ops
 from remask.program.ops import Program, Value
 from remask_export.onnx.attention import PagedCache
 from remask_export.onnx.builder import Builder
+from remask_export.onnx.delta import gated_delta
 from remask_export.onnx.experts import mix, route
 from remask_export.onnx.linear import Products
 
@@ -81,7 +81,15 @@ class Emitter:
         return g.op("Cast", y, to=_FLOAT) if op.out.is_fp32 and g.dtype != _FLOAT else y
 
     def norm(self, op: ops.Norm, x: ir.Value, add: ir.Value | None = None) -> ir.Value:
-        return self._plus(self._norm(x, op.gains or op.out.width, op.eps), add)
+        if op.size == op.out.width:
+            return self._plus(self._norm(x, op.gains or op.size, op.eps), add)
+        by_head = self._norm(self.g.reshape(x, -1, op.size), op.gains or op.size, op.eps)
+        return self._plus(self.g.reshape(by_head, -1, op.out.width), add)
+
+    def gated(self, op: ops.Gated, x: ir.Value, gate: ir.Value) -> ir.Value:
+        if op.inputs[1].is_fp32:
+            gate = self.g.op("Cast", gate, to=self.g.dtype)
+        return self._gated(op.activation, gate, x)
 
     def attention(self, op: ops.Attention, qkv: ir.Value) -> ir.Value:
         g, shape, width = self.g, op.shape, op.cache.width
@@ -89,11 +97,15 @@ class Emitter:
         if shape.value_norm:
             v = g.reshape(self._norm(g.reshape(v, -1, shape.size), shape.size, op.eps), -1, width)
         k = self._rotate(op, k, shape.kv_heads, op.key_norm, op.key_rope)
-        keys, values = (self._cache.store(op.cache, *part, width) for part in enumerate([k, v]))
-        if not q:
-            return keys
-        queries = self._rotate(op, q[0], shape.heads, op.query_norm, op.query_rope)
-        return self._cache.attend(op, queries, keys, values)
+        keys, _ = (self._cache.store(op.cache, *part, width) for part in enumerate([k, v]))
+        return self.shared_attention(op, q[0]) if q else keys
+
+    def shared_attention(self, op: ops.Attention, q: ir.Value) -> ir.Value:
+        queries = self._rotate(op, q, op.shape.heads, op.query_norm, op.query_rope)
+        return self._cache.attend(op, queries)
+
+    def gated_delta(self, op: ops.GatedDelta, qkv: ir.Value, gates: ir.Value) -> ir.Value:
+        return gated_delta(self.g, op, qkv, gates)
 
     def conv(self, op: ops.Conv, x: ir.Value) -> ir.Value:
         return self._cache.convolve(op, x)
@@ -136,11 +148,14 @@ class Emitter:
         return self.g.op("Gather", x, self.g.input("logit_indices", _INT, ["logit_rows"]))
 
     def _activate(self, activation: ops.Activation, both: ir.Value, width: int) -> ir.Value:
+        return self._gated(activation, *self.g.split(both, [width, width], axis=1))
+
+    def _gated(self, activation: str, gate: ir.Value, x: ir.Value) -> ir.Value:
         g = self.g
-        gate, up = g.split(both, [width, width], axis=1)
         if activation == "gelu":
-            return g.op("Mul", g.op("Gelu", gate, approximate="tanh"), up)
-        return g.op("Mul", g.op("Mul", gate, g.op("Sigmoid", gate)), up)
+            return g.op("Mul", g.op("Gelu", gate, approximate="tanh"), x)
+        opened = g.op("Sigmoid", gate)
+        return g.op("Mul", g.op("Mul", gate, opened) if activation == "silu" else opened, x)
 
     def _rotate(
         self, op: ops.Attention, x: ir.Value, heads: int, norm: str | None, rope: tuple[str, str]

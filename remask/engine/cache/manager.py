@@ -2,6 +2,7 @@
 
 A block table has a row for each `PAGE_SIZE` slots, and a column for each group of layers. Groups
 differ only in how many rows they keep behind the committed text: all, or those of their window.
+A model with recurrent layers also needs a state, so its hits end where a snapshot of one reaches.
 """
 
 import hashlib
@@ -12,7 +13,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from remask.engine.cache.pages import PagePool, Tenant, Tokens
-from remask.forward import MAX_DRAFT_WIDTH, BlockGrid
+from remask.engine.cache.states import NO_TEXT, PROMPT_TAIL, HeldStates, State, StatePool
+from remask.forward import MAX_DRAFT_WIDTH, BlockGrid, ForwardPass
 from remask.program.caches import PAGE_SIZE
 from remask.runtimes.base import PageStore
 
@@ -21,6 +23,7 @@ log = logging.getLogger(__name__)
 # During prefill, a windowed group always has pages for a chunk of this many tokens and a block.
 RESERVED_CHUNK = 256
 _ALL_ROWS = 1 << 40
+_SNAPSHOT_INTERVAL = 2048  # tokens of a long prompt. Before the first, they come at each doubling
 
 
 @dataclass(slots=True)
@@ -37,6 +40,7 @@ class BlockTable:
     full_rows: int = 0  # leading rows that are complete, and in the prefix cache if there is one
     key: bytes = b""  # a hash of those rows' tokens
     forks: list[int] = field(default_factory=list)  # lengths that other prompts may well share
+    states: HeldStates = field(default_factory=HeldStates)
 
     def held(self) -> list[int]:
         """The pages that it holds a reference to, row by row."""
@@ -49,6 +53,7 @@ class PrefixMatch(NamedTuple):
     rows: list[range]  # the full rows that each group shares
     key: bytes  # of the full rows
     forks: list[int]  # for `BlockTable.forks`
+    state: State = NO_TEXT
 
 
 def pages_for(slots: int) -> int:
@@ -65,15 +70,30 @@ class KVCache:
     """The scheduler's whole view of the cache: whether a sequence fits, and what is committed."""
 
     def __init__(
-        self, store: PageStore, windows: Sequence[int], pages: int, most_cached: int
+        self,
+        store: PageStore,
+        windows: Sequence[int],
+        pages: int,
+        most_cached: int,
+        states: StatePool | None = None,
     ) -> None:
         """`most_cached` bounds the unused pages that are kept. With 0, nothing is shared."""
-        self.pool, self._store = PagePool(store, pages, most_cached), store
+        self.pool, self._store, self.states = PagePool(store, pages, most_cached), store, states
         self.groups, self.shares_prefixes = len(windows), most_cached > 0
         self._kept = [_rows_kept(window) for window in windows]
 
     def match(self, table: BlockTable, tokens: Sequence[int], length: int) -> PrefixMatch:
-        """The longest prefix of the first `length` tokens that every group can continue from."""
+        """The longest prefix of the first `length` tokens that every layer can continue from."""
+        found = first = self._match_pages(table, tokens, length)
+        if not self.states:
+            return found
+        while (best := self.states.match(table.scope, tokens, found.length))[0] < found.length:
+            found = self._match_pages(table, tokens, best[0])
+        # Where another prompt has left the same pages, a third may well do so too.
+        forks = [first.length] * (first.length - found.length >= PROMPT_TAIL) + [length]
+        return found._replace(forks=forks, state=best[1])
+
+    def _match_pages(self, table: BlockTable, tokens: Sequence[int], length: int) -> PrefixMatch:
         if (grid := table.grid) is None or not self.shares_prefixes:
             return PrefixMatch(0, [], self._rows_behind(0), b"", [])
         pages, key, find = list[int](), _extend_key(table.scope, grid), self.pool.prefixes
@@ -117,6 +137,10 @@ class KVCache:
         self._fill_behind_windows(table)
         if match.length > table.computed and self._copy_row(table, match.pages[-self.groups :]):
             table.computed = match.length
+        if self.states and table.computed >= match.state.start:
+            self.states.open(table.states, match.state)
+        elif self.states:  # the row wasn't copied, and the snapshot is past it
+            table.computed = 0
         self.reserve(table, end, context)
 
     def reserve(self, table: BlockTable, end: int, context: int = 0) -> bool:
@@ -160,12 +184,40 @@ class KVCache:
         if table.full_rows > min(self._kept):
             self._slide_windows(table)
 
+    def chunk_end(self, table: BlockTable, end: int) -> int:
+        """`end`, or a fork before it, where a prefill chunk should stop to leave a snapshot."""
+        ahead = sorted(fork for fork in table.forks if fork > table.computed)
+        if not (self.states and self.shares_prefixes and ahead):
+            return end
+        return min(max(fork for fork in ahead if fork - ahead[0] < PROMPT_TAIL), end)
+
+    def commit_state(self, table: BlockTable, ran: ForwardPass, tokens: Sequence[int]) -> None:
+        """Go on from the state that a pass wrote. Keep a snapshot if later prompts may want it."""
+        if not self.states:
+            return
+        self.states.commit(table.states, ran)
+        state, before, now = table.states.current, ran.context, table.computed
+        is_at_fork = any(max(state.start, before) <= fork <= now for fork in table.forks)
+        interval = min(1 << before.bit_length(), _SNAPSHOT_INTERVAL)
+        is_due = now - before > MAX_DRAFT_WIDTH and before // interval < now // interval
+        if (is_at_fork or is_due) and state.start < now:
+            self.states.keep(state, table.scope, tokens[:now], is_likely=is_at_fork)
+
+    def close(self, table: BlockTable, tokens: Sequence[int]) -> None:
+        """Leave all that the table has computed in the prefix cache, and `release` it."""
+        self.commit(table, tokens, partial=True)
+        if self.states and table.states.current.start < table.computed:
+            self.states.keep(table.states.current, table.scope, tokens[: table.computed], True)
+        self.release(table)
+
     def release(self, table: BlockTable, is_suspect: bool = False) -> None:
         """Empty the table. Pages that may hold a NaN leave the prefix cache, and are zeroed."""
         for page in reversed(table.held()):  # so that a prefix is evicted from its end
             if is_suspect:
                 self.pool.mark_suspect(page)
             self.pool.drop(page)
+        if self.states:
+            self.states.release(table.states)
         table.pages, table.rows = array("q"), []
         table.reserved = table.computed = table.full_rows = 0
 

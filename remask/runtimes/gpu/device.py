@@ -53,7 +53,7 @@ class Device:
 
     def zeros(self, size: int) -> Tensor:
         """Aligned bytes. On a CPU they take no memory until they are written."""
-        return torch.from_numpy(lazy_zeros(size))
+        return torch.from_numpy(lazy_zeros([size], np.uint8))
 
     def pin(self, array: np.ndarray) -> Tensor:
         """A host tensor that can be copied to the device without waiting."""

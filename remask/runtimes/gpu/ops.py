@@ -17,6 +17,7 @@ from torch import Tensor
 from remask.bundle.bundle import Bundle
 from remask.program import ops
 from remask.program.ops import Op, Program, Value
+from remask.runtimes.autograd import ACTIVATIONS
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.gpu.device import Device
 from remask.runtimes.gpu.products import Matrix
@@ -124,7 +125,7 @@ class Binder:
             self._forms[source] = self._products.form_in_blocks(matrix)
         match self._readers[op.out]:
             case [ops.Attention(shape=shape) as reader] if shape.size <= _LARGEST_FUSED_HEAD:
-                if not (add or op.activation):
+                if not (add or op.activation or isinstance(reader, ops.SharedAttention)):
                     rope = self._rope(reader)
                     self._rotated.add(op.out)
 
@@ -151,7 +152,12 @@ class Binder:
         (source, *add), gains = op.inputs, self._weights.optional(op.gains)
 
         def compute(p: Pass) -> Result:
-            y = self._normed(p, source, gains, op.eps, Form.PLAIN).operand
+            if op.size == source.width:
+                y = self._normed(p, source, gains, op.eps, Form.PLAIN).operand
+            else:
+                by_head = Pending(p.plain(source).reshape(-1, op.size))
+                y = self._kernels.norm(by_head, gains, op.eps, Form.PLAIN)[1].operand
+                y = y.view(-1, source.width)
             return p.plus(y, add[0]) if add else y
 
         return compute
@@ -176,6 +182,25 @@ class Binder:
             return out
 
         return compute
+
+    shared_attention = attention
+
+    def gated_delta(self, op: ops.GatedDelta) -> _Compute:
+        weights = self._weights[op.taps], *map(self._weights.in_fp32, (op.rates, op.bias))
+
+        def compute(p: Pass) -> Tensor:
+            (x, gates), out = (p.plain(v).contiguous() for v in op.inputs), p.memory_for(op.out)
+            layer = arguments.DeltaLayer(
+                *weights, *(pool[op.index] for pool in self._runtime.states)
+            )
+            self._kernels.delta(x, gates, layer, p.inputs, out)
+            return out
+
+        return compute
+
+    def gated(self, op: ops.Gated) -> _Compute:
+        (x, gate), activate = op.inputs, ACTIVATIONS[op.activation]
+        return lambda p: p.plain(x) * activate(p.plain(gate)).to(p.dtype)
 
     def conv(self, op: ops.Conv) -> _Compute:
         taps, group = self._weights[op.taps], self._places[op.cache].group
@@ -257,8 +282,9 @@ class Binder:
             op.eps,
             op.shape.value_norm,
         )
+        writes = not isinstance(op, ops.SharedAttention)
         return lambda p: arguments.Rope(
-            own, runtime.kv_cache(op), p.inputs.in_group(group).by_position
+            own, runtime.kv_cache(op), p.inputs.in_group(group).by_position, writes
         )
 
 

@@ -69,7 +69,7 @@ class GpuRuntime(ABC):
         words += step_inputs.heap_words(limits, a.vocab, self._groups)
         counters = self._planner.most_shared * max(shape.kv_heads for shape in shapes)
         with device.active():  # none of these ever moves, since CUDA graphs hold their addresses
-            self._pages = self._allocate_pool()
+            self._allocate_pools()
             self._inputs = self._allocate([words], torch.int32)
             self.cache_scales: Tensor | None = None  # [layers, heads, 2]: of keys and of values
             if limits.fp8_cache:
@@ -116,9 +116,8 @@ class GpuRuntime(ABC):
         count, rows = len(batch.input_ids), len(batch.logit_indices)
         plan = self._planner.plan(batch)
         fitting = (each for each in self._graphs if each.positions >= count and each.rows >= rows)
-        shape = next(fitting, None) or StepShape(
-            count, len(plan.work[0]), max(rows, 1), int(plan.splits.sum()), self._groups
-        )
+        sizes = count, len(plan.work[0]), max(rows, 1), int(plan.splits.sum()), self._groups
+        shape = next(fitting, None) or StepShape(*sizes, self._sequences(len(batch.lengths)))
         with self._on_device():
             self._last = self._upload(batch, plan, shape), shape, rows
             self._waits = [self._launch(shape, rows)]
@@ -150,13 +149,13 @@ class GpuRuntime(ABC):
         return collect
 
     def resize(self, limits: RuntimeLimits) -> None:
-        """Take an empty pool of `limits.pages`. No other limit may grow.
+        """Take empty pools of `limits.pages` and `limits.states`. No other limit may grow.
 
         The graphs hold the old pool's address, so `capture_graphs` must run before the next step.
         """
         self.limits = limits
         with self._on_device():
-            self._pages = self._allocate_pool()
+            self._allocate_pools()
 
     def lanes(self, cache: Cache) -> Tensor:
         """One layer's part of the pool, [lanes, slots, width]. It is valid until `resize`."""
@@ -215,8 +214,8 @@ class GpuRuntime(ABC):
         return by_size[size]
 
     def _upload(self, batch: ForwardBatch, plan: AttentionPlan, shape: StepShape) -> Tensor:
-        vocab = self._architecture.vocab
-        words = self.device.pin(step_inputs.pack(batch, plan, shape, vocab, self._seats))
+        vocab, states = self._architecture.vocab, self.limits.states
+        words = self.device.pin(step_inputs.pack(batch, plan, shape, vocab, self._seats, states))
         self._inputs[: len(words)].copy_(words, non_blocking=True)
         if self._architecture.self_conditioning:
             earlier = batch.conditioning_or_zeros(self._architecture.hidden)
@@ -226,13 +225,20 @@ class GpuRuntime(ABC):
     def _shape_of(self, bucket: buckets.Bucket) -> StepShape:
         positions, rows = bucket
         work = self._planner.most_work(positions, self.limits.sequences)
-        return StepShape(
-            positions, work, rows, self._planner.most_partials(positions), self._groups
-        )
+        partials, sequences = self._planner.most_partials(positions), self._sequences(positions)
+        return StepShape(positions, work, rows, partials, self._groups, sequences)
 
-    def _allocate_pool(self) -> Tensor:
+    def _sequences(self, most: int) -> int:
+        return min(most, self.limits.sequences) if self.layout.state else 0
+
+    def _allocate_pools(self) -> None:
+        self.states: list[Tensor] = []  # the matrices and the logs, each [layers, states, ...]
         shape = self.layout.lanes, self.limits.pages, PAGE_SIZE, self.layout.width
-        return self._allocate(shape, FP8 if self.limits.fp8_cache else self._dtype)
+        self._pages = self._allocate(shape, FP8 if self.limits.fp8_cache else self._dtype)
+        if state := self.layout.state:
+            lead = state.layers, self.limits.states
+            self.states.append(self._allocate((*lead, *state.matrices), torch.float32))
+            self.states.append(self._allocate((*lead, *state.log), self._dtype))
 
     def _allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self.device.zeros(prod(shape) * dtype.itemsize).view(dtype).view(*shape)

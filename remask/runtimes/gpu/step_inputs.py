@@ -1,6 +1,6 @@
 """Packs all that a step reads into one buffer, so that one copy uploads it.
 
-Three tables come first, each with a row for each field of its tuple in `kernels/arguments.py`, and
+Four tables come first, each with a row for each field of its tuple in `kernels/arguments.py`, and
 a bucket's size fixes their addresses. The first has two more rows for each further cache group.
 The heap follows, and only its used part is uploaded.
 """
@@ -26,6 +26,7 @@ from remask.runtimes.kernels.arguments import (
     CarryRecord,
     PositionInputs,
     RowInputs,
+    SequenceInputs,
     StepInputs,
 )
 from remask.sampling import Action, DeviceText, Sampler, SamplingRequest
@@ -45,15 +46,17 @@ class StepShape(NamedTuple):
     rows: int
     partial_rows: int
     groups: int = 1
+    sequences: int = 0  # 0 unless the model has recurrent state
+
+    @property
+    def table_sizes(self) -> tuple[int, ...]:
+        return self.positions, self.work, self.rows, self.sequences
 
     @property
     def table_shapes(self) -> list[tuple[int, int]]:
-        fields = (
-            _SHARED_FIELDS + 2 * self.groups,
-            len(AttentionWork._fields),
-            len(RowInputs._fields),
-        )
-        return [(n, size + -size % _ALIGNMENT) for n, size in zip(fields, self, strict=False)]
+        others = (len(each._fields) for each in (AttentionWork, RowInputs, SequenceInputs))
+        tables = zip((_SHARED_FIELDS + 2 * self.groups, *others), self.table_sizes, strict=True)
+        return [(fields, size + -size % _ALIGNMENT) for fields, size in tables]
 
     @property
     def words(self) -> int:
@@ -115,14 +118,15 @@ def heap_words(limits: RuntimeLimits, vocab: int, groups: int) -> int:
 
 def views_of(buffer: Tensor, shape: StepShape) -> StepInputs:
     tables = []
-    for (fields, padded), size in zip(shape.table_shapes, shape, strict=False):
+    for (fields, padded), size in zip(shape.table_shapes, shape.table_sizes, strict=True):
         table, buffer = buffer[: fields * padded], buffer[fields * padded :]
         tables.append(table.view(fields, padded)[:, :size])
-    positions, work, rows = tables
+    positions, work, rows, sequences = tables
     by_row = RowInputs(*rows[:_FLOAT_FIELDS].view(torch.float32), *rows[_FLOAT_FIELDS:])
     by_position = PositionInputs(*positions[: _SHARED_FIELDS + 2])
     groups = positions[_SHARED_FIELDS:].unflatten(0, (-1, 2))
-    return StepInputs(by_position, groups, AttentionWork(*work), by_row, buffer, shape.partial_rows)
+    rest = by_row, SequenceInputs(*sequences), buffer, shape.partial_rows
+    return StepInputs(by_position, groups, AttentionWork(*work), *rest)
 
 
 def pack(
@@ -131,8 +135,9 @@ def pack(
     shape: StepShape,
     vocab: int,
     seats: Seats | None = None,
+    states: int = 0,
 ) -> np.ndarray:
-    positions, work, rows = (np.zeros(each, np.int32) for each in shape.table_shapes)
+    positions, work, rows, sequences = tables = [np.zeros(s, np.int32) for s in shape.table_shapes]
     heap, pages = _Heap(), -(-batch.lengths // PAGE_SIZE)
     count, is_used = len(batch.input_ids), np.arange(batch.block_tables.shape[2]) < pages[:, None]
     positions[:_SHARED_FIELDS, :count] = (
@@ -149,16 +154,17 @@ def pack(
         plan.splits,
     )
     groups = positions[_SHARED_FIELDS:].reshape(shape.groups, 2, -1)
-    starts = [heap.add(tables[is_used]) for tables in batch.block_tables]
+    starts = [heap.add(own[is_used]) for own in batch.block_tables]
     groups[:, 0, :count], groups[:, 0, count:] = batch.slots, -1
     groups[:, 1, :count] = np.add.outer(starts, (pages.cumsum() - pages)[batch.sequence])
     work[:, : len(plan.work[0])] = plan.work
     _pack_rows(batch, rows[:, : len(batch.logit_indices)], heap, vocab)
     if seats:
         _pack_carries(batch, rows, heap, seats)
-    return np.concatenate(
-        [positions.ravel(), work.ravel(), rows.ravel(), np.frombuffer(heap.bytes, np.int32)]
-    )
+    if shape.sequences:
+        own = batch.starts[:-1], np.diff(batch.starts), *batch.state_table(states).T
+        sequences[:, : len(batch.lengths)] = own
+    return np.concatenate([*tables, np.frombuffer(heap.bytes, np.int32)], axis=None)
 
 
 class _Heap:

@@ -21,6 +21,7 @@ class Kernels(NamedTuple):
     accept: Callable[..., None]
     attention: Callable[..., None]
     conv: Callable[..., None]
+    delta: Callable[..., None]
     experts: Callable[..., None]
     matmul: Callable[..., Activations]
     norm: Callable[..., tuple[Tensor, Activations]]

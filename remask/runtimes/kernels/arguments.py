@@ -124,6 +124,18 @@ class RowInputs(NamedTuple):
     carries: Tensor  # in a sequence's first row, where its `CarryRecord` is in the heap; or 0
 
 
+class SequenceInputs(NamedTuple):
+    """An entry for each sequence, if the model has recurrent state."""
+
+    firsts: Tensor  # its first position in the batch
+    counts: Tensor  # 0 for padding
+    # The fields of `StateUpdate`:
+    sources: Tensor
+    starts: Tensor
+    targets: Tensor
+    folds: Tensor
+
+
 class CarryRecord(NamedTuple):
     """A `Carry` as words in the heap. Where a field is a place in the heap, 0 means none."""
 
@@ -153,6 +165,7 @@ class StepInputs(NamedTuple):
     groups: Tensor  # [cache groups, 2, positions]: each group's `slots` and `tables`
     work: AttentionWork
     by_row: RowInputs
+    by_sequence: SequenceInputs
     heap: Tensor  # all that varies in length: block tables, grammar bits and histories
     partial_rows: int  # the most rows of partial results that attention can need
 
@@ -189,6 +202,17 @@ class Rope(NamedTuple):
     weights: RopeWeights
     cache: Cache
     inputs: PositionInputs
+    writes: bool = True  # otherwise there are only queries
+
+
+class DeltaLayer(NamedTuple):
+    """The weights of a `GatedDelta`, and its part of the states."""
+
+    taps: Tensor
+    rates: Tensor  # in fp32, as the bias is
+    bias: Tensor
+    matrices: Tensor  # [states, heads, key_size, value_size] in fp32
+    logs: Tensor  # [states, rows, width]
 
 
 class Weights(NamedTuple):

@@ -66,8 +66,9 @@ def swiglu(gate_up: Tensor, form: Form, gelu: bool = False) -> Activations:
 
 
 def rope(qkv: Tensor, given: arguments.Rope) -> None:
-    weights, (keys, values, scales), inputs = given
+    weights, (keys, values, scales), inputs, writes = given
     count, (_, kv_heads, size) = int((inputs.slots >= 0).sum()), keys.shape
+    kv_heads *= writes
     heads = qkv[:count].unflatten(1, (-1, size))
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
 
@@ -82,6 +83,8 @@ def rope(qkv: Tensor, given: arguments.Rope) -> None:
     if weights.value_norm:
         v = functional.rms_norm(v.float(), [size], eps=weights.eps)
     q.copy_(rotated(q, weights.query_tables, weights.query_gains))
+    if not writes:
+        return
     k = rotated(k, weights.key_tables, weights.key_gains)
     if scales is not None:
         k, v = k / scales[:, :1], v / scales[:, 1:]
@@ -189,6 +192,36 @@ def conv(x: Tensor, taps: Tensor, lanes: Tensor, inputs: StepInputs, out: Tensor
     history = torch.cat(list(lanes[:, places]), 2)[:, :, : x.shape[1]].float()
     out[:count] = (history.where(earlier[:, :, None] >= 0, 0) * taps[:, 0].T).sum(1)
     out[count:] = 0
+
+
+def delta(
+    x: Tensor, gates: Tensor, layer: arguments.DeltaLayer, inputs: StepInputs, out: Tensor
+) -> None:
+    (_, heads, key_size, value_size), taps = layer.matrices.shape, layer.taps[:, 0].float()
+    given, keys = torch.cat([x, gates.to(x.dtype)], 1), (x.shape[1] - heads * value_size) // 2
+    out.zero_()
+    for first, count, source, start, target, fold in torch.stack(inputs.by_sequence, 1).tolist():
+        if not count:
+            continue
+        history, replayed = taps.shape[1] - 1, int(inputs.by_position.positions[first]) - start
+        rows = torch.cat([layer.logs[source, : history + replayed], given[first : first + count]])
+        layer.logs[target, : len(rows) - (fold - start)] = rows[fold - start :]
+        channels, b, a = rows.float().split([x.shape[1], heads, heads], 1)
+        mixed = functional.silu((channels.unfold(0, history + 1, 1) * taps).sum(-1))
+        qk = mixed[:, : 2 * keys].unflatten(1, (2, -1, key_size))
+        qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+        q, k = qk.repeat_interleave(heads // qk.shape[2], 2)[..., None].unbind(1)
+        v, betas = mixed[:, 2 * keys :].view(-1, heads, 1, value_size), b[history:].sigmoid()
+        alphas = (-layer.rates.exp() * functional.softplus(a[history:] + layer.bias)).exp()
+        state = layer.matrices[source]
+        for step in range(replayed + count):
+            if step == fold - start:
+                layer.matrices[target] = state
+            state = state * alphas[step, :, None, None]
+            change = betas[step, :, None, None] * (v[step] - k[step].mT @ state)
+            state = state + k[step] * change
+            if step >= replayed:
+                out[first + step - replayed] = (q[step].mT @ state).flatten() * key_size**-0.5
 
 
 def route(logits: Tensor, router: arguments.Router, slots: Tensor) -> tuple[Tensor, Tensor]:

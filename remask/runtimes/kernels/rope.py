@@ -36,7 +36,8 @@ def run(qkv: Tensor, given: Rope) -> None:
 
 def arguments_of(given: Rope, width: int) -> dict[str, Any]:
     """The arguments that a kernel passes on to `rotate`, for a QKV projection of this width."""
-    (weights, cache, at), (_, kv_heads, size) = given, given.cache.keys.shape
+    (weights, cache, at, _), (_, kv_heads, size) = given, given.cache.keys.shape
+    kv_heads *= given.writes
     tables = *weights.query_tables, *weights.key_tables
     gains = weights.query_gains, weights.key_gains
     return {
@@ -99,7 +100,7 @@ def rotate(
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
     of_queries, of_keys = (columns < HALF) & is_query, (columns < HALF) & ~is_query & ~is_value
     slot = tl.load(operands.slots + index, is_row, -1)
-    kv_head = (head + KV_HEADS * 2 - HEADS) % KV_HEADS
+    kv_head = (head + KV_HEADS * 2 - HEADS) % KV_HEADS if KV_HEADS else 0 * head
     place = slot.to(tl.int64) * SLOT_STRIDE + kv_head * (2 * HALF) + columns
     if operands.key_gains is not None or VALUE_NORM:
         # In fp64, so that the order of the sum, which varies with the tile, is lost in rounding.

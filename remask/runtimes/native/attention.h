@@ -39,7 +39,7 @@ INLINE char *keys_of(const Attention *a, int kv_head) {
 // A token's row of the input: its queries, keys and values.
 INLINE const float *qkv_of(const Step *step, int64_t token) {
     const Attention *a = &step->op->attention;
-    return step->x + token * (a->heads + 2 * a->kv_heads) * a->size;
+    return step->x + token * (a->heads + (a->is_shared ? 0 : 2 * a->kv_heads)) * a->size;
 }
 
 static void norm_and_rotate(const Attention *a, const float *head, const float *gains,
@@ -207,7 +207,7 @@ static void attend(const void *argument, int task, int thread) {
 static int run_attention(const Step *step) {
     const Attention *a = &step->op->attention;
     const Batch *batch = step->batch;
-    run_all(step->pool, write_cache, step, parts(step->rows, TILE));
+    if (!a->is_shared) run_all(step->pool, write_cache, step, parts(step->rows, TILE));
     if (!a->heads) return 1;
     int first_tasks[batch->sequences + 1], longest = 0;
     first_tasks[0] = 0;

@@ -66,12 +66,8 @@ INLINE void finish(const Product *job, int token, int panel, floats *sums) {
     const Linear *p = job->linear;
     int at = panel * PANEL;
     if (p->bias) sums[0] += load(p->bias + at), sums[1] += load(p->bias + at + LANES);
-    if (p->activation) {
-        // SiLU is x times the sigmoid of x. GELU's tanh form takes the sigmoid of a cubic.
-        floats x = sums[0], z = x;
-        if (p->activation == GELU) z = 1.59576912f * (x + 0.044715f * x * x * x);
-        return store_outputs(job, token, at / 2, x / (1 + exponential(-z)) * sums[1]);
-    }
+    if (p->activation)
+        return store_outputs(job, token, at / 2, activate(p->activation, sums[0]) * sums[1]);
     store_outputs(job, token, at, sums[0]);
     store_outputs(job, token, at + LANES, sums[1]);
 }

@@ -17,10 +17,17 @@ Fields = dict[str, Any]  # of a C structure. Those that are left out are zero
 
 
 class LoweredProgram:
-    """`struct` is valid for as long as this object is. `pool` is the cache: [pages, lanes, ...]."""
+    """`struct` is valid for as long as this object is."""
 
-    def __init__(self, program: Program, weights: PackedWeights, pool: np.ndarray) -> None:
-        self.program, self._weights, self._pool = program, weights, pool
+    def __init__(
+        self,
+        program: Program,
+        weights: PackedWeights,
+        pool: np.ndarray,
+        states: Sequence[np.ndarray] = (),
+    ) -> None:
+        """`pool` is [pages, lanes, ...]. `states` has matrices and logs: [states, layers, ...]."""
+        self.program, self._weights, self._pool, self._states = program, weights, pool, states
         self._library, self._expert_arrays = load_library(), list[Any]()
         self.embeds = [op for op in program.ops if isinstance(op, ops.Embed)]
         # The caller has the buffers of these values, which follow the null buffer in this order.
@@ -63,10 +70,19 @@ class LoweredProgram:
             "kv_heads": shape.kv_heads,
             "size": shape.size,
             "value_norm": shape.value_norm,
+            "is_shared": isinstance(op, ops.SharedAttention),
             "divisor": 1 / shape.scale,
             "eps": op.eps,
         }
         yield self._op("attention", op, attention=attention)
+
+    shared_attention = attention
+
+    def gated_delta(self, op: ops.GatedDelta) -> Iterator[Fields]:
+        places = [address_of(each[0, op.index]) for each in self._states]
+        steps = [each[0].size for each in self._states]
+        vectors = map(self._weights.vector, (op.taps, op.rates, op.bias))
+        yield self._op("gated_delta", op, delta=(*places, *steps, *vectors, *op.shape[1:]))
 
     def conv(self, op: ops.Conv) -> Iterator[Fields]:
         conv = {"cache": self._cache(op.cache), "taps": self._weights.vector(op.taps)}
@@ -83,7 +99,13 @@ class LoweredProgram:
         yield self._op("experts", op, experts=asdict(op.routing) | weights)
 
     def norm(self, op: ops.Norm) -> Iterator[Fields]:
-        yield self._op("norm", op, pointwise=(self._weights.vector(op.gains), op.eps))
+        yield self._op("norm", op, pointwise=(self._weights.vector(op.gains), op.eps, op.size))
+
+    def gated(self, op: ops.Gated) -> Iterator[Fields]:
+        activation = getattr(self._library, op.activation.upper())
+        yield self._op(
+            "gated", op, pointwise={"size": op.inputs[1].width, "activation": activation}
+        )
 
     def pointwise(self, op: ops.Pointwise) -> Iterator[Fields]:
         yield self._op(op.kind, op, pointwise=(self._weights.vector(op.weight), op.constant))

@@ -17,11 +17,12 @@ typedef struct {
     const int32_t *groups;  // which of those scales each input takes
 } Matrix;
 
+typedef enum { NO_ACTIVATION, SILU, GELU, SIGMOID } Activation;
+
 typedef struct {
     Matrix weights, a, b;      // y = W x, plus b a x where the adapter acts
     const float *norm, *bias;  // either may be null
-    // With an activation, a panel has LANES gates and then their ups.
-    enum { NO_ACTIVATION, SILU, GELU } activation;
+    Activation activation;     // with one, a panel has LANES gates and then their ups
     int32_t width;  // of the output
     float eps;
 } Linear;
@@ -39,6 +40,7 @@ typedef struct {
     Cache cache;
     const float *q_cos, *q_sin, *k_cos, *k_sin, *q_norm, *k_norm;
     int32_t heads, kv_heads, size, value_norm;
+    int32_t is_shared;  // the input has only queries, and nothing is written
     float divisor;  // of the scores: usually the square root of `size`
     float eps;
 } Attention;
@@ -47,6 +49,16 @@ typedef struct {
     Cache cache;
     const float *taps;  // [window, channels]
 } Conv;
+
+typedef struct {
+    // This layer's part of state 0, and the floats from one state to the next. A head's matrix is
+    // packed as a Matrix is, with the keys as its inputs.
+    float *matrices, *log;
+    int64_t matrices_step, log_step;
+    const float *weights;  // of the convolution: [taps, channels]
+    const float *rates, *bias;
+    int32_t key_heads, heads, key_size, value_size, taps;
+} GatedDelta;
 
 typedef struct {
     const Linear *mlps;         // each expert's gate_up and down
@@ -65,12 +77,14 @@ typedef struct {
         LINEAR,
         ATTENTION,
         CONV,
+        GATED_DELTA,
         EXPERTS,
         COLUMNS,
         LOGIT_ROWS,
         NORM,
         ADD,
         MUL,
+        GATED,
         SCALE,
         SOFTCAP,
         SELECT,
@@ -84,11 +98,14 @@ typedef struct {
         Linear linear;
         Attention attention;
         Conv conv;
+        GatedDelta delta;
         Experts experts;
         Columns columns;
         struct {
             const float *gains;
             float constant;  // in a NORM, its eps
+            int32_t size;    // in a NORM, of each run of columns. In a GATED, the width of y
+            Activation activation;
         } pointwise;
     };
 } Op;
@@ -99,12 +116,17 @@ typedef struct {
     int32_t op_count, given_buffers, temporary_buffers;
 } Program;
 
+typedef struct {
+    int64_t source, start, target, fold;
+} StateUpdate;
+
 // The fields of ForwardBatch (remask/forward.py), which explains them, and their sizes.
 typedef struct {
     const int64_t *positions, *window_ends, *slots, *sequence, *visible_until;
     const uint64_t *visible_bits;
     const uint8_t *gate;
     const int64_t *starts, *lengths, *block_tables, *logit_indices;
+    const StateUpdate *state_updates;  // null if the model has no recurrent state
     int32_t tokens, sequences, table_width, logit_rows;
 } Batch;
 

@@ -112,9 +112,9 @@ class _Packer:
             elif isinstance(op, ops.Experts):
                 for name, (_, inputs) in op.matrices.items():
                     self._add_matrix(f"{name}.weight", inputs, name.endswith(".gate_up"))
-            elif isinstance(op, ops.Conv):
+            elif isinstance(op, ops.Conv | ops.GatedDelta):
                 self._add_vector(op.taps, self._tensors[op.taps].T)
-        tables = {op.table for op in program.ops if isinstance(op, ops.Embed)}  # read in the bundle
+        tables = program.tables  # which are read in the bundle
         for name in (*program.weights, *program.ropes):
             if not (name in self.vectors or name in self.matrices or name in tables):
                 self._add_vector(name, self._tensors[name])

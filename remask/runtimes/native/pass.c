@@ -1,6 +1,7 @@
 // Runs a program's operators over a ragged batch, on a CPU.
 #include "attention.h"
 #include "conv.h"
+#include "delta.h"
 #include "experts.h"
 #include "pointwise.h"
 
@@ -20,6 +21,8 @@ static int run_step(const Step *step, const Program *program) {
             return run_attention(step);
         case EXPERTS:
             return run_experts(step);
+        case GATED_DELTA:
+            return run_gated_delta(step);
         case CONV:
             run_all(step->pool, write_conv_input, step, step->rows);
             run_all(step->pool, convolve, step, step->rows);

@@ -16,14 +16,22 @@ static void run_row(const void *argument, int row, int thread) {
     int source_row = op->kind == LOGIT_ROWS ? step->batch->logit_indices[row] : row;
     const float *x = step->x + source_row * width, *y = step->y ? step->y + row * width : NULL;
     const float *gains = op->pointwise.gains, constant = op->pointwise.constant;
-    int is_gated = step->gate && step->gate[row];
+    int is_gated = step->gate && step->gate[row], size = op->pointwise.size;
     switch (op->kind) {
         case NORM: {
             float normed[y ? width : 1];  // since `out` may be `y`
-            normalise(x, gains, width, constant, y ? normed : out);
+            for (int at = 0; at < width; at += size)
+                normalise(x + at, gains, size, constant, (y ? normed : out) + at);
             for (int at = 0; y && at < width; at++) out[at] = y[at] + normed[at];
             break;
         }
+        case GATED:
+            for (int at = 0; at < width; at += LANES) {
+                floats gate = size > 1 ? load_some(y + at, width - at) : splat(step->y[row]);
+                floats opened = activate(op->pointwise.activation, gate);
+                store(out + at, load_some(x + at, width - at) * opened, width - at);
+            }
+            break;
         case ADD:
             for (int at = 0; at < width; at++) out[at] = x[at] + y[at];
             break;

@@ -1,6 +1,5 @@
 """Runs forward passes on a CPU, with one call to the C library for each."""
 
-import math
 import weakref
 from collections.abc import Mapping, Sequence
 
@@ -30,21 +29,27 @@ class NativeRuntime:
         self.limits, self.layout, self._architecture = limits, program.layout, bundle.architecture
         library = self._library = load_library()
         # Each head is padded to whole panels.
-        shapes = [op.shape for op in program.ops if isinstance(op, Attention)]
-        width = max(s.kv_heads * (s.size + -s.size % (2 * library.lanes)) for s in shapes)
+        panel, shapes = (
+            2 * library.lanes,
+            [o.shape for o in program.ops if isinstance(o, Attention)],
+        )
+        width = max(s.kv_heads * (s.size + -s.size % panel) for s in shapes)
         # A page is contiguous across layers, so the pages that were never used take no memory.
         shape = (limits.pages, self.layout.lanes, PAGE_SIZE * width)
-        dtype = np.dtype(np.float32 if bundle.recipe.precision == "fp32" else np.float16)
-        pool = lazy_zeros(dtype.itemsize * math.prod(shape), huge_pages=True)
-        self._cache = pool.view(dtype).reshape(shape)
+        dtype = np.float32 if bundle.recipe.precision == "fp32" else np.float16
+        self._cache, self._states = lazy_zeros(shape, dtype, huge_pages=True), []
+        if state := self.layout.state:
+            state = state._replace(value_size=state.value_size + -state.value_size % panel)
+            lead = limits.states, state.layers
+            self._states.append(lazy_zeros((*lead, *state.matrices), np.float32, huge_pages=True))
+            self._states.append(lazy_zeros((*lead, *self.layout.state.log), np.float32))
         weights = PackedWeights(bundle, library.lanes, bool(library.has_bf16_dot))
-        self._pass = LoweredProgram(program, weights, self._cache)
+        self._pass = LoweredProgram(program, weights, self._cache, self._states)
         self._context = LoweredProgram(context, weights, self._cache) if context else None
         self._tensors = dict(bundle.tensors())
         self.features: np.ndarray | None = None
-        self._batch_arrays = [
-            n for n, f in ffi().typeof("Batch").fields if f.type.kind == "pointer"
-        ]
+        pointers = (n for n, f in ffi().typeof("Batch").fields if f.type.kind == "pointer")
+        *self._batch_arrays, _ = pointers  # the last is `state_updates`
         self._threads = library.open_pool(threads)
         if not self._threads:
             raise MemoryError
@@ -91,6 +96,10 @@ class NativeRuntime:
         buffers = [ffi().NULL, *map(address_of, [*given, *outputs.values()])]
         buffers += [ffi().NULL] * lowered.struct.temporary_buffers
         arrays = [address_of(np.ascontiguousarray(getattr(batch, n))) for n in self._batch_arrays]
+        has_state = bool(self._states)
+        arrays.append(
+            address_of(batch.state_table(self.limits.states)) if has_state else ffi().NULL
+        )
         _, sequences, table_width = batch.block_tables.shape
         struct = ffi().new("Batch *", [*arrays, tokens, sequences, table_width, logit_rows])
         if not self._library.run_pass(self._threads, lowered.struct, struct, buffers):

@@ -1,4 +1,4 @@
-// What all operators share: their arguments, scratch memory and RMSNorm.
+// What all operators share: their arguments, scratch memory, activations and RMSNorm.
 #pragma once
 #include <math.h>
 
@@ -35,6 +35,14 @@ static int allocate(Arena *arena, const int64_t *sizes, int count, void **buffer
     }
     for (int n = 0; n < count; n++) buffers[n] = arena->memory + starts[n];
     return 1;
+}
+
+// SiLU is x times the sigmoid of x. GELU's tanh form takes the sigmoid of a cubic.
+INLINE floats activate(Activation kind, floats x) {
+    floats z = x;
+    if (kind == GELU) z = 1.59576912f * (x + 0.044715f * x * x * x);
+    if (kind == SIGMOID) x = splat(1);
+    return x / (1 + exponential(-z));
 }
 
 static void normalise(const float *x, const float *gains, int size, float eps, float *to) {

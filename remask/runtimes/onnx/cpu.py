@@ -1,7 +1,6 @@
 """ONNX Runtime on a CPU, with the KV cache in NumPy memory that the graph updates in place."""
 
 from collections.abc import Sequence
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +19,7 @@ from remask.runtimes.hardware import lazy_zeros
 from remask.runtimes.onnx.tiling import graph_inputs, split_batch
 from remask.sampling import SamplingRequest, SamplingResult
 from remask_export.onnx.attention import cache_inputs
+from remask_export.onnx.delta import state_inputs
 from remask_export.onnx.graph import graph_of
 
 CPU_PROVIDER: tuple[str, dict[str, str]] = "CPUExecutionProvider", {}
@@ -38,7 +38,12 @@ class OnnxCpuRuntime:
         self.features = np.empty((0, len(taps) * a.hidden), np.float32)
         shape = (self.layout.lanes, limits.pages, PAGE_SIZE, self.layout.width)
         dtype = PRECISIONS[bundle.recipe.precision].cache_dtype.numpy()
-        self._pool = lazy_zeros(dtype.itemsize * prod(shape)).view(dtype).reshape(shape)
+        self._pool = lazy_zeros(shape, dtype)
+        self._states: Sequence[np.ndarray] = ()
+        if state := self.layout.state:  # the operator's matrices are transposed
+            shapes = (state.heads, state.value_size, state.key_size), state.log
+            lead = state.layers, limits.states
+            self._states = [lazy_zeros((*lead, *each), np.float32) for each in shapes]
         self._pass = self._open(bundle, program, threads)
         self._context = self._open(bundle, context, threads) if context else None
 
@@ -49,7 +54,7 @@ class OnnxCpuRuntime:
         for part, rows in split_batch(batch):
             own = slice(end, end := end + len(part.input_ids))
             outputs = {LOGITS: logits[rows], FEATURES: self.features[own]}
-            self._pass.run(graph_inputs(part, self._pass.inputs), outputs)
+            self._pass.run(graph_inputs(part, self._pass.inputs, self.limits.states), outputs)
         return logits
 
     def write_context(self, batch: ForwardBatch, features: np.ndarray) -> None:
@@ -72,10 +77,11 @@ class OnnxCpuRuntime:
     def _open(self, bundle: Bundle, program: Program, threads: int) -> "_Graph":
         session = open_session(bundle, program, threads, CPU_PROVIDER)
         binding = session.io_binding()
-        for name, lane in cache_inputs(program.layout).items():
-            value = ort.OrtValue.ortvalue_from_numpy(
-                self._pool[lane].reshape(-1, self.layout.width)
-            )
+        lanes, states = cache_inputs(program.layout).items(), state_inputs(program.layout).items()
+        pools = {name: self._pool[lane].reshape(-1, self.layout.width) for name, lane in lanes}
+        pools |= {name: self._states[part][layer] for name, (part, layer) in states}
+        for name, array in pools.items():
+            value = ort.OrtValue.ortvalue_from_numpy(array)
             binding.bind_ortvalue_input(name, value)
             binding.bind_ortvalue_output(f"{name}.updated", value)
         return _Graph(session, binding, {each.name: each.shape for each in session.get_inputs()})

@@ -19,6 +19,7 @@ from remask.runtimes.kernels.arguments import StepInputs
 from remask.runtimes.onnx.cpu import open_session
 from remask.runtimes.onnx.tiling import graph_inputs, split_batch
 from remask_export.onnx.attention import cache_inputs
+from remask_export.onnx.delta import state_inputs
 
 _CUDA = "CUDAExecutionProvider"
 
@@ -60,7 +61,7 @@ class OnnxGpuRuntime(GpuRuntime):
         """The graph has an attention of its own, whose inputs are made from the batch."""
         first, logits = 0, self._logits
         for part, rows in split_batch(self._batch):
-            arrays = graph_inputs(part, self._declared)
+            arrays = graph_inputs(part, self._declared, self.limits.states)
             # The graph takes no empty input, so there is always one more row.
             arrays["logit_indices"] = np.append(part.logit_indices, 0)
             tensors = {n: self.device.upload(x) for n, x in arrays.items()}
@@ -74,6 +75,10 @@ class OnnxGpuRuntime(GpuRuntime):
         """Bind `tensors` and the pool by name, and queue the graph."""
         for name, lane in self._lanes.items():
             tensors[name] = tensors[f"{name}.updated"] = self._pages[lane].flatten(0, 1)
+        for name, (part, layer) in state_inputs(self.layout).items():
+            own = self.states[part][layer]
+            own = own if part else own.view(own.mT.shape)  # the operator's matrices are transposed
+            tensors[name] = tensors[f"{name}.updated"] = own
         binding = session.io_binding()
         place = self.device.torch.type, self.device.torch.index or 0
         for bind, values in (

@@ -13,6 +13,7 @@ import numpy as np
 from remask.forward import ForwardBatch
 from remask.program.caches import PAGE_SIZE
 from remask.program.ops import CONDITIONING
+from remask.runtimes.onnx.states import state_indices
 from remask_export.onnx.attention import TILE_GROUPS
 
 # Gathering a tile's keys and values is counted as attending to them with this many queries.
@@ -58,12 +59,13 @@ def split_batch(batch: ForwardBatch) -> Iterator[tuple[ForwardBatch, slice]]:
             block_tables=batch.block_tables[:, first : first + step, :pages],
             logit_indices=batch.logit_indices[rows] - own.start,
             conditioning=None if batch.conditioning is None else batch.conditioning[own],
+            state_updates=batch.state_updates[first : first + step],
         )
         yield part, rows
 
 
 def graph_inputs(
-    batch: ForwardBatch, declared: Mapping[str, Sequence[Any]]
+    batch: ForwardBatch, declared: Mapping[str, Sequence[Any]], states: int
 ) -> dict[str, np.ndarray]:
     """Those of the `declared` inputs, which come with their shapes, that a batch gives."""
     tiling = tile(batch)
@@ -82,6 +84,8 @@ def graph_inputs(
         earlier = np.maximum(batch.positions[:, None] + np.arange(1 - shape[-1], 1), 0)
         pages = batch.block_tables[:, batch.sequence[:, None], earlier // PAGE_SIZE]
         inputs["conv_slots"] = pages * PAGE_SIZE + earlier % PAGE_SIZE
+    if shape := declared.get("folded_rows"):
+        inputs |= state_indices(batch, shape[-1], states)
     if shape := declared.get(CONDITIONING):
         inputs[CONDITIONING] = batch.conditioning_or_zeros(shape[-1])
     return {name: np.ascontiguousarray(inputs[name]) for name in declared.keys() & inputs.keys()}
