@@ -92,14 +92,14 @@ def test_a_file_needs_no_suffix_and_is_exported_again_when_it_changes(tmp_path):
     [
         (
             {"keys": {"general.architecture": "mamba"}},
-            "unsupported GGUF architecture mamba; .*llama",
+            "unsupported GGUF architecture mamba.* llama",
         ),
         ({"keys": {"general.type": "adapter"}}, "has the type adapter"),
         ({"keys": {"tokenizer.ggml.pre": "new"}}, "unsupported GGUF pre-tokenizer new"),
         ({"keys": {"tokenizer.ggml.model": "t5"}}, "unsupported GGUF tokenizer t5"),
         ({"keys": {"tokenizer.ggml.merges": ["a zz"]}}, "can't use the tokenizer in m.gguf"),
         ({"keys": {"qwen3.block_count": None}}, "m.gguf lacks block_count"),
-        ({"keys": {"qwen3.block_count": 2**30}}, "has 1073741824 layers, but only 2. tensors"),
+        ({"keys": {"qwen3.block_count": 2**30}}, "unusable metadata: block_count is 1073741824"),
         ({"keys": {"qwen3.attention.head_count": "4"}}, "m.gguf has unusable metadata"),
         ({"keys": {"qwen3.feed_forward_length": 64}}, r"where its metadata implies \(128, 32\)"),
         ({"tensors": {"blk.0.new.weight": np.ones(4)}}, r"can't use: \['blk.0.new.weight'\]"),

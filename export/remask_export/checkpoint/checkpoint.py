@@ -19,7 +19,7 @@ from remask_export.checkpoint.vocabulary import read_vocabulary
 from remask_export.checkpoint.weights import Weights
 
 if TYPE_CHECKING:
-    from remask_export.checkpoint.gguf.model import GgufModel
+    from remask_export.checkpoint.gguf_model import GgufModel
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def _model_at(path: Path) -> Path:
 
 def _open_gguf(first_file: Path) -> "GgufModel":
     """Imported here, so that other checkpoints open without the `gguf` package."""
-    from remask_export.checkpoint.gguf.model import GgufModel
+    from remask_export.checkpoint.gguf_model import GgufModel
 
     return GgufModel(first_file)
 

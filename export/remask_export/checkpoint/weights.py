@@ -60,7 +60,8 @@ class Weights:
     ) -> None:
         """`expected` replaces the weights of a whole model. With `stored`, `folder` is a GGUF."""
         self.folder, self.architecture = folder, architecture
-        self._stored: Mapping[str, Stored | Tensor] = stored or list_tensors(folder)
+        self._safetensors = {} if stored else list_tensors(folder)
+        self._stored: Mapping[str, Stored | Tensor] = stored or self._safetensors
         self._blocks = {name: each for name, each in (stored or {}).items() if each.bits}
         self.is_gguf, self.quantisation = (
             bool(stored),
@@ -208,7 +209,7 @@ class Weights:
 
     def _shape_of(self, part: str) -> tuple[int, ...]:
         if self.quantisation and (
-            matrix := QuantisedMatrix.find(part, self._stored, self.quantisation)
+            matrix := QuantisedMatrix.find(part, self._safetensors, self.quantisation)
         ):
             self._quantised[part] = matrix
             return matrix.shape

@@ -8,6 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from tests import tiny
 from tests.files import edit_json
@@ -71,6 +72,14 @@ def convert(folder, name, **options):
     kind(folder, bf16, HERE / f"{name}.gguf", model_name=name, **options).write()
 
 
+def fill_vocabulary(folder):
+    """A published Gemma 4 has a token for each row. The converter would cut off the other rows."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    rows = json.loads((folder / "config.json").read_text())["text_config"]["vocab_size"]
+    tokenizer.add_special_tokens([f"<unused{n}>" for n in range(tokenizer.get_vocab_size(), rows)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
 def main():
     sys.path[:0] = [sys.argv[1], str(Path(sys.argv[1], "gguf-py"))]
     logits = {}
@@ -78,6 +87,8 @@ def main():
         for name in GOLDENS.split():
             folder = shutil.copytree(HERE.parent / name, Path(scratch, name))
             edit_json(folder / "config.json", auto_map={})  # the goldens have no code
+            if name.startswith("gemma4"):
+                fill_vocabulary(folder)
             convert(folder, name, fuse_gate_up_exps=name == "qwen3.5-moe")
         convert(HERE.parent / "dflash" / "target", "dflash-target")
         for name, (body, settings) in RANDOM.items():

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from remask.errors import ModelError
 from remask_export.checkpoint.gguf.header import Tensor, Type
+from remask_export.checkpoint.nearest import nearest_model
 
 Config = dict[str, Any]
 Tensors = Mapping[str, Tensor]
@@ -57,6 +58,7 @@ _ROPE_KEYS = {
     "llama_4_scaling_beta": "attention.temperature_scale",
 }
 _FLOATS = {Type.F32: "float32", Type.F16: "float16", Type.BF16: "bfloat16"}
+_LONGEST_CONTEXT = 1 << 24
 _LARGEST_GEMMA_3 = 62  # layers. Only this size scales its scores by another number than head_dim
 
 
@@ -170,19 +172,21 @@ def row_of(metadata: Config) -> Row:
         raise ModelError(f"this GGUF file has the type {kind}: name the file of a whole model")
     if (name := metadata.get("general.architecture")) not in ARCHITECTURES:
         known = ", ".join(ARCHITECTURES)
-        raise ModelError(f"unsupported GGUF architecture {name}; Remask runs {known}")
+        raise ModelError(
+            f"unsupported GGUF architecture {name}. {nearest_model(str(name))}. Remask has {known}"
+        )
     return ARCHITECTURES[name]
 
 
 def config_of(metadata: Config, tensors: Tensors) -> Config:
     row, prefix = row_of(metadata), f"{metadata['general.architecture']}."
     own = {key.removeprefix(prefix): metadata[key] for key in metadata if key.startswith(prefix)}
+    vocab = tensors["token_embd.weight"].shape[0]
     config = {key: own[name] for key, name in _KEYS.items() if name in own or key in _REQUIRED}
     for key in ("intermediate_size", "num_key_value_heads", "num_attention_heads"):
         if isinstance(config.get(key), list):  # one for each layer
             config[key] = config[key][0]
-    if (layers := config["num_hidden_layers"]) > len(tensors):
-        raise ValueError(f"it has {layers} layers, but only {len(tensors)} tensors")
+    _check_sizes(config, tensors)
     config["num_hidden_layers"] -= own.get("nextn_predict_layers", 0)
     config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
     rope = {key: own[name] for key, name in _ROPE_KEYS.items() if name in own}
@@ -193,7 +197,7 @@ def config_of(metadata: Config, tensors: Tensors) -> Config:
     config |= {
         "architectures": [row.architecture],
         "model_type": row.model_type,
-        "vocab_size": tensors["token_embd.weight"].shape[0],
+        "vocab_size": vocab,
         "tie_word_embeddings": "output.weight" not in tensors,
         "mask_token_id": metadata.get("tokenizer.ggml.mask_token_id"),
         "rope_parameters": rope,
@@ -201,6 +205,15 @@ def config_of(metadata: Config, tensors: Tensors) -> Config:
         **_storage(tensors),
     }
     return config | row.own_keys(config, own, tensors)
+
+
+def _check_sizes(config: Config, tensors: Tensors) -> None:
+    """Tracing a model with a damaged size could take all memory before any shape is compared."""
+    largest = max(len(tensors), *(max(each.shape) for each in tensors.values()))
+    for key, value in config.items():
+        is_length = key in ("max_position_embeddings", "sliding_window")
+        if isinstance(value, int) and value > (_LONGEST_CONTEXT if is_length else largest):
+            raise ValueError(f"{_KEYS[key]} is {value}")
 
 
 def _storage(tensors: Tensors) -> Config:

@@ -13,20 +13,17 @@ from remask.models.families import Family
 from remask_export.checkpoint.gguf.architectures import Config, Row, Tensors, row_of
 from remask_export.checkpoint.gguf.header import Tensor, Type
 
-# The converter changes these parts of a checkpoint's names before it looks them up.
+# The converter changes these endings before it looks a name up.
 _RENAMES = {
-    r"language_model\.": "",
-    r"\.dt_bias$": ".dt_proj.bias",
-    r"\.expert_bias$": ".expert_bias.bias",
-    r"\.layer_scalar$": ".layer_scalar.weight",
-    r"\.router\.scale$": ".router.proj.scale",
-    r"\.router\.per_expert_scale$": ".mlp.experts.down_proj.scale",
-    r"(\.mlp)?\.experts\.\{\}\.(?=gate|up|down)": ".mlp.experts.",
-    r"model\.(.*\.experts)\.\{\}(?=\.w\d)": r"\1",
+    ".dt_bias": ".dt_proj.bias",
+    ".expert_bias": ".expert_bias.bias",
+    ".layer_scalar": ".layer_scalar.weight",
+    ".router.scale": ".router.proj.scale",
+    ".router.per_expert_scale": ".experts.down_proj.scale",
 }
 _ENDINGS = (".weight", ".bias", ".scale")
 _ROPE_FACTORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
-_FUSED_EXPERTS = {"ffn_gate_exps": 0, "ffn_up_exps": 1}  # the halves of ffn_gate_up_exps
+_EXPERT_PARTS = {"w1": "gate", "w3": "up", "w2": "down"}  # LFM2's. Others have gate_proj and so on
 
 
 def as_checkpoint(
@@ -36,30 +33,31 @@ def as_checkpoint(
 
     Any other tensor keeps its name, so that the exporter refuses it.
     """
-    layers, row = config["num_hidden_layers"], row_of(metadata)
+    layers, architecture = config["num_hidden_layers"], metadata["general.architecture"]
     ids = {name: id_ for id_, name in gguf.MODEL_ARCH_NAMES.items()}
-    names = gguf.get_tensor_name_map(ids[metadata["general.architecture"]], layers)
+    names, row = gguf.get_tensor_name_map(ids[architecture], layers), row_of(metadata)
     own = dict(_unfused(tensors, config, row))
     found, used = {}, set(_ROPE_FACTORS)
     for pattern, layer in product(_patterns(family), range(layers)):
-        given = re.sub(r"\{\}", str(layer), pattern, count=1)
-        renamed = given
-        for old, new in _RENAMES.items():
-            renamed = re.sub(old, new, renamed)
-        if not (name := names.get_name(renamed, _ENDINGS)):
-            continue
-        for expert, (tensor, source) in enumerate(_sources(name, own, "{}" in given)):
-            used.add(source)
-            # NVFP4 has a second scale for each matrix. Gemma 4's router applies its experts' last.
-            factors = own.get(name.removesuffix("weight") + "scale")
-            is_routers = row.model_type == "gemma4_text" and "ffn_down_exps" in name
+        given = pattern.replace("{}", str(layer), 1)
+        if match := re.search(r"\{\}\.(\w+?)(_proj)?(\.\w+)$", given):
+            name = f"blk.{layer}.ffn_{_EXPERT_PARTS.get(match[1], match[1])}_exps{match[3]}"
+            source, parts = _experts(name, own)
+        else:
+            renamed = re.sub("|".join(_RENAMES), lambda old: _RENAMES[old[0]], given)
+            source = name = names.get_name(renamed, _ENDINGS) or ""
+            parts = [own[name]] if name in own else []
+        used.add(source)
+        # NVFP4 has a second scale for each matrix. Gemma 4's router applies that of its experts.
+        factors = own.get(source.replace(".weight", ".scale"))
+        is_routers = architecture == "gemma4" and "ffn_down_exps" in name
+        for expert, tensor in enumerate(parts):
             if factors and tensor.type == Type.NVFP4 and not is_routers:
                 tensor = replace(tensor, restore=partial(np.multiply, factors.read()[expert]))
                 used.add(factors.name)
             found[given.format(expert)] = _restored(tensor, name, config, row)
     # Layers after the model's last belong to its drafting head.
-    head = range(layers, metadata[f"{metadata['general.architecture']}.block_count"])
-    skipped = tuple(f"blk.{layer}." for layer in head)
+    skipped = tuple(f"blk.{n}." for n in range(layers, metadata[f"{architecture}.block_count"]))
     return found | {n: t for n, t in own.items() if n not in used and not n.startswith(skipped)}
 
 
@@ -68,20 +66,15 @@ def _patterns(family: Family) -> Iterator[str]:
         yield from [part[:-1]] if part.endswith("$") else [f"{part}.weight", f"{part}.bias"]
 
 
-def _sources(name: str, tensors: Tensors, is_expert: bool) -> Iterator[tuple[Tensor, str]]:
-    """The tensor, or each expert's part of it, and the name that it is stored under."""
-    module = name.split(".")[-2] if is_expert else ""
-    half = None if name in tensors else _FUSED_EXPERTS.get(module)
-    source = name if half is None else name.replace(module, "ffn_gate_up_exps")
+def _experts(name: str, tensors: Tensors) -> tuple[str, list[Tensor]]:
+    """The tensor that has these experts, and each one's rows. Gates and ups can share a tensor."""
+    source = name if name in tensors else re.sub("gate|up", "gate_up", name)
     if not (whole := tensors.get(source)):
-        return
-    if not is_expert:
-        yield whole, source
-        return
+        return source, []
     experts, rows, columns = whole.shape
-    flat, size = replace(whole, shape=(experts * rows, columns)), rows // (1 + (half is not None))
-    for start in range(size * (half or 0), experts * rows, rows):
-        yield flat.part(start, start + size), source
+    flat, size = replace(whole, shape=(experts * rows, columns)), rows // (1 + (source != name))
+    starts = range(rows - size if "_up_" in name else 0, experts * rows, rows)
+    return source, [flat.part(start, start + size) for start in starts]
 
 
 def _unfused(tensors: Tensors, config: Config, row: Row) -> Iterator[tuple[str, Tensor]]:
