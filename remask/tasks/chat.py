@@ -130,6 +130,8 @@ def _variables(request: Request, builder: PromptBuilder) -> dict[str, Any]:
             raise InvalidRequest(f"reasoning_effort {problem}", "reasoning_effort")
         if builder.tokenizer.think_ids:
             variables["enable_thinking"] = thinks
+        if known := builder.tokenizer.effort_names.get(effort):
+            variables.setdefault("reasoning_effort", known)
     return variables
 
 

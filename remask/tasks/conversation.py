@@ -10,7 +10,7 @@ from typing import Any, Literal
 from remask.tasks.tools import presentations
 from remask.text.template import Escaper, occurs_in
 from remask.text.tokenizer import Tokenizer
-from remask.text.tools.formats import CallForm
+from remask.text.tools.formats import CallForm, with_thought
 from remask_client import InvalidRequest
 from remask_client.chat import Message, Tool
 
@@ -132,8 +132,8 @@ def _hidden(message: Message, escaper: Escaper, tokenizer: Tokenizer) -> Message
     """Escape a message. An answer's leading thought keeps its tags, for the template to see."""
     hidden: Message = escaper.hide(message)
     if "reasoning_content" in message:
-        hidden["reasoning"] = hidden["reasoning_content"]  # templates read either name
-    elif message["role"] == "assistant" and (marks := tokenizer.thought_marks):
+        return with_thought(hidden, hidden["reasoning_content"])
+    if message["role"] == "assistant" and (marks := tokenizer.thought_marks):
         shape = rf"(\s*{re.escape(marks.opening)})(.*?)({re.escape(marks.closing)})(.*)"
         if match := re.fullmatch(shape, message["content"], re.DOTALL):
             thought, answer = escaper.hide([match[2], match[4]])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from remask.text.template import Escaper
 from remask.text.tokenizer import Tokenizer
-from remask.text.tools.formats import HERMES, ID_LENGTH, ID_PATTERN, CallForm
+from remask.text.tools.formats import HERMES, ID_LENGTH, ID_PATTERN, CallForm, with_thought
 from remask_client.chat import Message, Tool
 from remask_client.values import is_too_deep
 
@@ -40,15 +40,17 @@ def presentations(
         return
     support = tokenizer.tool_support if tools else tokenizer.history_support
     if support.shows_tools or not tools:
-        form = support.form or HERMES
+        form = support.form or tokenizer.usual_form
         parsed = [_with_objects(message, escaper) for message in messages]
         if support.form:
             chat = [_with_short_ids(m, escaper) if support.needs_short_ids else m for m in parsed]
+            chat = [each for m in chat for each in _text_first(m, support.text_beside_calls)]
             chat = chat if form.between else _one_call_a_turn(chat)
             chat = chat if support.shows_results else _results_as_text(chat)
             yield Presentation(chat, tools, form)
-        written = _calls_as_text(parsed if support.form else messages, form)
-        if tools and support.shows_results and not support.form:
+        is_own = support.form or tokenizer.usual_form != HERMES
+        written = _calls_as_text(parsed if is_own else messages, form)
+        if (tools or is_own) and support.shows_results and not support.form:
             yield Presentation(written, tools, form)
         yield Presentation(_results_as_text(written), tools, form)
     if tools:
@@ -87,6 +89,20 @@ def _with_short_ids(message: Message, escaper: Escaper) -> Message:
         return message | {"tool_call_id": short(message.get("tool_call_id", ""))}
     calls = [call | {"id": short(call["id"])} for call in message.get("tool_calls", ())]
     return message | {"tool_calls": calls} if calls else message
+
+
+def _text_first(message: Message, place: str) -> list[Message]:
+    """Keep a turn's text before its calls, where the model wrote it.
+
+    Gemma 4's template writes it after their results, and then ends the turn without opening one.
+    """
+    if place == "in place" or not (message["content"] and "tool_calls" in message):
+        return [message]
+    if place == "apart":
+        calls = {"role": "assistant", "content": "", "tool_calls": message["tool_calls"]}
+        return [{key: value for key, value in message.items() if key != "tool_calls"}, calls]
+    thought = f"{message.get('reasoning_content', '')}\n\n{message['content']}".lstrip()
+    return [with_thought(message | {"content": ""}, thought)]
 
 
 def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:

@@ -13,7 +13,7 @@ from remask.errors import ModelError
 from remask.text.encoder import Encoder, token_starts
 from remask.text.output_parser import Decode
 from remask.text.template import ChatTemplate, Escaper, any_of
-from remask.text.tools.formats import ToolSupport, find_support
+from remask.text.tools.formats import HERMES, PYTHON_LIST, ToolSupport, find_support
 from remask_client.chat import Message
 from remask_client.errors import InvalidRequest
 
@@ -33,6 +33,13 @@ _THOUGHT_MARKS = (
     ThoughtMarks("[THINK]", "[/THINK]"),
 )
 _TOOL_TAGS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
+# For each `reasoning_effort`, what a template may call it, with the nearest name first.
+_EFFORT_NAMES = {
+    "instant": ("low", "none"),
+    "low": ("low", "medium", "high"),
+    "medium": ("medium", "high"),
+    "high": ("high", "xhigh"),
+}
 
 
 class Tokenizer:
@@ -56,6 +63,8 @@ class Tokenizer:
         self.thought_ids = ids  # the tokens around a model's thinking, if it has them
         is_off = vocabulary.template_variables.get("enable_thinking") is False
         self.think_ids = None if is_off else ids  # None if its family has thinking off by default
+        # The format of calls if the template writes none. LFM2's shows only in its vocabulary.
+        self.usual_form = PYTHON_LIST if PYTHON_LIST.tag in self.added_ids else HERMES
         tokens = self._encoder.vocab()
         self.longest_token = max(map(len, tokens))
         self.size = max(logits, max(tokens.values()) + 1)
@@ -88,12 +97,25 @@ class Tokenizer:
 
     @cached_property
     def tool_support(self) -> ToolSupport:
-        return find_support(self.render, with_tools=True)
+        return find_support(self.render, self.usual_form, with_tools=True)
 
     @cached_property
     def history_support(self) -> ToolSupport:
         """`tool_support` for a chat with past calls but no tools: its template may differ."""
-        return find_support(self.render, with_tools=False)
+        return find_support(self.render, self.usual_form, with_tools=False)
+
+    @cached_property
+    def effort_names(self) -> dict[str, str]:
+        """The template's `reasoning_effort` for each of ours. Templates raise on other names."""
+
+        def is_known(name: str) -> bool:
+            with suppress(InvalidRequest):
+                chat = [{"role": "user", "content": "?"}]
+                return bool(self.render(chat, {"reasoning_effort": name}))
+            return False
+
+        found = {ours: next(filter(is_known, names), "") for ours, names in _EFFORT_NAMES.items()}
+        return {ours: name for ours, name in found.items() if name}
 
     @cached_property
     def shows_names(self) -> bool:
@@ -228,6 +250,7 @@ class Tokenizer:
     def control_ids(self) -> dict[str, int]:
         """Special tokens, and the ordinary added ones that mark a turn, a thought or a call."""
         samples = [*_TOOL_TAGS, *(self.thought_marks or ()), self.tool_support.sample]
+        samples.append(self.usual_form.literals)
         roles = ("system", "user", "assistant", "user")
         for first in (0, 1):  # some templates refuse a system message
             with suppress(InvalidRequest):

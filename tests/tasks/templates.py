@@ -11,6 +11,7 @@ from tests import tiny
 
 SPECIAL = ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>"]
 GEMMA = ["<|tool_call>", "<tool_call|>", "<|tool_response>", '<|"|>', "<|channel>", "<channel|>"]
+LFM = ["<|tool_call_start|>", "<|tool_call_end|>"]  # ordinary tokens in some vocabularies
 ORDINARY = ["<tool_call>", "</tool_call>", "<think>", "</think>", "<|Human|>", "<code>"]
 
 
@@ -38,6 +39,12 @@ _GEMMA_VALUE = (
     "{% endfor %}}{% elif v is iterable %}[{% for x in v %}{{ ',' if loop.index0 }}{{ value(x) }}"
     "{% endfor %}]{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
 )
+_PYTHON = (
+    "{{ ', ' if loop.index0 else '<|tool_call_start|>[' }}{{ f.name }}("
+    "{% for k, v in f.arguments.items() %}{{ ', ' if loop.index0 }}{{ k }}="
+    "{% if v is string %}'{{ v }}'{% else %}{{ v | tojson if v is mapping else v }}{% endif %}"
+    "{% endfor %})"
+)
 _THOUGHT = "<think>\n{{ m.reasoning_content }}\n</think>\n\n"
 FORMATS = {
     "hermes": template(_HERMES, thought=_THOUGHT),
@@ -60,6 +67,9 @@ FORMATS = {
         thought="<|channel>thought\n{{ m.reasoning_content }}\n<channel|>",
         end="<|tool_response>",
     ),
+    "python": template(
+        _PYTHON, thought="<think>{{ m.thinking }}</think>", end="]<|tool_call_end|><|end|>"
+    ),
 }
 
 
@@ -68,6 +78,7 @@ def tokenizer_for(source):
     tokens = tiny.byte_tokenizer()
     tokens.add_special_tokens(GEMMA if "<|channel>" in source else SPECIAL)
     tokens.add_tokens([] if "<|channel>" in source else ORDINARY)
+    tokens.add_tokens(LFM if LFM[0] in source else [])
     return Tokenizer(Vocabulary(tokens.to_str(), source, {}, [tiny.END]))
 
 

@@ -98,7 +98,7 @@ def test_arguments_outside_the_schema_are_not_allowed(model, arguments):
         answer(model, written(model, ("send", arguments)), messages=ASK, tools=TOOLS)
 
 
-@pytest.mark.parametrize("name", ["xml", "gemma"])
+@pytest.mark.parametrize("name", ["xml", "gemma", "python"])
 def test_whatever_the_grammar_allows_parses_to_valid_arguments(name, tiny_bundle):
     short = {"type": "string", "maxLength": 3}
     properties = {
@@ -114,6 +114,7 @@ def test_whatever_the_grammar_allows_parses_to_valid_arguments(name, tiny_bundle
         "d": {"anyOf": [{"type": "null"}, {"$ref": "#"}]},
         "e": {"type": "string", "format": "ipv6"},
         "f": {"type": "string", "format": "date"},
+        "h": {"type": "object", "properties": {"it's": short}, "additionalProperties": False},
         "g": {"allOf": [{"type": "integer", "minimum": 3}, {"maximum": 12}]},
     }
     tools = [tool("f", properties, required=["g"], additionalProperties=False)]
@@ -161,7 +162,7 @@ def test_a_fixed_integer_beyond_a_floats_digits_is_exact(model):
             answer(model, written(model, ("f", wrong)), **options)
 
 
-@pytest.mark.parametrize("name", ["xml", "gemma"])
+@pytest.mark.parametrize("name", ["xml", "gemma", "python"])
 def test_an_argument_that_must_be_a_number_and_an_integer_is_an_integer(name, tiny_bundle):
     model, both = model_with(FORMATS[name], tiny_bundle), [{"type": "number"}, {"type": "integer"}]
     options = {"messages": ASK, "tools": [tool("f", {"n": {"allOf": both}}, required=["n"])]}
@@ -218,7 +219,7 @@ def test_an_answer_in_json_is_no_call(model):
         assert calls_of(reply) == [("send", VALUES)]
 
 
-@pytest.mark.parametrize("name", ["hermes", "xml", "mistral list", "gemma"])
+@pytest.mark.parametrize("name", ["hermes", "xml", "mistral list", "gemma", "python"])
 def test_required_calls_end_at_a_repeat_or_before_the_limit(name, tiny_bundle):
     model = model_with(FORMATS[name], tiny_bundle)
     calls = [("send", {"count": n}) for n in (1, 12, 1, 3)]
@@ -230,10 +231,11 @@ def test_required_calls_end_at_a_repeat_or_before_the_limit(name, tiny_bundle):
     assert calls_of(reply_to(model, text, max_tokens=room, **options)) == calls[:1]
 
 
-@pytest.mark.parametrize("name", ["hermes", "xml", "llama", "mistral args", "gemma"])
+@pytest.mark.parametrize("name", ["hermes", "xml", "llama", "mistral args", "gemma", "python"])
 def test_a_tool_loop_renders_again_what_the_model_wrote(name, tiny_bundle):
     model, chat, cached = model_with(FORMATS[name], tiny_bundle), list(ASK), []
     thoughts = {"gemma": "<|channel>thought\nSo.\n<channel|>", "llama": "", "mistral args": ""}
+    thoughts["python"] = "<think>So.</think>"
     thought = thoughts.get(name, "<think>\nSo.\n</think>\n\n")
     for turn in range(1, 11):
         prompt = prompt_ids(Request.of(messages=chat, tools=TOOLS), model)
@@ -256,3 +258,42 @@ def test_a_history_that_the_template_would_refuse_reaches_the_model(model):
     text = model.tokenizer.spell(prompt_ids(Request.of(messages=chat, tools=TOOLS), model))
     for part in ("Have", "first", "cut of", "tool\nresult call_number_one", "tool\nresult 2"):
         assert part in text
+
+
+def python_call(arguments):
+    return f"<|tool_call_start|>[f({arguments})]<|tool_call_end|>"
+
+
+@pytest.mark.parametrize(
+    ("literal", "value"),
+    [
+        ("'it's 'so''", "it's 'so'"),
+        (r"'a\', b=\'c\')'", "a', b='c')"),
+        (r'"say \"it\'s\", (é)"', 'say "it\'s", (é)'),
+        (r"'\n\\n\x41\u00e9\ud83d\ude00\d'", "\n\\nAé😀\\d"),
+        ("''", ""),
+        ("-1.5e-07", -1.5e-7),
+        ("[True, false, None, null, 'None']", [True, False, None, None, "None"]),
+        ("""{'a': ["it's"], "b": {}}""", {"a": ["it's"], "b": {}}),
+    ],
+)
+def test_an_argument_in_python_is_read_as_a_literal(literal, value, tiny_bundle):
+    model, tools = model_with(FORMATS["python"], tiny_bundle), [tool("f", {"x": {}, "-n": {}})]
+    reply = reply_to(model, python_call(f"x={literal}, -n=1"), messages=ASK, tools=tools)
+    assert calls_of(reply) == [("f", {"x": value, "-n": 1})]
+
+
+@pytest.mark.parametrize("arguments", ["x=open('a')", "x=1+1", "x=y", "1", r"x='\ud83d'"])
+def test_python_that_is_no_literal_is_not_allowed(arguments, tiny_bundle):
+    model = model_with(FORMATS["python"], tiny_bundle)
+    with pytest.raises(NotAllowedError):
+        answer(model, python_call(arguments), messages=ASK, tools=[tool("f", {"x": {}})])
+
+
+def test_a_pattern_of_several_lines_takes_the_string_that_has_escapes(tiny_bundle):
+    model, lines = model_with(FORMATS["python"], tiny_bundle), {"pattern": r"^a\n.+$"}
+    options = {"messages": ASK, "tools": [tool("f", {"x": {"type": "string", **lines}})]}
+    reply = reply_to(model, python_call(r'x="a\n\\"'), **options)
+    assert calls_of(reply) == [("f", {"x": "a\n\\"})]
+    with pytest.raises(NotAllowedError, match=r"x='$"):
+        answer(model, python_call("x='a\nb'"), **options)

@@ -1,20 +1,34 @@
 """Writes grammars that hold a call's arguments to their schema, where llguidance can't.
 
-It knows neither XML nor Gemma's syntax, and in JSON it rounds a fixed integer beyond 2^53.
+It knows only JSON, and there it rounds a fixed integer beyond 2^53.
 """
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from remask.text.grammar.lark import ANY, json_rule, pattern, quote, search, without
 from remask.text.json_schema.cases import cases_of
 from remask.text.json_schema.schemas import Schema, fit_schema, moved, wide_constants
-from remask.text.tools.formats import XML_END, XML_KEY, XML_SHORT_END, XML_VALUE, CallForm
+from remask.text.tools.formats import (
+    XML_END,
+    XML_KEY,
+    XML_SHORT_END,
+    XML_VALUE,
+    CallForm,
+    in_python,
+)
 from remask_client import InvalidRequest
 
 _MOST_RULES = 20_000
 _FREE_KEY = "/[a-zA-Z0-9_.$-]+/"
+_HEX = "[0-9a-fA-F]"
+# A backslash and what may follow it in Python. A surrogate comes only in a pair.
+_ESCAPE = (
+    rf"\\([^ux]|x{_HEX}{{2}}|u([0-9a-ceA-CEfF]{_HEX}|[dD][0-7]){_HEX}{{2}}"
+    rf"|u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})"
+)
 _DATE = (
     r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
     r"|\d\d(0[48]|[2468][048]|[13579][26])-02-29"
@@ -78,6 +92,12 @@ class _Writer(ABC):
     @abstractmethod
     def _case(self, case: Schema) -> str: ...
 
+    def _nested(self, kind: type["_Writer"], case: Schema) -> str:
+        """The rule for a value in another syntax than that of the arguments around it."""
+        name = f"{self._name}_nested{len(self._rules)}"
+        self._rules.append(kind(name, self._root, self._form, self._literal).write_value(case))
+        return name
+
     def _spell_key(self, key: str) -> str:
         return key
 
@@ -106,7 +126,7 @@ class _Writer(ABC):
         listed = listed | {key: other for key in required if key not in listed}
         members = {}
         for key, schema in listed.items():
-            if after in key or key.startswith("}"):
+            if after in key or key.startswith(("}", ")")):
                 raise InvalidRequest(f"the key {key!r:.80} can't be written in this model's calls")
             if cases_of(schema, self._root):
                 rule = f"{quote(before + self._spell_key(key) + after)} {self._value(schema)}"
@@ -143,10 +163,7 @@ class _XmlWriter(_Writer):
 
     def _json(self, case: Schema) -> str:
         if wide_constants(self._root):
-            name = f"{self._name}_json{len(self._rules)}"
-            writer = _JsonWriter(name, self._root, self._form, self._literal)
-            self._rules.append(writer.write_value(case))
-            return name
+            return self._nested(_JsonWriter, case)
         schema = moved(case, "/$defs/root")
         if "$ref" in json.dumps(case):
             schema["$defs"] = {"root": moved(self._root, "/$defs/root")}
@@ -158,14 +175,14 @@ class _BracketWriter(_Writer):
 
     _comma: str
 
-    def _braces(self, members: list[tuple[str, bool]], free: str) -> str:
+    def _braces(self, members: list[tuple[str, bool]], free: str, around: str = "{}") -> str:
         # `first` starts at a key with no comma before it, and `later` with one.
         later = self._rule(f"({self._comma} {free})*" if free else '""')
         first = self._rule(f"({free} {later})?" if free else '""')
         for rule, is_required in reversed(members):
             first = self._rule(f"{rule} {later}" + ("" if is_required else f" | {first}"))
             later = self._rule(f"({self._comma} {rule}){'' if is_required else '?'} {later}")
-        return f'"{{" {first} "}}"'
+        return f"{quote(around[0])} {first} {quote(around[1])}"
 
     def _array(self, case: Schema) -> str:
         fixed, other = case.get("prefixItems", []), case.get("items", True)
@@ -204,9 +221,7 @@ class _JsonWriter(_BracketWriter):
             return self._rule(json_rule(case))
         if case["type"] in ("object", "array"):
             return self._object(case) if case["type"] == "object" else self._array(case)
-        # The other types of a schema such as ["array", "null"] have no use for these.
-        nesting = ("properties", "additionalProperties", "items", "prefixItems")
-        return self._rule(json_rule({k: v for k, v in case.items() if k not in nesting}))
+        return self._rule(json_rule(_scalar(case)))
 
 
 class _GemmaWriter(_BracketWriter):
@@ -234,7 +249,75 @@ class _GemmaWriter(_BracketWriter):
         return words.get(kind) or self._rule(json_rule(case))
 
 
-_WRITERS: dict[str, type[_Writer]] = {"json": _JsonWriter, "xml": _XmlWriter, "gemma": _GemmaWriter}
+class _LiteralWriter(_BracketWriter):
+    """Python's literals. Templates write a nested value as Python or as JSON, so both pass."""
+
+    _comma = '", "'
+    _has_bare_quotes = False  # 'it's' is a string: only a quote before `,` or `)` ends one
+
+    def _spell_key(self, key: str) -> str:
+        return json.dumps(key, ensure_ascii=False)[1:-1].replace("'", "\\u0027")
+
+    def _object(self, case: Schema) -> str:
+        (one, free), (two, other) = (self._members(case, mark, f"{mark}: ") for mark in "'\"")
+        members = [(f"({rule} | {two[key][0]})", needed) for key, (rule, needed) in one.items()]
+        return self._braces(members, free and f"({free} | {other})")
+
+    def _case(self, case: Schema) -> str:
+        kind = case["type"]
+        if "const" in case or kind in ("boolean", "null"):
+            values = [None] if kind == "null" else [True, False]
+            values = [case["const"]] if "const" in case else values
+            spelt = [in_python(value, mark) for value in values for mark in "'\""]
+            spelt += [json.dumps(value, ensure_ascii=False) for value in values]
+            return " | ".join(map(quote, dict.fromkeys(spelt)))
+        if kind == "string":
+            spans_lines = re.search(r"\n|\\n", case.get("pattern", ""))  # so it needs escapes
+            marks = '"' if spans_lines else "'\""
+            return " | ".join(self._quoted(case, mark) for mark in marks)
+        if kind in ("object", "array"):
+            return self._object(case) if kind == "object" else self._array(case)
+        return self._rule(json_rule(_scalar(case)))
+
+    def _quoted(self, case: Schema, mark: str) -> str:
+        """A pattern would see an escape's spelling. So with one, only JSON's string has escapes."""
+        has_pattern = case.keys() & {"pattern", "format"}
+        if has_pattern and mark == '"':
+            return self._rule(json_rule(_scalar(case)))
+        bare = "'*" if self._has_bare_quotes and mark == "'" else ""
+        escape = "" if has_pattern else f"|{_ESCAPE}"
+        least = int(case.get("minLength", 0))
+        shape = rf"([,)]|{bare}([^\\{mark},)]{escape})){{{least},}}{bare}"
+        return self._rule(f"{quote(mark)} (/{shape}/ & {_string(case)}) {quote(mark)}", True)
+
+
+class _KeywordWriter(_LiteralWriter):
+    """The keyword arguments of a call in Python."""
+
+    _has_bare_quotes = True
+
+    def _object(self, case: Schema) -> str:
+        members, free = self._members(case, "", "=")
+        return self._braces(list(members.values()), free, "()")
+
+    def _case(self, case: Schema) -> str:
+        if case["type"] in ("object", "array"):
+            return self._nested(_LiteralWriter, case)
+        return super()._case(case)
+
+
+_WRITERS: dict[str, type[_Writer]] = {
+    "json": _JsonWriter,
+    "xml": _XmlWriter,
+    "gemma": _GemmaWriter,
+    "python": _KeywordWriter,
+}
+
+
+def _scalar(case: Schema) -> Schema:
+    """The other types of a schema such as ["array", "null"] have no use for these keywords."""
+    nesting = ("properties", "additionalProperties", "items", "prefixItems")
+    return {key: value for key, value in case.items() if key not in nesting}
 
 
 def _closed(text: str) -> str:
@@ -243,8 +326,8 @@ def _closed(text: str) -> str:
     return " | ".join(quote(text + end) for end in ends)
 
 
-def _string(case: Schema, end: str) -> str:
-    """A terminal's body, for a bare string that `end` closes."""
+def _string(case: Schema, end: str = "") -> str:
+    """A terminal's body, for a bare string. It doesn't contain `end`, which closes it."""
     least, most = int(case.get("minLength", 0)), case.get("maxLength")
     is_bounded = least or most is not None
     parts = [f"/(?s:.{{{least},{'' if most is None else int(most)}}})/" if is_bounded else ANY]
@@ -252,4 +335,4 @@ def _string(case: Schema, end: str) -> str:
         parts.append(pattern(_FORMATS[case["format"]]))
     if regex := case.get("pattern"):
         parts.append(search(regex))
-    return " & ".join([*parts, without(end)])
+    return " & ".join([*parts, without(end)] if end else parts)

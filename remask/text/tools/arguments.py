@@ -5,7 +5,8 @@ A grammar has held the text to its syntax, so nothing is checked here.
 
 import json
 import re
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 from remask.text.json_schema.cases import cases_of, type_of
 from remask.text.json_schema.schemas import Schema, without_dangling_references
@@ -21,12 +22,19 @@ _STARTS = {
     "boolean": r"[TtFf][a-z]{0,4}",
     "null": r"[Nn][a-z]{0,3}",
 }
+# A whole piece of a Python literal: outside a string, and inside one. A quote needs what follows.
+_PYTHON_PIECE = re.compile(r", |[A-Za-z]+(?=[^A-Za-z])|[^A-Za-z,]")
+_STRING_PIECE = re.compile(r"""[^\\'"]+|\\(u....|x..|[^ux])|['"](?=.)""", re.DOTALL)
 
 
 class Progress(NamedTuple):
     json: str  # what is new of the arguments
     rest: str  # to be passed in again, with the text that follows
     is_done: bool
+
+
+class _Reader(Protocol):
+    def read(self, text: str) -> Progress: ...
 
 
 class _JsonReader:
@@ -154,10 +162,54 @@ class _GemmaReader:
         return Progress(out, text, False)
 
 
-def argument_reader(form: CallForm, parameters: Schema) -> _JsonReader | _XmlReader | _GemmaReader:
-    if form.syntax == "xml":
-        return _XmlReader(parameters)
-    return _GemmaReader(form.quote) if form.syntax == "gemma" else _JsonReader()
+class _PythonReader:
+    """Reads keyword arguments whose values are Python's literals, or JSON's. Nothing is evaluated.
+
+    LFM2.5's template escapes no quote, so only one before `,` or `)` ends an argument's string.
+    """
+
+    def __init__(self) -> None:
+        self._depth, self._quote, self._at_key = 0, "", False
+
+    def read(self, text: str) -> Progress:
+        out, at = "", 0
+        while at < len(text):
+            if self._at_key and text[at] != ")":
+                if (end := text.find("=", at)) < 0:
+                    break
+                out, at, self._at_key = f'{out}"{text[at:end]}": ', end + 1, False
+            elif found := (_STRING_PIECE if self._quote else _PYTHON_PIECE).match(text, at):
+                piece, at = found[0], found.end()
+                out += self._inside(piece, text[at : at + 1]) if self._quote else self._other(piece)
+                if not self._depth:
+                    return Progress(out, text[at:], True)
+            else:
+                break
+        return Progress(out, text[at:], False)
+
+    def _inside(self, piece: str, following: str) -> str:
+        if piece == self._quote and (self._depth > 1 or following in ",)"):
+            self._quote = ""
+            return '"'
+        if re.match(r'\\[\\"bfnrtux]', piece):
+            return piece.replace("\\x", "\\u00")
+        return _escaped("'" if piece == "\\'" else piece)  # an unknown escape keeps its backslash
+
+    def _other(self, piece: str) -> str:
+        self._quote = piece if piece in ("'", '"') else ""
+        self._depth += (piece in "([{") - (piece in ")]}")
+        self._at_key = self._depth == 1 and piece in ("(", ", ")
+        return (_FROM_PYTHON | {"(": "{", ")": "}", "'": '"'}).get(piece, piece)
+
+
+def argument_reader(form: CallForm, parameters: Schema) -> _Reader:
+    readers: dict[str, Callable[[], _Reader]] = {
+        "json": _JsonReader,
+        "xml": lambda: _XmlReader(parameters),
+        "gemma": lambda: _GemmaReader(form.quote),
+        "python": _PythonReader,
+    }
+    return readers[form.syntax]()
 
 
 def _escaped(text: str) -> str:

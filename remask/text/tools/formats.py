@@ -32,8 +32,8 @@ class CallForm(NamedTuple):
     middle: str
     between: str | None  # None if a turn has only one call
     closing: str
-    syntax: Literal["json", "xml", "gemma"] = "json"  # of the arguments
-    quote: str = ""  # the token around a string in Gemma's syntax
+    syntax: Literal["json", "xml", "gemma", "python"] = "json"  # of the arguments
+    quote: str = ""  # what is around a string, in Gemma's syntax and in Python's
     lead: str = ""  # whitespace that the template writes before the tag
     end: str = ""  # a token that ends a turn with calls, in place of the usual one
 
@@ -59,6 +59,9 @@ class CallForm(NamedTuple):
             raise InvalidRequest("a tool call's arguments must be a JSON object")
         if self.syntax == "gemma":
             return self._in_gemma(arguments)
+        if self.syntax == "python":
+            pairs = (f"{key}={in_python(value, self.quote)}" for key, value in arguments.items())
+            return f"({', '.join(pairs)})"
         texts = {k: _dump(v) if isinstance(v, dict | list) else v for k, v in arguments.items()}
         return "".join(f"{XML_KEY}{key}{XML_VALUE}{text}{XML_END}" for key, text in texts.items())
 
@@ -78,19 +81,23 @@ HERMES = CallForm(
     '}\n</tool_call>\n<tool_call>\n{"name": "',
     "}\n</tool_call>",
 )
+PYTHON_LIST = CallForm("<|tool_call_start|>", "[", "", ", ", "]<|tool_call_end|>", "python", '"')
 
 
 class ToolSupport(NamedTuple):
     """What a template does with tools, calls and results."""
 
     form: CallForm | None  # None if it writes no calls, or none that a grammar can follow
-    shows_tools: bool  # and, where it has no form, asks for calls as Hermes writes them
+    shows_tools: bool  # and the model's format is known, or the template asks for Hermes calls
     shows_results: bool
     needs_short_ids: bool
+    # Where a turn's text must go, to come before its calls: a turn of its own, or the thought.
+    text_beside_calls: Literal["in place", "apart", "thought"]
     sample: str  # a rendered chat with a call and its result
 
 
-def find_support(render: Render, with_tools: bool) -> ToolSupport:
+def find_support(render: Render, usual: CallForm, with_tools: bool) -> ToolSupport:
+    """`usual` is the model's format if its template writes no calls."""
     schema = {"type": "object", "properties": {"key": {"type": "string", "description": "."}}}
     functions = [{"name": name, "description": ".", "parameters": schema} for name in _NAMES]
     tools = [{"type": "function", "function": each} for each in functions] if with_tools else None
@@ -108,9 +115,30 @@ def find_support(render: Render, with_tools: bool) -> ToolSupport:
     before, _, after = tried({"role": "assistant", "content": _MARK}).partition(_MARK)
     forms = (_find_form(before, after, tried(_calling(_IDS[:n]))) for n in (2, 1))
     form, sample = next(filter(None, forms), None), answered(_IDS[0])
-    shows_tools = _NAMES[0] in before and bool(form or HERMES.tag in before)
+    shows_tools = _NAMES[0] in before and bool(form or usual != HERMES or HERMES.tag in before)
     needs_short_ids = bool(sample) and not answered("call_with_a_long_id")
-    return ToolSupport(form, shows_tools, _MARK in sample, needs_short_ids, sample)
+    place = _place_for_text(tried, form) if form and form.tag else "in place"
+    return ToolSupport(form, shows_tools, _MARK in sample, needs_short_ids, place, sample)
+
+
+def _place_for_text(
+    tried: Callable[..., str], form: CallForm
+) -> Literal["in place", "apart", "thought"]:
+    def comes_first(message: Message) -> bool:
+        return _NAMES[0] in tried(message).partition(_MARK)[2]
+
+    call = _calling(_IDS[:1])
+    if comes_first(with_thought(call | {"content": _MARK}, ".")):
+        return "in place"
+    if _MARK + form.tag in tried({"role": "assistant", "content": _MARK}, call):
+        return "apart"
+    return "thought" if comes_first(with_thought(call, _MARK)) else "in place"
+
+
+def with_thought(message: Message, thought: str) -> Message:
+    """Templates read a thought under any of three names. Some write a block for any `thinking`."""
+    names = ["reasoning_content", "reasoning", *["thinking"] * bool(thought)]
+    return message | dict.fromkeys(names, thought)
 
 
 def _calling(ids: Sequence[str]) -> Message:
@@ -135,6 +163,7 @@ def _find_form(before: str, after: str, called: str) -> CallForm | None:
     quoted = re.search(rf"\{{key:({_TAG})word", written)
     syntaxes = [HERMES, HERMES._replace(syntax="xml")]
     syntaxes += [HERMES._replace(syntax="gemma", quote=quoted[1])] if quoted else []
+    syntaxes += [HERMES._replace(syntax="python", quote=mark) for mark in "'\""]
     for form in syntaxes:
         value = re.escape(form.spell(_ARGUMENTS))
         shape = (
@@ -146,6 +175,18 @@ def _find_form(before: str, after: str, called: str) -> CallForm | None:
             parts: dict[str, Any] = match.groupdict()
             return form._replace(**parts, end=end)
     return None
+
+
+def in_python(value: Any, quote: str) -> str:
+    """Python's literal for a JSON value. Its strings have `quote`, and only JSON's escapes."""
+    if isinstance(value, dict):
+        pairs = (f"{in_python(key, quote)}: {in_python(value[key], quote)}" for key in value)
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(in_python(each, quote) for each in value) + "]"
+    if isinstance(value, str) and quote == "'":
+        return "'" + _dump(value)[1:-1].replace('\\"', '"').replace("'", "\\'") + "'"
+    return _dump(value) if isinstance(value, str) else str(value)
 
 
 def _dump(value: Any) -> str:

@@ -30,7 +30,7 @@ class CallReader(Stage):
         heads = [form.opening + name + form.middle for name in self._schemas]
         self._starts = [form.tag] if form.tag else heads
         middle = ID_PATTERN.join(map(re.escape, form.middle.split(CALL_ID)))
-        self._middle = re.compile(middle or r"(?=[{<])")
+        self._middle = re.compile(middle or r"(?=[{<(])")
         self._read = self._read_text  # the parser's state; returns whether to go on
         self._rest = self._released = ""
         self._to_skip = len(form.tag + form.opening)
