@@ -23,7 +23,7 @@ def prepare_apply(request: Request, builder: PromptBuilder) -> PreparedPrompt:
     def merged(answer: str, was_cut: bool) -> str:
         return merge.render([int(digit) - 1 for digit in re.findall(r"\d", answer)])
 
-    stop_ids, decode = builder.bundle.stop_ids, tokenizer.decode
+    stop_ids, decode = tokenizer.stop_ids, tokenizer.decode
     prepared = PreparedPrompt([], 0, stop_ids, lambda: OutputParser(decode, [Whole(merged)]))
     if not merge.doubts:
         return prepared

@@ -14,6 +14,7 @@ from remask.tasks.prompt_builder import (
     PromptBuilder,
     stop_stages,
 )
+from remask.text import harmony
 from remask.text.grammar.constraint import Constraint, RepetitionGuard, Thinking
 from remask.text.output_parser import OutputParser
 from remask.text.tokenizer import Tokenizer
@@ -52,12 +53,21 @@ def prepare_chat(request: Request, builder: PromptBuilder) -> PreparedPrompt:
     tokenizer, tools = builder.tokenizer, request.callable_tools
     prompt, form, ending = encode_chat_request(request, builder)
     shown = [form.literals if tools else "", *request.stop]
-    decode = tokenizer.decoder(shown, tokenizer.thought_ids or ())
+    hidden: Sequence[int] = tokenizer.thought_ids or ()
+    if form.is_harmony:
+        hidden = [tokenizer.added_ids[each] for each in harmony.TOKENS]
+        form = form._replace(lead=harmony.END + harmony.ASSISTANT if ending == "continued" else "")
+    decode = tokenizer.decoder(shown, hidden)
 
     def make_parser() -> OutputParser:
         readers = [_call_reader(request, form, max_tokens)] if tools else []
         before = prompt if ending == "continued" else ()
-        return OutputParser(decode, [*readers, *stop_stages(request)], before, label)
+        stages = [*readers, *stop_stages(request)]
+        if form.is_harmony:
+            return harmony.HarmonyParser(
+                decode, stages, before, tokenizer.spell, tokenizer.added_ids
+            )
+        return OutputParser(decode, stages, before, label)
 
     prepared = builder.fit(request, prompt, make_parser)
     thinking = None if ending == "continued" else _thinking(request, builder, prepared)
@@ -150,10 +160,10 @@ def _constrained(
         if prefill and request.is_structured and request.tool_choice in ("auto", "none"):
             matcher = past_prefill(matcher, prefill, request, tokenizer)
         prepared.warn(warning)
-        prepared.stop_ids = builder.bundle.stop_ids  # the grammar allows these only at its end
+        prepared.stop_ids = tokenizer.stop_ids  # the grammar allows these only at its end
     elif request.tools and tokenizer.follows_grammars:
         matcher = tokenizer.grammars.without_calls(request.tools, form)
-        prepared.stop_ids = builder.bundle.stop_ids
+        prepared.stop_ids = tokenizer.stop_ids
     if matcher or thinking:
         prepared.constraint = Constraint(
             tokenizer.size, prepared.stop_ids, matcher, thinking, as_text=as_text
@@ -201,9 +211,13 @@ def _thinking(
     if is_open is False or (is_held and effort == "instant" and not is_open):
         return None
     most, share = _BUDGETS[effort] if effort else (math.inf, 1)
+    budget = min(most, share * prepared.max_tokens)
+    if tokenizer.usual_form.is_harmony:
+        around = map(tokenizer.encode_suffix, (harmony.ANALYSIS, harmony.ASSISTANT + harmony.FINAL))
+        return Thinking(*ids, False, budget, (), *around)
     newlines = map(tokenizer.encode_suffix, ("\n", "\n\n"))
     blanks = {each[-1] for each in newlines if each and not tokenizer.decode(each[-1:]).strip("\n")}
-    return Thinking(*ids, bool(is_open), min(most, share * prepared.max_tokens), blanks)
+    return Thinking(*ids, bool(is_open), budget, blanks)
 
 
 def _size(message: Message) -> int:

@@ -133,7 +133,7 @@ class PromptBuilder:
             warning = f"max_tokens was lowered from {request.max_tokens} to the {room} that fit"
         else:
             room = request.max_tokens
-        stop_ids = {*(() if request.ignore_eos else self.bundle.stop_ids), *request.stop_ids}
+        stop_ids = {*(() if request.ignore_eos else self.tokenizer.stop_ids), *request.stop_ids}
         prepared = PreparedPrompt(prompt, room, stop_ids, make_parser, suffix, warning=warning)
         if request.prediction:
             longest = self.context * CHARACTERS_A_TOKEN
@@ -154,7 +154,7 @@ class PromptBuilder:
         if "\ufffd" in lead or not 0 < len(lead) <= most:
             return prompt, "", None
         matcher = tokenizer.grammars.starting_with(lead)
-        constraint = Constraint(tokenizer.size, self.bundle.stop_ids, matcher, prefix_only=True)
+        constraint = Constraint(tokenizer.size, self.tokenizer.stop_ids, matcher, prefix_only=True)
         return prompt[:-1], lead, constraint
 
 

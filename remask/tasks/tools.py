@@ -1,5 +1,6 @@
 """Shows a model its tools, and the calls and results in a chat's history."""
 
+import copy
 import hashlib
 import json
 import re
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 from remask.text.template import Escaper
 from remask.text.tokenizer import Tokenizer
-from remask.text.tools.formats import HERMES, ID_LENGTH, ID_PATTERN, CallForm, with_thought
+from remask.text.tools.formats import HARMONY, HERMES, ID_LENGTH, ID_PATTERN, CallForm, with_thought
 from remask_client.chat import Message, Tool
 from remask_client.values import is_too_deep
 
@@ -36,8 +37,10 @@ def presentations(
     The messages and tools have been through `escaper`.
     """
     if not (tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)):
-        yield Presentation(messages, (), HERMES)
+        yield Presentation(messages, (), tokenizer.usual_form)
         return
+    if is_harmony := tokenizer.usual_form.is_harmony:
+        tools = list(map(_with_strings, tools))
     support = tokenizer.tool_support if tools else tokenizer.history_support
     if support.shows_tools or not tools:
         form = support.form or tokenizer.usual_form
@@ -49,13 +52,26 @@ def presentations(
             chat = chat if support.shows_results else _results_as_text(chat)
             yield Presentation(chat, tools, form)
         is_own = support.form or tokenizer.usual_form != HERMES
-        written = _calls_as_text(parsed if is_own else messages, form)
+        # A call in Harmony is a message, and can't be written inside another.
+        written = _calls_as_text(parsed if is_own else messages, HERMES if is_harmony else form)
         if (tools or is_own) and support.shows_results and not support.form:
             yield Presentation(written, tools, form)
         yield Presentation(_results_as_text(written), tools, form)
     if tools:
         chat = _results_as_text(_calls_as_text(messages, HERMES))
-        yield Presentation(_with_instructions(chat, tools), (), HERMES)
+        form = HARMONY if is_harmony else HERMES
+        yield Presentation(_with_instructions(chat, tools, form), (), form)
+
+
+def _with_strings(tool: Tool) -> Tool:
+    """gpt-oss's template joins a description, and the default of a choice, to other strings."""
+    function = copy.deepcopy(tool["function"])
+    properties = function["parameters"].get("properties")
+    for schema in properties.values() if isinstance(properties, dict) else ():
+        is_choice = isinstance(schema, dict) and schema.keys() & {"enum", "oneOf"}
+        if is_choice and not isinstance(schema.get("default", ""), str):
+            schema["default"] = json.dumps(schema["default"], ensure_ascii=False)
+    return tool | {"function": {"description": ""} | function}
 
 
 def _with_objects(message: Message, escaper: Escaper) -> Message:
@@ -149,10 +165,10 @@ def _results_as_text(messages: Sequence[Message]) -> list[Message]:
     return [turn[-1] | {"content": "\n".join(each["content"] for each in turn)} for turn in turns]
 
 
-def _with_instructions(chat: list[Message], tools: Sequence[Tool]) -> list[Message]:
+def _with_instructions(chat: list[Message], tools: Sequence[Tool], form: CallForm) -> list[Message]:
     instructions = _INSTRUCTIONS.format(
         functions="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
-        example=HERMES.write([("NAME", "{ARGUMENTS}")]),
+        example=form.write([("NAME", "{ARGUMENTS}")]),
     )
     has_system = chat[0]["role"] == "system"
     content = f"{chat[0]['content'] if has_system else ''}\n\n{instructions}".lstrip()

@@ -100,6 +100,9 @@ class OutputParser:
         if self._after_thought:
             text = text.lstrip("\n")
             self._after_thought = not text
+        self._add_text(text)
+
+    def _add_text(self, text: str) -> None:
         for stage in self._stages:
             text = stage.push(text)
             self.stopped |= stage.stopped

@@ -5,15 +5,17 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from remask.bundle.bundle import Vocabulary
 from remask.errors import ModelError
+from remask.text import harmony
 from remask.text.encoder import Encoder, token_starts
 from remask.text.output_parser import Decode
 from remask.text.template import ChatTemplate, Escaper, any_of
-from remask.text.tools.formats import HERMES, PYTHON_LIST, ToolSupport, find_support
+from remask.text.tools.formats import HARMONY, HERMES, PYTHON_LIST, ToolSupport, find_support
 from remask_client.chat import Message
 from remask_client.errors import InvalidRequest
 
@@ -45,7 +47,6 @@ _EFFORT_NAMES = {
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary, logits: int = 0) -> None:
         """`logits` is the width of the model's output, which can exceed the number of tokens."""
-        self._vocabulary = vocabulary
         self._encoder = Encoder(vocabulary.tokenizer_json)
         self.template_source = vocabulary.chat_template
         self._template, self._tool_template = (
@@ -60,11 +61,20 @@ class Tokenizer:
         known = (m for m in _THOUGHT_MARKS if {m.opening, m.closing} <= self.added_ids.keys())
         self.thought_marks = marks = next(known, None)
         ids = (self.added_ids[marks.opening], self.added_ids[marks.closing]) if marks else None
+        # The format of calls if the template writes none. LFM2's shows only in its vocabulary.
+        self.usual_form = PYTHON_LIST if PYTHON_LIST.tag in self.added_ids else HERMES
+        has_channels = harmony.CHANNEL in (self.template_source or "")
+        if has_channels and self.added_ids.keys() >= set(harmony.TOKENS):
+            self.usual_form = HARMONY
+            ids = self.added_ids[harmony.CHANNEL], self.added_ids[harmony.END]
+            # Checkpoints and GGUF files differ in which of these they list.
+            stops = [*(self.added_ids[each] for each in harmony.STOPS), *vocabulary.stop_ids]
+            stops = [id_ for id_ in dict.fromkeys(stops) if id_ != self.added_ids[harmony.END]]
+            vocabulary = replace(vocabulary, stop_ids=stops)
+        self._vocabulary, self.stop_ids = vocabulary, vocabulary.stop_ids
         self.thought_ids = ids  # the tokens around a model's thinking, if it has them
         is_off = vocabulary.template_variables.get("enable_thinking") is False
         self.think_ids = None if is_off else ids  # None if its family has thinking off by default
-        # The format of calls if the template writes none. LFM2's shows only in its vocabulary.
-        self.usual_form = PYTHON_LIST if PYTHON_LIST.tag in self.added_ids else HERMES
         tokens = self._encoder.vocab()
         self.longest_token = max(map(len, tokens))
         self.size = max(logits, max(tokens.values()) + 1)
@@ -87,7 +97,7 @@ class Tokenizer:
     @cached_property
     def end_of_turn(self) -> int:
         """The stop id that the template writes after an answer."""
-        stop_ids, written = self._vocabulary.stop_ids, []
+        stop_ids, written = self.stop_ids, []
         if not stop_ids:
             raise ModelError("the model has no stop token: set eos_token_id in config.json")
         if self.can_chat:
@@ -206,6 +216,8 @@ class Tokenizer:
         wants_answer = prefill or variables.get("enable_thinking") is False
         if marks and wants_answer and self.thinking_state(self.encode_suffix(rendered[-256:])):
             rendered += marks.closing + "\n\n" * (not marks.label)
+        if wants_answer and self.usual_form.is_harmony:
+            rendered += harmony.FINAL
         return self.encode_rendered(rendered + escaper.hide(prefill), escaper)
 
     def escaper(self, is_strict: bool = False) -> Escaper:
@@ -250,7 +262,7 @@ class Tokenizer:
     def control_ids(self) -> dict[str, int]:
         """Special tokens, and the ordinary added ones that mark a turn, a thought or a call."""
         samples = [*_TOOL_TAGS, *(self.thought_marks or ()), self.tool_support.sample]
-        samples.append(self.usual_form.literals)
+        samples += harmony.TOKENS if self.usual_form.is_harmony else [self.usual_form.literals]
         roles = ("system", "user", "assistant", "user")
         for first in (0, 1):  # some templates refuse a system message
             with suppress(InvalidRequest):

@@ -12,6 +12,7 @@ from tests import tiny
 SPECIAL = ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>"]
 GEMMA = ["<|tool_call>", "<tool_call|>", "<|tool_response>", '<|"|>', "<|channel>", "<channel|>"]
 LFM = ["<|tool_call_start|>", "<|tool_call_end|>"]  # ordinary tokens in some vocabularies
+HARMONY = ["<|channel|>", "<|message|>", "<|constrain|>", "<|call|>", "<|return|>"]
 ORDINARY = ["<tool_call>", "</tool_call>", "<think>", "</think>", "<|Human|>", "<code>"]
 
 
@@ -79,6 +80,7 @@ def tokenizer_for(source):
     tokens.add_special_tokens(GEMMA if "<|channel>" in source else SPECIAL)
     tokens.add_tokens([] if "<|channel>" in source else ORDINARY)
     tokens.add_tokens(LFM if LFM[0] in source else [])
+    tokens.add_special_tokens(HARMONY if HARMONY[0] in source else [])
     return Tokenizer(Vocabulary(tokens.to_str(), source, {}, [tiny.END]))
 
 
@@ -99,7 +101,8 @@ class NotAllowedError(Exception):
 def answer(model, text, **options):
     """The updates for a model that writes `text` a token at a time, and then ends its turn."""
     prepared = prepare(Request.of(**{"max_tokens": 2000} | options), model)
-    return list(_updates(prepared, [*model.tokenizer.encode_suffix(text), tiny.END]))
+    tokens = [*model.tokenizer.encode_suffix(text), model.tokenizer.stop_ids[0]]
+    return list(_updates(prepared, tokens))
 
 
 def reply_to(model, text, **options):
@@ -111,13 +114,14 @@ def _updates(prepared, tokens):
     for at, token in enumerate(tokens):
         if constraint and not constraint.allows(token):
             raise NotAllowedError(parser.decode(tokens[: at + 1]))
-        if token != tiny.END and constraint:
+        is_stop = token in prepared.stop_ids
+        if constraint and not is_stop:
             constraint.advance(token)
         if constraint and constraint.thought > at:
             parser.add_thinking([token], trims_answer=True)
-        elif token != tiny.END:
+        elif not is_stop:
             parser.add_answer([token])
-        if is_over := token == tiny.END or parser.stopped:
+        if is_over := is_stop or parser.stopped:
             parser.close(was_cut=False)
         new = {"reasoning": parser.reasoning[len(reasoning) :], "tool_calls": parser.take_calls()}
         yield Update(parser.text[len(text) :], **new)

@@ -83,6 +83,9 @@ class Thinking(NamedTuple):
     is_open: bool  # the prompt has opened it; otherwise the answer's first token may
     budget: float  # tokens
     blanks: Collection[int] = ()  # tokens of newlines, which may come before a grammar's answer
+    # In Harmony a thought is a message, and a grammar sees its header and its closing token.
+    header: Sequence[int] = ()  # opens it, in place of `opening`
+    trailer: Sequence[int] = ()  # must follow it where there is no grammar
 
 
 class Constraint:
@@ -105,6 +108,7 @@ class Constraint:
         self._thinking = thinking  # until it is over
         self._blanks = thinking.blanks if thinking and matcher else ()
         self._blanks_left = 0  # they count as thinking
+        self._due: Sequence[int] = ()  # the rest of a thought's trailer
         self.repetition: RepetitionGuard | None = None
         self.thought = 0  # how many of the answer's first tokens are thinking
 
@@ -123,14 +127,21 @@ class Constraint:
         return other
 
     def advance(self, token: int) -> None:
-        if thinking := self._thinking:
-            if thinking.is_open or token == thinking.opening:
-                self.thought += 1
-                goes_on = token != thinking.closing
-                self._thinking = thinking._replace(is_open=True) if goes_on else None
-                self._blanks_left = _MOST_BLANKS if self._blanks and not goes_on else 0
+        self._due = self._due[1:] if token in self._due[:1] else ()
+        thinking, self._thinking = self._thinking, None
+        if thinking and thinking.header:
+            if token == thinking.header[0]:
+                rest = thinking.header[1:]
+                self._thinking = thinking._replace(header=rest, is_open=not rest)
+        elif thinking and (thinking.is_open or token == thinking.opening):
+            self.thought += 1
+            if token != thinking.closing:
+                self._thinking = thinking._replace(is_open=True)
                 return
-            self._thinking = None
+            if not thinking.trailer:
+                self._blanks_left = _MOST_BLANKS if self._blanks else 0
+                return
+            self._due = thinking.trailer
         if self._blanks_left and token in self._blanks:
             self.thought += 1
             self._blanks_left -= 1
@@ -148,7 +159,9 @@ class Constraint:
         """The tokens that must come next."""
         if thinking := self._thinking:
             return [thinking.closing] * (thinking.is_open and self.thought >= thinking.budget)
-        if not self._matcher or self._blanks_left:
+        if not self._matcher:
+            return list(self._due)
+        if self._blanks_left:
             return []
         tokens = self._matcher.compute_ff_tokens()
         if self._as_text.keys().isdisjoint(tokens):
@@ -169,7 +182,7 @@ class Constraint:
             return bytes(bits)
         mask = self._matcher.compute_bitmask()
         _check(self._matcher)
-        if not (thinking or self._blanks_left):
+        if not ((thinking and not thinking.header) or self._blanks_left):
             return self.repetition.narrow(mask) if self.repetition else mask
         bits = bytearray(mask)
         for token in [thinking.opening] if thinking else self._blanks:

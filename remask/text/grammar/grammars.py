@@ -12,6 +12,7 @@ from remask.bundle.bundle import Vocabulary
 from remask.text.cache import ResultCache
 from remask.text.grammar.argument_grammars import argument_rules
 from remask.text.grammar.compiler import GrammarCompiler, TooCostly
+from remask.text.grammar.harmony_grammar import message_rules
 from remask.text.grammar.lark import ANY, json_rule, pattern, quote, without
 from remask.text.json_schema.schemas import (
     Schema,
@@ -46,6 +47,8 @@ class Grammars:
 
     def without_calls(self, tools: Sequence[Tool], form: CallForm) -> LLMatcher:
         """A grammar that forbids tool calls, for a model that sees tools which it may not use."""
+        if form.is_harmony:
+            return self.compiler.compile_own("tools", self._messages([], form, ""))
         return self.compiler.compile_own("tools", f"start: TEXT?\n{_text_rule(tools, form)}")
 
     def starting_with(self, lead: str) -> LLMatcher:
@@ -88,12 +91,15 @@ class Grammars:
 
     def _compile(self, request: Request, tools: Sequence[Tool], form: CallForm) -> LLMatcher:
         name, answer = _answer_rule(request)
-        if not tools:
-            return self.compiler.compile(name, f"start: answer\nanswer: {answer}")
-        has_choice = request.tool_choice == "auto"
+        has_choice = request.tool_choice == "auto" or not tools
         for tool in tools:
             if form.syntax != "json" or wide_constants(_schema(tool)):  # we write their rules
                 self._check_schema(tool)
+        if form.is_harmony:
+            lark = self._messages(tools, form, answer if has_choice else None)
+            return self.compiler.compile(name or "tools", lark)
+        if not tools:
+            return self.compiler.compile(name, f"start: answer\nanswer: {answer}")
         if has_choice and request.json_schema is not None and not form.tag:
             start = json_rule(_answer_or_call(request.json_schema, tools, form))
             return self.compiler.compile(name, f"start: {start}")
@@ -134,6 +140,12 @@ class Grammars:
         """Refuse a tool whose schema is invalid, or can't be enforced in any call format."""
         rule = json_rule(without_wide_constants(_schema(tool)))
         self.compiler.compile(_parameters_of(tool), f"start: {rule}")
+
+    def _messages(self, tools: Sequence[Tool], form: CallForm, answer: str | None) -> str:
+        names = [tool["function"]["name"] for tool in tools]
+        rules = [self._arguments(f"arguments{n}", tool, form) for n, tool in enumerate(tools)]
+        start = message_rules(names, answer, bool(form.lead), self._literal)
+        return "\n".join([start, _text_rule(tools, form), *rules])
 
     def _only_calls(self, form: CallForm) -> str:
         lead = f"{quote(form.lead)}? " if form.lead and form.tag else ""

@@ -34,8 +34,12 @@ class CallForm(NamedTuple):
     closing: str
     syntax: Literal["json", "xml", "gemma", "python"] = "json"  # of the arguments
     quote: str = ""  # what is around a string, in Gemma's syntax and in Python's
-    lead: str = ""  # whitespace that the template writes before the tag
+    lead: str = ""  # what comes before the tag: whitespace, or in Harmony the end of a prefill
     end: str = ""  # a token that ends a turn with calls, in place of the usual one
+
+    @property
+    def is_harmony(self) -> bool:
+        return self.middle == HARMONY.middle
 
     @property
     def literals(self) -> str:
@@ -82,6 +86,10 @@ HERMES = CallForm(
     "}\n</tool_call>",
 )
 PYTHON_LIST = CallForm("<|tool_call_start|>", "[", "", ", ", "]<|tool_call_end|>", "python", '"')
+# The header of a call's message. `harmony.py` reads its other spellings.
+HARMONY = CallForm(
+    "<|channel|>", "commentary to=functions.", " <|constrain|>json<|message|>", None, ""
+)
 
 
 class ToolSupport(NamedTuple):
@@ -97,7 +105,7 @@ class ToolSupport(NamedTuple):
 
 
 def find_support(render: Render, usual: CallForm, with_tools: bool) -> ToolSupport:
-    """`usual` is the model's format if its template writes no calls."""
+    """`usual` is the format that the model's vocabulary suggests."""
     schema = {"type": "object", "properties": {"key": {"type": "string", "description": "."}}}
     functions = [{"name": name, "description": ".", "parameters": schema} for name in _NAMES]
     tools = [{"type": "function", "function": each} for each in functions] if with_tools else None
@@ -115,6 +123,8 @@ def find_support(render: Render, usual: CallForm, with_tools: bool) -> ToolSuppo
     before, _, after = tried({"role": "assistant", "content": _MARK}).partition(_MARK)
     forms = (_find_form(before, after, tried(_calling(_IDS[:n]))) for n in (2, 1))
     form, sample = next(filter(None, forms), None), answered(_IDS[0])
+    if usual.is_harmony:  # a call is a message, and shares no opening with an answer
+        form = usual if _ARGUMENTS["key"] + '"}' in sample else None
     shows_tools = _NAMES[0] in before and bool(form or usual != HERMES or HERMES.tag in before)
     needs_short_ids = bool(sample) and not answered("call_with_a_long_id")
     place = _place_for_text(tried, form) if form and form.tag else "in place"
