@@ -16,6 +16,7 @@ from remask_export.checkpoint.checkpoint import Checkpoint
 from remask_export.merging import write_merged
 from tests import tiny
 from tests.families.test_causal import IDS, KINDS
+from tests.families.test_hybrids import TEXT_ONLY
 from tests.goldens import ROOT
 from tests.gpu.conftest import PretendDevice
 from tests.passes import draft_pass, run_alone
@@ -23,12 +24,13 @@ from tests.probe import native_runtime
 from tests.training.networks import load_network
 
 EXAMPLE = Example(IDS[:5], IDS[5:])
+TRAINED = KINDS | {"Gemma4": TEXT_ONLY["Gemma4"]}
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(scope="module", params=TRAINED)
 def model(request, tmp_path_factory):
     folder, body = tmp_path_factory.mktemp("model"), request.param.split()[0]
-    return tiny.write_checkpoint(folder, body, pad_token_id=None, **KINDS[request.param])
+    return tiny.write_checkpoint(folder, body, **{"pad_token_id": None} | TRAINED[request.param])
 
 
 def logits_of(network, **others):
