@@ -28,7 +28,7 @@ _QUESTION = "What is the capital of France?"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help=flags.MODEL_HELP)
-    parser.add_argument("--model", "-m", dest="model_flag", metavar="MODEL", help="the same")
+    parser.add_argument("--model", "-m", "-hf", dest="model_flag", metavar="MODEL", help="the same")
     parser.add_argument(
         "--served-model-name",
         "--alias",
