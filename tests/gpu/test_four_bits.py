@@ -1,4 +1,4 @@
-"""AWQ and GPTQ checkpoints on a GPU."""
+"""AWQ and GPTQ checkpoints, and GGUF files in Q4_0, on a GPU."""
 
 import numpy as np
 import pytest
@@ -11,6 +11,7 @@ from remask.runtimes.gpu.ops import TorchRuntime
 from remask.runtimes.memory import weight_bytes
 from tests import tiny
 from tests.export.quantised_layouts import write_quantised
+from tests.gguf_files import files
 from tests.goldens import ROOT
 from tests.gpu.conftest import PretendDevice
 from tests.passes import LIMITS, batch_of, text_pass
@@ -37,6 +38,14 @@ def test_the_kernel_gives_the_logits_of_the_expanded_weights(
     assert {name.split(".")[-1] for name in packed} == in_four_bits
     batch = batch_of(text_pass(0, tiny.random_ids(5)))
     np.testing.assert_allclose(runtime.run(batch), native_runtime(plain).run(batch), atol=1e-3)
+
+
+def test_the_kernel_takes_q4_0_as_it_is(interpreted, matrices, tmp_path):
+    bundle = prepare_bundle(files.quantised(tmp_path, "Q4_0"), precision="fp32")
+    runtime = TorchRuntime(bundle, LIMITS, PretendDevice(0))
+    assert sum(each.weight.dtype == torch.uint8 for each in matrices.values()) == 8
+    batch = batch_of(text_pass(0, tiny.random_ids(5)))
+    np.testing.assert_allclose(runtime.run(batch), native_runtime(bundle).run(batch), atol=1e-3)
 
 
 def test_four_bits_are_kept_unless_fp8_is_named(gpus, matrices, tmp_path, tiny_model, monkeypatch):
