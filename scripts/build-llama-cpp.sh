@@ -14,4 +14,4 @@ tar -xf "llama_cpp_python-$version.tar.gz" -C source --strip-components 3 \
     "llama_cpp_python-$version/vendor/llama.cpp"
 cmake -S source -B build -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
     -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF
-cmake --build build --target llama-server llama-quantize llama-perplexity llama-results
+cmake --build build --target llama-server llama-quantize llama-perplexity llama-bench llama-results

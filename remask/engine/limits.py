@@ -136,6 +136,11 @@ class Limits:
             state_bytes,
         )
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The fields of an `EngineConfig` from which another process plans the same limits."""
+        return {name: value for name, value in vars(self).items() if hasattr(EngineConfig, name)}
+
     def for_runtime(self, bundle: Bundle, token_budget: int) -> RuntimeLimits:
         pages, slots = self._pages(bundle), _slots_of(self.max_context)
         # Otherwise the widest pass is the largest block, led by the block before it.
@@ -182,7 +187,8 @@ def _plan_states(
             f"{2 * a_state / MB:.4g} MB for its recurrent state, of {spare / 1e9:.1f} GB"
         )
     usual = max(_USUAL_CPU_SNAPSHOT_BYTES // a_state, _FEW_SNAPSHOTS) if is_cpu else _MOST_SNAPSHOTS
-    fitting = int(min(_SNAPSHOT_SHARE * spare, (spare - 2 * batch * a_state) / 2) / a_state)
+    left = spare - 2 * batch * a_state - (config.kv_cache_mb or 0) * MB
+    fitting = int(min(_SNAPSHOT_SHARE * spare, left / 2) / a_state)
     return batch, 0 if config.prefix_cache_mb == 0 else max(min(usual, fitting, _MOST_SNAPSHOTS), 0)
 
 

@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import asdict
 from typing import NamedTuple
 
 from remask.config import EngineConfig
@@ -59,7 +58,7 @@ def plan_here(config: EngineConfig) -> Launch:
         runtime=choice.runtime,
         device="cuda" if gpus else "cpu",
         drafter=setup.drafter.path if setup.drafter else False,
-        **asdict(setup.limits),
+        **setup.limits.settings,
     )
     drafted = f", drafted by {setup.drafter.recipe.origin.model}" if setup.drafter else ""
     description = f"{bundle.recipe.origin.model}: {choice}{drafted}"
