@@ -63,8 +63,9 @@ def main() -> None:
         folder = write_random_checkpoint(Path(name), "qwen3.5-0.8b")
         # llama.cpp's converter takes only the tokenizers that it knows.
         known = Checkpoint.open(DEFAULT_MODEL, pinned(DEFAULT_MODEL, None)).weights.folder
-        shutil.copyfile(known / "tokenizer.json", folder / "tokenizer.json")
-        theirs = llama.gguf(str(folder), "Q8_0")
+        for file in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copyfile(known / file, folder / file)
+        theirs = llama.gguf(str(folder), "Q8_0", "--no-mtp")
         setup = choose(folder, precision="int8")
         with Engine.from_setup(setup) as engine:
             turns = [(our_rates(engine, turn), their_rates(theirs)) for turn in range(rounds)]

@@ -17,15 +17,15 @@ def program(name: str) -> Path:
     return path
 
 
-def gguf(model: str, kind: str) -> Path:
-    """Made once, by llama.cpp's converter and quantiser with their defaults."""
+def gguf(model: str, kind: str, *flags: str) -> Path:
+    """Made once, by llama.cpp's converter with any `flags`, and its quantiser."""
     whole, path = (BUILD / "models" / f"{Path(model).name}-{k}.gguf" for k in ("BF16", kind))
     whole.parent.mkdir(exist_ok=True)
     partial = path.with_suffix(".partial")
     if not whole.exists():
         folder = Checkpoint.open(model, pinned(model, None)).weights.folder
         converter = BUILD / "source" / "convert_hf_to_gguf.py"
-        run(sys.executable, converter, folder, "--outtype", "bf16", "--outfile", partial)
+        run(sys.executable, converter, folder, "--outtype", "bf16", "--outfile", partial, *flags)
         partial.rename(whole)
     if not path.exists():
         run(program("llama-quantize"), whole, partial, kind)
