@@ -7,7 +7,7 @@ A sequence's KV cache is numbered in slots from 0, and a pass writes the slots t
 from abc import abstractmethod
 from array import array
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -79,7 +79,7 @@ class ForwardPass:
     committable: int = 0
     # Under full attention the context is no prefix of the tokens. This is the pass that wrote it.
     context_pass: "ForwardPass | None" = None
-    # For self-conditioning: the last pass's `soft_embeddings`, for this one's last positions.
+    # The last pass's `soft_embeddings`, for this one's last positions.
     conditioning: np.ndarray | None = None
     # While this pass runs, `follow(this, repeats)` makes the next one, or gives None if it can't.
     # The scheduler sets `follower` once it has queued that pass. The decoder then yields it next,
@@ -302,6 +302,9 @@ class ForwardBatch:
         if not (is_valid & (fold < self.lengths)).all():
             raise IndexError("a recurrent state or its log is out of range")
         return table
+
+    def of_first_group(self) -> "ForwardBatch":
+        return replace(self, slots=self.slots[:1], block_tables=self.block_tables[:1])
 
     def conditioning_or_zeros(self, hidden: int) -> np.ndarray:
         if self.conditioning is None:

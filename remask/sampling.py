@@ -12,6 +12,7 @@ from remask_client import Request
 
 CANDIDATES = 48  # top tokens that a drafter gets from a mask
 CANDIDATE_RANGE = 10.0  # a token that scores this far below the best is no candidate
+EXCLUDED = -1e4  # a draft head's score for a token that it can't choose. It is finite, even in fp16
 
 Bitmask = bytes | None  # a bit for each allowed token, the lowest first; None allows all
 
@@ -141,6 +142,7 @@ class SamplingRequest(NamedTuple):
     branch_histories: Mapping[int, list[int]] = {}  # by row, where a tree leaves `history`
     # A factor on the logits that probabilities follow too. With it, a result has `likeliest`.
     logit_scale: float | None = None
+    anchor: int = 0  # for a draft head with a `Selection`: the token before its first row
 
     def history_of(self, row: int) -> list[int]:
         if row in self.branch_histories:
@@ -184,7 +186,13 @@ class SamplingResult(Protocol):
         """The model's own top token, and its logprob."""
 
     def soft_embeddings(self) -> np.ndarray:
-        """Each row's mean embedding under its distribution, for a model with self-conditioning."""
+        """What the model's next pass takes as `conditioning`, for each row.
+
+        With self-conditioning that is the mean embedding, and in a draft head its hidden state.
+        """
+
+    def confidence(self, row: int) -> float:
+        """For a draft head that predicts it: the chance of the token, if those before are right."""
 
 
 class CarriedResult(SamplingResult, Protocol):

@@ -13,8 +13,7 @@ from remask.bundle import legacy
 from remask.bundle.files import is_intact, read_json, read_text
 from remask.errors import ModelError
 from remask.models import models
-from remask.models.architecture import Architecture
-from remask.models.dflash import DFlash
+from remask.models.architecture import Architecture, Head
 from remask.models.families import Decoding
 from remask.program.ops import Program
 
@@ -146,7 +145,7 @@ class Bundle:
     @property
     def taps(self) -> Sequence[int]:
         """For a draft head, the layers of its target that it reads."""
-        return self.architecture.tapped_layers if isinstance(self.architecture, DFlash) else ()
+        return self.architecture.tapped_layers if isinstance(self.architecture, Head) else ()
 
     def program(self, taps: Sequence[int] = ()) -> Program:
         """The forward pass, with its adapter. With `taps`, it gives a draft head's features too."""
@@ -155,7 +154,7 @@ class Bundle:
     def context_program(self) -> Program | None:
         """A draft head's second pass, which writes its KV cache from its target's features."""
         a = self.architecture
-        return self._checked(a.context()) if isinstance(a, DFlash) else None
+        return self._checked(a.context()) if isinstance(a, Head) else None
 
     def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
         """By name and in their stored types, memory-mapped and read-only."""

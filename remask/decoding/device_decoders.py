@@ -11,6 +11,7 @@ from itertools import accumulate
 from typing import NamedTuple, cast
 
 from remask.decoding.drafters.base import AcceptanceStats
+from remask.decoding.drafters.dflash import Block
 from remask.decoding.drafters.lookup import NGRAM_RATES
 from remask.decoding.prediction import RELIABLE_MATCH
 from remask.decoding.state import Decoder, DecodingState
@@ -104,12 +105,12 @@ class DeviceChains:
         return ForwardPass(cursor.last, ids, layout, rows, sampling, count, repeats=cursor.repeats)
 
     def drafting_block(
-        self, sampler: Sampler, cursor: Cursor, masks: list[int], count: int, gate: bool
+        self, sampler: Sampler, cursor: Cursor, block: Block, count: int, gate: bool
     ) -> ForwardPass:
-        """The last token and then `masks`, of which the first `count` are sampled as the draft."""
-        sampling = self._sampling(sampler, Action.DRAFT, cursor, range(count), 0)
-        ids, layout = [self._last_id(cursor), *masks], block_layout(1 + len(masks), gate)
-        return ForwardPass(cursor.last, ids, layout, range(1, 1 + count), sampling)
+        """The last token and then the block's masks, for a draft of `count` tokens."""
+        rows, ids = block.rows(count), [self._last_id(cursor), *block.masks]
+        sampling = self._sampling(sampler, Action.DRAFT, cursor, range(len(rows)), 1 - rows.start)
+        return ForwardPass(cursor.last, ids, block_layout(len(ids), gate), rows, sampling)
 
     def drafting_token(self, sampler: Sampler, cursor: Cursor, place: int) -> ForwardPass:
         """A causal model's pass that adds a token to a draft of `place` tokens."""
@@ -170,7 +171,7 @@ def draft_then_verify(
         count = min(block_size, chains.room(cursor)) - 1
         if is_predicted or not count:
             return chains.verifying(cursor, count)
-        return chains.drafting_block(sampler, cursor, masks, count, gate=True)
+        return chains.drafting_block(sampler, cursor, Block(masks), count, gate=True)
 
     def after_verifying(running: ForwardPass, repeats: int) -> ForwardPass | None:
         cursor = chains.after(running, least_room=block_size)
@@ -194,10 +195,10 @@ def draft_then_verify(
 
 
 class DeviceDrafter(NamedTuple):
-    """A drafter with weights: one pass over `masks`, or without them a pass for each token."""
+    """A drafter with weights: one pass over `block`, or without masks a pass for each token."""
 
     sampler: Sampler
-    masks: list[int]
+    block: Block
     gate: bool = False
 
 
@@ -257,7 +258,7 @@ class _Speculation:
         copied = self._chances(lookup, most) if self._can_copy and prior else ()
         if not (drafter := self._drafter):
             return lookup, copied
-        chances = self._chances(self._of_drafter, min(most, len(drafter.masks) or most))
+        chances = self._chances(self._of_drafter, min(most, drafter.block.guesses or most))
         if not chances or (sum(chances) <= sum(copied) and not self.width):
             return lookup, copied
         drafted = yield from self._draft(drafter, cursor, chances)
@@ -286,9 +287,9 @@ class _Speculation:
         self, drafter: DeviceDrafter, cursor: Cursor, chances: Sequence[float]
     ) -> Generator[DraftPass, SamplingResult | None, int]:
         """Returns how many tokens the passes that were queued will draft."""
-        chains, tokens, (sampler, masks, gate) = self.chains, self.chains.state.tokens, drafter
-        if masks:
-            step = chains.drafting_block(sampler, cursor, masks, len(chances), gate)
+        chains, tokens, (sampler, block, gate) = self.chains, self.chains.state.tokens, drafter
+        if block.masks:
+            step = chains.drafting_block(sampler, cursor, block, len(chances), gate)
             likely = [chance for chance in chances if chance >= _COUNTED_CHANCE] or chances[:1]
             is_queued = yield DraftPass(step, tokens, sum(likely), len(likely))
             return len(chances) if is_queued else 0

@@ -17,7 +17,7 @@ from remask.decoding.denoising import (
 )
 from remask.decoding.device_decoders import DeviceDrafter
 from remask.decoding.drafters.base import AcceptanceStats, Drafter
-from remask.decoding.drafters.dflash import DFlashDrafter
+from remask.decoding.drafters.dflash import Block, DFlashDrafter
 from remask.decoding.drafters.draft_model import DenoiserDrafter, drafting_request
 from remask.decoding.drafters.lookup import BigramTable, TextDrafter
 from remask.decoding.renoising import entropy_bound
@@ -173,9 +173,8 @@ class Strategies:
             drafter = DenoiserDrafter(
                 lambda s: own.start(s)[0], from_text, sampler, acceptance, self._vocab, self._trees
             )
-        elif self._drafter and (mask_id := self._drafter.decoding.mask_id) is not None:
-            size = self._drafter.decoding.block_size
-            drafter = DFlashDrafter(size, mask_id, from_text, sampler, acceptance)
+        elif self._drafter:
+            drafter = DFlashDrafter(self._drafter, from_text, sampler, acceptance)
         on_host = self_speculation(state, sampler, drafter, from_text.mask_rates)
         on_gpu = self._device_drafter(state, sampler) if self._runs_ahead else None
         # The host corrects an adapter's masks by its bigram counts, which gains more than the wait.
@@ -188,16 +187,16 @@ class Strategies:
         """None for a drafter that makes trees, or that needs the host between its passes."""
         if not (drafter := self._drafter):
             return None
-        decoding = drafter.decoding
-        masks = [] if decoding.mask_id is None else [decoding.mask_id] * (decoding.block_size - 1)
-        if drafter.family == DFLASH:
-            return DeviceDrafter(sampler, masks)
+        decoding, block = drafter.decoding, Block.of(drafter)
+        if drafter.family == DFLASH:  # the scheduler must see a confidence before it picks a width
+            is_confident = block.selection and block.selection.confidence
+            return DeviceDrafter(sampler, block) if block.masks and not is_confident else None
         if self._trees or drafter.masks or decoding.strategies[0] != "self_speculation":
             return None
         if drafter.architecture.program.layout.state:
             return None
         own = Sampler(drafting_request(sampler), state.prompt_length, decoding.mask_id)
-        return DeviceDrafter(own, masks, gate=True)
+        return DeviceDrafter(own, block, gate=True)
 
     def _on_device_once_able(
         self, state: DecodingState, on_host: Decoder, on_device: Decoder

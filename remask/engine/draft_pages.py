@@ -97,7 +97,7 @@ class OwnPages:
 
 
 class TargetPages:
-    """For a DFlash head, whose context each of the target's passes writes.
+    """For a draft head, whose context each of the target's passes writes.
 
     The head has its own pool, but uses the block table and the prefix cache of the target's first
     group, which has no window.
@@ -110,8 +110,8 @@ class TargetPages:
         pass
 
     def uncached(self, sequence: Sequence, wanted: DraftPass) -> int | None:
-        step = wanted.forward_pass
-        return 0 if step.is_ahead or sequence.table.computed == step.context else None
+        is_written = sequence.table.computed == len(sequence.tokens) - 1
+        return 0 if wanted.forward_pass.is_ahead or is_written else None
 
     def reserve(self, sequence: Sequence, step: ForwardPass) -> Pages[int] | None:
         table, cache = sequence.table, self._cache

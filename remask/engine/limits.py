@@ -84,9 +84,8 @@ class Limits:
         taken += state_bytes
         spare: float = memory - taken
         if drafter:  # it has a page for each of the target's
-            spare *= page / (
-                page + page_bytes(drafter.architecture, drafter.recipe.precision, dtype)
-            )
+            own = dtype if takes_fp8_cache(drafter) else "auto"
+            spare *= page / (page + page_bytes(drafter.architecture, drafter.recipe.precision, own))
 
         program = a.trace(taps=drafter.taps) if drafter and drafter.taps else a.program
         windows = program.layout.windows
@@ -166,6 +165,11 @@ class Limits:
             contexts = self.max_batch * groups * pages_for(_slots_of(self.max_context))
             return contexts + self.most_cached_pages(bundle)
         return _pages_in(self.kv_cache_mb, bundle, self.kv_cache_dtype)
+
+
+def takes_fp8_cache(bundle: Bundle) -> bool:
+    """A convolution's inputs share the pool with the keys and values, and are never in FP8."""
+    return all(each.parts > 1 for each in bundle.architecture.program.layout.places)
 
 
 def _state_bytes(bundle: Bundle, is_cpu: bool) -> int:

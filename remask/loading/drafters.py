@@ -6,12 +6,13 @@ from pathlib import Path
 from remask.bundle.bundle import Bundle
 from remask.errors import ModelError
 from remask.loading.models import DEFAULT_MODEL, prepare_bundle
-from remask.models.dflash import IsDraftHead
+from remask.models.head_config import IsDraftHead
 from remask.text.encoder import Encoder
-from remask_export.draft_head import export_head
+from remask_export.draft_head import export_head, export_mtp
 
 log = logging.getLogger(__name__)
 
+BUILT_IN = "mtp"  # as a drafter's name, the layer that comes with the model
 # The drafter that a hub model gets with no flag, by the model's id in lower case.
 KNOWN_DRAFTERS = {
     "huggingfacetb/smollm2-360m-instruct": DEFAULT_MODEL,
@@ -45,6 +46,8 @@ def _prepare(model: str | Path, target: Bundle, precision: str) -> Bundle:
             f"a {target.family} model can't verify drafts, since its attention is not causal: "
             "leave out the drafter"
         )
+    if model == BUILT_IN and not Path(model).exists():
+        return export_mtp(target, precision)
     try:
         drafter = prepare_bundle(model, precision=None if Bundle.is_at(model) else precision)
     except IsDraftHead:

@@ -10,8 +10,8 @@ from typing import Any
 from remask.bundle.bundle import Bundle, Origin
 from remask.bundle.files import home, slug
 from remask.errors import ModelError
-from remask.models.dflash import IsDraftHead
 from remask.models.families import DFLASH
+from remask.models.head_config import IsDraftHead
 from remask_export.adapter import ADAPTER_FILE, Adapter
 from remask_export.checkpoint.detect import Recognised
 from remask_export.checkpoint.hub import OWN_ADAPTER_FILE, snapshots_of

@@ -12,7 +12,7 @@ import numpy as np
 
 from remask.bundle.bundle import Bundle, Origin, Recipe
 from remask.config import BUNDLE_SETTINGS, CPU, GPU, EngineConfig, SettingError
-from remask.engine.limits import MB, Limits
+from remask.engine.limits import MB, Limits, takes_fp8_cache
 from remask.errors import ModelError
 from remask.loading.devices import gpus_for, open_device
 from remask.loading.drafters import prepare_drafter
@@ -127,6 +127,7 @@ class Setup:
     def _open_drafter(self, drafter: Bundle, sizes: RuntimeLimits) -> Any:
         """A drafter is too small to be worth a TensorRT engine."""
         name = "torch" if self.choice.runtime == "tensorrt" else self.choice.runtime
+        sizes = sizes._replace(fp8_cache=sizes.fp8_cache and takes_fp8_cache(drafter))
         return RUNTIMES[name].open(drafter, sizes, self._place)
 
     def _connect(self, opened: list[Any]) -> list[Runtime]:

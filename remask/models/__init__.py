@@ -2,6 +2,7 @@
 
 from functools import cache
 from importlib import import_module
+from inspect import isabstract
 from pkgutil import iter_modules
 
 from remask.models.architecture import Architecture
@@ -13,7 +14,7 @@ def models() -> dict[str, type[Architecture]]:
     """By `name`."""
     modules = (import_module(f"{__name__}.{each.name}") for each in iter_modules(__path__))
     members = (each for module in modules for each in vars(module).values())
-    classes = (each for each in members if isinstance(each, type) and each is not Architecture)
+    classes = (each for each in members if isinstance(each, type) and not isabstract(each))
     return {each.name: each for each in classes if issubclass(each, Architecture)}
 
 

@@ -139,6 +139,24 @@ class Architecture(ABC):
         return sum(2 * op.cache.width for op in ops if isinstance(op, Attention))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Head(Architecture):
+    """A drafter that reads its target's hidden states, and shares its target's block tables."""
+
+    tapped_layers: Sequence[int] = ()  # the target's, whose outputs are joined in this order
+
+    @abstractmethod
+    def write_context(self, g: Tracer) -> None:
+        """From the input `FEATURES` to the KV cache, for each position that the target runs."""
+
+    def context(self) -> Program:
+        self.write_context(g := self.tracer())
+        return g.finish(None, is_head=True)
+
+    def trace(self, adapter: Container[str] = (), taps: Sequence[int] = ()) -> Program:
+        return (g := self.tracer()).finish(self.forward(g), is_head=True)
+
+
 def size(config: Config, key: str, default: int | None = None) -> int:
     value = config.get(key) or default
     if not isinstance(value, int) or value <= 0:

@@ -11,8 +11,8 @@ from remask.models.architecture import Architecture, Config, Fields, read_window
 from remask.models.families import Family, causal, gemma4_tensors
 from remask.models.moe import read_experts
 from remask.program import blocks
-from remask.program.ops import Routing, Value
-from remask.program.rope import read_rope
+from remask.program.ops import AttentionShape, Routing, Value
+from remask.program.rope import Rope, read_rope
 from remask.program.tracer import Tracer
 
 
@@ -53,11 +53,14 @@ class Gemma4(Architecture):
     shared_mlp: int = 0  # the width of their MLPs
 
     def forward(self, g: Tracer) -> Value:
-        x = self.embed(g)
+        x = self.body(g, self.embed(g))
+        return blocks.head(g, x, self.vocab, self.tied, cap=self.logit_cap)
+
+    def body(self, g: Tracer, x: Value) -> Value:
         inputs = self._layer_inputs(g, x) if self.layer_input else None
         for layer in g.layers(self.layers):
             is_shared = layer.index >= self.layers - self.shared_layers
-            y = self._attend_to_shared(layer, x) if is_shared else self._attend(layer, x)
+            y = self._attend(layer, x, is_shared)
             x = layer.norm(layer.gains("attended_norm", y), y, add=x)
             y = self._feed_forward(layer, x, self.shared_mlp if is_shared else self.mlp)
             x = layer.norm(layer.gains("sum_norm", y), y, add=x)
@@ -67,7 +70,7 @@ class Gemma4(Architecture):
                 y = layer.linear("input_out", y, x.width)
                 x = layer.norm(layer.gains("input_norm", y), y, add=x)
             x = layer.pointwise("gate_gains", x, weight=layer.weight("output_gains", (2,)))
-        return blocks.head(g, x, self.vocab, self.tied, cap=self.logit_cap)
+        return x
 
     def embed(self, g: Tracer) -> Value:
         return g.embed(self.vocab, self.hidden, self.hidden**0.5)
@@ -79,23 +82,29 @@ class Gemma4(Architecture):
         gains = g.weight("layer_inputs_norm", (size,), factor=0.5**0.5)
         return g.norm(gains, g.linear("layer_inputs", x, width), rows, self.hidden**-0.5)
 
-    def _attend(self, layer: Tracer, x: Value) -> Value:
-        shape = self.attention_shape(layer.index, scale=1)._replace(value_norm=True)
-        if shape.window:
-            return blocks.attention(layer, x, shape, self.rope, add=None)
-        shape = shape._replace(kv_heads=self.full_kv_heads, size=self.full_head_dim)
-        source = "full_qkv" if self.keys_are_values else "qkv"
-        return blocks.attention(
-            layer, x, shape, self.full_rope, add=None, rope_name="rope.other.", source=source
-        )
+    def heads_of(self, window: int) -> tuple[AttentionShape, Rope, str]:
+        """The shape, the rope and the rope's name of a layer with this window."""
+        if window:
+            shape = AttentionShape(self.heads, self.kv_heads, self.head_dim, 1, window, True)
+            return shape, self.rope, "rope."
+        shape = AttentionShape(self.heads, self.full_kv_heads, self.full_head_dim, 1, 0, True)
+        return shape, self.full_rope, "rope.other."
 
-    def _attend_to_shared(self, layer: Tracer, x: Value) -> Value:
-        """To the last layer with the same window that has a KV cache."""
-        window, own = self.windows[layer.index], self.windows[: -self.shared_layers]
-        source = max(index for index, each in enumerate(own) if each == window)
-        width = self.heads * (self.head_dim if window else self.full_head_dim)
-        queries = layer.linear("query", x, width, norm=layer.gains("attention_norm", x))
-        return layer.linear("out", layer.shared_attention(queries, source), x.width)
+    def shared_cache(self, window: int) -> int:
+        """The last layer with this window that has a KV cache of its own."""
+        own = self.windows[: self.layers - self.shared_layers]
+        return max(index for index, each in enumerate(own) if each == window)
+
+    def _attend(self, layer: Tracer, x: Value, is_shared: bool) -> Value:
+        window = self.attention_shape(layer.index).window
+        shape, rope, name = self.heads_of(window)
+        if not is_shared:
+            source = "full_qkv" if self.keys_are_values and not window else "qkv"
+            return blocks.attention(layer, x, shape, rope, add=None, rope_name=name, source=source)
+        norm = layer.gains("attention_norm", x)
+        queries = layer.linear("query", x, shape.heads * shape.size, norm=norm)
+        attended = layer.attention(queries, shape, rope, name, self.shared_cache(window))
+        return layer.linear("out", attended, x.width)
 
     def _feed_forward(self, layer: Tracer, x: Value, width: int) -> Value:
         if not self.routing:

@@ -6,7 +6,14 @@ from typing import Any, ClassVar, Self
 
 from remask.errors import ModelError
 from remask.models.architecture import Architecture, Config, Fields, attention_layers, size
-from remask.models.families import WITHOUT_MASKS, Family, causal, mlp_tensors, standard_tensors
+from remask.models.families import (
+    WITHOUT_MASKS,
+    Family,
+    Tensors,
+    causal,
+    mlp_tensors,
+    standard_tensors,
+)
 from remask.models.moe import count_experts, read_experts
 from remask.program import blocks
 from remask.program.caches import StateShape
@@ -23,9 +30,9 @@ _DELTA_SIZES = {
 }
 
 
-def _layout(architecture: str, body: str) -> Family:
+def qwen35_tensors(body: str) -> Tensors:
     delta, mlp = f"{body}.layers.{{}}.linear_attn", f"{body}.layers.{{}}.mlp"
-    tensors = {
+    return {
         **standard_tensors(body),
         "delta_qkv": (f"{delta}.in_proj_qkv",),
         "delta_gates": (f"{delta}.in_proj_b", f"{delta}.in_proj_a"),
@@ -40,10 +47,13 @@ def _layout(architecture: str, body: str) -> Family:
         **mlp_tensors("shared_", f"{mlp}.shared_expert"),
         "shared_gate": (f"{mlp}.shared_expert_gate",),
     }
+
+
+def _layout(architecture: str, body: str) -> Family:
     return causal(
         architecture,
         decoding=WITHOUT_MASKS,
-        tensors=tensors,
+        tensors=qwen35_tensors(body),
         config_section=None if body == "model" else "text_config",
         config_flags={"attn_output_gate": True},
         stop_tokens=("<|im_end|>",),
@@ -65,18 +75,18 @@ class Qwen35(Architecture):
     attention_layers: Sequence[int]
     delta: dict[str, int]  # the fields of `StateShape`
     routing: dict[str, Any] | None  # the fields of `Routing`. `mlp` is then the shared expert's
+    has_mtp: bool = False  # its checkpoint also has a layer that drafts
 
     def forward(self, g: Tracer) -> Value:
         x = g.embed(self.vocab, self.hidden)
         for layer in g.layers(self.layers):
-            is_attention = layer.index in self.attention_layers
-            x = self.attend(layer, x) if is_attention else self._delta(layer, x)
+            if layer.index in self.attention_layers:
+                shape = self.attention_shape(layer.index)
+                x = blocks.attention(layer, x, shape, self.rope, add=x, is_gated=True)
+            else:
+                x = self._delta(layer, x)
             x = self.feed_forward(layer, x)
         return blocks.head(g, x, self.vocab, self.tied)
-
-    def attend(self, layer: Tracer, x: Value) -> Value:
-        shape = self.attention_shape(layer.index)
-        return blocks.attention(layer, x, shape, self.rope, add=x, is_gated=True)
 
     def _delta(self, layer: Tracer, x: Value) -> Value:
         shape, normed = StateShape(**self.delta), layer.norm(layer.gains("attention_norm", x), x)
@@ -116,6 +126,7 @@ class Qwen35(Architecture):
         return {
             "rope": read_rope(config, may_be_partial=True),
             "attention_layers": full,
+            "has_mtp": bool(config.get("mtp_num_hidden_layers")),
             "delta": delta | {"layers": layers - len(full)},
             "routing": read_experts(config)["routing"] if count_experts(config) else None,
         }

@@ -14,30 +14,45 @@ def attention(
     rope: Rope,
     *,
     add: Value | None,
+    norm: str | None = "attention_norm",
     rope_name: str = "rope.",
     source: str = "qkv",
     is_gated: bool = False,
+    only_writes: bool = False,
 ) -> Value:
     """From the norm before the QKV projection, to the output projection.
 
     If `is_gated`, the checkpoint has each query head followed by a gate on that head's output.
+    With `only_writes` it ends once the keys and values are in the KV cache.
     """
-    heads, width = shape.heads + 2 * shape.kv_heads, shape.heads * shape.size
-    rows = np.arange(heads * shape.size + is_gated * width).reshape(-1, shape.size)
-    gates = np.arange(1, 2 * shape.heads * is_gated, 2)
-    rows = np.concatenate([np.delete(rows, gates, 0), rows[gates]])
-    # Under a partial rope, each query's and key's dimensions move to where ours pairs them.
-    if (order := paired_order(rope, shape.size)) is not None:
-        turned = shape.heads + shape.kv_heads
-        rows[:turned] = rows[:turned, order]
-    moved = rows.ravel() if is_gated or order is not None else None
-    norm = layer.gains("attention_norm", x)
-    both = layer.linear("qkv", x, rows.size, norm=norm, source=source, order=moved)
-    qkv = layer.columns(both, 0, heads * shape.size) if is_gated else both
-    attended = layer.attention(qkv, shape, rope, rope_name, order)
+    queries, both = shape.heads * shape.size, 2 * shape.kv_heads * shape.size
+    order, gains = qkv_order(shape, rope, is_gated), layer.gains(norm, x) if norm else None
+    width = queries + both + is_gated * queries
+    projected = layer.linear("qkv", x, width, norm=gains, source=source, order=order)
+    if only_writes:
+        own = layer.columns(projected, queries, both)
+        return layer.attention(own, shape._replace(heads=0), rope, rope_name)
+    qkv = layer.columns(projected, 0, queries + both) if is_gated else projected
+    attended = layer.attention(qkv, shape, rope, rope_name)
     if is_gated:
-        attended = layer.gated(attended, "sigmoid", layer.columns(both, qkv.width, width))
+        attended = layer.gated(attended, "sigmoid", layer.columns(projected, qkv.width, queries))
     return layer.linear("out", attended, x.width, add=add)
+
+
+def qkv_order(shape: AttentionShape, rope: Rope, is_gated: bool = False) -> np.ndarray | None:
+    """Of a checkpoint's rows: any gates go last, and rope's pairs go where ours has them."""
+    if (order := paired_order(rope, shape.size)) is None and not is_gated:
+        return None
+    heads = shape.heads * (1 + is_gated) + 2 * shape.kv_heads
+    rows = np.arange(heads * shape.size).reshape(heads, -1)
+    gates = np.arange(1, 2 * shape.heads * is_gated, 2)
+    rows, turned = (
+        np.concatenate([np.delete(rows, gates, 0), rows[gates]]),
+        shape.heads + shape.kv_heads,
+    )
+    if order is not None:
+        rows[:turned] = rows[:turned, order]
+    return rows.ravel()
 
 
 def mlp(

@@ -17,7 +17,7 @@ from remask.program.rope import RopeTable
 
 Activation = Literal["silu", "gelu"]  # GELU in its tanh form
 
-CONDITIONING = "conditioning"  # an input: the last pass's mean embeddings, for self-conditioning
+CONDITIONING = "conditioning"  # an input: the last pass's mean embeddings or hidden state
 FEATURES = "features"  # a target's output, and the input of its draft head's context
 LOGITS = "logits"
 
@@ -71,6 +71,9 @@ class AttentionShape(NamedTuple):
     scale: float  # on the scores
     window: int = 0  # 0 for the whole context
     value_norm: bool = False  # an RMSNorm with no gains, on each head's values
+    # For a draft head's layers:
+    is_causal: bool = False  # a position sees no later one, even where the batch lets it
+    skips_first: bool = False  # no later position sees the text's first
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,6 +168,19 @@ class GatedDelta(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class BlockConv(Op):
+    """DFlash 2's causal convolution, which sees only the positions of the sequence's own pass.
+
+    `inputs` is x and d, which is [positions, taps * groups]. The position `tap` places back is
+    weighed by `base[side, tap, channel] + d[tap, the channel's group]`.
+    """
+
+    base: str
+    side: int
+    taps: int
+
+
+@dataclass(frozen=True, eq=False)
 class Conv(Op):
     """A causal convolution of each channel, over its inputs as `cache` holds them.
 
@@ -226,6 +242,32 @@ class LogitRows(Op):
     """The positions whose logits are wanted."""
 
 
+class Selection(NamedTuple):
+    """How a draft head's output becomes tokens. A row has its logits, and then its hidden state h.
+
+    The rows of a block are taken in turn. With the token a before a row, token b's score is its
+    logit plus `sum(predecessors[a] * (projection h) * successors[b])`. That is DFlash 2's selector
+    and, with no projection, DSpark's Markov head. All but the sizes are names of weights.
+    """
+
+    rows: int  # of a block
+    width: int  # of the logits
+    skips_anchor: bool = False  # the rows start after the block's first position
+    id_offsets: str | None = None  # in a reduced vocabulary, logit i is token i + `id_offsets[i]`
+    predecessors: str | None = None
+    successors: str | None = None
+    projection: str | None = None
+    top_k: int = 0  # only this many of the highest logits can be chosen; 0 for all
+    # The chance that a row's token is accepted is the sigmoid of this layer's output. Its input is
+    # h and then, if it is that wide, `predecessors[a]`.
+    confidence: str | None = None
+    confidence_bias: str | None = None
+
+    @property
+    def weights(self) -> list[str]:
+        return [each for each in self if isinstance(each, str)]
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     ops: tuple[Op, ...]
@@ -234,6 +276,7 @@ class Program:
     weights: Mapping[str, Weight] = field(repr=False)
     ropes: Mapping[str, RopeTable] = field(repr=False)  # weights that are computed
     layout: CacheLayout = field(repr=False)
+    selection: Selection | None = None  # without one, each row of `LOGITS` is sampled as it is
 
     @cached_property
     def matrices(self) -> dict[str, tuple[int, int]]:

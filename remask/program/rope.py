@@ -99,11 +99,13 @@ def rope_tables(
 
 
 def paired_order(rope: Rope, head_dim: int) -> np.ndarray | None:
-    """The order of a head's dimensions in which a partial rope pairs them as a whole one does."""
-    if (turning := _turning(rope, head_dim)) == head_dim or rope["rope_type"] == "proportional":
+    """The order of a head's dimensions in which our pairs are a partial or interleaved rope's."""
+    turning, is_interleaved = _turning(rope, head_dim), rope.get("interleaved")
+    if not is_interleaved and (turning == head_dim or rope["rope_type"] == "proportional"):
         return None
-    halves = (part.reshape(2, -1) for part in np.split(np.arange(head_dim), [turning]))
-    return np.concatenate(list(halves), axis=1).ravel()
+    turned, rest = np.split(np.arange(head_dim), [turning])
+    pairs = turned.reshape(-1, 2).T if is_interleaved else turned.reshape(2, -1)
+    return np.concatenate([pairs, rest.reshape(2, -1)], axis=1).ravel()
 
 
 def _query_gains(rope: Rope, rows: range) -> np.ndarray:

@@ -4,12 +4,12 @@ from collections.abc import Container, Iterator, Sequence
 from copy import copy
 from typing import Any, Self
 
-import numpy as np
-
 from remask.program import ops
 from remask.program.caches import Cache, CacheLayout, StateShape
 from remask.program.ops import Activation, AttentionShape, Op, Program, Routing, Value, Weight
-from remask.program.rope import Rope, RopeTable
+from remask.program.rope import Rope, RopeTable, paired_order
+
+SHIFT = "shift"  # the taps of `Tracer.previous`, which no checkpoint has: 1 and then 0
 
 
 class Tracer:
@@ -38,6 +38,7 @@ class Tracer:
         self._weights: dict[str, Weight] = {}
         self._ropes: dict[str, RopeTable] = {}
         self.layer_outputs: list[Value] = []
+        self.selection: ops.Selection | None = None  # a draft head sets it
 
     def layers(self, count: int) -> Iterator[Self]:
         """A tracer for each layer. The last value that a layer makes is taken as its output."""
@@ -100,27 +101,25 @@ class Tracer:
         shape: AttentionShape,
         rope: Rope,
         rope_name: str = "rope.",
-        order: np.ndarray | None = None,
+        source: int | None = None,
     ) -> Value:
-        """`order` is that of a head's dimensions, for the gains of the QK norms."""
+        """With a `source`, `qkv` has only queries, which attend to the KV cache of that layer."""
         tables = RopeTable.all_of(rope, shape.size, self._positions)
         self._ropes |= {rope_name + ending: table for ending, table in tables.items()}
         key_rope = f"{rope_name}0", f"{rope_name}1"
         query_rope = (f"{rope_name}q0", f"{rope_name}q1") if "q0" in tables else key_rope
-        norms = [
-            self.optional(module, (shape.size,), offset=self._norm_offset, order=order)
-            for module in ("q_norm", "k_norm")
-        ]
-        cache = Cache(self.index, shape.kv_heads * shape.size, 2, shape.window)
-        fields = shape, cache, query_rope, key_rope, *norms, self._eps
-        return self._add(ops.Attention, shape.heads * shape.size, (qkv,), *fields)
-
-    def shared_attention(self, queries: Value, source: int) -> Value:
-        """With the heads, the rope and the KV cache of the layer `source`."""
-        op = next(o for o in self._ops if isinstance(o, ops.Attention) and o.cache.layer == source)
-        norm = self.optional("q_norm", (op.shape.size,), offset=self._norm_offset)
-        fields = op.shape, op.cache, op.query_rope, op.key_rope, norm, norm, op.eps
-        return self._add(ops.SharedAttention, queries.width, (queries,), *fields)
+        origin: dict[str, Any] = {
+            "offset": self._norm_offset,
+            "order": paired_order(rope, shape.size),
+        }
+        query_norm = key_norm = self.optional("q_norm", (shape.size,), **origin)
+        kind: type[Op] = ops.SharedAttention
+        if source is None:
+            kind, source = ops.Attention, self.index
+            key_norm = self.optional("k_norm", (shape.size,), **origin)
+        cache = Cache(source, shape.kv_heads * shape.size, 2, shape.window)
+        fields = shape, cache, query_rope, key_rope, query_norm, key_norm, self._eps
+        return self._add(kind, shape.heads * shape.size, (qkv,), *fields)
 
     def gated_delta(self, qkv: Value, gates: Value, shape: StateShape) -> Value:
         index = sum(isinstance(op, ops.GatedDelta) for op in self._ops)
@@ -132,6 +131,15 @@ class Tracer:
     def conv(self, module: str, x: Value, taps: int) -> Value:
         weight = self.weight(module, (x.width, 1, taps))
         return self._add(ops.Conv, x.width, (x,), weight, Cache(self.index, x.width, 1, taps))
+
+    def previous(self, x: Value) -> Value:
+        """`x` as it was at the slot before, which may be of an earlier pass."""
+        taps = self.weight(SHIFT, (x.width, 1, 2))
+        return self._add(ops.Conv, x.width, (x,), taps, Cache(-1, x.width, 1, 2))
+
+    def block_conv(self, x: Value, dynamic: Value, base: str, side: int) -> Value:
+        taps = self._weights[base].shape[1]
+        return self._add(ops.BlockConv, x.width, (x, dynamic), base, side, taps)
 
     def experts(
         self, x: Value, logits: Value, routing: Routing, activation: Activation, gains: bool = False
@@ -160,6 +168,10 @@ class Tracer:
     def columns(self, x: Value, start: int, width: int) -> Value:
         return self._add(ops.Columns, width, (x,), start)
 
+    def join(self, *parts: Value) -> Value:
+        width, is_fp32 = sum(each.width for each in parts), parts[0].is_fp32
+        return self._add(ops.Columns, width, parts, 0, is_fp32=is_fp32)
+
     def split(self, x: Value, parts: int) -> list[Value]:
         width = x.width // parts
         return [self.columns(x, part * width, width) for part in range(parts)]
@@ -185,19 +197,20 @@ class Tracer:
         """The weight of an RMSNorm of `x`. The exporter multiplies it by `factor`."""
         return self.weight(module, (x.width,), offset=self._norm_offset, factor=factor)
 
-    def finish(self, logits: Value | None, taps: Sequence[int] = ()) -> Program:
-        """`taps` are the layers whose outputs a draft head reads."""
-        outputs = {ops.LOGITS: logits} if logits else {}
-        if tapped := tuple(self.layer_outputs[tap] for tap in taps):
-            width = sum(each.width for each in tapped)
-            outputs[ops.FEATURES] = self._add(ops.Columns, width, tapped, 0)
-        caches = [op.cache for op in self._ops if isinstance(op, ops.Attention | ops.Conv)]
+    def finish(
+        self, logits: Value | None, taps: Sequence[int] = (), is_head: bool = False
+    ) -> Program:
+        """`taps` are the layers whose outputs a draft head reads, with -1 for the embedding."""
+        outputs, streams = {ops.LOGITS: logits} if logits else {}, self.layer_outputs
+        if taps:
+            outputs[ops.FEATURES] = self.join(*([*streams, self._ops[0].out][n] for n in taps))
+        caches = sorted({op.cache for op in self._ops if isinstance(op, ops.Attention | ops.Conv)})
         # A draft head's KV cache goes by the block table of the first group, and needs all of it.
-        keeps_all = bool(taps) and all(each.window for each in caches)
+        keeps_all = is_head or (bool(taps) and all(each.window for each in caches))
         state = next((op.shape for op in self._ops if isinstance(op, ops.GatedDelta)), None)
-        layout = CacheLayout.of(list(dict.fromkeys(caches)), keeps_all)._replace(state=state)
-        weights, ropes = self._weights, self._ropes
-        return Program(tuple(self._ops), tuple(self._inputs), outputs, weights, ropes, layout)
+        layout = CacheLayout.of(caches, keeps_all)._replace(state=state)
+        parts = tuple(self._ops), tuple(self._inputs), outputs, self._weights, self._ropes
+        return Program(*parts, layout, self.selection)
 
     def _add(
         self,

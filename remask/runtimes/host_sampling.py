@@ -18,7 +18,7 @@ from remask.sampling import (
 from remask_client import Request
 
 _EMBEDDING_ROWS = 4096  # rows of the embedding that are converted to fp32 at once
-_CHUNK = 256  # `_best` takes the maximum of each chunk of this many tokens
+_CHUNK = 256  # `best_of` takes the maximum of each chunk of this many tokens
 # Noise from 32 bits is never below -3.2. So a token that is further than _REACH below the best
 # can win only with noise over 6, which takes bits below _LUCKY.
 _REACH, _LUCKY = 9.2, int(2**32 * math.exp(-6))
@@ -54,13 +54,13 @@ class HostSamplingResult:
     def top_logprobs(self, row: int) -> list[tuple[int, float]]:
         if not (count := self._sampling.sampler.request.top_logprobs):
             return []
-        ids, logits = _best(self._logits[row], count)
+        ids, logits = best_of(self._logits[row], count)
         logprobs = logits - _log_total(self._logits[row])
         return list(zip(ids.tolist(), logprobs.tolist(), strict=True))
 
     def candidates(self, row: int) -> Candidates:
         ids, scores = self._contenders(row)
-        best, best_scores = _best(scores, CANDIDATES)
+        best, best_scores = best_of(scores, CANDIDATES)
         near = best_scores > best_scores[0] - CANDIDATE_RANGE
         return Candidates((best if ids is None else ids[best])[near], best_scores[near])
 
@@ -73,6 +73,9 @@ class HostSamplingResult:
         shares, table = np.stack([softmax(row) for row in self._logits]), self._embedding
         parts = (slice(at, at + _EMBEDDING_ROWS) for at in range(0, len(table), _EMBEDDING_ROWS))
         return reduce(np.add, (shares[:, at] @ table[at].astype(np.float32) for at in parts))
+
+    def confidence(self, row: int) -> float:
+        raise NotImplementedError("only a draft head's result has one")
 
     def _contenders(self, row: int) -> tuple[np.ndarray | None, np.ndarray]:
         """The tokens that can win (None for all), and their processed and noised scores."""
@@ -118,7 +121,7 @@ def _bits(sampler: Sampler, key: int, size: int) -> np.ndarray:
     return sampler.noise[key]
 
 
-def _best(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+def best_of(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The ids and values of the `count` largest, in order. Only values that reach the `count`-th
     largest of the chunks' maxima can be among them, so only those are sorted."""
     peaks = np.maximum.reduceat(values, np.arange(0, len(values), _CHUNK))

@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from remask.errors import ModelError
 from remask.models.architecture import Architecture
-from remask.models.dflash import QK_NORMS, DFlash, HeadConfig
+from remask.models.dflash import QK_NORMS, DFlash
+from remask.models.head_config import HeadConfig
 from remask.program.ops import FEATURES, Attention
 from remask.runtimes.autograd import Network, PaddedBatch
 from remask.training.corpus import Example

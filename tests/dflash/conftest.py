@@ -1,8 +1,13 @@
 import pytest
 
+from remask import Engine
 from remask.decoding.device_decoders import DeviceChains
 from remask.decoding.drafters.dflash import DFlashDrafter
+from remask.engine.draft_model import DraftSetup
+from remask.loading.selection import choose
+from tests.dflash.golden import HEAD, LIMITS, ON_GPU, TARGET
 from tests.gpu.conftest import gpus  # noqa: F401  (a fixture)
+from tests.probe import DRAFTER_LATENCY, FIXED_LATENCY
 
 
 @pytest.fixture
@@ -25,3 +30,17 @@ def drafts(monkeypatch):
     monkeypatch.setattr(DeviceChains, "accept", recording_on_device)
     monkeypatch.setattr(DFlashDrafter, "propose", recording)
     return made
+
+
+@pytest.fixture
+def load(request):
+    def open_engine(runtime="native", head=HEAD, precision="fp32", target=TARGET, **limits):
+        if runtime in ON_GPU:
+            request.getfixturevalue("gpus")
+        setup = choose(
+            target, runtime=runtime, precision=precision, drafter=head, **LIMITS | limits
+        )
+        drafter = DraftSetup(setup.drafter, setup.draft_runtime, DRAFTER_LATENCY)
+        return Engine(setup.bundle, setup.limits, setup.runtime, FIXED_LATENCY, drafter)
+
+    return open_engine

@@ -8,6 +8,7 @@ from tests.goldens import ROOT
 TARGET, HEAD = ROOT / "dflash/target", ROOT / "dflash/drafter"
 CASES = json.loads((ROOT / "dflash/golden.json").read_text())["cases"]
 CONFIG = json.loads((HEAD / "config.json").read_text())
+ON_GPU = ("torch", "onnxruntime-gpu", "tensorrt")
 LIMITS = {"max_context": 192, "max_batch": 9, "kv_cache_mb": 8, "threads": 1}
 
 

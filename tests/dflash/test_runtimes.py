@@ -3,14 +3,13 @@
 import pytest
 
 from remask import Engine
-from remask.engine.draft_model import DraftSetup
-from remask.loading.selection import choose
 from remask.runtimes.native.runtime import NativeRuntime
 from remask.runtimes.onnx import tiling
 from remask_client import Client, Reply
 from tests.dflash.golden import (
     HEAD,
     LIMITS,
+    ON_GPU,
     TARGET,
     cases_of,
     changed_head,
@@ -18,25 +17,10 @@ from tests.dflash.golden import (
     request_of,
 )
 from tests.goldens import expected_of, result_of
-from tests.probe import FIXED_LATENCY, start_together
+from tests.probe import start_together
 from tests.servers import serving
 
 CASES = cases_of(16)
-ON_GPU = ("torch", "onnxruntime-gpu", "tensorrt")
-
-
-@pytest.fixture
-def load(request):
-    def open_engine(runtime="native", head=HEAD, precision="fp32", **limits):
-        if runtime in ON_GPU:
-            request.getfixturevalue("gpus")
-        setup = choose(
-            TARGET, runtime=runtime, precision=precision, drafter=head, **LIMITS | limits
-        )
-        drafter = DraftSetup(setup.drafter, setup.draft_runtime, FIXED_LATENCY)
-        return Engine(setup.bundle, setup.limits, setup.runtime, FIXED_LATENCY, drafter)
-
-    return open_engine
 
 
 def at_once(engine, cases):

@@ -7,12 +7,14 @@ import torch
 from remask import Engine
 from remask.cli import main
 from remask.errors import ModelError
-from remask.models.dflash import HeadConfig
+from remask.loading.models import prepare_bundle
+from remask.models.head_config import HeadConfig
 from remask.training import corpus
 from remask.training.adapt import adapt_head, encode_prompts
 from remask.training.head_trainer import HeadTrainer
 from remask_export.checkpoint.checkpoint import Checkpoint
-from remask_export.draft_head import open_weights, publish
+from remask_export.checkpoint.heads import read_source
+from remask_export.draft_head import publish
 from tests import tiny
 from tests.dflash.golden import (
     CASES,
@@ -45,7 +47,8 @@ def test_training_and_serving_compute_the_same_drafts(tmp_path, drafts):
     head, case = HeadConfig.read(CONFIG, "golden"), CASES[2]
     target = load_network(TARGET)
     example = corpus.Example(case["prompt_ids"], case["output_ids"] + [0] * 16)  # room for a block
-    trainer, weights = HeadTrainer(target, head, example), open_weights(HEAD, head)
+    trainer = HeadTrainer(target, head, example)
+    weights = read_source(HEAD, "golden", prepare_bundle(TARGET)).open(HEAD)
     state = {f"{name}/weight": torch.from_numpy(weights.read(name)) for name in trainer.arrays()}
     state["fc.weight/weight"] /= trainer.state()["feature_scales"]
     trainer.restore(state)

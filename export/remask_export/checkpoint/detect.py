@@ -9,8 +9,8 @@ from remask.bundle.precisions import PRECISIONS, keeps_packed
 from remask.errors import ModelError
 from remask.models import causal_layouts, models
 from remask.models.architecture import Architecture
-from remask.models.dflash import IsDraftHead, is_head
 from remask.models.families import CAUSAL, FAMILIES, Family
+from remask.models.head_config import IsDraftHead, is_head
 from remask.models.llama import SLIDING_REFUSAL
 from remask.models.moe import count_experts
 from remask_export.checkpoint.nearest import nearest_model

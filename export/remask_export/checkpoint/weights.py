@@ -215,7 +215,7 @@ class Weights:
             return matrix.shape
         if part not in self._stored:
             raise ModelError(f"the checkpoint lacks the tensor {part}")
-        if (dtype := self._stored[part].dtype) not in FLOAT_TYPES:
+        if (dtype := self._stored[part].dtype) not in FLOAT_TYPES and part != "d2t":
             raise ModelError(f"tensor {part} has the unsupported type {dtype}")
         return self._stored[part].shape
 

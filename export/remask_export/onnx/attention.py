@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from remask.program.caches import PAGE_SIZE, Cache, CacheLayout
-from remask.program.ops import Attention, Conv
+from remask.program.ops import Attention, AttentionShape, Conv
 from remask_export.onnx.builder import Builder
 
 TILE_GROUPS = 3
@@ -33,7 +33,9 @@ def cache_inputs(layout: CacheLayout) -> dict[str, int]:
 class _Tiles(NamedTuple):
     queries: ir.Value  # [tiles, width]: indices into the batch
     key_slots: list[ir.Value]  # for each block table, [tiles, keys]: indices into the pool
-    masks: dict[int, ir.Value]  # [tiles, 1, width, keys] by sliding window, to add to the scores
+    columns: ir.Value  # [keys]: each key's slot in its sequence
+    scores: ir.Value  # [tiles, width, keys], to add to the scores: 0 where the batch lets it see
+    masks: dict[tuple[int, bool, bool], ir.Value]  # those scores, for each kind of layer
 
 
 class PagedCache:
@@ -45,7 +47,7 @@ class PagedCache:
         self._lanes: dict[tuple[Cache, int], ir.Value] = {}  # once they are written
 
     def attend(self, op: Attention, q: ir.Value) -> ir.Value:
-        keys, values = (self._lanes[op.cache, part] for part in range(2))
+        keys, values = (self._lane(op.cache, part) for part in range(2))
         g, shape, table = self._g, op.shape, self._layout.places[op.cache].group
         outputs = []
         for tiles in self._tiles:
@@ -54,7 +56,7 @@ class PagedCache:
                 g.op("Gather", q, tiles.queries),
                 self._read([keys], tiles.key_slots[table], op.cache.width),
                 self._read([values], tiles.key_slots[table], op.cache.width),
-                tiles.masks[shape.window],
+                self._mask(tiles, shape),
                 q_num_heads=shape.heads,
                 kv_num_heads=shape.kv_heads,
                 scale=float(shape.scale),
@@ -81,15 +83,19 @@ class PagedCache:
 
     def store(self, cache: Cache, part: int, new: ir.Value, width: int) -> ir.Value:
         """Write `new`, which is `width` wide, to one of the cache's lanes. Returns that lane."""
-        g, name, dtype = self._g, f"cache.{cache.layer}.{part}", self._dtype
+        g, lane, dtype = self._g, self._lane(cache, part), self._dtype
         if spare := self._layout.width - width:
             new = g.op("Pad", new, g.ints([0, 0, 0, spare]))
         every = g.input("slots", _INT, [self._tables, "positions"])
         slots = g.reshape(g.op("Gather", every, g.ints(self._layout.places[cache].group)), -1, 1)
-        lane = g.input(name, dtype, ["pool_slots", self._layout.width])
         g.update(lane, updated := g.op("ScatterND", lane, slots, self._cast(new, dtype)))
         self._lanes[cache, part] = updated
         return updated
+
+    def _lane(self, cache: Cache, part: int) -> ir.Value:
+        name, shape = f"cache.{cache.layer}.{part}", self._layout.width
+        given = self._g.input(name, self._dtype, ["pool_slots", shape])
+        return self._lanes.get((cache, part), given)
 
     def _read(self, lanes: list[ir.Value], slots: ir.Value, width: int) -> ir.Value:
         g = self._g
@@ -128,28 +134,30 @@ class PagedCache:
         age = g.op("Sub", g.op("Sub", length, g.ints(1)), columns)
         age = g.op("Where", is_used, g.op("Min", age, g.ints(RECENT_SLOTS)), g.ints(RECENT_SLOTS))
         by_table = [g.op("Gather", slots, g.ints(table)) for table in range(self._tables)]
-        return _Tiles(queries, by_table, self._masks(queries, columns, age, recent_scores))
-
-    def _masks(
-        self, queries: ir.Value, columns: ir.Value, age: ir.Value, recent_scores: ir.Value
-    ) -> dict[int, ir.Value]:
-        """`age` is [tiles, keys]: each key's column in `recent_scores`."""
-        g = self._g
-
-        def by_query(name: str) -> ir.Value:
-            return g.reshape(g.op("Gather", self._by_position(name), queries), 0, 0, 1)
-
-        is_before = g.op("Less", columns, by_query("visible_until"))
+        is_before = g.op("Less", columns, self._by_query("visible_until", queries))
         age = g.op("Expand", g.reshape(age, 0, 1, -1), g.op("Shape", is_before))
         recent = g.op("GatherElements", g.op("Gather", recent_scores, queries), age, axis=2)
-        scores, masks = g.op("Where", is_before, self._number(0), recent), {}
-        for window in sorted({each.window for each in self._layout.places if each.parts > 1}):
-            mask = scores
-            if window:
-                edge = g.op("Sub", by_query("window_ends"), g.ints(window))
-                mask = g.op("Where", g.op("Greater", columns, edge), scores, self._hidden)
-            masks[window] = g.op("Unsqueeze", mask, g.ints([1]))
-        return masks
+        scores = g.op("Where", is_before, self._number(0), recent)
+        return _Tiles(queries, by_table, columns, scores, {})
+
+    def _mask(self, tiles: _Tiles, shape: AttentionShape) -> ir.Value:
+        if (kind := (shape.window, shape.is_causal, shape.skips_first)) in tiles.masks:
+            return tiles.masks[kind]
+        g, mask, bounds = self._g, tiles.scores, []
+        ends = self._by_query("window_ends", tiles.queries) if any(kind) else mask
+        if shape.window:
+            bounds.append(("Greater", g.op("Sub", ends, g.ints(shape.window))))
+        if shape.is_causal:
+            bounds.append(("LessOrEqual", ends))
+        if shape.skips_first:
+            bounds.append(("GreaterOrEqual", g.op("Min", ends, g.ints(1))))
+        for comparison, bound in bounds:
+            mask = g.op("Where", g.op(comparison, tiles.columns, bound), mask, self._hidden)
+        tiles.masks[kind] = g.op("Unsqueeze", mask, g.ints([1]))
+        return tiles.masks[kind]
+
+    def _by_query(self, name: str, queries: ir.Value) -> ir.Value:
+        return self._g.reshape(self._g.op("Gather", self._by_position(name), queries), 0, 0, 1)
 
     @property
     def _hidden(self) -> ir.Value:

@@ -110,6 +110,18 @@ class Emitter:
     def conv(self, op: ops.Conv, x: ir.Value) -> ir.Value:
         return self._cache.convolve(op, x)
 
+    def block_conv(self, op: ops.BlockConv, x: ir.Value, dynamic: ir.Value) -> ir.Value:
+        g, groups = self.g, op.inputs[1].width // op.taps
+        ages, count = g.ints(range(op.taps)), g.op("Gather", g.op("Shape", x), g.ints(0))
+        rows = g.op("Sub", g.reshape(g.op("Range", g.ints(0), count, g.ints(1)), -1, 1), ages)
+        history = g.reshape(g.op("Gather", x, g.op("Max", rows, g.ints(0))), 0, 0, groups, -1)
+        places = g.reshape(g.input("places", _INT, ["positions"]), -1, 1)
+        is_own = g.reshape(g.op("GreaterOrEqual", places, ages), 0, 0, 1, 1)
+        base = g.reshape(g.op("Gather", g.weight(op.base), g.ints(op.side)), 0, groups, -1)
+        taps = g.op("Add", base, g.reshape(dynamic, 0, op.taps, groups, 1))
+        terms = g.op("Where", is_own, g.op("Mul", history, taps), self._number(0, op.out))
+        return g.reshape(g.op("ReduceSum", terms, g.ints([1])), -1, op.out.width)
+
     def experts(self, op: ops.Experts, x: ir.Value, logits: ir.Value) -> ir.Value:
         shapes = op.matrices
 
@@ -139,6 +151,8 @@ class Emitter:
 
     def columns(self, op: ops.Columns, *parts: ir.Value) -> ir.Value:
         g = self.g
+        if op.out.is_fp32:
+            parts = tuple(g.op("Cast", each, to=_FLOAT) for each in parts)
         joined = g.op("Concat", *parts, axis=1) if parts[1:] else parts[0]
         return g.op(
             "Slice", joined, g.ints([op.start]), g.ints([op.start + op.out.width]), g.ints([1])

@@ -176,9 +176,13 @@ class Binder:
             else:
                 out = Activations(p.memory_for(op.out))
             inputs, arrivals = p.inputs.in_group(group), self._runtime.attention_arrivals
-            self._kernels.attention(
-                qkv, rope.cache, inputs, shape.window, shape.scale, arrivals, out
-            )
+            at, window = inputs.by_position, shape.window
+            if shape.is_causal:
+                at = at._replace(visible_until=at.visible_until.minimum(at.positions + 1))
+            if shape.skips_first:  # a window that starts at slot 1
+                at, window = at._replace(window_ends=at.positions.clamp(max=1)), 1
+            inputs = inputs._replace(by_position=at)
+            self._kernels.attention(qkv, rope.cache, inputs, window, shape.scale, arrivals, out)
             return out
 
         return compute
@@ -211,6 +215,21 @@ class Binder:
                 x, taps, self._runtime.lanes(op.cache), p.inputs.in_group(group), out
             )
             return out
+
+        return compute
+
+    def block_conv(self, op: ops.BlockConv) -> _Compute:
+        base = self._weights[op.base][op.side]
+
+        def compute(p: Pass) -> Tensor:
+            (x, dynamic), tables = map(p.plain, op.inputs), p.inputs.by_position.tables[:, None]
+            group = x.shape[1] * op.taps // dynamic.shape[1]
+            taps = base + dynamic.repeat_interleave(group, 1).unflatten(1, (op.taps, -1))
+            total = taps[:, 0] * x
+            for age in range(1, op.taps):  # a sequence's positions have one block table
+                is_own = tables[age:] == tables[:-age]
+                total[age:] += (taps[age:, age] * x[:-age]).where(is_own, 0)
+            return total
 
         return compute
 

@@ -22,6 +22,7 @@ from remask.runtimes.gpu import buckets, step_inputs
 from remask.runtimes.gpu.attention_plan import AttentionPlan, AttentionPlanner
 from remask.runtimes.gpu.device import Device, Launch
 from remask.runtimes.gpu.products import COUNTERS, Products
+from remask.runtimes.gpu.selection import Selector
 from remask.runtimes.gpu.step_inputs import Seats, StepShape
 from remask.runtimes.gpu.weights import DeviceWeights
 from remask.runtimes.kernels import arguments, results
@@ -75,11 +76,14 @@ class GpuRuntime(ABC):
             if limits.fp8_cache:
                 self.cache_scales = self._allocate((a.layers, a.heads, 2), torch.float32).fill_(1)
             logits_dtype = torch.float32 if self.has_fp32_logits else self._dtype
-            self._logits = self._allocate((rows, a.vocab), logits_dtype)
-            soft = a.hidden * a.self_conditioning
+            width = self.program.outputs[ops.LOGITS].width
+            self._logits = self._allocate((rows, width), logits_dtype)
+            soft = sum(each.width for each in self.program.inputs)
             self._table = self._allocate((rows, results.SOFT_EMBEDDING + soft), torch.float32)
             self._seats, self._texts = self._shared_texts()
             self.weights = DeviceWeights(bundle, device) if weights is None else weights
+            selection = self.program.selection
+            self._select = selection and Selector(selection, self.weights, self._kernels, a.vocab)
             self.attention_arrivals = self._allocate([max(counters, 1)], torch.int32)
             arrivals = self._allocate([COUNTERS], torch.int32)
             self.products = Products(self._kernels, limits.batch_invariant, arrivals)
@@ -197,12 +201,15 @@ class GpuRuntime(ABC):
         self._forward(inputs)
         self.after_pass(inputs, self._features[: len(inputs.by_position.slots)])
         table = self._table[: len(logits)]
-        if self._architecture.self_conditioning:
+        if self._architecture.self_conditioning and not self._select:
             logits *= inputs.by_row.logit_scales[:, None]
             probabilities = logits.softmax(-1).to(self._dtype)
             embedding = self.weights["embedding.weight"]
             table[:, results.SOFT_EMBEDDING :] = self.products.plain(probabilities, embedding.T)
-        self._kernels.sampling(logits, inputs.by_row, inputs.heap, table)
+        if self._select:
+            self._select(logits.to(self._dtype), inputs, table)
+        else:
+            self._kernels.sampling(logits, inputs.by_row, inputs.heap, table)
         self._kernels.accept(inputs, self._texts, table)
 
     def _shared_texts(self) -> tuple[Seats, Tensor]:
@@ -218,7 +225,7 @@ class GpuRuntime(ABC):
         words = self.device.pin(step_inputs.pack(batch, plan, shape, vocab, self._seats, states))
         self._inputs[: len(words)].copy_(words, non_blocking=True)
         if self._architecture.self_conditioning:
-            earlier = batch.conditioning_or_zeros(self._architecture.hidden)
+            earlier = batch.conditioning_or_zeros(self._conditioning.shape[1])
             self._conditioning[: len(earlier)].copy_(self.device.pin(earlier), non_blocking=True)
         return words
 

@@ -12,7 +12,8 @@ TOPS = 20  # the most `top_logprobs`
 # A row has its token, that token's logprob, the entropy, and a number that is finite only if all
 # logits are. Then come the top tokens and their logprobs, and the candidates and their scores.
 COLUMNS = 4 + 2 * TOPS + 2 * CANDIDATES
-# After those that sampling fills: a `Carry`'s two, and then any soft embedding.
+# After those that sampling fills: a `Carry`'s two, and then any soft embedding. A draft head
+# puts its confidence in the second.
 INPUT, OUTCOME, SOFT_EMBEDDING = range(COLUMNS, COLUMNS + 3)
 
 
@@ -51,6 +52,9 @@ class PackedSamplingResult:
 
     def soft_embeddings(self) -> np.ndarray:
         return self._table[:, SOFT_EMBEDDING:]
+
+    def confidence(self, row: int) -> float:
+        return float(self._table[row, OUTCOME])
 
     def inputs(self) -> list[int]:
         return self._table[:, INPUT].astype(np.int64).tolist()

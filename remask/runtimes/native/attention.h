@@ -94,10 +94,12 @@ typedef struct {
     uint64_t bits;
 } Visible;
 
-static Visible visible_to(const Batch *batch, int64_t token, int window) {
-    int64_t position = batch->window_ends[token];
+static Visible visible_to(const Batch *batch, int64_t token, const Attention *a) {
+    int64_t position = batch->window_ends[token], window = a->cache.window;
     Visible v = {.until = batch->visible_until[token], .bits = batch->visible_bits[token]};
     v.from = window && position >= window ? position + 1 - window : 0;
+    if (a->skips_first) v.from = least(position, 1);
+    if (a->is_causal) v.until = least(v.until, position + 1);
     v.last = batch->lengths[batch->sequence[token]] - 1;
     v.end = v.bits ? greatest(v.until, v.last + 1 - __builtin_ctzll(v.bits)) : v.until;
     return v;
@@ -152,7 +154,7 @@ static void attend(const void *argument, int task, int thread) {
                         a->q_sin + angles, queries + r * size);
         for (int at = 0; at < size; at++) queries[r * size + at] *= scale;
         mixed[r] = job->step->out + (token * a->heads + head) * size;
-        visible[r] = visible_to(batch, token, a->cache.window);
+        visible[r] = visible_to(batch, token, a);
         begin = least(begin, visible[r].from), end = greatest(end, visible[r].end);
     }
     begin = least(begin, end) / PAGE_SIZE * PAGE_SIZE;

@@ -1,4 +1,4 @@
-// The Conv operator, which keeps its inputs in the same pages as Attention.
+// The Conv operator, which keeps its inputs in the same pages as Attention, and BlockConv.
 #pragma once
 #include "attention.h"
 
@@ -37,5 +37,20 @@ static void convolve(const void *argument, int token, int thread) {
             sum += x * load(conv->taps + tap * width + at);
         }
         store(step->out + token * width + at, sum, width - at);
+    }
+}
+
+static void convolve_block(const void *argument, int token, int thread) {
+    const Step *step = argument;
+    const BlockConv *conv = &step->op->block_conv;
+    int64_t width = step->op->width, size = width / conv->groups;
+    int place = token - step->batch->starts[step->batch->sequence[token]];
+    float *out = memset(step->out + token * width, 0, width * sizeof(float));
+    for (int age = 0; age < conv->taps && age <= place; age++) {
+        const float *x = step->x + (token - age) * width, *base = conv->base + age * width;
+        const float *dynamic = step->y + ((int64_t)token * conv->taps + age) * conv->groups;
+        for (int group = 0; group < conv->groups; group++)
+            for (int at = group * size; at < (group + 1) * size; at++)
+                out[at] += (base[at] + dynamic[group]) * x[at];
     }
 }

@@ -71,6 +71,8 @@ class LoweredProgram:
             "size": shape.size,
             "value_norm": shape.value_norm,
             "is_shared": isinstance(op, ops.SharedAttention),
+            "is_causal": shape.is_causal,
+            "skips_first": shape.skips_first,
             "divisor": 1 / shape.scale,
             "eps": op.eps,
         }
@@ -87,6 +89,11 @@ class LoweredProgram:
     def conv(self, op: ops.Conv) -> Iterator[Fields]:
         conv = {"cache": self._cache(op.cache), "taps": self._weights.vector(op.taps)}
         yield self._op("conv", op, conv=conv)
+
+    def block_conv(self, op: ops.BlockConv) -> Iterator[Fields]:
+        base = ffi().cast("float *", self._weights.vector(op.base))
+        base += op.side * op.taps * op.out.width
+        yield self._op("block_conv", op, block_conv=(base, op.taps, op.inputs[1].width // op.taps))
 
     def experts(self, op: ops.Experts) -> Iterator[Fields]:
         mlps, vector = [], self._weights.vector

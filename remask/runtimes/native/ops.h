@@ -42,6 +42,7 @@ typedef struct {
     const float *q_cos, *q_sin, *k_cos, *k_sin, *q_norm, *k_norm;
     int32_t heads, kv_heads, size, value_norm;
     int32_t is_shared;  // the input has only queries, and nothing is written
+    int32_t is_causal, skips_first;
     float divisor;  // of the scores: usually the square root of `size`
     float eps;
 } Attention;
@@ -50,6 +51,11 @@ typedef struct {
     Cache cache;
     const float *taps;  // [window, channels]
 } Conv;
+
+typedef struct {
+    const float *base;  // [taps, channels]
+    int32_t taps, groups;
+} BlockConv;
 
 typedef struct {
     // This layer's part of state 0, and the floats from one state to the next. A head's matrix is
@@ -78,6 +84,7 @@ typedef struct {
         LINEAR,
         ATTENTION,
         CONV,
+        BLOCK_CONV,
         GATED_DELTA,
         EXPERTS,
         COLUMNS,
@@ -99,6 +106,7 @@ typedef struct {
         Linear linear;
         Attention attention;
         Conv conv;
+        BlockConv block_conv;
         GatedDelta delta;
         Experts experts;
         Columns columns;

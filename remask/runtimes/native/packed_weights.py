@@ -114,7 +114,8 @@ class _Packer:
                     self._add_matrix(f"{name}.weight", inputs, name.endswith(".gate_up"))
             elif isinstance(op, ops.Conv | ops.GatedDelta):
                 self._add_vector(op.taps, self._tensors[op.taps].T)
-        tables = program.tables  # which are read in the bundle
+        # These are read in the bundle.
+        tables = {*program.tables, *(program.selection.weights if program.selection else ())}
         for name in (*program.weights, *program.ropes):
             if not (name in self.vectors or name in self.matrices or name in tables):
                 self._add_vector(name, self._tensors[name])

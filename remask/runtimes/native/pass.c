@@ -27,6 +27,9 @@ static int run_step(const Step *step, const Program *program) {
             run_all(step->pool, write_conv_input, step, step->rows);
             run_all(step->pool, convolve, step, step->rows);
             return 1;
+        case BLOCK_CONV:
+            run_all(step->pool, convolve_block, step, step->rows);
+            return 1;
         default:
             run_all(step->pool, run_row, step, step->rows);
             return 1;

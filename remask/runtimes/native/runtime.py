@@ -8,14 +8,13 @@ import numpy as np
 from remask.bundle.bundle import Bundle
 from remask.forward import ForwardBatch
 from remask.program.caches import PAGE_SIZE, SPARE_POSITIONS
-from remask.program.ops import CONDITIONING, FEATURES, LOGITS, Attention, Embed
-from remask.runtimes import host_sampling
+from remask.program.ops import FEATURES, LOGITS, Attention, Embed
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.hardware import lazy_zeros
+from remask.runtimes.host_selection import HostSampler
 from remask.runtimes.native.library import address_of, ffi, load_library
 from remask.runtimes.native.lower import LoweredProgram
 from remask.runtimes.native.packed_weights import PackedWeights
-from remask.sampling import SamplingRequest, SamplingResult
 
 
 class NativeRuntime:
@@ -47,6 +46,7 @@ class NativeRuntime:
         self._pass = LoweredProgram(program, weights, self._cache, self._states)
         self._context = LoweredProgram(context, weights, self._cache) if context else None
         self._tensors = dict(bundle.tensors())
+        self.sample = HostSampler(program, self._tensors)
         self.features: np.ndarray | None = None
         pointers = (n for n, f in ffi().typeof("Batch").fields if f.type.kind == "pointer")
         *self._batch_arrays, _ = pointers  # the last is `state_updates`
@@ -56,9 +56,7 @@ class NativeRuntime:
         weakref.finalize(self, library.close_pool, self._threads).atexit = False
 
     def run(self, batch: ForwardBatch) -> np.ndarray:
-        inputs = {}
-        if self._pass.program.inputs:
-            inputs[CONDITIONING] = batch.conditioning_or_zeros(self._architecture.hidden)
+        inputs = {x.name: batch.conditioning_or_zeros(x.width) for x in self._pass.program.inputs}
         outputs = self._run(self._pass, batch, inputs)
         self.features = outputs.get(FEATURES)
         return outputs[LOGITS]
@@ -67,11 +65,6 @@ class NativeRuntime:
         """For a draft head, whose slots are those of its target's first group."""
         assert self._context
         self._run(self._context, batch, {FEATURES: features})
-
-    def sample(
-        self, logits: np.ndarray, requests: Sequence[SamplingRequest]
-    ) -> list[SamplingResult]:
-        return host_sampling.sample(logits, requests, self._tensors[self._pass.embeds[0].table])
 
     def copy_page(self, source: int, target: int) -> None:
         self._cache[target] = self._cache[source]

@@ -13,11 +13,10 @@ from remask.errors import ModelError
 from remask.forward import ForwardBatch
 from remask.program.caches import PAGE_SIZE
 from remask.program.ops import FEATURES, LOGITS, Program
-from remask.runtimes import host_sampling
 from remask.runtimes.base import RuntimeLimits
 from remask.runtimes.hardware import lazy_zeros
+from remask.runtimes.host_selection import HostSampler
 from remask.runtimes.onnx.tiling import graph_inputs, split_batch
-from remask.sampling import SamplingRequest, SamplingResult
 from remask_export.onnx.attention import cache_inputs
 from remask_export.onnx.delta import state_inputs
 from remask_export.onnx.graph import graph_of
@@ -33,8 +32,9 @@ class OnnxCpuRuntime:
         self, bundle: Bundle, limits: RuntimeLimits, threads: int, taps: Sequence[int] = ()
     ) -> None:
         a, program, context = bundle.architecture, bundle.program(taps), bundle.context_program()
-        self.limits, self.layout, self._vocab = limits, program.layout, a.vocab
-        self._embedding = dict(bundle.tensors())["embedding.weight"]
+        self.limits, self.layout = limits, program.layout
+        self._width = program.outputs[LOGITS].width
+        self.sample = HostSampler(program, dict(bundle.tensors()))
         self.features = np.empty((0, len(taps) * a.hidden), np.float32)
         shape = (self.layout.lanes, limits.pages, PAGE_SIZE, self.layout.width)
         dtype = PRECISIONS[bundle.recipe.precision].cache_dtype.numpy()
@@ -48,7 +48,7 @@ class OnnxCpuRuntime:
         self._context = self._open(bundle, context, threads) if context else None
 
     def run(self, batch: ForwardBatch) -> np.ndarray:
-        logits = np.empty((len(batch.logit_indices), self._vocab), np.float32)
+        logits = np.empty((len(batch.logit_indices), self._width), np.float32)
         self.features = np.empty((len(batch.input_ids), self.features.shape[1]), np.float32)
         end = 0
         for part, rows in split_batch(batch):
@@ -60,13 +60,8 @@ class OnnxCpuRuntime:
     def write_context(self, batch: ForwardBatch, features: np.ndarray) -> None:
         """For a draft head, whose slots are those of its target's first group."""
         assert self._context
-        inputs = {FEATURES: features, "positions": batch.positions, "slots": batch.slots[:1]}
-        self._context.run({name: np.ascontiguousarray(x) for name, x in inputs.items()}, {})
-
-    def sample(
-        self, logits: np.ndarray, requests: Sequence[SamplingRequest]
-    ) -> list[SamplingResult]:
-        return host_sampling.sample(logits, requests, self._embedding)
+        inputs = graph_inputs(batch.of_first_group(), self._context.inputs, self.limits.states)
+        self._context.run(inputs | {FEATURES: np.ascontiguousarray(features)}, {})
 
     def copy_page(self, source: int, target: int) -> None:
         self._pool[:, target] = self._pool[:, source]
@@ -80,10 +75,12 @@ class OnnxCpuRuntime:
         lanes, states = cache_inputs(program.layout).items(), state_inputs(program.layout).items()
         pools = {name: self._pool[lane].reshape(-1, self.layout.width) for name, lane in lanes}
         pools |= {name: self._states[part][layer] for name, (part, layer) in states}
+        outputs = {each.name for each in session.get_outputs()}
         for name, array in pools.items():
             value = ort.OrtValue.ortvalue_from_numpy(array)
             binding.bind_ortvalue_input(name, value)
-            binding.bind_ortvalue_output(f"{name}.updated", value)
+            if f"{name}.updated" in outputs:  # an assistant only reads its KV cache
+                binding.bind_ortvalue_output(f"{name}.updated", value)
         return _Graph(session, binding, {each.name: each.shape for each in session.get_inputs()})
 
 

@@ -51,11 +51,12 @@ class OnnxGpuRuntime(GpuRuntime):
     @torch.inference_mode()
     def write_context(self, batch: ForwardBatch, features: Tensor) -> None:
         """For a draft head, whose slots are those of its target's first group."""
+        assert self._context
+        declared = {each.name: each.shape for each in self._context.get_inputs()}
+        arrays = graph_inputs(batch.of_first_group(), declared, self.limits.states)
         with self.device.active():
-            both = self.device.upload(np.stack([batch.positions, batch.slots[0]]))
-            self._execute(
-                self._context, {FEATURES: features, "positions": both[0], "slots": both[1:]}
-            )
+            tensors = {name: self.device.upload(x) for name, x in arrays.items()}
+            self._execute(self._context, tensors | {FEATURES: features})
 
     def _forward(self, inputs: StepInputs) -> None:
         """The graph has an attention of its own, whose inputs are made from the batch."""

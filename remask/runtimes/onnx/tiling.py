@@ -68,18 +68,19 @@ def graph_inputs(
     batch: ForwardBatch, declared: Mapping[str, Sequence[Any]], states: int
 ) -> dict[str, np.ndarray]:
     """Those of the `declared` inputs, which come with their shapes, that a batch gives."""
-    tiling = tile(batch)
     words = batch.visible_bits.astype("<i8").view(np.uint8).reshape(-1, 8)
     inputs = {name: getattr(batch, name) for name in (*_BY_POSITION, "slots", "logit_indices")} | {
         "visible_recent": np.unpackbits(words, axis=1, bitorder="little").view(bool),
         "lengths": batch.lengths[batch.sequence],
-        "tile_rows": tiling.rows,
+        "places": np.arange(len(batch.sequence)) - batch.starts[batch.sequence],
     }
-    # `Attention` takes no empty input, so a spare group gets one query whose result is unused.
-    queries, pages = tiling.groups[0]
-    groups = [*tiling.groups, *[TileGroup(queries[:1, :1], pages[:, :1, :1])] * TILE_GROUPS]
-    for index, group in enumerate(groups[:TILE_GROUPS]):
-        inputs[f"tile_queries.{index}"], inputs[f"tile_pages.{index}"] = group
+    if "tile_rows" in declared:
+        groups, inputs["tile_rows"] = tile(batch)
+        # `Attention` takes no empty input, so a spare group gets one query whose result is unused.
+        queries, pages = groups[0]
+        groups += [TileGroup(queries[:1, :1], pages[:, :1, :1])] * TILE_GROUPS
+        for index, group in enumerate(groups[:TILE_GROUPS]):
+            inputs[f"tile_queries.{index}"], inputs[f"tile_pages.{index}"] = group
     if shape := declared.get("conv_slots"):
         earlier = np.maximum(batch.positions[:, None] + np.arange(1 - shape[-1], 1), 0)
         pages = batch.block_tables[:, batch.sequence[:, None], earlier // PAGE_SIZE]
