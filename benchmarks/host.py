@@ -185,7 +185,7 @@ def step_ms(source: Engine | Client, streams: int, tokens: int, options: dict[st
 def in_process(name: str, passes: int, pass_seconds: float) -> str:
     model, drafter, options = _WORKLOADS[name]
     bundle = prepare_bundle(_GOLDEN / model)
-    draft_bundle = prepare_drafter(_GOLDEN / drafter if drafter else False, bundle, on_cpu=True)
+    draft_bundle = prepare_drafter(_GOLDEN / drafter, bundle, on_cpu=True) if drafter else None
     engine, timeline = instant_engine(bundle, pass_seconds, draft_bundle)
     cells, tokens = [], passes * (1 if name == "plain" else 1 + _RIGHT_DRAFTS)
     gc.freeze()  # as the server does

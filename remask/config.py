@@ -129,7 +129,7 @@ class EngineConfig:
     )
     drafter: str | Path | bool | None = _setting(
         _PATH_OR_OFF,
-        "a smaller model or a DFlash head that drafts (default: the known one, if any)",
+        "a smaller model, a head or mtp, which drafts (default: the known one, if any)",
         "MODEL",
         "--model-draft -md",
     )

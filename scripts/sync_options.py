@@ -1,4 +1,4 @@
-"""Rewrites what is generated from the request options: Triton's configs, types and a table."""
+"""Rewrites what is generated: Triton's configs, types, and the tables of options and heads."""
 
 import json
 import re
@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 
+from remask.loading.pairs import PAIRS
 from remask_client import wire
 from remask_client.option_types import Option
 from remask_client.request import OPTIONS, Request
@@ -20,8 +21,9 @@ def generated_files() -> dict[Path, str]:
     for model in (wire.STREAMING_MODEL, wire.UNARY_MODEL):
         config = ROOT / "model_repository" / model / "config.pbtxt"
         files[config] = _replace(config, r"^# scripts/sync_options\.py.*\n((?s:.*))", tensors)
-    page = ROOT / "docs" / "api.md"
-    files[page] = _replace(page, r"^<!-- scripts/sync_options\.py.*\n\n((?:\|.*\n)+)", _table())
+    for name, table in (("api.md", _table()), ("drafters.md", _pairs())):
+        page = ROOT / "docs" / name
+        files[page] = _replace(page, r"^<!-- scripts/sync_options\.py.*\n\n((?:\|.*\n)+)", table)
     typed = ROOT / "client" / "remask_client" / "typed_options.py"
     files[typed] = _replace(typed, r"^    # scripts/sync_options\.py.*\n((?s:.*))", _types())
     return files
@@ -58,6 +60,14 @@ def _tensors(side: str, tensors: Mapping[str, wire.Tensor]) -> str:
 def _table() -> str:
     header = "| Option | Default | Values | Tensor | Meaning |\n|---|---|---|---|---|\n"
     return header + "".join(_row(name, option) for name, option in OPTIONS.items())
+
+
+def _pairs() -> str:
+    lines = ["| Target | With no flag | With `--drafter` |\n|---|---|---|\n"]
+    for target, (heads, built_in) in PAIRS.items():
+        tried = ", then ".join(f"`{name}`" for name in (*heads[:1], built_in) if name)
+        lines.append(f"| `{target}` | {tried} | {', '.join(f'`{name}`' for name in heads[1:])} |\n")
+    return "".join(lines)
 
 
 def _row(name: str, option: Option) -> str:

@@ -15,8 +15,8 @@ from pathlib import Path
 from benchmarks.launch import GATEWAY, serving
 from benchmarks.peers import client, llama
 from benchmarks.peers.client import Answer, Body, ask, ask_together, decoding_rate, total_rate
-from remask.loading.drafters import KNOWN_DRAFTERS
 from remask.loading.models import DEFAULT_MODEL, pinned
+from remask.loading.pairs import pair_of
 from remask.runtimes.hardware import usable_cores
 from remask.text.tokenizer import Tokenizer
 from remask_export.checkpoint.checkpoint import Checkpoint
@@ -35,7 +35,7 @@ class Contest:
     def __init__(self, model: str, precision: str, threads: int) -> None:
         self.tokenizer = Tokenizer(Checkpoint.open(model, pinned(model, None)).vocabulary)
         self._gguf, self._threads = llama.gguf(model, llama.QUANTISATIONS[precision]), threads
-        small = KNOWN_DRAFTERS.get(model.lower())
+        small = DEFAULT_MODEL if DEFAULT_MODEL in pair_of(model).heads else None
         self._speculations = llama.speculations(llama.gguf(small, "Q8_0") if small else None)
 
     def sweep(self, groups: Sequence[Sequence[Body]]) -> list[str]:

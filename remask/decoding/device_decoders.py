@@ -11,6 +11,7 @@ from itertools import accumulate
 from typing import NamedTuple, cast
 
 from remask.decoding.drafters.base import AcceptanceStats
+from remask.decoding.drafters.counts import COPY, DRAFTER, DraftCounts, Verified
 from remask.decoding.drafters.dflash import Block
 from remask.decoding.drafters.lookup import NGRAM_RATES
 from remask.decoding.prediction import RELIABLE_MATCH
@@ -207,6 +208,7 @@ def self_speculation(
     sampler: Sampler,
     drafter: DeviceDrafter | None,
     acceptance: AcceptanceStats,
+    counts: DraftCounts,
 ) -> Decoder:
     """Each draft comes from n-gram lookup or from the drafter, whichever promises more."""
     speculation = _Speculation(DeviceChains(state, sampler, looks_up=True), drafter, acceptance)
@@ -214,14 +216,20 @@ def self_speculation(
     while not state.finish_reason:
         step = cast("_ChainPass", queued or _ChainPass(speculation, chains.now()))
         result = cast("CarriedResult", (yield step))
-        before = len(state.tokens)
+        before, passes = len(state.tokens), state.passes
         queued = chains.accept(step, result)
-        speculation.observe(step, result.kept() or [len(state.tokens) - before], result.matched())
+        gains = result.kept() or [len(state.tokens) - before]
+        speculation.observe(step, gains, result.matched())
+        if step.source and (drafts := len(step.logit_indices) - 1):
+            runs = 1 + state.passes - passes  # without those after the end of the answer
+            accepted = sum(max(gain - 1, 0) for gain in gains[:runs])
+            counts.add(state, step.source.name, Verified(runs, runs * drafts, accepted))
 
 
 class _Source(NamedTuple):
     kind: Hashable
     prior: float
+    name: str = COPY
 
 
 class _Speculation:
@@ -233,7 +241,7 @@ class _Speculation:
     ) -> None:
         self.chains, self._drafter, self._acceptance = chains, drafter, acceptance
         self.width, self._is_greedy = chains.state.request.width, chains.sampler.is_greedy
-        self._of_drafter = _Source(("drafter", self._is_greedy), _USUAL_RATE)
+        self._of_drafter = _Source(("drafter", self._is_greedy), _USUAL_RATE, DRAFTER)
         self._can_copy = bool(chains.text.copies or chains.text.prediction)
         self._matched = RELIABLE_MATCH if chains.text.prediction else 0
 
@@ -279,7 +287,7 @@ class _Speculation:
                 record((self._of_drafter.kind, place), _USUAL_RATE / 8, 1 / 8)
 
     def _chances(self, source: _Source, most: int) -> Sequence[float]:
-        rate, (kind, prior) = self._acceptance.rate, source
+        rate, (kind, prior, _) = self._acceptance.rate, source
         first, later = round(rate((kind, 0), prior), 2), round(rate((kind, 1), prior), 2)
         return _chances(first, later, 0 if self.width else _LEAST_CHANCE)[:most]
 

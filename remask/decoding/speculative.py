@@ -7,6 +7,7 @@ from operator import mul
 from typing import NamedTuple
 
 from remask.decoding.drafters.base import Draft, Drafter
+from remask.decoding.drafters.counts import DRAFTER, DraftCounts, Verified
 from remask.decoding.state import Decoder, DecodingState
 from remask.decoding.verifier import Branch, verify, verifying_pass
 from remask.forward import MAX_DRAFT_WIDTH, DraftPass, SpeculativePass
@@ -88,6 +89,7 @@ def self_speculation(
     sampler: Sampler,
     drafter: Drafter,
     mask_rates: Callable[[], Sequence[float]],
+    counts: DraftCounts,
 ) -> Decoder:
     """With an adapter, the pass that verifies a draft also fills the masks for the next one."""
     speculation = _Speculation(state, sampler, drafter, mask_rates)
@@ -97,6 +99,8 @@ def self_speculation(
         before = len(state.tokens)
         row = verify(state, result, step.chain, step.branches)
         speculation.observe(step, state.tokens[before:])
+        for source, verified in step.by_source(row).items():
+            counts.add(state, source, verified)
         masks, forced = step.masks, state.accept_forced()
         first = len(masks) + len(step.branches) + sum(masks[:row])
         rows = range(first, first + masks[row])[forced:] if row < len(masks) else ()
@@ -184,6 +188,19 @@ class _VerifyAndDraft(SpeculativePass):
         super().__init__(
             new.context, new.ids, new.layout, new.logit_indices, new.sampling, new.committable
         )
+
+    def by_source(self, row: int) -> dict[str, Verified]:
+        """`row` is that of the last draft token that was accepted. Only a drafter has branches."""
+        if not (self.chain or self.branches):
+            return {}
+        sources, rows = [each.source for each in self._draft.chain[: len(self.chain)]], []
+        sources += [DRAFTER] * len(self.branches)
+        parents = [*range(len(self.chain)), *(each.parent_row for each in self.branches)]
+        while row:
+            rows.append(row)
+            row = parents[row - 1]
+        accepted = [sources[each - 1] for each in rows]
+        return {s: Verified(1, sources.count(s), accepted.count(s)) for s in set(sources)}
 
     def _branches(self, nodes: list[int]) -> list[Branch]:
         """Those of `nodes` that are off the chain, and that the grammar allows."""

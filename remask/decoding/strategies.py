@@ -17,6 +17,7 @@ from remask.decoding.denoising import (
 )
 from remask.decoding.device_decoders import DeviceDrafter
 from remask.decoding.drafters.base import AcceptanceStats, Drafter
+from remask.decoding.drafters.counts import DraftCounts
 from remask.decoding.drafters.dflash import Block, DFlashDrafter
 from remask.decoding.drafters.draft_model import DenoiserDrafter, drafting_request
 from remask.decoding.drafters.lookup import BigramTable, TextDrafter
@@ -70,6 +71,7 @@ class Strategies:
         self._vocab, self._bigrams = bundle.architecture.vocab, BigramTable(bundle.pairs())
         # By `Request.cache_scope`, since a reply's count of passes depends on these statistics.
         self._acceptance = lru_cache(_MOST_SCOPES)(lambda scope: AcceptanceStats())
+        self.counts = DraftCounts()
 
     def start(self, state: DecodingState) -> tuple[Decoder, BlockGrid | None]:
         """The decoder, and the grid on which its text is committed: None under full attention."""
@@ -175,12 +177,14 @@ class Strategies:
             )
         elif self._drafter:
             drafter = DFlashDrafter(self._drafter, from_text, sampler, acceptance)
-        on_host = self_speculation(state, sampler, drafter, from_text.mask_rates)
+        on_host = self_speculation(state, sampler, drafter, from_text.mask_rates, self.counts)
         on_gpu = self._device_drafter(state, sampler) if self._runs_ahead else None
         # The host corrects an adapter's masks by its bigram counts, which gains more than the wait.
         if masks or (self._drafter and not on_gpu):
             return on_host
-        on_device = device_decoders.self_speculation(state, sampler, on_gpu, acceptance)
+        on_device = device_decoders.self_speculation(
+            state, sampler, on_gpu, acceptance, self.counts
+        )
         return self._on_device_once_able(state, on_host, on_device)
 
     def _device_drafter(self, state: DecodingState, sampler: Sampler) -> DeviceDrafter | None:

@@ -14,6 +14,7 @@ from remask.engine.cache.manager import KVCache
 from remask.engine.cache.states import StatePool
 from remask.engine.draft_model import DraftModel, DraftSetup
 from remask.engine.draft_pages import DraftPages, OwnPages, TargetPages
+from remask.engine.draft_payoff import DraftPayoff
 from remask.engine.latency import LatencyModel, Workload
 from remask.engine.limits import Limits, cache_tokens
 from remask.engine.mailbox import Mailbox
@@ -140,6 +141,8 @@ class EngineCore:
             "prefix_cache_hits": scheduler.prefix_hits,
             "preemptions": scheduler.preemptions,
             "steps": scheduler.steps + self._runner.further_runs,
+            "drafter_stops": self._draft_model.payoff.stops if self._draft_model else 0,
+            **self._strategies.counts.stats(),
         }
 
     def close(self) -> None:
@@ -208,7 +211,9 @@ class EngineCore:
         if bundle.family != DFLASH:
             longest = min(bundle.architecture.max_positions, runtime.limits.slots - MAX_DRAFT_WIDTH)
             pages = OwnPages(self._open_cache(runtime), grid, longest)
-        return DraftModel(setup, pages, grid, self._latency)
+        payoff = DraftPayoff(_name_of(bundle), self._latency)
+        self._strategies.counts.on_drafter = payoff.credit
+        return DraftModel(setup, pages, grid, self._latency, payoff)
 
     def _check_open(self) -> None:
         if self._is_closed:

@@ -2,12 +2,14 @@
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
 from remask.bundle.bundle import Bundle
 from remask.engine.draft_pages import DraftPages, TargetPages
+from remask.engine.draft_payoff import DraftPayoff
 from remask.engine.latency import LatencyModel, Workload, share_positions, workload_of
 from remask.engine.sequence import Sequence
 from remask.forward import (
@@ -64,10 +66,15 @@ class Drafting:
 
 class DraftModel:
     def __init__(
-        self, setup: DraftSetup, pages: DraftPages, grid: BlockGrid, target: LatencyModel
+        self,
+        setup: DraftSetup,
+        pages: DraftPages,
+        grid: BlockGrid,
+        target: LatencyModel,
+        payoff: DraftPayoff,
     ) -> None:
         _, self._runtime, self._latency = setup
-        self.pages, self._grid, self._target = pages, grid, target
+        self.pages, self._grid, self._target, self.payoff = pages, grid, target, payoff
         self.can_repeat = isinstance(pages, TargetPages)  # a head has no context to catch up on
         self._speedups: dict[int, float] = {}  # from recent drafts, by the step's positions
         self._log_failure, self._queued_seconds = throttled(log.exception, _LOG_EVERY_SECONDS), 0.0
@@ -87,6 +94,8 @@ class DraftModel:
         `base` is the target's step without drafts, and `tokens` what it yields. A pass runs if its
         tokens come faster than those of the step so far, and than those of recent steps.
         """
+        allows, costs = self.payoff.allows, defaultdict[Sequence, float](float)
+        waiting = [each for each in waiting if allows(each.sequence.state) or each.send(None)]
         everyone, prefill_left = waiting, _PREFILL_BATCHES * self._runtime.limits.token_budget
         base_seconds = self._target.predict(base)
         usual = self._speedups.get(base.positions, 1.0)
@@ -105,12 +114,16 @@ class DraftModel:
                     prefill_left -= self._prefill(each, prefill_left)
                 results, seconds = self._decode([each for each in chosen if self._is_ready(each)])
                 spent += seconds
+                for each in (each for each in chosen if each.sequence in results):
+                    costs[each.sequence] += self._latency.seconds(len(each.wanted.forward_pass.ids))
                 waiting = [each for each in waiting if each.send(results.get(each.sequence))]
         except Exception:
             self._log_failure("The draft model failed, so this step goes without it")
             for each in waiting:
                 self.pages.release(each.sequence)
                 each.send(None)
+        for sequence, cost in costs.items():
+            self.payoff.charge(sequence.state, cost)
         if base.positions <= _FEW_POSITIONS:
             self._speedups[base.positions] = usual + (speedup - usual) / 8
 

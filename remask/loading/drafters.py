@@ -1,57 +1,41 @@
-"""Finds a model's drafter, and checks that the two belong together."""
+"""Exports a model's drafter, and checks that the two belong together."""
 
-import logging
 from pathlib import Path
 
 from remask.bundle.bundle import Bundle
 from remask.errors import ModelError
-from remask.loading.models import DEFAULT_MODEL, prepare_bundle
+from remask.loading.models import prepare_bundle
+from remask.loading.pairs import MTP
+from remask.loading.readings import Measure, export_best_reading, remembered_head
 from remask.models.head_config import IsDraftHead
 from remask.text.encoder import Encoder
 from remask_export.draft_head import export_head, export_mtp
 
-log = logging.getLogger(__name__)
-
-BUILT_IN = "mtp"  # as a drafter's name, the layer that comes with the model
-# The drafter that a hub model gets with no flag, by the model's id in lower case.
-KNOWN_DRAFTERS = {
-    "huggingfacetb/smollm2-360m-instruct": DEFAULT_MODEL,
-    "huggingfacetb/smollm2-1.7b-instruct": DEFAULT_MODEL,
-}
-
 
 def prepare_drafter(
-    drafter: str | Path | bool | None, target: Bundle, on_cpu: bool
-) -> Bundle | None:
-    """`drafter` is a hub id or a folder, True or None for the known one, or False for none."""
-    if drafter is False:
-        return None
-    if drafter is not True and drafter is not None:
-        precision = target.recipe.precision
-        return _prepare(drafter, target, {"int4": "int8", "fp8": "bf16"}.get(precision, precision))
-    known = KNOWN_DRAFTERS.get(target.recipe.origin.model.lower())
-    if not known:
-        return None
-    try:  # a draft's precision changes no answer, so it is the fastest that drafts well
-        precision = "int8" if on_cpu else target.recipe.precision.replace("fp8", "bf16")
-        return _prepare(known, target, precision)
-    except ModelError as error:
-        log.warning("Going on without the drafter %s: %s", known, error)
-        return None
-
-
-def _prepare(model: str | Path, target: Bundle, precision: str) -> Bundle:
+    model: str | Path,
+    target: Bundle,
+    on_cpu: bool,
+    measure: Measure | None = None,
+    is_automatic: bool = False,
+) -> Bundle:
+    """Without `measure`, a head gets the usual reading of its config."""
     if "self_speculation" not in target.decoding.strategies:
         raise ModelError(
             f"a {target.family} model can't verify drafts, since its attention is not causal: "
             "leave out the drafter"
         )
-    if model == BUILT_IN and not Path(model).exists():
+    precision = target.recipe.precision
+    precision = {"int4": "int8", "fp8": "bf16"}.get(precision, precision)
+    if model == MTP and not Path(model).exists():
         return export_mtp(target, precision)
-    try:
-        drafter = prepare_bundle(model, precision=None if Bundle.is_at(model) else precision)
+    if head := remembered_head(model, target, precision):
+        return head
+    try:  # a draft's precision changes no answer, so ours is the fastest that drafts well
+        own = "int8" if on_cpu and is_automatic else precision
+        drafter = prepare_bundle(model, precision=None if Bundle.is_at(model) else own)
     except IsDraftHead:
-        return _prepare_head(model, target, precision)
+        return _prepare_head(model, target, precision, measure)
     decoding = drafter.decoding
     if decoding.attention == "full" or (
         decoding.attention == "block" and decoding.blocks_follow_prompt
@@ -64,8 +48,12 @@ def _prepare(model: str | Path, target: Bundle, precision: str) -> Bundle:
     return drafter
 
 
-def _prepare_head(model: str | Path, target: Bundle, precision: str) -> Bundle:
+def _prepare_head(
+    model: str | Path, target: Bundle, precision: str, measure: Measure | None
+) -> Bundle:
     if not Bundle.is_at(model):
+        if measure:
+            return export_best_reading(model, target, precision, measure)
         return export_head(model, target, precision)
     head, base = Bundle.open(model), target.recipe.origin
     if (head.target_fingerprint, head.recipe.precision) != (base.fingerprint, precision):

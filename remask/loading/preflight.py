@@ -8,7 +8,10 @@ from remask.config import EngineConfig
 from remask.errors import ModelError
 from remask.loading.devices import open_device
 from remask.loading.models import default_precision, fitting_precision, pinned
+from remask.loading.pairs import automatic_drafters, pair_of
 from remask.loading.selection import Choice, choices_for
+from remask.models.architecture import Architecture
+from remask.models.families import Decoding
 from remask.program.ops import Program
 from remask.runtimes.hardware import usable_memory
 from remask_export.checkpoint.checkpoint import Checkpoint
@@ -25,7 +28,8 @@ def verdict_on(model: str, revision: str | None, family: str | None) -> dict[str
     if Bundle.is_at(model):
         bundle = Bundle.open(model)
         choice = _first_choice(bundle.program(), bundle.recipe.precision)
-        return {"Family": bundle.family, "Verdict": f"a bundle, for {choice}"}
+        drafters = _drafters(bundle.recipe.origin.model, bundle.architecture, bundle.decoding)
+        return {"Family": bundle.family, **drafters, "Verdict": f"a bundle, for {choice}"}
 
     def stop(recognised: Recognised, download: Mapping[Path, int]) -> None:
         raise _StopBeforeWeights(recognised, download)
@@ -51,11 +55,25 @@ def verdict_on(model: str, revision: str | None, family: str | None) -> dict[str
         facts["Recurrent state"] = f"{both / 1e6:.0f} MB for each running request"
     if recognised.quantisation:
         facts["Published in"] = str(recognised.quantisation)
+    path = Path(model).expanduser()
+    facts |= _drafters(
+        str(path.absolute()) if path.exists() else model, a, recognised.family.decoding
+    )
     return facts | {
         "Disk": f"{missing / 1e9:.1f} GB to download, and a bundle of {size / 1e9:.1f} GB",
         "Memory": f"{size / 1e9:.1f} GB of weights, of {memory / 1e9:.1f} GB",
         "Verdict": f"supported, and it fits: {choice._replace(precision=precision)}",
     }
+
+
+def _drafters(model: str, a: Architecture, decoding: Decoding) -> dict[str, str]:
+    if "self_speculation" not in decoding.strategies:
+        return {}
+    facts = {
+        "Drafter": ", or else ".join([*automatic_drafters(model, a), "copying from the context"])
+    }
+    others = pair_of(model).heads[1:]
+    return facts | ({"With --drafter": ", ".join(others)} if others else {})
 
 
 def _first_choice(program: Program, precision: str | None) -> Choice:

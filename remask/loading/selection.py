@@ -1,5 +1,6 @@
 """Tries runtimes and precisions from the fastest down, and says which works and why."""
 
+import gc
 import logging
 import time
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import numpy as np
 
 from remask.bundle.bundle import Bundle, Origin, Recipe
 from remask.config import BUNDLE_SETTINGS, CPU, GPU, EngineConfig, SettingError
+from remask.engine.draft_model import DraftSetup
 from remask.engine.limits import MB, Limits, takes_fp8_cache
 from remask.errors import ModelError
 from remask.loading.devices import gpus_for, open_device
@@ -19,7 +21,8 @@ from remask.loading.drafters import prepare_drafter
 from remask.loading.fp8.cache import gated_cache_scales
 from remask.loading.fp8.gate import fp8_shortfall, prepare_calibrated
 from remask.loading.models import mention_adapt
-from remask.loading.warmup import warm_up
+from remask.loading.pairs import automatic_drafters
+from remask.loading.warmup import gpu_latency, tokens_a_pass, warm_up
 from remask.models.architecture import Architecture
 from remask.runtimes.base import Runtime, RuntimeLimits
 from remask.runtimes.hardware import FP8_CAPABILITY, Gpu, usable_memory
@@ -35,6 +38,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _SERVER_BYTES = 1024 * MB  # for Triton's own process, which starts after the pool is sized
+# An automatic drafter must leave this many tokens of the context, and this share of it.
+_LEAST_CONTEXT, _LEAST_CONTEXT_SHARE = 8192, 0.25
+_MEASURING_CONTEXT, _MEASURING_BATCH = 384, 8
 
 
 class _LacksOperator(ModelError):
@@ -156,6 +162,9 @@ class Setup:
         return open_device(self.choice.gpu)
 
 
+_Plan = Callable[[Bundle | None], Setup]  # sizes the KV cache beside a drafter, or beside none
+
+
 def choose(model: str | Path | None = None, *, rebuild: bool = False, **keywords: Any) -> Setup:
     """`set_up`, with the keywords of `Engine.load`."""
     return set_up(EngineConfig(model, **keywords), rebuild)
@@ -168,12 +177,9 @@ def set_up(config: EngineConfig, rebuild: bool = False) -> Setup:
     choices, level = choices_for(config), logging.INFO
     for choice in choices:
         try:
-            setup = _plan(config, choice, rebuild)
-            if _is_slower_than_torch(setup, choices):
-                continue
-            if choice.gpu:
-                warm_up(setup.runtime)
-            break
+            plan = _planner(config, choice, rebuild)
+            if setup := _with_drafter(config.drafter, plan, choices):
+                break
         except SettingError:
             raise
         except (ModelError, RemaskError, RuntimeError) as error:  # CUDA's are RuntimeErrors
@@ -182,6 +188,7 @@ def set_up(config: EngineConfig, rebuild: bool = False) -> Setup:
                 raise ModelError(cause) from None
             log.warning("Can't use %s: %s", choice, _with_remedy(error))
             level = logging.WARNING
+    assert setup
     if choices[0].gpu:
         log.log(level, "Using %s", setup.choice)
     if not setup.drafter and config.drafter is not False:
@@ -216,8 +223,74 @@ def choices_for(config: EngineConfig) -> list[Choice]:
     return sorted(choices, key=lambda choice: choice.precision != "fp8")
 
 
-def _plan(config: EngineConfig, choice: Choice, rebuild: bool) -> Setup:
-    """Check the libraries, then export the bundles, and size the KV cache."""
+def _with_drafter(
+    named: str | Path | bool | None, plan: _Plan, choices: list[Choice]
+) -> Setup | None:
+    """With the named drafter, or the first automatic one that works. None if `torch` is faster."""
+    alone, measure = plan(None), partial(_measure_head, plan)
+    target, context = alone.bundle, alone.limits.max_context
+    on_cpu = not alone.choice.spec.for_gpu
+    if named and named is not True:
+        try:
+            drafter = prepare_drafter(named, target, on_cpu, measure)
+        except ModelError as error:  # the drafter is at fault, whatever the runtime
+            raise SettingError(error) from None
+        return _tried(plan(drafter), choices)
+
+    def with_automatic(name: str) -> Setup | None:
+        setup = plan(prepare_drafter(name, target, on_cpu, measure, is_automatic=True))
+        least = min(context, max(_LEAST_CONTEXT, _LEAST_CONTEXT_SHARE * context))
+        if (left := setup.limits.max_context) < least:
+            raise ModelError(f"not enough memory: it leaves {left} of {context} tokens of context")
+        return _tried(setup, choices)
+
+    names, failures = automatic_drafters(target.recipe.origin.model, target.architecture), []
+    for name in () if named is False else names:
+        try:
+            setup = with_automatic(name)
+            break
+        except Exception as error:  # the model can be served without it, whatever went wrong
+            failures.append(f"{name} ({error})")
+        gc.collect()  # its runtimes may hold the GPU's memory
+    else:
+        setup = _tried(alone, choices)
+    if setup and failures:
+        instead = setup.drafter.recipe.origin.model if setup.drafter else "copying from the context"
+        log.warning("Drafting by %s, since we can't use %s", instead, " or ".join(failures))
+    return setup
+
+
+def _tried(setup: Setup, choices: list[Choice]) -> Setup | None:
+    if _is_slower_than_torch(setup, choices):
+        return None
+    if setup.choice.gpu:
+        warm_up(setup.runtime)
+    return setup
+
+
+def _measure_head(plan: _Plan, head: Bundle) -> float:
+    """Its tokens a pass, on runtimes with small pools, which are freed afterwards."""
+    full = plan(head)
+    limits = replace(
+        full.limits,
+        max_context=min(full.limits.max_context, _MEASURING_CONTEXT),
+        max_batch=min(full.limits.max_batch, _MEASURING_BATCH),
+        kv_cache_mb=None,
+        prefix_cache_mb=0,
+        snapshots=0,
+        enforce_eager=True,
+    )
+    choice = full.choice._replace(runtime=full.choice.runtime.replace("tensorrt", "torch"))
+    small = replace(full, choice=choice, limits=limits, replan=None)
+    drafter = DraftSetup(head, small.draft_runtime, gpu_latency())
+    tokens = tokens_a_pass(small.bundle, limits, small.runtime, drafter)
+    del small, drafter
+    gc.collect()
+    return tokens
+
+
+def _planner(config: EngineConfig, choice: Choice, rebuild: bool) -> _Plan:
+    """Check the libraries, and then export the target."""
     spec, gpu = choice.spec, choice.gpu
     if gpu:
         _check_fp8_support(gpu, choice.precision, config.kv_cache_dtype)
@@ -231,7 +304,7 @@ def _plan(config: EngineConfig, choice: Choice, rebuild: bool) -> Setup:
         log.warning("--max-num-batched-tokens is lowered to %d, the most for %s", most, spec.name)
         config = replace(config, max_num_batched_tokens=most)
 
-    bundle, drafter = _prepare_bundles(config, choice, budget)
+    bundle = _prepare_target(config, choice, budget)
     if spec.name == "tensorrt" and any(name.endswith(".packed") for name in bundle.index):
         raise ModelError("TensorRT can't take a checkpoint's own quantisation: use torch, or fp8")
     if shortfall := fp8_shortfall(bundle):
@@ -242,30 +315,29 @@ def _plan(config: EngineConfig, choice: Choice, rebuild: bool) -> Setup:
     if config.kv_cache_dtype == "fp8" and (scales := gated_cache_scales(bundle, gpu)) is None:
         config = replace(config, kv_cache_dtype="auto")
 
-    plan = partial(Limits.plan, bundle, budget, config, runtime=spec.name, drafter=drafter)
-    # Without CUDA graphs, a pass takes its memory as it runs, so that must be estimated.
-    if free is None or spec.name == "onnxruntime-gpu" or config.enforce_eager:
-        return Setup(choice, bundle, plan(), rebuild, drafter, scales)
-    weights = sum(weight_bytes(each, spec.name) for each in (bundle, drafter) if each)
-    setup = Setup(choice, bundle, plan(taken=weights), rebuild, drafter, scales)
-    if config.kv_cache_mb is None:
-        others = free - setup.limits.state_bytes  # the states are allocated again as well
-        setup.replan = lambda left: plan(taken=max(others - left, weights) + _SERVER_BYTES)
-    return setup
+    def with_drafter(drafter: Bundle | None) -> Setup:
+        if drafter:
+            _check_operators(spec, config, drafter.architecture)
+        plan = partial(Limits.plan, bundle, budget, config, runtime=spec.name, drafter=drafter)
+        # Without CUDA graphs, a pass takes its memory as it runs, so that must be estimated.
+        if free is None or spec.name == "onnxruntime-gpu" or config.enforce_eager:
+            return Setup(choice, bundle, plan(), rebuild, drafter, scales)
+        weights = sum(weight_bytes(each, spec.name) for each in (bundle, drafter) if each)
+        setup = Setup(choice, bundle, plan(taken=weights), rebuild, drafter, scales)
+        if config.kv_cache_mb is None:
+            others = free - setup.limits.state_bytes  # the states are allocated again as well
+            setup.replan = lambda left: plan(taken=max(others - left, weights) + _SERVER_BYTES)
+        return setup
+
+    return with_drafter
 
 
-def _prepare_bundles(
-    config: EngineConfig, choice: Choice, gpu_memory: int | None
-) -> tuple[Bundle, Bundle | None]:
-    """Find or export the target and its drafter. Settings are checked before any download."""
+def _prepare_target(config: EngineConfig, choice: Choice, gpu_memory: int | None) -> Bundle:
+    """Find or export its bundle. Settings are checked before any download."""
     spec = choice.spec
 
-    def check_operators(a: Architecture) -> None:
-        if reason := spec.why_not(a.program, config):
-            raise _LacksOperator(reason)
-
     def vet(recognised: Recognised, precision: str) -> None:
-        check_operators(a := recognised.architecture)
+        _check_operators(spec, config, a := recognised.architecture)
         # A lower bound: the FP8 gate also exports bf16, and `native` only maps the embedding.
         weights = min(map(recognised.bytes_in, (precision, choice.precision)))
         weights = max(weights - 4 * a.vocab * a.hidden - 2 * a.per_layer_parameters, 0)
@@ -287,14 +359,17 @@ def _prepare_bundles(
             vet=vet,
             **options,
         )
-        drafter = prepare_drafter(config.drafter, bundle, not spec.for_gpu)
     except _LacksOperator:
         raise
-    except ModelError as error:  # the model or the drafter is at fault, whatever the runtime
+    except ModelError as error:  # the model is at fault, whatever the runtime
         raise SettingError(error) from None
-    for each in filter(None, (bundle, drafter)):
-        check_operators(each.architecture)
-    return bundle, drafter
+    _check_operators(spec, config, bundle.architecture)
+    return bundle
+
+
+def _check_operators(spec: RuntimeSpec, config: EngineConfig, a: Architecture) -> None:
+    if reason := spec.why_not(a.program, config):
+        raise _LacksOperator(reason)
 
 
 def _unwritten_bundle(recognised: Recognised, precision: str) -> Bundle:

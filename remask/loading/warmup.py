@@ -6,6 +6,7 @@ from typing import Any
 
 from remask.bundle.bundle import Bundle
 from remask.engine.core import EngineCore
+from remask.engine.draft_model import DraftSetup
 from remask.engine.latency import LatencyModel, dummy_batch, dummy_pass
 from remask.engine.limits import Limits
 from remask.forward import MAX_DRAFT_WIDTH
@@ -36,26 +37,46 @@ def exercise(
     strategies: Sequence[str | None] = (None,),
 ) -> list[list[int]]:
     """Have the model answer some tasks at once, taking `strategies` in turn. Returns the texts."""
-    # A GPU's latencies, so that drafts are long and share passes wherever this runs.
-    latency = LatencyModel({1: 1.0, 256: 2.0})
+    with _patient_engine(bundle, limits, runtime) as engine:
+        return _answer(engine, tasks, strategies, max_tokens=max_tokens)
+
+
+def tokens_a_pass(bundle: Bundle, limits: Limits, runtime: Runtime, drafter: DraftSetup) -> float:
+    """With a drafter's drafts alone. They guess the model's own answers, so any model will do."""
+    lengths = dict.fromkeys(["min_tokens", "max_tokens"], min(48, limits.max_context // 2))
+    with _patient_engine(bundle, limits, runtime, drafter) as engine:
+        _answer(engine, TASKS, ["self_speculation"], width=8, copy_guesses=False, **lengths)
+    stats = engine.stats()
+    return 1 + stats["drafter_accepted_tokens"] / max(stats["drafter_drafts"], 1)
+
+
+def gpu_latency() -> LatencyModel:
+    """With it, drafts are long and share passes wherever they run."""
+    return LatencyModel({1: 1.0, 256: 2.0})
+
+
+def _patient_engine(
+    bundle: Bundle, limits: Limits, runtime: Runtime, drafter: DraftSetup | None = None
+) -> EngineCore:
     patient = replace(limits, prefix_cache_mb=0, max_wait=float("inf"))
-    with EngineCore(bundle, patient, runtime, latency) as engine:
-        sequences = []
-        for seed, task in enumerate(tasks):
-            chat = {"messages": [{"role": "user", "content": task}]}
-            given = chat if engine.tokenizer.can_chat else {"prompt": task}
-            options: dict[str, Any] = {
-                "max_tokens": max_tokens,
-                "temperature": 0.7 * (seed % 2),
-                "seed": seed,
-            }
-            options["strategy"] = strategies[seed % len(strategies)]
-            try:
-                sequences.append(engine.submit(Request.of(**options, **given)))
-            except ContextLengthExceeded:
-                sequences.append(engine.submit(Request.of(prompt=[seed], **options)))
-        for sequence in sequences:
-            Reply.join(sequence.mailbox.follow())
+    return EngineCore(bundle, patient, runtime, gpu_latency(), drafter)
+
+
+def _answer(
+    engine: EngineCore, tasks: Sequence[str], strategies: Sequence[str | None], **options: Any
+) -> list[list[int]]:
+    sequences = []
+    for seed, task in enumerate(tasks):
+        chat = {"messages": [{"role": "user", "content": task}]}
+        given = chat if engine.tokenizer.can_chat else {"prompt": task}
+        options |= {"temperature": 0.7 * (seed % 2), "seed": seed}
+        options["strategy"] = strategies[seed % len(strategies)]
+        try:
+            sequences.append(engine.submit(Request.of(**options, **given)))
+        except ContextLengthExceeded:
+            sequences.append(engine.submit(Request.of(prompt=[seed], **options)))
+    for sequence in sequences:
+        Reply.join(sequence.mailbox.follow())
     return [sequence.tokens for sequence in sequences]
 
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, get_args
 
+from remask.decoding.drafters.counts import ADAPTER, COPY, DRAFTER
 from remask.program.caches import PAGE_SIZE
 from remask.serving.settings import IN_FLIGHT_METRIC
 from remask_client import Update
@@ -58,8 +59,18 @@ class Metrics:
             ("prefix_cache_hits", "Tokens found in the prefix cache"),
             ("preemptions", "Times that a request gave up its pages, to be recomputed later"),
             ("steps", "Steps of the engine"),
+            ("drafter_stops", "Times that the drafter was stopped, since it didn't pay"),
         ):
             add(key, f"remask_{key}_total", "COUNTER", meaning)
+        sources = {DRAFTER: facts["drafter"] or "none", COPY: COPY, ADAPTER: ADAPTER}
+        for key, meaning in (
+            ("drafts", "Passes that verified a draft, counted for each request in them"),
+            ("draft_tokens", "Draft tokens that were verified"),
+            ("accepted_tokens", "Draft tokens that were accepted"),
+        ):
+            name = f"remask_spec_decode_num_{key}_total"
+            for source, label in sources.items():
+                add(f"{source}_{key}", name, "COUNTER", meaning, {"drafter": label})
         for key, meaning, buckets in (
             ("first_token_seconds", "From arrival to the first token", _SECONDS),
             ("request_seconds", "From arrival to the end of a whole answer", _SECONDS),

@@ -14,7 +14,7 @@ from remask.decoding.drafters.draft_model import DenoiserDrafter
 from remask.decoding.drafters.lookup import TextDrafter
 from remask.engine.latency import LatencyModel
 from remask.errors import ModelError
-from remask.loading import drafters
+from remask.loading import pairs
 from remask.loading.models import prepare_bundle
 from remask_client import Client, Reply
 from tests import probe, tiny
@@ -192,17 +192,14 @@ def test_a_drafter_that_does_not_fit_is_refused_at_load(tiny_model, target, draf
         Engine.load(tiny_model if target == "tiny" else ROOT / target, drafter=ROOT / drafter)
 
 
-def test_a_known_pair_needs_no_flag(tiny_model, near_model, monkeypatch, caplog):
+def test_a_known_pair_needs_no_flag(tiny_model, near_model, monkeypatch):
     def drafter_of(**options):
         with Engine.load(tiny_model, **options) as engine:
             return engine.describe()["drafter"]
 
     assert drafter_of() is None
-    monkeypatch.setitem(drafters.KNOWN_DRAFTERS, str(tiny_model).lower(), near_model)
+    monkeypatch.setitem(pairs.PAIRS, f"us/{tiny_model.name}", pairs.Pair([near_model]))
     assert (drafter_of(), drafter_of(drafter=False)) == ("model", None)
-    monkeypatch.setitem(drafters.KNOWN_DRAFTERS, str(tiny_model).lower(), near_model / "gone")
-    assert drafter_of() is None
-    assert "Going on without the drafter" in caplog.text
 
 
 def test_through_triton(tmp_path, tiny_model, near_model):

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from remask.decoding.drafters.counts import DRAFTER
 from remask.decoding.state import DecodingState
 from remask.forward import DraftPass
 from remask.sampling import Candidates, SamplingResult
@@ -18,6 +19,7 @@ class DraftToken(NamedTuple):
     rate: float  # its chance of being accepted, if its parent is
     token: int
     kind: Hashable  # what `AcceptanceStats` counts it under
+    source: str = DRAFTER
 
 
 class Draft(NamedTuple):

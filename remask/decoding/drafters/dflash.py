@@ -80,6 +80,8 @@ class DFlashDrafter:
         self._from_text.observe(accepted)
         for place, was_right in enumerate(self._acceptance.record_draft(self._draft, accepted)):
             self._acceptance.record(self._place(place), was_right)
+        if not self._draft.chain:  # or a bad stretch would stop its drafting for good
+            self._acceptance.record(self._place(0), _USUAL_RATE / 8, 1 / 8)
 
     def _guess_block(self, state: DecodingState, reach: list[float]) -> _Guesses:
         """The block is always whole, as in training."""

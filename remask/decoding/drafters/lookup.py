@@ -12,6 +12,7 @@ from remask.decoding.drafters.base import (
     confidence_level,
     shares_of,
 )
+from remask.decoding.drafters.counts import ADAPTER, COPY
 from remask.decoding.prediction import MATCH_LENGTHS, PredictedTokens
 from remask.decoding.state import DecodingState
 from remask.sampling import Candidates, Sampler
@@ -121,7 +122,7 @@ class TextDrafter:
         length = next(length for length in MATCH_LENGTHS if length <= predicted.matched)
         kind = ("prediction", self._sampler.is_greedy, length)
         rate = self._acceptance.rate(kind, _PREDICTION_RATES[length])
-        return DraftToken(rate, predicted.tokens[0], kind)
+        return DraftToken(rate, predicted.tokens[0], kind, COPY)
 
     def _options_at(self, text: str, mask: Candidates | None, place: int) -> list[DraftToken]:
         """The adapter's token and the n-gram's. With a mask, the adapter's comes first."""
@@ -132,7 +133,8 @@ class TextDrafter:
             level = confidence_level(confidence)
             kind = (self._sampler.is_greedy, length, level, mask is None, place > 0)
             prior = 1 - (1 - confidence) * (1 - NGRAM_RATES[length])
-            options.append(DraftToken(self._acceptance.rate(kind, prior), token, kind))
+            source = COPY if token == copied else ADAPTER
+            options.append(DraftToken(self._acceptance.rate(kind, prior), token, kind, source))
         return options
 
     def _confidences(
