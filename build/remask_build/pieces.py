@@ -9,7 +9,17 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from remask.errors import ModelError
-from remask.program.ops import FEATURES, Attention, Conv, Embed, Experts, GatedDelta, Op, Program
+from remask.program.ops import (
+    FEATURES,
+    Attention,
+    Conv,
+    Embed,
+    Experts,
+    GatedDelta,
+    LogitRows,
+    Op,
+    Program,
+)
 
 
 class BuildError(ModelError):
@@ -39,7 +49,8 @@ def cut(program: Program) -> list[Piece]:
         ops = tuple(run)
         made, end = [op.out for op in ops], end + len(ops)
         inputs = dict.fromkeys(value for op in ops for value in op.inputs if value not in made)
-        live = [value for value in made if program.last_uses.get(value, 0) >= end]
+        last = [op.inputs[0] for op in ops if isinstance(op, LogitRows)]  # which a head may read
+        live = [value for value in made if program.last_uses.get(value, 0) >= end or value in last]
         outputs = {names.get(value, value.name): value for value in live}
         piece = replace(program, ops=ops, inputs=tuple(inputs), outputs=outputs)
         pieces.append(Piece(piece, is_engine))

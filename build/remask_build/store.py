@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _PROGRESS_EVERY_SECONDS = 5
 # Raise this when a change to the cuts, the check or the `torch` runtime outdates stored engines.
-_CHECK_VERSION = 3
+_CHECK_VERSION = 4
 
 
 def ensure_engine(

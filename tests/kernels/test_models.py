@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from remask import Engine
+from remask.engine.draft_model import DraftSetup
 from remask.errors import ModelError
 from remask.loading.selection import choose
 from remask.runtimes.gpu.device import Device
 from remask.runtimes.gpu.ops import TorchRuntime
 from remask_client import Reply
 from tests import tiny
+from tests.dflash.test_formats import cases_of, target_of
 from tests.goldens import GOLDENS, ROOT, expected_of, request_of, result_of, shortest_cases
 from tests.passes import LIMITS, TABLES, batch_of, draft_pass, text_pass
 from tests.probe import FIXED_LATENCY
@@ -20,8 +22,10 @@ from tests.probe import FIXED_LATENCY
 
 def engine_on(model, runtime="torch", **options):
     usual = {"precision": "fp32", "kv_cache_mb": 4, "batch_invariant": True}  # as on a GPU
+    usual["drafter"] = False
     setup = choose(model, runtime=runtime, **usual | options)
-    return Engine(setup.bundle, setup.limits, setup.runtime, FIXED_LATENCY)
+    drafter = setup.drafter and DraftSetup(setup.drafter, setup.draft_runtime, FIXED_LATENCY)
+    return Engine(setup.bundle, setup.limits, setup.runtime, FIXED_LATENCY, drafter)
 
 
 # These ask nothing of the kernels that another family doesn't.
@@ -86,3 +90,12 @@ def test_the_references_run_unless_the_interpreter_is_asked_for(tiny_model, monk
     monkeypatch.setitem(sys.modules, "remask.runtimes.kernels.attention", None)
     with pytest.raises(ModelError, match=r"can't import triton.*`gpu` extra"):
         Engine.load(tiny_model, runtime="torch")
+
+
+@pytest.mark.parametrize("name", ["dflash2", "speculators-dspark"])
+def test_a_head_s_selection(interpreted, name):
+    case = cases_of(name)[1]
+    with engine_on(target_of(name), drafter=ROOT / name / "drafter") as engine:
+        reply = engine.generate(case["prompt_ids"], max_tokens=6, width=9, copy_guesses=False)
+    assert case["accepted"][0] >= 4
+    assert (reply.token_ids, reply.passes) == (case["output_ids"][:6], 2)
