@@ -16,6 +16,8 @@ _PAUSE_PASSES = 10_000
 _LEAST_SPEEDUP = 1.05
 _MOST_TENANTS = 1024
 
+_ByRequest = WeakKeyDictionary[DecodingState, int]
+
 
 @dataclass
 class _Trial:
@@ -23,7 +25,16 @@ class _Trial:
     drafts: int = 0
     seconds: float = 0
     verified: Verified = field(default_factory=lambda: Verified(0, 0, 0))
-    by_request: WeakKeyDictionary[DecodingState, int] = field(default_factory=WeakKeyDictionary)
+    # On a GPU a draft is charged before the one before it is verified, so each has its count.
+    charged: _ByRequest = field(default_factory=WeakKeyDictionary)
+    credited: _ByRequest = field(default_factory=WeakKeyDictionary)
+
+    def admits(self, state: DecodingState, counts: _ByRequest, drafts: int) -> bool:
+        """Whether these drafts of a request are evidence. If so, they are added to `counts`."""
+        if state.request.width or self.pause or counts.get(state, 0) >= _DRAFTS_A_REQUEST:
+            return False
+        counts[state] = counts.get(state, 0) + drafts
+        return True
 
 
 class DraftPayoff:
@@ -43,21 +54,16 @@ class DraftPayoff:
 
     def charge(self, state: DecodingState, seconds: float) -> None:
         """Count a draft, with the time of the drafter's passes for it."""
-        if (trial := self._trial_with(state)) and trial.drafts >= _TRIAL_DRAFTS:
+        trial = self._trial_of(state.request.tenant)
+        if trial.drafts >= _TRIAL_DRAFTS:
             self._judge(trial)
-        elif trial:
-            trial.by_request[state] = trial.by_request.get(state, 0) + 1
+        if trial.admits(state, trial.charged, 1):
             trial.drafts, trial.seconds = trial.drafts + 1, trial.seconds + seconds
 
     def credit(self, state: DecodingState, verified: Verified) -> None:
-        if trial := self._trial_with(state):
-            trial.verified = Verified(*map(sum, zip(trial.verified, verified, strict=True)))
-
-    def _trial_with(self, state: DecodingState) -> _Trial | None:
-        """None if this request's drafts are no evidence now."""
         trial = self._trial_of(state.request.tenant)
-        has_had_its_say = trial.by_request.get(state, 0) > _DRAFTS_A_REQUEST
-        return None if state.request.width or trial.pause or has_had_its_say else trial
+        if trial.admits(state, trial.credited, verified.drafts):
+            trial.verified = Verified(*map(sum, zip(trial.verified, verified, strict=True)))
 
     def _judge(self, trial: _Trial) -> None:
         # A draft may go unverified, and a GPU repeats passes that were charged only once.

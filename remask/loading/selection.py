@@ -191,8 +191,10 @@ def set_up(config: EngineConfig, rebuild: bool = False) -> Setup:
     assert setup
     if choices[0].gpu:
         log.log(level, "Using %s", setup.choice)
-    if not setup.drafter and config.drafter is not False:
-        mention_adapt(setup.bundle)
+    bundle = setup.bundle
+    had_choices = automatic_drafters(bundle.recipe.origin.model, bundle.architecture)
+    if not (setup.drafter or had_choices) and config.drafter is not False:
+        mention_adapt(bundle)
     return setup
 
 

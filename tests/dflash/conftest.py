@@ -40,7 +40,7 @@ def load(request):
         setup = choose(
             target, runtime=runtime, precision=precision, drafter=head, **LIMITS | limits
         )
-        drafter = DraftSetup(setup.drafter, setup.draft_runtime, DRAFTER_LATENCY)
+        drafter = DraftSetup(setup.drafter, setup.draft_runtime, DRAFTER_LATENCY) if head else None
         return Engine(setup.bundle, setup.limits, setup.runtime, FIXED_LATENCY, drafter)
 
     return open_engine

@@ -7,7 +7,7 @@ import huggingface_hub
 import pytest
 
 from remask import Engine
-from remask.cli.parser import main
+from remask.cli import main
 from remask.config import EngineConfig
 from remask.engine import limits
 from remask.errors import ModelError
@@ -170,7 +170,6 @@ def test_the_reading_that_drafts_best_is_kept(
     caplog.set_level(logging.INFO, "remask")
     options = {"drafter": head, "runtime": runtime, "precision": "fp32", **LIMITS}
     chosen = selection.choose(TARGET, **options).drafter
-    print(caplog.text)
     assert chosen.architecture.from_anchor == (name == "speculators-dspark")
     assert "tokens a pass in the usual reading" in caplog.text
     assert list((tmp_path / "home/heads").glob("[!.]*")) == [chosen.path]
