@@ -218,11 +218,13 @@ def self_speculation(
         result = cast("CarriedResult", (yield step))
         before, passes = len(state.tokens), state.passes
         queued = chains.accept(step, result)
-        gains = result.kept() or [len(state.tokens) - before]
+        gained = len(state.tokens) - before
+        gains = result.kept() or [gained]
         speculation.observe(step, gains, result.matched())
         if step.source and (drafts := len(step.logit_indices) - 1):
             runs = 1 + state.passes - passes  # without those after the end of the answer
             accepted = sum(max(gain - 1, 0) for gain in gains[:runs])
+            accepted = min(accepted, gained - runs + 1)
             counts.add(state, step.source.name, Verified(runs, runs * drafts, accepted))
 
 

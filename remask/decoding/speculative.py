@@ -99,7 +99,7 @@ def self_speculation(
         before = len(state.tokens)
         row = verify(state, result, step.chain, step.branches)
         speculation.observe(step, state.tokens[before:])
-        for source, verified in step.by_source(row).items():
+        for source, verified in step.by_source(row, len(state.tokens) - before).items():
             counts.add(state, source, verified)
         masks, forced = step.masks, state.accept_forced()
         first = len(masks) + len(step.branches) + sum(masks[:row])
@@ -189,17 +189,17 @@ class _VerifyAndDraft(SpeculativePass):
             new.context, new.ids, new.layout, new.logit_indices, new.sampling, new.committable
         )
 
-    def by_source(self, row: int) -> dict[str, Verified]:
+    def by_source(self, row: int, gained: int) -> dict[str, Verified]:
         """`row` is that of the last draft token that was accepted. Only a drafter has branches."""
         if not (self.chain or self.branches):
             return {}
-        sources, rows = [each.source for each in self._draft.chain[: len(self.chain)]], []
+        sources, rows = [each.source for each in self._draft.chain[: len(self.chain)]], list[int]()
         sources += [DRAFTER] * len(self.branches)
         parents = [*range(len(self.chain)), *(each.parent_row for each in self.branches)]
         while row:
             rows.append(row)
             row = parents[row - 1]
-        accepted = [sources[each - 1] for each in rows]
+        accepted = [sources[each - 1] for each in rows[::-1][:gained]]  # up to the answer's end
         return {s: Verified(1, sources.count(s), accepted.count(s)) for s in set(sources)}
 
     def _branches(self, nodes: list[int]) -> list[Branch]:
