@@ -17,8 +17,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import create_function_from_signature
 
-from benchmarks.random_checkpoint import SHAPES
+from benchmarks.random_checkpoint import GPT_OSS_120B, SHAPES
+from remask.bundle.precisions import BLOCK
 from remask.models.architecture import Architecture
+from remask.models.gpt_oss import GptOss
 from remask.program.caches import StateShape
 from remask.program.ops import Attention, Experts, Linear
 from remask.runtimes.gpu.products import COUNTERS, Matrix, Products
@@ -27,7 +29,7 @@ from remask.runtimes.kernels import arguments, common, results, triton_kernels
 from remask.runtimes.kernels.arguments import FP8, Activations, Epilogue, Form, Weights
 from remask_export.checkpoint.detect import recognise
 
-_FORMS = ("bf16", "fp8", "4-bit")  # of the weights
+_FORMS = ("bf16", "fp8", "4-bit", "mxfp4")  # of the weights. MXFP4 takes gpt-oss's shapes
 _GROUP = 128  # 4-bit weights that share a scale
 
 _new = partial(torch.empty, dtype=torch.bfloat16, device="meta")
@@ -96,12 +98,37 @@ def launches(shape: str, form: str, count: int) -> list[Any]:
         scores = products.plain(rows.float(), _new(e.count, experts.out.width).float())
         routes = kernels.route(scores, arguments.Router(e, scores[0], None), at.slots)
         stacked = tuple(_weights(form, e.count, *s) for s in list(experts.matrices.values())[:2])
-        kernels.experts(rows, routes, stacked, experts.activation == "gelu", rows)
+        kernels.experts(rows, routes, stacked, experts.activation, rows)
+    return launch.call_args_list
+
+
+def gpt_oss_launches(count: int) -> list[Any]:
+    """Those that only gpt-oss makes: attention with sinks, and MXFP4 experts with biases."""
+    a, kernels = GptOss.from_config(GPT_OSS_120B), triton_kernels()
+    sizes = StepShape(count, count, count, count, groups=2, sequences=count)
+    inputs = views_of(_new(1 << 20, dtype=torch.int32), sizes)
+    op = next(op for op in a.program.ops if isinstance(op, Experts))
+    keys, rows = _new(count, a.kv_heads, a.head_dim), _new(count, a.hidden)
+    queries, slots = _new(count, a.heads * a.head_dim), inputs.by_position.slots
+    cache, sinks = arguments.Cache(keys, keys), _new(a.heads).float()
+    shapes = [(op.routing.count, *shape) for shape in list(op.matrices.values())[:2]]
+    stacked = tuple(_weights("mxfp4", *shape) for shape in shapes)
+    biases = tuple(_new(shape[:2]) for shape in shapes)
+    with mock.patch.object(common, "launch") as launch:
+        for window in set(a.windows):
+            out = Activations(queries)
+            kernels.attention(queries, cache, inputs, window, 1.0, slots, out, sinks)
+        router = arguments.Router(op.routing, None, None)
+        routes = kernels.route(_new(count, op.routing.count).float(), router, slots)
+        kernels.experts(rows, routes, stacked, op.activation, rows, biases)
     return launch.call_args_list
 
 
 def _weights(form: str, *shape: int) -> Weights:
     *stack, outputs, inputs = shape
+    if form == "mxfp4":
+        sizes = (outputs, inputs // 2), (inputs // BLOCK, outputs)
+        return Weights(*(_new(*stack, *size, dtype=torch.uint8) for size in sizes))
     if form == "4-bit":
         scales = _new(*stack, inputs // math.gcd(inputs, _GROUP), outputs, dtype=torch.int32)
         return Weights(_new(*stack, outputs, inputs // 2, dtype=torch.uint8), scales)
@@ -149,7 +176,8 @@ def main() -> None:
     for capability, form, count in product(flags.sm, flags.weights, flags.positions):
         if form == "fp8" and capability < 89:
             continue
-        for launch in launches(flags.shape, form, count):
+        made = gpt_oss_launches(count) if form == "mxfp4" else launches(flags.shape, form, count)
+        for launch in made:
             if (compiled := compiled_as_launched(launch, capability)).hash not in seen:
                 seen.add(compiled.hash)
                 about = {"kernel": launch.args[0].__name__, "sm": capability, "weights": form}

@@ -80,6 +80,21 @@ _GEMMA_TEXT = {
     },
 }
 _GEMMA = {"architectures": ["DiffusionGemmaForBlockDiffusion"], "canvas_length": 256}
+# It is not among the shapes, since no random checkpoint is written in its layout.
+GPT_OSS_120B: dict[str, Any] = {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "num_hidden_layers": 36,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 4,
+    "vocab_size": 201088,
+    "max_position_embeddings": 131072,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
 SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-0.6b-bd3lm": {
         **_QWEN3,

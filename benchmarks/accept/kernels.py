@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from random import Random
+from typing import get_args
 
 import numpy as np
 import torch
@@ -17,10 +18,11 @@ from benchmarks.accept.random_batches import (
     sampling_batch,
     step_inputs_of,
 )
+from remask.bundle.precisions import BLOCK
 from remask.forward import ForwardBatch
 from remask.loading.devices import gpus_for, open_device
 from remask.program.caches import PAGE_SIZE, StateShape
-from remask.program.ops import Routing
+from remask.program.ops import Activation, Routing
 from remask.runtimes import host_sampling
 from remask.runtimes.gpu.device import Device
 from remask.runtimes.kernels import Kernels, reference, reference_kernels, results
@@ -55,6 +57,8 @@ class Case:
         self.form = (
             self.chance.choice([Form.FP8, Form.FP8 | Form.PLAIN]) if self.in_fp8 else Form.PLAIN
         )
+        self.activation = get_args(Activation)[(seed + seed // 3) % 3]
+        self.has_extras = seed % 6 < 3  # sinks, and experts in MXFP4 with biases
         self._generator = torch.Generator().manual_seed(seed)
 
     def normal(self, *shape: int) -> Tensor:
@@ -74,7 +78,10 @@ class Case:
         return Cache(keys, values, scales if self.in_fp8 else None)
 
     def weights(self, *shape: int, group: int = 0) -> Weights:
-        """In 4 bits if a `group` size is given. The last two sizes are the outputs and inputs."""
+        """The last two sizes are the outputs and inputs.
+
+        With a `group` size they are in 4 bits, which is MXFP4 if that size is MXFP4's.
+        """
         *stack, outputs, inputs = shape
         plain = self.normal(*shape) / inputs**0.5
         if group:
@@ -85,6 +92,8 @@ class Case:
                     (16, (*stack, inputs // group, outputs)),
                 )
             )
+            if group == BLOCK:
+                return Weights(codes.byte(), (zeros % 4 + 120).byte())
             scales = self.normal(*zeros.shape).float() / (6 * inputs**0.5)
             return Weights(codes.byte(), scales.view(torch.int32) & -16 | zeros.int())
         rounded = self.both[1].quantise(plain.view(-1, inputs), self.form)
@@ -145,8 +154,7 @@ def check_quantise(case: Case) -> None:
 
 def check_swiglu(case: Case) -> None:
     x = case.rows(parts=2)
-    gelu = case.chance.random() < 0.5
-    assert_same(case.form, *(each.swiglu(x, case.form, gelu) for each in case.both))
+    assert_same(case.form, *(each.swiglu(x, case.form, case.activation) for each in case.both))
 
 
 def check_norm(case: Case) -> None:
@@ -161,13 +169,13 @@ def check_norm(case: Case) -> None:
 def check_matmul(case: Case) -> None:
     """In the seed's type or FP8, and in 4 bits. No tiling and no batch may change a bit."""
     chance, kernels, arrivals = case.chance, case.both[0], case.counters()
-    for group in (0, chance.choice([16, 128])):
+    for group in (0, chance.choice([16, 128]), BLOCK):
         count, outputs = chance.randint(20, 70), 2 * chance.randint(1, 90)
         inputs = group * (chance.randint(8, 11) if group > 16 else 3) or chance.randint(1024, 1100)
         weights = case.weights(outputs, inputs, group=group)
         plain, block = case.normal(count, inputs), chance.choice([0, 64, 96, 256])
         x = reference.quantise(plain, weights.form, block)
-        activation = chance.choice(["", "silu", "gelu"])
+        activation = chance.choice(["", *get_args(Activation)])
         bias, addend = (
             chance.choice([None, case.normal(*rows, outputs)]) for rows in ([], [count])
         )
@@ -210,15 +218,17 @@ def check_experts(case: Case) -> None:
         experts=replace(router.experts, count=4, groups=1), bias=None, gains=None
     )
     count, group = case.chance.choice([1, 12, 150]), case.chance.choice([0, 0, 16])
+    group = BLOCK if case.has_extras and not case.in_fp8 else group
     hidden, width = (case.chance.randint(2, 9) * (group or 13) for _ in "ab")
     slots = case.normal(count).int() + 1
     routes = case.both[1].route(case.normal(count, 4).float(), router, slots)
     shapes = (2 * width, hidden), (hidden, width)
     matrices = [case.weights(4, *shape, group=group) for shape in shapes]
-    x, gelu = case.normal(count, hidden), case.chance.random() < 0.5
+    x = case.normal(count, hidden)
+    biases = tuple(5 * case.normal(4, rows) if case.has_extras else None for rows, _ in shapes)
     found, expected = outs = [case.normal(count, hidden) for _ in case.both]
     for kernels, out in zip(case.both, outs, strict=True):
-        kernels.experts(x, routes, tuple(matrices), gelu, out)
+        kernels.experts(x, routes, tuple(matrices), case.activation, out, biases)
     tolerance = max(_TOLERANCES[case.dtype], 0.02 * case.in_fp8)
     assert (found - expected).float().norm() <= tolerance * expected.float().norm()
 
@@ -271,10 +281,11 @@ def check_attention(case: Case) -> None:
     for each in (cache.keys, cache.values):
         each.view(torch.uint8)[case.device.upload(is_stale)] = 0xFF  # NaN in every type
     qkv, arrivals = case.normal(count, (heads + 2 * kv_heads) * size), case.counters()
+    sinks = 3 * case.normal(heads).float() + 2 if case.has_extras else None
 
     def attend(kernels: Kernels, inputs: StepInputs) -> Activations:
         out = Activations.empty(qkv, heads * size, case.form | Form.PLAIN, size)
-        kernels.attention(qkv, cache, inputs, window, size**-0.5, arrivals, out)
+        kernels.attention(qkv, cache, inputs, window, size**-0.5, arrivals, out, sinks)
         return out
 
     def planned(programs: int, bounds: ForwardBatch) -> StepInputs:

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import astuple
 from functools import partial
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -162,8 +161,7 @@ def first_start_needs(
     the weights once more, but for the experts.
     """
     a, size = recognised.architecture, recognised.bytes_in(precision)
-    experts = sum(prod(shape) for name, shape in a.layer_matrices.items() if ".experts." in name)
-    engines = size * (1 - experts / a.parameters) if with_engines else 0
+    engines = size * (1 - a.expert_parameters / a.parameters) if with_engines else 0
     gate = recognised.bytes_in("bf16") if precision == "fp8" else 0
     needs: dict[Path, float] = {output: size} if output else {}
     needs[home()] = max(gate, engines + (0 if output else size))

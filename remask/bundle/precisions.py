@@ -8,7 +8,11 @@ import onnx_ir as ir
 
 FP8_MAX = 448.0
 SMALLEST_FP8_SCALE = 1e-12
-BLOCK = 32  # weights that share a scale, in int8 and int4
+BLOCK = 32  # weights that share a scale, in int8, int4 and MXFP4
+
+# MXFP4's codes are E2M1 floats, and its scales are exponents of fp32, of which 0 is taken as zero.
+MXFP4_VALUES = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()
+MXFP4_SCALES = (np.arange(256, dtype=np.uint32) << 23).view(np.float32)
 
 
 class Precision(NamedTuple):
@@ -41,18 +45,27 @@ def keeps_packed(precision: str) -> bool:
 
 
 class Packed(NamedTuple):
-    """weight[o, i] = (codes[o, i] - zeros[o, groups[i]]) * scales[o, groups[i]]."""
+    """weight[o, i] = (codes[o, i] - zeros[o, groups[i]]) * scales[o, groups[i]].
+
+    In MXFP4 the codes and the scales are both uint8, and index `MXFP4_VALUES` and `MXFP4_SCALES`.
+    """
 
     codes: np.ndarray  # [out, in]: FP8, or 0 to 15 in uint8
     scales: np.ndarray  # [out, groups]
-    zeros: np.ndarray | None  # [out, groups] in uint8. FP8 has none
+    zeros: np.ndarray | None  # [out, groups] in uint8. FP8 and MXFP4 have none
     groups: np.ndarray  # [in], int32
+
+    @property
+    def is_mxfp4(self) -> bool:
+        return self.scales.dtype == np.uint8
 
     def rows(self, index: slice | np.ndarray) -> "Packed":
         zeros = None if self.zeros is None else self.zeros[index]
         return Packed(self.codes[index], self.scales[index], zeros, self.groups)
 
     def values(self) -> np.ndarray:
+        if self.is_mxfp4:
+            return MXFP4_VALUES[self.codes] * MXFP4_SCALES[self.scales][:, self.groups]
         values = self.codes.astype(np.float32)
         if self.zeros is not None:
             values -= self.zeros[:, self.groups]
@@ -74,14 +87,15 @@ class Packed(NamedTuple):
     def to_tensors(self, name: str) -> dict[str, np.ndarray]:
         """As a bundle has it. Byte i of a 4-bit row holds inputs i and i + in / 2."""
         tensors = {f"{name}.group_scales": self.scales, f"{name}.groups": self.groups}
-        if self.zeros is None:
+        if self.codes.dtype != np.uint8:
             return tensors | {f"{name}.packed": self.codes}
         low, high = np.split(self.codes, 2, axis=1)
-        return tensors | {f"{name}.packed": low | high << 4, f"{name}.zeros": self.zeros}
+        tensors[f"{name}.packed"] = low | high << 4
+        return tensors if self.zeros is None else tensors | {f"{name}.zeros": self.zeros}
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, np.ndarray], name: str) -> "Packed":
         codes, zeros = tensors[f"{name}.packed"], tensors.get(f"{name}.zeros")
-        if zeros is not None:
+        if codes.dtype == np.uint8:
             codes = np.concatenate([codes & 15, codes >> 4], 1)
         return cls(codes, tensors[f"{name}.group_scales"], zeros, tensors[f"{name}.groups"])

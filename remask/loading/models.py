@@ -173,6 +173,8 @@ def fitting_precision(
     """
     if memory is None:
         return first
+    if recognised.quantisation and recognised.quantisation.method == "mxfp4":
+        may_quantise = False  # int4 would round the experts again, and save under a tenth
     *larger, last = dict.fromkeys((first, *smaller)) if may_quantise else (first,)
     for precision in larger:
         if recognised.bytes_in(precision) <= memory * _WEIGHTS_SHARE:

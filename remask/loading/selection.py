@@ -232,7 +232,8 @@ def _plan(config: EngineConfig, choice: Choice, rebuild: bool) -> Setup:
         config = replace(config, max_num_batched_tokens=most)
 
     bundle, drafter = _prepare_bundles(config, choice, budget)
-    if spec.name == "tensorrt" and any(name.endswith(".packed") for name in bundle.index):
+    in_engines = (name for name in bundle.index if ".experts." not in name)
+    if spec.name == "tensorrt" and any(name.endswith(".packed") for name in in_engines):
         raise ModelError("TensorRT can't take a checkpoint's own quantisation: use torch, or fp8")
     if shortfall := fp8_shortfall(bundle):
         if not config.precision:

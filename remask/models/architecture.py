@@ -36,6 +36,7 @@ class Architecture(ABC):
     defaults: ClassVar[Config] = {}  # what transformers assumes where a config is silent
     activation: ClassVar[str] = "silu"  # as a config names it
     norm_offset: ClassVar[float] = 0  # that is added to every norm's gains
+    required: ClassVar[Sequence[str]] = ()  # as `optional`, but all of its checkpoints have them
 
     layers: int
     hidden: int
@@ -85,8 +86,8 @@ class Architecture(ABC):
             raise ModelError(f"config.json needs {error}") from None
 
     def tracer(self, adapter: Container[str] = ()) -> Tracer:
-        positions = self.max_positions + SPARE_POSITIONS
-        return Tracer(self.eps, positions, self.optional, adapter, self.norm_offset)
+        positions, present = self.max_positions + SPARE_POSITIONS, {*self.optional, *self.required}
+        return Tracer(self.eps, positions, present, adapter, self.norm_offset)
 
     def trace(self, adapter: Container[str] = (), taps: Sequence[int] = ()) -> Program:
         """`adapter` has the names of an adapter's weights, and `taps` a draft head's layers."""
@@ -118,6 +119,10 @@ class Architecture(ABC):
     def per_layer_parameters(self) -> int:
         """Those of the tables besides the embedding."""
         return sum(map(prod, self.program.tables.values())) - self.vocab * self.hidden
+
+    @property
+    def expert_parameters(self) -> int:
+        return sum(prod(s) for name, s in self.layer_matrices.items() if ".experts." in name)
 
     @property
     def active_parameters(self) -> int:

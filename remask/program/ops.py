@@ -15,7 +15,10 @@ import numpy as np
 from remask.program.caches import Cache, CacheLayout, StateShape
 from remask.program.rope import RopeTable
 
-Activation = Literal["silu", "gelu"]  # GELU in its tanh form
+# GELU is in its tanh form. "clamped" is gpt-oss's SwiGLU. It cuts the gate off above the limit and
+# the up on both sides, and gives `gate * sigmoid(slope * gate) * (up + 1)`.
+Activation = Literal["silu", "gelu", "clamped"]
+CLAMP_LIMIT, CLAMP_SLOPE = 7.0, 1.702
 
 CONDITIONING = "conditioning"  # an input: the last pass's mean embeddings or hidden state
 FEATURES = "features"  # a target's output, and the input of its draft head's context
@@ -140,6 +143,7 @@ class Attention(Op):
     query_norm: str | None
     key_norm: str | None
     eps: float
+    sinks: str | None  # each head's score for one more key, whose value is zero
 
 
 @dataclass(frozen=True, eq=False)
@@ -201,6 +205,7 @@ class Experts(Op):
     activation: Activation
     bias: str | None  # on the scores, only for choosing
     gains: str | None  # on each expert's share
+    has_biases: bool  # each matrix M then has `M.bias`
 
     @property
     def matrices(self) -> dict[str, tuple[int, int]]:

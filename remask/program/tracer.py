@@ -4,6 +4,8 @@ from collections.abc import Container, Iterator, Sequence
 from copy import copy
 from typing import Any, Self
 
+import numpy as np
+
 from remask.program import ops
 from remask.program.caches import Cache, CacheLayout, StateShape
 from remask.program.ops import Activation, AttentionShape, Op, Program, Routing, Value, Weight
@@ -118,7 +120,8 @@ class Tracer:
             kind, source = ops.Attention, self.index
             key_norm = self.optional("k_norm", (shape.size,), **origin)
         cache = Cache(source, shape.kv_heads * shape.size, 2, shape.window)
-        fields = shape, cache, query_rope, key_rope, query_norm, key_norm, self._eps
+        sinks = self.optional("sinks", (shape.heads,), is_fp32=True)
+        fields = shape, cache, query_rope, key_rope, query_norm, key_norm, self._eps, sinks
         return self._add(kind, shape.heads * shape.size, (qkv,), *fields)
 
     def gated_delta(self, qkv: Value, gates: Value, shape: StateShape) -> Value:
@@ -142,17 +145,28 @@ class Tracer:
         return self._add(ops.BlockConv, x.width, (x, dynamic), base, side, taps)
 
     def experts(
-        self, x: Value, logits: Value, routing: Routing, activation: Activation, gains: bool = False
+        self,
+        x: Value,
+        logits: Value,
+        routing: Routing,
+        activation: Activation,
+        gains: bool = False,
+        biases: bool = False,
+        order: np.ndarray | None = None,
     ) -> Value:
+        """`order` is that of the rows of each expert's `gate_up`."""
         vector, width = (routing.count,), routing.width
         bias = self.optional("router_bias", vector, is_fp32=True)
         own_gains = self.weight("router_gains", vector, is_fp32=True) if gains else None
         for number in range(routing.count):
             expert = self.scope(f"experts.{number}", "expert_")
             expert._numbers += (number,)
-            expert.weight("gate_up", (2 * width, x.width))
+            expert.weight("gate_up", (2 * width, x.width), order=order)
             expert.weight("down", (x.width, width))
-        fields = f"{self._prefix}experts", routing, activation, bias, own_gains
+            if biases:
+                expert.weight("gate_up", (2 * width,), "bias", order=order)
+                expert.weight("down", (x.width,), "bias")
+        fields = f"{self._prefix}experts", routing, activation, bias, own_gains, biases
         return self._add(ops.Experts, x.width, (x, logits), *fields)
 
     def pointwise(

@@ -21,11 +21,13 @@ def weight_bytes(bundle: Bundle, runtime: str, on_gpu: bool = True) -> int:
         return sum(array.nbytes // (1 + _packs_to_half(array)) for array in tensors.values())
     size = PRECISIONS[precision].dtype.bitwidth // 8
     keeps_codes = on_gpu or runtime != "torch"  # a CPU emulates FP8 in bf16
-    keeps_four_bits = on_gpu and runtime == "torch"
+    keeps_four_bits = on_gpu and runtime in ("torch", "tensorrt")
 
     def bytes_of(name: str, array: np.ndarray) -> int:
         matrix, _, kind = name.rpartition(".")
         if kind == "packed" and keeps_four_bits and stays_in_four_bits(tensors, matrix):
+            if is_mxfp4(tensors, matrix):
+                return array.size + tensors[f"{matrix}.group_scales"].size
             return array.size + 4 * tensors[f"{matrix}.zeros"].size
         if kind in ("group_scales", "zeros", "groups"):  # they are counted with the codes
             return 0
@@ -46,16 +48,23 @@ def _packs_to_half(array: np.ndarray) -> bool:
 
 
 def stays_in_four_bits(tensors: Mapping[str, np.ndarray], weight: str) -> bool:
-    """Whether the GPU kernel can take an AWQ or GPTQ matrix as it is. Others are expanded.
+    """Whether the GPU kernel can take a 4-bit matrix as it is. Others are expanded.
 
     It needs adjacent groups of one size. Reordering the inputs makes them adjacent, but not for
     experts, which share their input.
     """
+    if is_mxfp4(tensors, weight):
+        return True
     if f"{weight}.zeros" not in tensors or not weight.startswith("layers."):
         return False
     groups = tensors[f"{weight}.groups"]
     sizes = np.bincount(groups, minlength=tensors[f"{weight}.zeros"].shape[1])
     return sizes.min() == sizes.max() and (".experts." not in weight or are_adjacent(groups))
+
+
+def is_mxfp4(tensors: Mapping[str, np.ndarray], weight: str) -> bool:
+    scales = tensors.get(f"{weight}.group_scales")
+    return scales is not None and scales.dtype == np.uint8
 
 
 def are_adjacent(groups: np.ndarray) -> bool:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.random_checkpoint import SHAPES
+from benchmarks.random_checkpoint import GPT_OSS_120B, SHAPES
 from remask.cli import main
 from remask.errors import ModelError
 from remask.loading import preflight
@@ -55,6 +55,22 @@ def test_doctor_gives_the_precision_and_runtime(on_hub, capsys, shape, changes, 
     assert main(["doctor", "someone/sparse"]) == 0
     output = capsys.readouterr().out
     assert [each for each in expected if each not in output] == [], output
+
+
+@pytest.mark.parametrize(
+    ("layers", "experts", "memory", "expected"),
+    [
+        (24, 32, 23, ["20.91 billion", "13.7 GB of weights"]),
+        (24, 32, 16, ["13.7 GB of weights"]),
+        (36, 128, 80, ["116.78 billion", "65.1 GB of weights"]),
+    ],
+)
+def test_gpt_oss_keeps_its_published_size(on_hub, capsys, layers, experts, memory, expected):
+    config = GPT_OSS_120B | {"num_hidden_layers": layers, "num_local_experts": experts}
+    on_hub({"config.json": config}, {"model.safetensors": 14 * GB}, memory=memory * GB)
+    assert main(["doctor", "someone/sparse"]) == 0
+    output = capsys.readouterr().out
+    assert all(each in output for each in [*expected, "MXFP4", "fits: native in fp32"]), output
 
 
 @pytest.mark.parametrize(

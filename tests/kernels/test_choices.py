@@ -50,7 +50,7 @@ def test_only_picked_experts_get_programs(interpreted):
         "remask.runtimes.kernels.common.launch",
         lambda kernel, grid, *_, **__: grids.append((kernel.__name__, np.prod(grid))),
     ):
-        case.both[0].experts(case.normal(1, 16), routes, matrices, False, case.normal(1, 16))
+        case.both[0].experts(case.normal(1, 16), routes, matrices, "silu", case.normal(1, 16))
     assert grids == [("group", 64), ("matmul", 2), ("matmul", 2), ("combine", 1)]
 
 

@@ -29,9 +29,10 @@ ONLY_WITH = {
     },
 }
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}  # the most that a block can have
+OF_GPT_OSS = {"attend", "route", "group", "matmul", "combine"}
 
 
-@pytest.mark.parametrize("weights", ["bf16", "fp8", "4-bit"])
+@pytest.mark.parametrize("weights", ["bf16", "fp8", "4-bit", "mxfp4"])
 @pytest.mark.parametrize("sm", SHARED_BYTES)
 def test_every_kernel_compiles_at_8b_shapes(sm, weights):
     if (sm, weights) == (80, "fp8"):
@@ -43,7 +44,8 @@ def test_every_kernel_compiles_at_8b_shapes(sm, weights):
     compiled = list(map(json.loads, output.splitlines()))
 
     unused = set().union(*(kernels for form, kernels in ONLY_WITH.items() if form != weights))
-    assert {each["kernel"] for each in compiled} == LAUNCHED - unused
+    expected = OF_GPT_OSS if weights == "mxfp4" else LAUNCHED - unused
+    assert {each["kernel"] for each in compiled} == expected
     assert max(each["shared_bytes"] for each in compiled) <= SHARED_BYTES[sm]
     if sm == 90:
         assert [each for each in compiled if each["spilled_bytes"]] == []

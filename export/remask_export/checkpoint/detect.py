@@ -45,7 +45,8 @@ class Recognised(NamedTuple):
             return kept * self.quantisation.bytes_a_weight + (a.parameters - kept) * size
         if not (self.quantisation and keeps_packed(precision)):
             return a.parameters * size
-        return (a.parameters - ends) * self.quantisation.bytes_a_weight + ends * size
+        kept = a.expert_parameters if self.quantisation.method == "mxfp4" else a.parameters - ends
+        return kept * self.quantisation.bytes_a_weight + (a.parameters - kept) * size
 
 
 def recognise(

@@ -6,6 +6,7 @@ from difflib import get_close_matches
 _EXAMPLES = {
     "qwen": "Qwen3.5, 3.6 or 3.8, such as Qwen/Qwen3.5-9B",
     "gemma": "Gemma 4, such as google/gemma-4-12B-it",
+    "gpt": "gpt-oss, such as openai/gpt-oss-20b",
     "lfm": "LFM2.5, such as LiquidAI/LFM2.5-1.2B-Instruct",
     "llama": "Llama 3, such as meta-llama/Llama-3.1-8B-Instruct",
     "mistral": "Mistral, such as mistralai/Mistral-Nemo-Instruct-2407",

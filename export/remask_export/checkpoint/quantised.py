@@ -1,14 +1,15 @@
-"""Reads the matrices of checkpoints that were published in FP8, or in 4 bits by AWQ or GPTQ."""
+"""Reads the matrices of checkpoints that were published in FP8 or MXFP4, or by AWQ or GPTQ."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from remask.bundle.files import read_json
-from remask.bundle.precisions import Packed
+from remask.bundle.precisions import BLOCK, Packed
 from remask.errors import ModelError
 from remask_export.checkpoint.tensors import Stored
 
@@ -19,7 +20,8 @@ UNUSED_SCALES = (".input_scale", ".activation_scale", ".k_scale", ".v_scale", ".
 _FP8_KINDS = ("weight", "weight_scale", "weight_scale_inv")
 _GPTQ_KINDS = ("qweight", "qzeros", "scales", "g_idx")  # and AWQ's
 _PACKED_KINDS = ("weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx")
-_KINDS = _FP8_KINDS + _GPTQ_KINDS + _PACKED_KINDS
+_KINDS = (*_FP8_KINDS, *_GPTQ_KINDS, *_PACKED_KINDS, "blocks")  # MXFP4 has blocks and scales
+_LARGEST_EXPONENT = 252  # above it, MXFP4's values overflow fp32
 _MODELOPT_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
 _AWQ_PLACES = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])
 _USUAL_BLOCK = (128, 128)
@@ -27,7 +29,7 @@ _USUAL_BLOCK = (128, 128)
 
 @dataclass(frozen=True)
 class Quantisation:
-    method: str  # fp8, gptq, awq, gguf, or packed for the 4 bits of compressed-tensors
+    method: str  # fp8, mxfp4, gptq, awq, gguf, or packed for the 4 bits of compressed-tensors
     block: tuple[int, ...] = _USUAL_BLOCK  # of weights that share an FP8 scale, if any do
     group_size: int = -1  # inputs that share a 4-bit scale; all of them if it isn't positive
     zero_offset: int = 0  # GPTQ's first format stores each zero point one too low
@@ -35,13 +37,13 @@ class Quantisation:
 
     @property
     def bytes_a_weight(self) -> float:
-        return 1.04 if self.method == "fp8" else 0.57
+        return {"fp8": 1.04, "mxfp4": 0.5 + 1 / BLOCK}.get(self.method, 0.57)
 
     def __str__(self) -> str:
         if self.shares:
             types = (f"{share:.0%} {kind}" for kind, share in self.shares.items() if share >= 0.01)
             return f"GGUF: {', '.join(types)}"
-        return "FP8" if self.method == "fp8" else "4 bits"
+        return {"fp8": "FP8", "mxfp4": "MXFP4"}.get(self.method, "4 bits")
 
 
 def read_quantisation(folder: Path) -> Quantisation | None:
@@ -57,6 +59,8 @@ def read_quantisation(folder: Path) -> Quantisation | None:
     detail, found = "", None
     if method == "fp8":
         found = Quantisation("fp8", tuple(given.get("weight_block_size") or _USUAL_BLOCK))
+    elif method == "mxfp4" and config.get("model_type") == "gpt_oss":
+        found = Quantisation("mxfp4")
     elif method == "gguf" and given.get("shares"):
         found = Quantisation("gguf", shares=given["shares"])
     elif method == "modelopt":
@@ -96,9 +100,12 @@ class QuantisedMatrix:
 
     def __init__(self, name: str, tensors: dict[str, Stored], how: Quantisation) -> None:
         self._name, self.tensors, self._how = name, tensors, how
-        self.codes = tensors.get("qweight") or tensors.get("weight_packed") or tensors["weight"]
-        rows, columns = self.codes.shape
-        if "qweight" in tensors:
+        kinds = "blocks", "qweight", "weight_packed", "weight"
+        self.codes = next(tensors[kind] for kind in kinds if kind in tensors)
+        rows, columns = self.codes.shape[0], prod(self.codes.shape[1:])
+        if "blocks" in tensors:
+            self.shape = (rows, 2 * columns)
+        elif "qweight" in tensors:
             self.shape = (8 * columns, rows) if how.method == "awq" else (columns, 8 * rows)
         elif "weight_shape" in tensors:
             self.shape = tuple(tensors["weight_shape"].read().tolist())
@@ -112,13 +119,16 @@ class QuantisedMatrix:
         module = name.removesuffix("weight")
         tensors = {kind: stored[module + kind] for kind in _KINDS if module + kind in stored}
         is_fp8 = "weight" in tensors and tensors["weight"].dtype == "F8_E4M3"
-        is_quantised = is_fp8 or tensors.keys() & {"qweight", "weight_packed"}
+        is_quantised = is_fp8 or tensors.keys() & {"blocks", "qweight", "weight_packed"}
         return cls(name, tensors, how) if is_quantised else None
 
     def read(self) -> Packed:
         arrays = {kind: tensor.read() for kind, tensor in self.tensors.items()}
         try:
-            packed = self._fp8(arrays) if "weight" in arrays else self._four_bits(arrays)
+            if "blocks" in arrays:
+                packed = self._mxfp4(arrays["blocks"], arrays["scales"])
+            else:
+                packed = self._fp8(arrays) if "weight" in arrays else self._four_bits(arrays)
             outputs, inputs = self.shape
             if (
                 (packed.codes.shape, len(packed.scales)) != (self.shape, outputs)
@@ -131,10 +141,19 @@ class QuantisedMatrix:
             raise ModelError(f"the quantised matrix {self._name} lacks its {error}") from None
         except ValueError as error:
             raise ModelError(f"can't read the quantised matrix {self._name}: {error}") from None
-        has_nan_code = packed.zeros is None and (packed.codes.view(np.uint8) & 127 == 127).any()
-        if has_nan_code or not np.isfinite(packed.scales).all():
+        if packed.is_mxfp4:
+            has_nan = packed.scales.max() > _LARGEST_EXPONENT
+        else:
+            has_nan = packed.zeros is None and (packed.codes.view(np.uint8) & 127 == 127).any()
+        if has_nan or not np.isfinite(packed.scales).all():
             raise ModelError(f"tensor {self._name} holds NaN or infinity")
         return packed
+
+    def _mxfp4(self, blocks: np.ndarray, scales: np.ndarray) -> Packed:
+        if blocks.shape != (*scales.shape, BLOCK // 2) or not blocks.dtype == scales.dtype == "u1":
+            raise ValueError(f"MXFP4 needs {BLOCK // 2} bytes of blocks for each byte of scales")
+        codes = _nibbles(blocks.reshape(len(blocks), -1).view("<i4"))
+        return Packed(codes, scales, None, np.arange(self.shape[1], dtype=np.int32) // BLOCK)
 
     def _fp8(self, arrays: dict[str, np.ndarray]) -> Packed:
         """A weight is multiplied by its scale, also by one that is named `_inv`."""

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,8 +19,10 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
 FLOAT_TYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
-_TYPES = FLOAT_TYPES | {"F8_E4M3": ml_dtypes.float8_e4m3fn, "I32": np.int32, "I64": np.int64}
+_INTEGER_TYPES = {"U8": np.uint8, "I32": np.int32, "I64": np.int64}
+_TYPES = FLOAT_TYPES | _INTEGER_TYPES | {"F8_E4M3": ml_dtypes.float8_e4m3fn}
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(?:\.weight)?")
+_GPT_OSS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(?:_(bias|blocks|scales))?")
 
 
 class Stored(NamedTuple):
@@ -29,12 +31,16 @@ class Stored(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     dtype: str
+    is_transposed: bool = False  # the file has the matrix column by column
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Read rows by their byte offset, because safetensors can't return FP8 arrays to NumPy."""
         if self.dtype not in _TYPES:
             raise ModelError(f"tensor {self.name} has the unsupported type {self.dtype}")
         (rows, *others), dtype = self.shape or (1,), np.dtype(_TYPES[self.dtype])
+        if self.is_transposed:
+            columns = np.memmap(self.file, dtype, "r", self.offset, self.shape[::-1])
+            return np.array(columns.T[start:stop], order="C")
         count, width = len(range(rows)[start:stop]), math.prod(others)
         offset = self.offset + start * width * dtype.itemsize
         return np.fromfile(self.file, dtype, count * width, offset=offset).reshape(count, *others)
@@ -68,13 +74,22 @@ def list_tensors(folder: Path) -> dict[str, Stored]:
             header.pop("__metadata__", None)
             for name, entry in header.items():
                 offset = file.tell() + entry["data_offsets"][0]
-                whole = Stored(name, path, offset, tuple(entry["shape"]), entry["dtype"])
-                stored |= {each.name: each for each in _unstacked(whole)}
-    return stored
+                stored[name] = Stored(name, path, offset, tuple(entry["shape"]), entry["dtype"])
+    return {each.name: each for whole in stored.values() for each in _unstacked(whole, stored)}
 
 
-def _unstacked(whole: Stored) -> Iterator[Stored]:
+def _unstacked(whole: Stored, names: Container[str]) -> Iterator[Stored]:
     """Experts that are saved as one tensor appear as they do when each is saved by itself."""
+    match = _GPT_OSS.fullmatch(whole.name)
+    if match and f"{match[1]}.{match[2]}_bias" in names and whole.shape and whole.dtype in _TYPES:
+        kind, shape = match[3] or "weight", whole.shape[1:]
+        size = math.prod(shape) * np.dtype(_TYPES[whole.dtype]).itemsize
+        is_transposed = kind == "weight"  # only gpt-oss has such biases, and it stores [in, out]
+        shape = shape[::-1] if is_transposed else shape
+        for index in range(whole.shape[0]):
+            name, offset = f"{match[1]}.{index}.{match[2]}.{kind}", whole.offset + index * size
+            yield Stored(name, whole.file, offset, shape, whole.dtype, is_transposed)
+        return
     match = _STACKED.fullmatch(whole.name)
     if not match or len(whole.shape) != 3 or whole.dtype not in FLOAT_TYPES:
         yield whole

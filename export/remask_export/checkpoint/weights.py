@@ -163,6 +163,8 @@ class Weights:
                 stored = (
                     self._quantised[part].codes if part in self._quantised else self._stored[part]
                 )
+                if isinstance(stored, Stored):  # a transposed row is spread over the whole matrix
+                    stored = stored._replace(is_transposed=False)
                 digest.update(stored.read(0, 1).astype(np.float32).tobytes())
         return digest.hexdigest()[:16]
 

@@ -51,12 +51,17 @@ class PagedCache:
         g, shape, table = self._g, op.shape, self._layout.places[op.cache].group
         outputs = []
         for tiles in self._tiles:
+            queries, slots = g.op("Gather", q, tiles.queries), tiles.key_slots[table]
+            context = [self._read([lane], slots, op.cache.width) for lane in (keys, values)]
+            mask = self._mask(tiles, shape)
+            if op.sinks:  # a first key and value of zeros, whose score comes from the mask alone
+                context = [g.op("Pad", each, g.ints([0, 1, 0, 0, 0, 0])) for each in context]
+                mask = self._with_sinks(mask, tiles, op.sinks)
             attended = g.op(
                 "Attention",
-                g.op("Gather", q, tiles.queries),
-                self._read([keys], tiles.key_slots[table], op.cache.width),
-                self._read([values], tiles.key_slots[table], op.cache.width),
-                self._mask(tiles, shape),
+                queries,
+                *context,
+                mask,
                 q_num_heads=shape.heads,
                 kv_num_heads=shape.kv_heads,
                 scale=float(shape.scale),
@@ -155,6 +160,13 @@ class PagedCache:
             mask = g.op("Where", g.op(comparison, tiles.columns, bound), mask, self._hidden)
         tiles.masks[kind] = g.op("Unsqueeze", mask, g.ints([1]))
         return tiles.masks[kind]
+
+    def _with_sinks(self, mask: ir.Value, tiles: _Tiles, sinks: str) -> ir.Value:
+        """A mask for each head, with a first column that holds the head's sink."""
+        g = self._g
+        is_sink = g.op("Less", g.op("Pad", tiles.columns, g.ints([1, 0]), g.ints(-1)), g.ints(0))
+        scores = g.reshape(g.op("Cast", g.weight(sinks), to=g.dtype), -1, 1, 1)
+        return g.op("Where", is_sink, scores, g.op("Pad", mask, g.ints([0, 0, 0, 1, 0, 0, 0, 0])))
 
     def _by_query(self, name: str, queries: ir.Value) -> ir.Value:
         return self._g.reshape(self._g.op("Gather", self._by_position(name), queries), 0, 0, 1)

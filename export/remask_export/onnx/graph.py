@@ -66,8 +66,8 @@ class Emitter:
         g, name = self.g, f"{op.name}.weight"
         x = self._norm(x, op.norm, op.eps) if op.norm else x
         if op.is_exact:
-            operands = (g.op("Cast", each, to=_FLOAT) for each in (x, g.weight(name)))
-            return g.op("Gemm", *operands, transB=1)
+            operands = x, *(g.weight(each) for each in (name, op.bias) if each)
+            return g.op("Gemm", *(g.op("Cast", each, to=_FLOAT) for each in operands), transB=1)
         addend = None if op.activation else add
         if op.bias:
             addend = self._plus(g.weight(op.bias), addend)
@@ -126,7 +126,9 @@ class Emitter:
         shapes = op.matrices
 
         def project(module: str, rows: ir.Value) -> ir.Value:
-            return self._product(f"{op.name}.{module}.weight", shapes[f"{op.name}.{module}"], rows)
+            name = f"{op.name}.{module}"
+            bias = self.g.weight(f"{name}.bias") if op.has_biases else None
+            return self._product(f"{name}.weight", shapes[name], rows, bias)
 
         activate = partial(self._activate, op.activation)
         return mix(self.g, op.routing, x, route(self.g, op, logits), project, activate)
@@ -168,6 +170,11 @@ class Emitter:
         g = self.g
         if activation == "gelu":
             return g.op("Mul", g.op("Gelu", gate, approximate="tanh"), x)
+        if activation == "clamped":
+            numbers = -ops.CLAMP_LIMIT, ops.CLAMP_LIMIT, ops.CLAMP_SLOPE, 1
+            low, high, slope, one = (g.constant(np.array(n, g.dtype.numpy())) for n in numbers)
+            gate, x = g.op("Min", gate, high), g.op("Add", g.op("Clip", x, low, high), one)
+            return g.op("Mul", g.op("Mul", gate, g.op("Sigmoid", g.op("Mul", gate, slope))), x)
         opened = g.op("Sigmoid", gate)
         return g.op("Mul", g.op("Mul", gate, opened) if activation == "silu" else opened, x)
 

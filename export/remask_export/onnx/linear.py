@@ -4,7 +4,14 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from remask.bundle.precisions import BLOCK, FP8_MAX, PRECISIONS, SMALLEST_FP8_SCALE
+from remask.bundle.precisions import (
+    BLOCK,
+    FP8_MAX,
+    MXFP4_SCALES,
+    MXFP4_VALUES,
+    PRECISIONS,
+    SMALLEST_FP8_SCALE,
+)
 from remask_export.onnx.builder import Builder
 
 
@@ -33,16 +40,26 @@ class Products:
         def widened(kind: str) -> ir.Value:
             return g.op("Cast", g.weight(f"{name}.{kind}"), to=ir.DataType.FLOAT)
 
-        def by_input(kind: str) -> ir.Value:
-            return g.op("Gather", widened(kind), g.weight(f"{name}.groups"), axis=1)
+        def by_input(table: ir.Value) -> ir.Value:
+            return g.op("Gather", table, g.weight(f"{name}.groups"), axis=1)
+
+        def looked_up(table: np.ndarray, label: str, indices: ir.Value) -> ir.Value:
+            indices = g.op("Cast", indices, to=ir.DataType.INT32)
+            return g.op("Gather", g.constant(table, f"MXFP4 {label}"), indices)
 
         codes = widened("packed")
-        if f"{name}.zeros" in g.tensors:
+        if g.tensors[f"{name}.packed"].dtype == "UINT8":
             sixteen = g.constant(np.array(16, np.float32))
             high = g.op("Floor", g.op("Div", codes, sixteen))
             low = g.op("Sub", codes, g.op("Mul", high, sixteen))
-            codes = g.op("Sub", g.op("Concat", low, high, axis=1), by_input("zeros"))
-        return g.op("Cast", g.op("Mul", codes, by_input("group_scales")), to=g.dtype)
+            codes = g.op("Concat", low, high, axis=1)
+        if f"{name}.zeros" in g.tensors:
+            codes = g.op("Sub", codes, by_input(widened("zeros")))
+        scales = widened("group_scales")
+        if g.tensors[f"{name}.group_scales"].dtype == "UINT8":
+            codes = looked_up(MXFP4_VALUES, "values", codes)
+            scales = looked_up(MXFP4_SCALES, "scales", scales)
+        return g.op("Cast", g.op("Mul", codes, by_input(scales)), to=g.dtype)
 
     def _fp8(self, name: str, x: ir.Value) -> ir.Value:
         """With a scale for each position and each output, which are applied after the product.

@@ -120,7 +120,11 @@ class Binder:
         (source, *add), weights = op.inputs, self._weights
         gains, rope = weights.optional(op.norm), None
         exact = weights.in_fp32(f"{op.name}.weight") if op.is_exact else None
-        matrix = weights.matrix(op.name) if exact is None else Matrix(exact)
+        matrix = (
+            weights.matrix(op.name)
+            if exact is None
+            else Matrix(exact, bias=weights.optional(op.bias))
+        )
         if not op.norm and self._readers[source] == [op]:
             self._forms[source] = self._products.form_in_blocks(matrix)
         match self._readers[op.out]:
@@ -164,6 +168,7 @@ class Binder:
 
     def attention(self, op: ops.Attention) -> _Compute:
         shape, rope_of, group = op.shape, self._rope(op), self._places[op.cache].group
+        sinks = self._weights.in_fp32(op.sinks) if op.sinks else None
 
         def compute(p: Pass) -> Result:
             qkv, rope = p.plain(op.inputs[0]), rope_of(p)
@@ -182,7 +187,9 @@ class Binder:
             if shape.skips_first:  # a window that starts at slot 1
                 at, window = at._replace(window_ends=at.positions.clamp(max=1)), 1
             inputs = inputs._replace(by_position=at)
-            self._kernels.attention(qkv, rope.cache, inputs, window, shape.scale, arrivals, out)
+            self._kernels.attention(
+                qkv, rope.cache, inputs, window, shape.scale, arrivals, out, sinks
+            )
             return out
 
         return compute
@@ -238,15 +245,13 @@ class Binder:
             self._weights.in_fp32(name) if name else None for name in (op.bias, op.gains)
         )
         router = arguments.Router(op.routing, bias, gains)
-        matrices = tuple(
-            self._weights.stacked([name for name in op.matrices if name.endswith(module)])
-            for module in ("gate_up", "down")
-        )
+        names = [[name for name in op.matrices if name.endswith(m)] for m in ("gate_up", "down")]
+        matrices, biases = zip(*map(self._weights.stacked, names), strict=True)
 
         def compute(p: Pass) -> Tensor:
             (x, logits), out = map(p.plain, op.inputs), p.memory_for(op.out)
             routes = self._kernels.route(logits, router, p.inputs.by_position.slots)
-            self._kernels.experts(x.contiguous(), routes, matrices, op.activation == "gelu", out)
+            self._kernels.experts(x.contiguous(), routes, matrices, op.activation, out, biases)
             return out
 
         return compute

@@ -136,7 +136,7 @@ class Products:
             if term is not None:
                 y += term
         if epilogue.activation:
-            return self._kernels.swiglu(y, epilogue.form, epilogue.activation == "gelu")
+            return self._kernels.swiglu(y, epilogue.form, epilogue.activation)
         if epilogue.rope:
             self._kernels.rope(y, epilogue.rope)
         return Activations(y)

@@ -12,7 +12,7 @@ from remask.runtimes.gpu.device import Device
 from remask.runtimes.gpu.products import Matrix
 from remask.runtimes.kernels.arguments import FP8, Weights
 from remask.runtimes.kernels.reference import expanded, nibbles
-from remask.runtimes.memory import are_adjacent, stays_in_four_bits
+from remask.runtimes.memory import are_adjacent, is_mxfp4, stays_in_four_bits
 
 _EXPANDED_PARTS = 16  # a matrix is expanded in parts: all at once takes 12 more bytes a weight
 
@@ -52,9 +52,13 @@ class DeviceWeights(dict[str, Tensor]):
             return self._in_four_bits(weight, Matrix(self._load(f"{weight}.packed"), *rest))
         return Matrix(self._load(weight).to(self._dtype), *rest)
 
-    def stacked(self, names: list[str]) -> Weights:
-        """One matrix of each of a layer's experts, in one tensor."""
-        matrices = [self.matrix(name).weights for name in names]
+    def stacked(self, names: list[str]) -> tuple[Weights, Tensor | None]:
+        """One matrix of each of a layer's experts in one tensor, and any biases in another."""
+        weights = self._stack([self.matrix(name).weights for name in names])
+        biases = [self.pop(f"{name}.bias") for name in names if self.has(f"{name}.bias")]
+        return weights, torch.stack(biases) if biases else None
+
+    def _stack(self, matrices: list[Weights]) -> Weights:
         scales = [each.scales for each in matrices if each.scales is not None]
         if len(scales) < len(matrices):  # a quantiser can skip experts, but a launch takes one form
             plain = [
@@ -68,6 +72,8 @@ class DeviceWeights(dict[str, Tensor]):
 
     def _in_four_bits(self, name: str, stored: Matrix) -> Matrix:
         """Repack a 4-bit matrix into the layout that `Weights` describes."""
+        if is_mxfp4(self._stored, name):
+            return replace(stored, scales=self._load(f"{name}.group_scales").T.contiguous())
         bits = self._load(f"{name}.group_scales").float().view(torch.int32)
         matrix = replace(stored, scales=(bits & -16 | self._load(f"{name}.zeros")).T.contiguous())
         if are_adjacent(self._stored[f"{name}.groups"]):
@@ -82,10 +88,12 @@ class DeviceWeights(dict[str, Tensor]):
         return self._expanded(name)
 
     def _expanded(self, name: str) -> Tensor:
-        """Dequantise a checkpoint's own AWQ, GPTQ or FP8 matrix."""
+        """Dequantise a checkpoint's own AWQ, GPTQ, MXFP4 or FP8 matrix."""
         codes, scales, groups = (
             self._load(f"{name}.{kind}") for kind in ("packed", "group_scales", "groups")
         )
+        if is_mxfp4(self._stored, name):
+            return expanded(Weights(codes, scales.T)).to(self._dtype)
         zeros = self._load(f"{name}.zeros") if self.has(f"{name}.zeros") else None
         out = codes.new_empty(len(codes), len(groups), dtype=self._dtype)
         step = -(-len(codes) // _EXPANDED_PARTS)

@@ -220,7 +220,8 @@ class Weights(NamedTuple):
 
     FP8 codes have fp32 `scales` [1, out]. With 4-bit codes `weight` is uint8 [out, in / 2], and
     byte i holds inputs i and i + in / 2. `scales` is then int32 [groups, out], for equal groups of
-    adjacent inputs: the bits of an fp32 scale, with the zero point in the lowest four.
+    adjacent inputs: the bits of an fp32 scale, with the zero point in the lowest four. In MXFP4
+    it is uint8 [groups, out], and holds each scale's exponent.
     """
 
     weight: Tensor
@@ -241,7 +242,7 @@ class Epilogue(NamedTuple):
     dtype: torch.dtype
     bias: Tensor | None = None  # [out]
     addend: Tensor | None = None  # [positions, out]
-    activation: str = ""  # "silu" or "gelu" of the first half of each row, times its second half
+    activation: str = ""  # an `Activation`. Each row has its gates and then its ups
     form: Form = Form.PLAIN  # of the activation's result
     rope: Rope | None = None  # keys and values go to the cache, and the result is the queries
 

@@ -22,6 +22,7 @@ from remask.runtimes.kernels.common import arrives_last, narrow, operand, store_
 LOWEST = tl.constexpr(-1e30)  # the score of a hidden key. It is finite, so differences are too
 _SHORTEST_SPLIT = tl.constexpr(arguments.SHORTEST_SPLIT)
 _SPLITS_AN_OCTAVE = tl.constexpr(arguments.SPLITS_AN_OCTAVE)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _KEYS = 64  # a program reads this many keys at once
 
 
@@ -33,11 +34,12 @@ def run(
     scale: float,
     arrivals: Tensor,
     out: Activations,
+    sinks: Tensor | None = None,
 ) -> None:
     """Fill `out` [positions, heads * head_dim], whose FP8 form has a scale for each head.
 
     `queries` may have further columns. A `window` of 0 means the whole context. `arrivals` has a
-    zero for each KV head of each split, of the tiles that have several.
+    zero for each KV head of each split, of the tiles that have several. `sinks` is fp32.
     """
     (_, kv_heads, size), (count, width) = cache.keys.shape, out.operand.shape
     heads, block = width // size, max(triton.next_power_of_2(size), 16)
@@ -50,6 +52,7 @@ def run(
         (kv_heads, items + triton.cdiv(count * group, query_rows(group))),
         queries,
         cache,
+        sinks,
         out.tensors,
         partials,
         statistics,
@@ -79,6 +82,7 @@ def run(
 def attend(
     queries: tl.tensor,
     cache: tl.tuple,
+    sinks: tl.tensor,
     out: tl.tuple,
     partials: tl.tensor,
     statistics: tl.tensor,
@@ -180,6 +184,11 @@ def attend(
             merged = _merge(merged, peak, total, mixed)
 
     factor = 1 / tl.maximum(merged[1], 1.0)  # the total is 0 if it saw no key, and else at least 1
+    if sinks is not None:  # a sink adds to the total, and nothing to the sum of values
+        sink = tl.load(sinks + head) * _LOG2_E
+        highest = tl.maximum(merged[0], sink)
+        kept = tl.exp2(merged[0] - highest)
+        factor = kept / tl.fma(merged[1], kept, tl.exp2(sink - highest))
     if cache_scales is not None:
         factor *= tl.load(cache_scales + 2 * kv_head + 1)
     result = merged[2] * factor[:, None]

@@ -20,10 +20,14 @@ def run(
     x: Tensor,
     routes: tuple[Tensor, Tensor],
     matrices: tuple[Weights, Weights],
-    gelu: bool,
+    activation: str,
     out: Tensor,
+    biases: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> None:
-    """Fill `out` with the sum of each position's experts' outputs, by their shares."""
+    """Fill `out` with the sum of each position's experts' outputs, by their shares.
+
+    `biases` are those of the two `matrices`, each [experts, out].
+    """
     (ids, shares), (gate_up, down) = routes, matrices
     experts, count = len(gate_up.weight), ids.numel()
     tiles = Tiles(_FEW_ROWS if count <= _FEW_ROWS * experts else _MANY_ROWS)
@@ -32,9 +36,9 @@ def run(
     common.launch(
         group, (experts,), ids, *groups, count, most_tiles, ROWS=tiles.rows, BLOCK=_PICKS_AT_ONCE
     )
-    gating = Epilogue(x.dtype, activation="gelu" if gelu else "silu", form=down.form)
+    gating = Epilogue(x.dtype, biases[0], activation=activation, form=down.form)
     inner = matmul.run(quantise.run(x, gate_up.form), gate_up, gating, tiles, groups=groups)
-    outputs = matmul.run(inner, down, Epilogue(x.dtype), tiles, groups=groups).values
+    outputs = matmul.run(inner, down, Epilogue(x.dtype, biases[1]), tiles, groups=groups).values
     grid, blocks = common.row_blocks(*out.shape)
     sizes = {"EXPERTS": experts, "CHOSEN": ids.shape[1], "WIDTH": out.shape[1]}
     common.launch(combine, grid, outputs, ids, shares, out, len(out), **sizes, **blocks)

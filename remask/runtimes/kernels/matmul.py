@@ -169,6 +169,8 @@ def matmul(
         weight += expert * (OUTPUTS * SPAN)
         if weight_scales is not None:
             weight_scales += expert * (OUTPUTS * (INPUTS // BLOCK if FOUR_BITS else 1))
+        if bias is not None:
+            bias += expert * OUTPUTS
     else:
         rows = row_tile * ROWS + tl.arange(0, ROWS)
         is_row = rows < count
@@ -201,9 +203,13 @@ def matmul(
                 for half in tl.static_range(2):
                     group = (step * STEP + half * SPAN) // BLOCK
                     word = tl.load(weight_scales + group * OUTPUTS + columns, is_column, 0)[:, None]
-                    w = _biased(both >> 4 * half & 15, DTYPE) - _biased(word & 15, DTYPE)
+                    if weight_scales.dtype.element_ty == tl.uint8:  # MXFP4
+                        w, bits = _from_fp4(both >> 4 * half, DTYPE), word.to(tl.int32) << 23
+                    else:
+                        w = _biased(both >> 4 * half & 15, DTYPE) - _biased(word & 15, DTYPE)
+                        bits = word & -16
                     b = operand(tl.load(x + half * SPAN + at[:, None], of_x, 0.0), DTYPE)
-                    scale = (word & -16).to(tl.float32, bitcast=True)
+                    scale = bits.to(tl.float32, bitcast=True)
                     part = tl.fma(tl.dot(w, b, input_precision="ieee"), scale, part)
             else:
                 w = tl.load(weight + at[None, :] * INPUT_STRIDE, of_w, 0.0)
@@ -248,7 +254,7 @@ def matmul(
                 left, right, where, q, operands, EPS, SLOT_STRIDE, VALUE_NORM, HEADS, KV_HEADS, HALF
             )
         else:
-            inner = gated(left.to(tl.float32), right.to(tl.float32), ACTIVATION == "gelu")
+            inner = gated(left.to(tl.float32), right.to(tl.float32), ACTIVATION)
             across += tile * (COLUMNS // 2)
             places, block = starts + across, rows * tl.num_programs(1) + tile
             inner = narrow(inner, DTYPE)
@@ -265,3 +271,16 @@ def _biased(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     else:
         biased = (codes | 0x6400).to(tl.int16).to(tl.float16, bitcast=True)
     return operand(biased, DTYPE)
+
+
+@triton.jit
+def _from_fp4(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The value of the E2M1 code in the lowest four bits, also made by setting bits."""
+    size, sign = codes & 7, (codes & 8) << 12
+    if tl.bfloat16 == DTYPE:  # the constants are the bits of 0.5
+        bits = tl.where(size < 2, size * 0x3F00, (size << 6) + 0x3F00) | sign
+        values = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
+    else:
+        bits = tl.where(size < 2, size * 0x3800, (size << 9) + 0x3800) | sign
+        values = bits.to(tl.int16).to(tl.float16, bitcast=True)
+    return operand(values, DTYPE)

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from remask.bundle.precisions import FP8_MAX
+from remask.bundle.precisions import FP8_MAX, MXFP4_VALUES
 from remask.forward import MAX_DRAFT_WIDTH, ON_DEVICE
 from remask.program.caches import PAGE_SIZE
+from remask.program.ops import CLAMP_LIMIT, CLAMP_SLOPE
 from remask.runtimes import noise
 from remask.runtimes.kernels import arguments, results
 from remask.runtimes.kernels.arguments import (
@@ -59,9 +60,15 @@ def norm(
     return total, quantise(normed.to(total.dtype), form)
 
 
-def swiglu(gate_up: Tensor, form: Form, gelu: bool = False) -> Activations:
+def swiglu(gate_up: Tensor, form: Form, activation: str = "silu") -> Activations:
     gate, up = gate_up.float().chunk(2, -1)
-    opened = functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)
+    if activation == "clamped":
+        gate, up = gate.clamp(max=CLAMP_LIMIT), up.clamp(-CLAMP_LIMIT, CLAMP_LIMIT) + 1
+        opened = gate * (CLAMP_SLOPE * gate).sigmoid()
+    elif activation == "gelu":
+        opened = functional.gelu(gate, approximate="tanh")
+    else:
+        opened = functional.silu(gate)
     return quantise((opened * up).to(gate_up.dtype), form)
 
 
@@ -110,7 +117,7 @@ def matmul(
             y += term
     y = y.to(epilogue.dtype)
     if epilogue.activation:
-        inner = swiglu(y, Form.PLAIN, epilogue.activation == "gelu").operand
+        inner = swiglu(y, Form.PLAIN, epilogue.activation).operand
         return quantise(inner, epilogue.form, arguments.GATED_BLOCK)
     if epilogue.rope:
         rope(y, epilogue.rope)
@@ -131,6 +138,9 @@ def expanded(weights: Weights) -> Tensor:
         return weight.float() * scales.T
     codes = nibbles(weight).unflatten(1, (len(scales), -1))
     words = scales.T[:, :, None]
+    if scales.dtype == torch.uint8:
+        values = torch.tensor(MXFP4_VALUES, device=codes.device)[codes.int()]
+        return (values * (words.int() << 23).view(torch.float32)).flatten(1)
     return ((codes - (words & 15)) * (words & -16).view(torch.float32)).flatten(1)
 
 
@@ -142,6 +152,7 @@ def attention(
     scale: float,
     arrivals: Tensor,
     result: Activations,
+    sinks: Tensor | None = None,
 ) -> None:
     (keys, values, scales), at, first = cache, inputs.by_position, 0
     out, size = queries.new_zeros(result.operand.shape), keys.shape[2]
@@ -154,14 +165,15 @@ def attention(
         k, v = (each[places].float().transpose(0, 1)[None] for each in (keys, values))
         if scales is not None:
             k, v = k * scales[:, :1, None], v * scales[:, 1:, None]
+        if sinks is not None:  # a last key and value of zeros, whose score is the sink
+            k, v = (functional.pad(each, [0, 0, 0, 1]) for each in (k, v))
         for rows in own.split(max(_MAX_SCORES // len(slots), 1)):
+            mask = _visible(at, rows, slots, window)
+            if sinks is not None:
+                scores = torch.where(mask, 0.0, -math.inf).expand(len(sinks), -1, -1)
+                mask = torch.cat([scores, sinks[:, None, None].expand(-1, len(rows), 1)], 2)
             mixed = functional.scaled_dot_product_attention(
-                q[None, :, rows],
-                k,
-                v,
-                _visible(at, rows, slots, window),
-                scale=scale,
-                enable_gqa=True,
+                q[None, :, rows], k, v, mask, scale=scale, enable_gqa=True
             )
             out[rows] = mixed[0].transpose(0, 1).flatten(1).to(out.dtype)
     form = Form.PLAIN if result.codes is None else Form.FP8
@@ -246,16 +258,18 @@ def experts(
     x: Tensor,
     routes: tuple[Tensor, Tensor],
     matrices: tuple[Weights, Weights],
-    gelu: bool,
+    activation: str,
     out: Tensor,
+    biases: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> None:
     (ids, shares), total = routes, torch.zeros_like(out, dtype=torch.float32)
     for expert in ids[ids < len(matrices[0].weight)].unique().tolist():
         gate_up, down = (Weights(w[expert], s if s is None else s[expert]) for w, s in matrices)
         rows, ranks = torch.where(ids == expert)
-        gating = Epilogue(x.dtype, activation="gelu" if gelu else "silu", form=down.form)
+        first, second = (each if each is None else each[expert] for each in biases)
+        gating = Epilogue(x.dtype, first, activation=activation, form=down.form)
         inner = matmul(quantise(x[rows], gate_up.form), gate_up, gating)
-        outputs = matmul(inner, down, Epilogue(x.dtype)).operand
+        outputs = matmul(inner, down, Epilogue(x.dtype, second)).operand
         total[rows] += outputs * shares[rows, ranks, None]
     out.copy_(total)
 

@@ -77,15 +77,16 @@ static void write_cache(const void *argument, int task, int thread) {
     }
 }
 
-// The numerators of a softmax, in place.
-static void exponentiate(float *scores, int count) {
-    floats most = splat(-INFINITY);
+// The numerators of a softmax, in place. Returns the peak, which is at least `sink`.
+static float exponentiate(float *scores, int count, float sink) {
+    floats most = splat(sink);
     for (int at = 0; at < count; at += LANES)
         most = choose(load(scores + at) > most, load(scores + at), most);
     float peak = -INFINITY;
     for (int lane = 0; lane < LANES; lane++) peak = most[lane] > peak ? most[lane] : peak;
     for (int at = 0; at < count; at += LANES)
         store(scores + at, exponential(load(scores + at) - peak), LANES);
+    return peak;
 }
 
 // The slots that a token attends to. None is outside [from, end).
@@ -179,8 +180,10 @@ static void attend(const void *argument, int task, int thread) {
     }
     for (int r = 0; r < count; r++) {
         mask_scores(scores + r * step, begin, begin + step, visible[r]);
-        exponentiate(scores + r * step, step);
+        float sink = a->sinks ? a->sinks[kv_head * group + (first + r) % group] : -INFINITY;
+        float peak = exponentiate(scores + r * step, step, sink);
         totals[r] = total_weight(scores + r * step, begin, visible[r]);
+        if (a->sinks) totals[r] += expf(sink - peak);
     }
     Sums sums[width / PANEL];
     memset(sums, 0, sizeof sums);

@@ -2,7 +2,7 @@
 // inputs at a time and multiplied in fp32, so the result is that of the dequantised matrix.
 //
 // A panel has PANEL scales for each group, for 4 bits as many zero points, and then each input's
-// codes. In 4 bits a byte holds outputs i and i + LANES.
+// codes. In 4 bits a byte holds outputs i and i + LANES. MXFP4's scales are a byte each.
 #pragma once
 #include "products.h"
 
@@ -49,5 +49,38 @@ static void accumulate_codes(const Matrix *m, int rows, Operands o, Sums sums) {
         }
         accumulate(FP32, rows, o, sums);
         o.x += AT_ONCE, o.ahead += AT_ONCE * o.ahead_step;
+    }
+}
+
+// The value of the E2M1 code in each lane's lowest four bits.
+INLINE floats from_fp4(ints codes) {
+#if defined(__AVX512F__) && !defined(PORTABLE)
+    const floats values = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+    return _mm512_permutexvar_ps((__m512i)codes, values);
+#else
+#if defined(__AVX2__) && !defined(PORTABLE)
+    floats size = _mm256_permutevar8x32_ps((floats){0, 0.5, 1, 1.5, 2, 3, 4, 6}, (__m256i)codes);
+#else
+    ints low = codes & 7;
+    floats size = choose(low < 2, to_floats(low) / 2, (floats)((low << 22) + (126 << 23)));
+#endif
+    return (floats)((words)size | (words)codes >> 3 << 31);
+#endif
+}
+
+static void accumulate_mxfp4(const Matrix *m, int rows, Operands o, Sums sums) {
+    enum { GROUP = 32 };
+    _Alignas(64) floats expanded[GROUP][2];
+    const char *scales = o.weights, *codes = scales + m->group_count * PANEL;
+    o.weights = (const char *)expanded, o.weights_step = sizeof expanded[0], o.inputs = GROUP;
+    for (int group = 0; group < m->group_count; group++, scales += PANEL) {
+        floats low = (floats)(load_codes(scales) << 23);
+        floats high = (floats)(load_codes(scales + LANES) << 23);
+        for (int k = 0; k < GROUP; k++, codes += LANES) {
+            ints own = load_codes(codes);
+            expanded[k][0] = from_fp4(own) * low, expanded[k][1] = from_fp4(own >> 4) * high;
+        }
+        accumulate(FP32, rows, o, sums);
+        o.x += GROUP, o.ahead += GROUP * o.ahead_step;
     }
 }

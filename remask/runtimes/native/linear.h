@@ -67,7 +67,7 @@ INLINE void finish(const Product *job, int token, int panel, floats *sums) {
     int at = panel * PANEL;
     if (p->bias) sums[0] += load(p->bias + at), sums[1] += load(p->bias + at + LANES);
     if (p->activation)
-        return store_outputs(job, token, at / 2, activate(p->activation, sums[0]) * sums[1]);
+        return store_outputs(job, token, at / 2, gated(p->activation, sums[0], sums[1]));
     store_outputs(job, token, at, sums[0]);
     store_outputs(job, token, at + LANES, sums[1]);
 }
@@ -91,6 +91,7 @@ static void multiply_panel(const Product *job, int panel, const Matrix *followin
         if (is_quantised(w->kind))
             accumulate_quantised(w->kind, count, o, blocks_of(job, first), sums);
         else if (is_from_checkpoint(w->kind)) accumulate_codes(w, count, o, sums);
+        else if (w->kind == MXFP4_CODES) accumulate_mxfp4(w, count, o, sums);
         else accumulate(w->kind, count, o, sums);
         if (is_adapted(job, first, count))
             accumulate(p->b.kind, count, operands(&p->b, panel, job->low + first * rank, rank),

@@ -66,6 +66,7 @@ class LoweredProgram:
             "k_sin": vector(op.key_rope[1]),
             "q_norm": vector(op.query_norm),
             "k_norm": vector(op.key_norm),
+            "sinks": vector(op.sinks),
             "heads": shape.heads,
             "kv_heads": shape.kv_heads,
             "size": shape.size,
@@ -101,6 +102,9 @@ class LoweredProgram:
             name = f"{op.name}.{number}"
             mlps.append(self._product(f"{name}.gate_up", op.routing.width, op.activation))
             mlps.append(self._product(f"{name}.down", op.out.width, None))
+        if op.has_biases:
+            for mlp, name in zip(mlps, op.matrices, strict=True):
+                mlp["bias"] = vector(f"{name}.bias")
         self._expert_arrays.append(array := ffi().new("Linear[]", mlps))
         weights = {"mlps": array, "bias": vector(op.bias), "gains": vector(op.gains)}
         yield self._op("experts", op, experts=asdict(op.routing) | weights)

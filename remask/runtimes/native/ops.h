@@ -4,8 +4,8 @@
 #include <stdint.h>
 
 // How a matrix is stored. products.h multiplies the first three, quantised.h the next three, and
-// checkpoint_formats.h the last two.
-enum { FP32, BF16, FP16, INT8, INT4, BF16_PAIRS, FP8_CODES, NIBBLE_CODES };
+// checkpoint_formats.h the last three.
+enum { FP32, BF16, FP16, INT8, INT4, BF16_PAIRS, FP8_CODES, NIBBLE_CODES, MXFP4_CODES };
 
 // Outputs go in panels of PANEL, and a panel has them side by side for each input in turn.
 // In bf16 a word holds outputs i and i + LANES.
@@ -18,7 +18,7 @@ typedef struct {
     int32_t fp16_scales;    // in INT8 and INT4 from a GGUF file. Others have bf16 scales
 } Matrix;
 
-typedef enum { NO_ACTIVATION, SILU, GELU, SIGMOID } Activation;
+typedef enum { NO_ACTIVATION, SILU, GELU, SIGMOID, CLAMPED } Activation;
 
 typedef struct {
     Matrix weights, a, b;      // y = W x, plus b a x where the adapter acts
@@ -39,7 +39,7 @@ typedef struct {
 
 typedef struct {
     Cache cache;
-    const float *q_cos, *q_sin, *k_cos, *k_sin, *q_norm, *k_norm;
+    const float *q_cos, *q_sin, *k_cos, *k_sin, *q_norm, *k_norm, *sinks;
     int32_t heads, kv_heads, size, value_norm;
     int32_t is_shared;  // the input has only queries, and nothing is written
     int32_t is_causal, skips_first;

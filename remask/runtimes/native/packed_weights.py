@@ -111,7 +111,10 @@ class _Packer:
                     self._add_matrix(b, len(self._tensors[a]), is_gated, is_exact=True)
             elif isinstance(op, ops.Experts):
                 for name, (_, inputs) in op.matrices.items():
-                    self._add_matrix(f"{name}.weight", inputs, name.endswith(".gate_up"))
+                    is_gated, bias = name.endswith(".gate_up"), f"{name}.bias"
+                    self._add_matrix(f"{name}.weight", inputs, is_gated)
+                    if op.has_biases:
+                        self._add_vector(bias, self._in_order(self._tensors[bias], is_gated))
             elif isinstance(op, ops.Conv | ops.GatedDelta):
                 self._add_vector(op.taps, self._tensors[op.taps].T)
         # These are read in the bundle.

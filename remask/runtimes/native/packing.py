@@ -8,7 +8,8 @@ import numpy as np
 
 from remask.bundle.precisions import BLOCK, Packed
 
-FP32, BF16, FP16, INT8, INT4, BF16_PAIRS, FP8_CODES, NIBBLE_CODES = range(8)  # as in ops.h
+# As in ops.h.
+FP32, BF16, FP16, INT8, INT4, BF16_PAIRS, FP8_CODES, NIBBLE_CODES, MXFP4_CODES = range(9)
 
 _PANELS_AT_ONCE = 64  # so that packing needs little memory of its own
 
@@ -61,16 +62,16 @@ def pack_integers(codes: np.ndarray, scales: np.ndarray, lanes: int) -> Packing:
 def pack_codes(matrix: Packed, lanes: int) -> Packing:
     """A quantised checkpoint's own codes, as checkpoint_formats.h reads them."""
     tables = [each for each in (matrix.scales, matrix.zeros) if each is not None]
+    kind = MXFP4_CODES if matrix.is_mxfp4 else FP8_CODES if matrix.zeros is None else NIBBLE_CODES
 
     def pack(codes: np.ndarray, *own_tables: np.ndarray) -> np.ndarray:
-        if matrix.zeros is not None:
+        if kind != FP8_CODES:
             codes = codes[:, :lanes] | codes[:, lanes:] << 4
         parts = (each.transpose(0, 2, 1).copy() for each in (*own_tables, codes))
         return np.concatenate([each.view(np.uint8).reshape(len(codes), -1) for each in parts], 1)
 
     arrays: list[np.ndarray] = [matrix.codes.view(np.uint8)]
-    arrays += [each.astype(np.float32) for each in tables]
-    kind = FP8_CODES if matrix.zeros is None else NIBBLE_CODES
+    arrays += tables if matrix.is_mxfp4 else [each.astype(np.float32) for each in tables]
     return Packing(kind, map(pack, *(_panels(each, lanes) for each in arrays)))
 
 

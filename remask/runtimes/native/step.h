@@ -45,6 +45,14 @@ INLINE floats activate(Activation kind, floats x) {
     return x / (1 + exponential(-z));
 }
 
+// The limit and the slope are CLAMP_LIMIT and CLAMP_SLOPE of remask/program/ops.py.
+INLINE floats gated(Activation kind, floats gate, floats up) {
+    if (kind != CLAMPED) return activate(kind, gate) * up;
+    gate = choose(gate > 7.0f, splat(7), gate);
+    up = choose(up > 7.0f, splat(7), choose(up < -7.0f, splat(-7), up));
+    return gate / (1 + exponential(-1.702f * gate)) * (up + 1);
+}
+
 static void normalise(const float *x, const float *gains, int size, float eps, float *to) {
     floats squares = {0};
     float total = 0;
