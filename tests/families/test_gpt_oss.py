@@ -1,5 +1,6 @@
 """gpt-oss against `transformers`, in both of its published layouts and on every runtime."""
 
+import platform
 import shutil
 from types import SimpleNamespace
 
@@ -143,6 +144,16 @@ def test_native_keeps_the_experts_small_and_no_bit_depends_on_the_batch(oss):
     together = run_alone(runtime, text_pass(0, IDS)).copy()
     np.testing.assert_array_equal(run_alone(runtime, text_pass(59, IDS[59:])), together[59:])
     np.testing.assert_array_equal(in_two_passes(runtime), together)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["", "-DLANES=16 -DTILE=12", "-march=native -mno-avx512f"])
+def test_other_processors_expand_mxfp4_alike(oss, monkeypatch, flags):
+    if "avx" in flags and platform.machine() != "x86_64":
+        pytest.skip("needs an x86 processor")
+    monkeypatch.setenv("REMASK_CFLAGS", f"-O0 {flags}")
+    runtime = native_runtime(prepare_bundle(oss.mxfp4))
+    np.testing.assert_allclose(in_two_passes(runtime), oss.logits, atol=1e-3)
 
 
 def test_an_answer_ends_at_return_or_call_and_not_at_end(oss):
