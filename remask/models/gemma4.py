@@ -140,5 +140,5 @@ class Gemma4(Architecture):
             "keys_are_values": are_same,
             "layer_input": config.get("hidden_size_per_layer_input") or 0,
             "shared_layers": shared,
-            "shared_mlp": sizes["mlp"] * (2 if config.get("use_double_wide_mlp") else 1),
+            "shared_mlp": shared and sizes["mlp"] * (2 if config.get("use_double_wide_mlp") else 1),
         }
