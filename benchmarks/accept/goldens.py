@@ -34,11 +34,12 @@ def main() -> None:
     options, wrong = vars(parser.parse_args()), 0
     for path in sorted(GOLDENS.glob(f"{options.pop('only')}/golden.json")):
         folder, cases = path.parent, json.loads(path.read_bytes())["cases"]
-        if folder.name == "dflash":
+        if (head := folder / "drafter").exists():  # most heads share a target
+            target = folder if (folder / "target").exists() else GOLDENS / "dflash"
             cases = [case | {"strategy": "self_speculation", "params": {}} for case in cases]
-            wrong += wrong_cases(folder / "target", cases, drafter=folder / "drafter", **options)
+            wrong += wrong_cases(target / "target", cases, drafter=head, **options)
         else:
-            wrong += wrong_cases(folder, cases, **options)
+            wrong += wrong_cases(folder, cases, drafter=False, **options)
     sys.exit(bool(wrong))
 
 
