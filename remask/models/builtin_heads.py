@@ -87,6 +87,7 @@ class Assistant(Head, Gemma4):
             # The position has no key of its own, and sees a whole window of earlier ones.
             "windows": [each and window + 1 for each in own.windows],
             "shared_layers": own.layers,
+            "shared_mlp": own.mlp,
             "tied": False,
             "target_hidden": target.hidden,
             "target_heads": target.heads,
