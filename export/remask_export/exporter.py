@@ -29,7 +29,14 @@ from remask.models.families import CAUSAL
 from remask_export.adapter import Adapter
 from remask_export.checkpoint.checkpoint import Checkpoint
 from remask_export.checkpoint.detect import Recognised
-from remask_export.writer import EXPORTER_VERSION, Calibrate, Fp8Plan, write_model, write_once
+from remask_export.writer import (
+    EXPORTER_VERSION,
+    Calibrate,
+    Fp8Plan,
+    MeasureInputs,
+    write_model,
+    write_once,
+)
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +52,7 @@ def export(
     adapter_for: Callable[[Origin], Adapter | None] = lambda origin: None,
     output: Path | None = None,
     calibrate: Calibrate | None = None,
+    measure_inputs: MeasureInputs | None = None,
     with_engines: bool = False,
     overrides: Mapping[str, Any] | None = None,
 ) -> Bundle:
@@ -82,7 +90,8 @@ def export(
         if not folder.exists():
             log.info("Exporting %s in %s", model, precision)
         adapter, plan = adapter_for(checkpoint.origin), calibrate or Fp8Plan
-        return write_once(folder, recipe, partial(write_model, recipe, checkpoint, adapter, plan))
+        write_files = partial(write_model, recipe, checkpoint, adapter, plan, measure_inputs)
+        return write_once(folder, recipe, write_files)
 
     if output is not None:
         _check_replaceable(output := output.expanduser().resolve())

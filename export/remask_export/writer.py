@@ -36,6 +36,8 @@ class Fp8Plan:
 
 
 Calibrate = Callable[[], Fp8Plan]  # it runs the model, which this package can't
+# So does this. It gives the mean square of each matrix's inputs, by the name of its weight.
+MeasureInputs = Callable[[Bundle], Mapping[str, np.ndarray]]
 
 
 def write_once(folder: Path, recipe: Recipe, write_files: Callable[[Path], None]) -> Bundle:
@@ -67,15 +69,38 @@ def write_model(
     checkpoint: Checkpoint,
     adapter: Adapter | None,
     calibrate: Calibrate,
+    measure_inputs: MeasureInputs | None,
+    folder: Path,
+) -> None:
+    """int4 is written twice: the first bundle runs, to show which inputs need finer weights."""
+    a, squares = checkpoint.architecture, None
+    if (
+        recipe.precision == "int4"
+        and measure_inputs
+        and not (a.experts or checkpoint.weights.is_gguf)
+    ):
+        _write_files(recipe, checkpoint, adapter, Fp8Plan(), None, folder)
+        squares = measure_inputs(Bundle.open(folder, verify=False))
+        for path in folder.iterdir():
+            path.unlink()
+    plan = calibrate() if recipe.precision == "fp8" else Fp8Plan()
+    _write_files(recipe, checkpoint, adapter, plan, squares, folder)
+
+
+def _write_files(
+    recipe: Recipe,
+    checkpoint: Checkpoint,
+    adapter: Adapter | None,
+    plan: Fp8Plan,
+    squares: Mapping[str, np.ndarray] | None,
     folder: Path,
 ) -> None:
     a, vocabulary = checkpoint.architecture, checkpoint.vocabulary
     tensors = adapter.read(a) if adapter else {}
     if recipe.wants_adapter and checkpoint.draft_lora:
         tensors = read_draft_lora(checkpoint.draft_lora, checkpoint.family, a)
-    plan = calibrate() if recipe.precision == "fp8" else Fp8Plan()
     with (folder / WEIGHTS_FILE).open("wb") as file:
-        writer = WeightsWriter(file, checkpoint.weights, recipe.precision, plan.in_bf16)
+        writer = WeightsWriter(file, checkpoint.weights, recipe.precision, plan.in_bf16, squares)
         writer.write_program(a.program)
         for name, array in tensors.items():
             writer.write(f"adapter.{name}", array.shape, [array])

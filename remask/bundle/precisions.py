@@ -1,6 +1,7 @@
 """The precisions that a bundle's weights can be in, and a quantised checkpoint's own form."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +38,19 @@ PRECISIONS = {
     "fp16": Precision(ir.DataType.FLOAT16, 2),
     "fp8": Precision(ir.DataType.BFLOAT16, 1),
 }
+
+
+def run_length(inputs: int) -> int:
+    """How many of a matrix's inputs are rotated together, or 0 if it can't be rotated.
+
+    A matrix in int8 or int4 that has `input_scales` takes `(x * input_scales) H`, where H is
+    Sylvester's Hadamard matrix on each run of x. In int8, a run's weights share one scale.
+    """
+    return next((length for length in (128, 64) if not inputs % length), 0)
+
+
+def hadamard(size: int) -> np.ndarray:
+    return reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * (size.bit_length() - 1))
 
 
 def keeps_packed(precision: str) -> bool:

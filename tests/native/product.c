@@ -22,7 +22,7 @@ int main(void) {
     float *y = calloc(given->tokens * given->outputs, sizeof(float));
     Arena scratch = {0};
     Step step = {open_pool(1), NULL, NULL, &scratch, &op, x, NULL, y, given->tokens};
-    if (!run_linear(&step, &op.linear)) return 1;
+    if (!run_linear(&step, &op.linear, NULL)) return 1;
     fwrite(y, sizeof(float), given->tokens * given->outputs, stdout);
     return 0;
 }

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from remask.runtimes.native import library, packing
-from remask_export.weights_writer import quantise
+from remask_export.rounding import quantise
 
 SOURCES = Path(library.__file__).parent
 ARM = ["aarch64-linux-gnu-gcc", "-static"]

@@ -11,6 +11,8 @@ from remask.bundle.precisions import (
     MXFP4_VALUES,
     PRECISIONS,
     SMALLEST_FP8_SCALE,
+    hadamard,
+    run_length,
 )
 from remask_export.onnx.builder import Builder
 
@@ -87,15 +89,24 @@ class Products:
         It scales each position's activations in blocks. `DynamicQuantizeMatMul` is faster, but
         takes one scale for the whole batch, so that one request would change another's answer.
         """
-        return self._g.op(
+        g = self._g
+        scales = g.widened(g.weight(f"{name}.scales"), f"{name}.scales")
+        if f"{name}.input_scales" in g.tensors:
+            run = run_length(shape[1])
+            x = g.reshape(g.op("Mul", x, g.weight(f"{name}.input_scales")), -1, run)
+            x = g.op("MatMul", x, g.constant(hadamard(run), f"Hadamard {run}"))
+            x, blocks = g.reshape(x, -1, shape[1]), np.arange(shape[1] // BLOCK)
+            runs = blocks * g.tensors[f"{name}.scales"].shape[1] // len(blocks)
+            scales = g.op("Gather", scales, g.constant(runs, f"{runs[-1]} of {len(runs)}"), axis=1)
+        return g.op(
             "MatMulNBits",
             x,
-            self._g.weight(f"{name}.codes"),
-            self._g.widened(self._g.weight(f"{name}.scales"), f"{name}.scales"),
+            g.weight(f"{name}.codes"),
+            scales,
             domain="com.microsoft",
             K=shape[1],
             N=shape[0],
-            bits=self._g.tensors[f"{name}.codes"].shape[2] * 8 // BLOCK,
+            bits=g.tensors[f"{name}.codes"].shape[2] * 8 // BLOCK,
             block_size=BLOCK,
             accuracy_level=4,
         )

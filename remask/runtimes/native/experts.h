@@ -92,7 +92,7 @@ static void gather(const void *argument, int token, int thread) {
 
 static void prepare_expert(const void *argument, int task, int thread) {
     const Product *own = ((const Mixture *)argument)->jobs + task;
-    for (int tile = 0; tile < parts(own->tokens, TILE); tile++) prepare(own, tile, thread);
+    for (int token = 0; token < own->tokens; token++) prepare(own, token, thread);
 }
 
 // The tasks are all experts' panels in turn, so a thread fetches ahead from one into the next.

@@ -33,19 +33,21 @@ def address_of(buffer: object) -> Any:
     return ffi().from_buffer("void *", buffer)
 
 
-def load_library() -> Any:
+def compiler() -> tuple[str, ...]:
     """`CC` names the compiler, and `REMASK_CFLAGS` replaces the flag for this processor."""
     own = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
     flags = [*_FLAGS, *shlex.split(os.environ.get("REMASK_CFLAGS", own))]
-    return _load((*shlex.split(os.environ.get("CC") or "cc"), *flags))
+    return *shlex.split(os.environ.get("CC") or "cc"), *flags
+
+
+def load_library() -> Any:
+    return _load(compiler())
 
 
 @cache
-def _load(compiler: tuple[str, ...]) -> Any:
+def _load(command: tuple[str, ...]) -> Any:
     # The predefined macros give the compiler's version and the processor's features.
-    digest = hashlib.sha256(
-        _run(*compiler, "-dM", "-E", "-xc", os.devnull) + repr(compiler).encode()
-    )
+    digest = hashlib.sha256(_run(*command, "-dM", "-E", "-xc", os.devnull) + repr(command).encode())
     for source in sorted(_SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
     folder, key = home() / "kernels", digest.hexdigest()[:16]
@@ -58,7 +60,7 @@ def _load(compiler: tuple[str, ...]) -> Any:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             built = Path(scratch, f"{key}.so")
-            _run(*compiler, "-shared", str(_SOURCES / "pass.c"), "-o", str(built), "-lm")
+            _run(*command, "-shared", str(_SOURCES / "pass.c"), "-o", str(built), "-lm")
             move_durably(built, path := folder / f"{key}-{checksum(built)}.so")
         return ffi().dlopen(str(path))
     except OSError as error:

@@ -1,7 +1,7 @@
 // The Linear operator: norm, matrix product, adapter, bias, activation and addition.
 #pragma once
 #include "checkpoint_formats.h"
-#include "quantised.h"
+#include "rotated.h"
 #include "step.h"
 
 typedef struct {
@@ -12,7 +12,7 @@ typedef struct {
     float *y;
     int tokens;
     float *normed, *low;  // `low` is the input times the adapter's a
-    Block *blocks;        // the quantised input
+    Block *blocks;        // the quantised input. Runs take less room than blocks
 } Product;
 
 INLINE int panels(const Matrix *m) { return parts(m->outputs, PANEL); }
@@ -26,22 +26,40 @@ INLINE int tile_start(const Product *job, int n) {
     return job->tokens * n / parts(job->tokens, TILE);
 }
 
-INLINE Block *blocks_of(const Product *job, int first) {
-    return job->blocks + (int64_t)first * parts(job->linear->weights.inputs, BLOCK);
+INLINE void *blocks_of(const Product *job, int first) {
+    const Matrix *w = &job->linear->weights;
+    if (w->kind == INT8_RUNS) return (Run *)job->blocks + (int64_t)first * (w->inputs / w->run);
+    return job->blocks + (int64_t)first * parts(w->inputs, BLOCK);
 }
 
-// For a tile of tokens: the norm, quantisation, and the product with the adapter's a.
-static void prepare(const void *argument, int task, int thread) {
+// One token's norm, rotation and quantisation.
+static void prepare(const void *argument, int token, int thread) {
+    const Product *job = argument;
+    const Linear *p = job->linear;
+    const Matrix *w = &p->weights;
+    int64_t size = w->inputs;
+    const float *x = job->x + token * size;
+    if (p->norm) {
+        normalise(x, p->norm, size, p->eps, job->normed + token * size);
+        x = job->normed + token * size;
+    }
+    if (!is_quantised(w->kind)) return;
+    float rotated[w->input_scales ? size : 1];
+    if (w->input_scales) rotate_inputs(w, x, rotated), x = rotated;
+    int tile = ((token + 1) * parts(job->tokens, TILE) - 1) / job->tokens;
+    int first = tile_start(job, tile), count = tile_start(job, tile + 1) - first;
+    void *to = blocks_of(job, first);
+    if (w->kind == INT8_RUNS) quantise_runs(w, x, (Run *)to + token - first, count);
+    else quantise(w->kind, x, size, (Block *)to + token - first, count);
+}
+
+// A tile of tokens times the adapter's a.
+static void prepare_adapter(const void *argument, int task, int thread) {
     const Product *job = argument;
     const Linear *p = job->linear;
     int first = tile_start(job, task), count = tile_start(job, task + 1) - first;
     int64_t size = p->weights.inputs, rank = p->a.outputs;
-    for (int token = first; p->norm && token < first + count; token++)
-        normalise(job->x + token * size, p->norm, size, p->eps, job->normed + token * size);
     const float *x = (p->norm ? job->normed : job->x) + first * size;
-    for (int r = 0; is_quantised(p->weights.kind) && r < count; r++)
-        quantise(p->weights.kind, x + r * size, size, blocks_of(job, first) + r, count);
-    if (!job->gate || !p->a.data) return;
     float *low = job->low + first * rank;
     memset(low, 0, count * rank * sizeof(float));
     for (int panel = 0; panel < panels(&p->a) && is_adapted(job, first, count); panel++) {
@@ -88,7 +106,8 @@ static void multiply_panel(const Product *job, int panel, const Matrix *followin
         Sums sums;
         memset(sums, 0, sizeof sums);
         o.x = (p->norm ? job->normed : job->x) + first * o.x_step;
-        if (is_quantised(w->kind))
+        if (w->kind == INT8_RUNS) accumulate_runs(count, w->run, o, blocks_of(job, first), sums);
+        else if (is_quantised(w->kind))
             accumulate_quantised(w->kind, count, o, blocks_of(job, first), sums);
         else if (is_from_checkpoint(w->kind)) accumulate_codes(w, count, o, sums);
         else if (w->kind == MXFP4_CODES) accumulate_mxfp4(w, count, o, sums);
@@ -114,7 +133,8 @@ static void multiply(const void *argument, int panel, int thread) {
     multiply_panel(job, panel, following, next);
 }
 
-static int run_linear(const Step *step, const Linear *next) {
+// `squares` is null, or gets the sum of the squares of each input.
+static int run_linear(const Step *step, const Linear *next, float *squares) {
     const Linear *p = &step->op->linear;
     int64_t rows = step->rows;
     int64_t sizes[] = {
@@ -126,8 +146,11 @@ static int run_linear(const Step *step, const Linear *next) {
     if (!allocate(step->scratch, sizes, 3, at)) return 0;
     Product job = {step->pool, p, next, step->gate, step->x, step->y, step->out, rows};
     job.normed = at[0], job.low = at[1], job.blocks = at[2];
-    if (p->norm || (job.gate && p->a.data) || is_quantised(p->weights.kind))
-        run_all(step->pool, prepare, &job, parts(rows, TILE));
+    if (p->norm || is_quantised(p->weights.kind)) run_all(step->pool, prepare, &job, rows);
+    if (job.gate && p->a.data) run_all(step->pool, prepare_adapter, &job, parts(rows, TILE));
+    const float *x = p->norm ? job.normed : job.x;
+    for (int row = 0; squares && row < rows; row++, x += p->weights.inputs)
+        for (int at = 0; at < p->weights.inputs; at++) squares[at] += x[at] * x[at];
     run_all(step->pool, multiply, &job, panels(&p->weights));
     return 1;
 }

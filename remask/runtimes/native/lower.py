@@ -2,18 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
 from remask.program import ops
-from remask.program.caches import Cache
+from remask.program.caches import PAGE_SIZE, Cache
 from remask.program.ops import Program, Value
 from remask.runtimes.native.library import address_of, ffi, load_library
 from remask.runtimes.native.packed_weights import PackedWeights
 
 Fields = dict[str, Any]  # of a C structure. Those that are left out are zero
+_ROW_BY_ROW = ops.Linear, ops.Norm, ops.Experts, ops.Pointwise, ops.Gated, ops.Columns
 
 
 class LoweredProgram:
@@ -27,17 +28,39 @@ class LoweredProgram:
         states: Sequence[np.ndarray] = (),
     ) -> None:
         """`pool` is [pages, lanes, ...]. `states` has matrices and logs: [states, layers, ...]."""
-        self.program, self._weights, self._pool, self._states = program, weights, pool, states
+        self.program = program = _with_early_logit_rows(program)
+        self._weights, self._pool, self._states = weights, pool, states
         self._library, self._expert_arrays = load_library(), list[Any]()
         self.embeds = [op for op in program.ops if isinstance(op, ops.Embed)]
         # The caller has the buffers of these values, which follow the null buffer in this order.
         given = [*(op.out for op in self.embeds), *program.inputs, *program.outputs.values()]
         self._buffers, widths = _plan_buffers(program, given)
-        lowered = [each for op in program.ops for each in getattr(self, op.method)(op)]
+        pairs = [(op, each) for op in program.ops for each in getattr(self, op.method)(op)]
+        self.origins, lowered = [op for op, _ in pairs], [each for _, each in pairs]
         _plan_prefetches(lowered)
         self._arrays = ffi().new("Op[]", lowered), ffi().new("int32_t[]", widths)
         counts = len(lowered), 1 + len(given), len(widths)
         self.struct = ffi().new("Program *", self._arrays + counts)
+
+    def record_seconds(self) -> np.ndarray:
+        """From now on, each pass adds its time for each of `origins` to this array."""
+        self.struct.seconds = self._seconds = address_of(seconds := np.zeros(len(self.origins)))
+        return seconds
+
+    def record_inputs(self) -> dict[str, np.ndarray]:
+        """From now on, each pass adds the squares of each matrix's inputs to these arrays."""
+        products = [op if isinstance(op, ops.Linear) else None for op in self.origins]
+        squares = {op: np.zeros(op.shape[1], np.float32) for op in products if op}
+        self._squares = [address_of(squares[op]) if op else ffi().NULL for op in products]
+        self.struct.input_squares = self._pointers = ffi().new("float *[]", self._squares)
+        return {f"{op.name}.weight": each for op, each in squares.items()}
+
+    def matrix_bytes(self, op: ops.Linear) -> int:
+        _, panel_bytes, _, _, outputs, *_ = self._weights.matrices[f"{op.name}.weight"]
+        return panel_bytes * outputs // (2 * self._library.lanes)
+
+    def slot_bytes(self, op: ops.Attention) -> int:
+        return 2 * self._pool.strides[1] // PAGE_SIZE
 
     def _op(self, kind: str, op: ops.Op, **own: Any) -> Fields:
         inputs = dict(zip("xy", (self._buffers[each] for each in op.inputs), strict=False))
@@ -151,6 +174,27 @@ class LoweredProgram:
             "group": place.group,
             "window": cache.window,
         }
+
+
+def _with_early_logit_rows(program: Program) -> Program:
+    """After the last layer's attention, only the positions whose logits are read go on."""
+    steps = list(program.ops)
+    end = next((n for n, op in enumerate(steps) if isinstance(op, ops.LogitRows)), 0)
+    start = end
+    while start and isinstance(steps[start - 1], _ROW_BY_ROW):
+        if program.last_uses.get(steps[start - 1].out, 0) > end:  # a draft head reads it
+            break
+        start -= 1
+    if start == end:
+        return program
+    moved, rows = list[ops.Op](), dict[Value, Value]()
+    for op in steps[start:end]:
+        for value in (each for each in op.inputs if each not in rows):
+            rows[value] = replace(value, per_row=True)
+            moved.append(ops.LogitRows(rows[value], (value,)))
+        rows[op.out] = steps[end].out if op is steps[end - 1] else replace(op.out, per_row=True)
+        moved.append(replace(op, out=rows[op.out], inputs=tuple(rows[x] for x in op.inputs)))
+    return replace(program, ops=(*steps[:start], *moved, *steps[end + 1 :]))
 
 
 def _plan_buffers(program: Program, given: Sequence[Value]) -> tuple[dict[Value, int], list[int]]:

@@ -3,9 +3,9 @@
 #pragma once
 #include <stdint.h>
 
-// How a matrix is stored. products.h multiplies the first three, quantised.h the next three, and
-// checkpoint_formats.h the last three.
-enum { FP32, BF16, FP16, INT8, INT4, BF16_PAIRS, FP8_CODES, NIBBLE_CODES, MXFP4_CODES };
+// How a matrix is stored. products.h multiplies the first three, quantised.h the next three,
+// checkpoint_formats.h three more, and rotated.h the last.
+enum { FP32, BF16, FP16, INT8, INT4, BF16_PAIRS, FP8_CODES, NIBBLE_CODES, MXFP4_CODES, INT8_RUNS };
 
 // Outputs go in panels of PANEL, and a panel has them side by side for each input in turn.
 // In bf16 a word holds outputs i and i + LANES.
@@ -16,6 +16,9 @@ typedef struct {
     int32_t group_count;    // scales for each output, in a quantised checkpoint's own format
     const int32_t *groups;  // which of those scales each input takes
     int32_t fp16_scales;    // in INT8 and INT4 from a GGUF file. Others have bf16 scales
+    // Unless it is null, the inputs are multiplied by this, and each `run` of them is rotated.
+    const float *input_scales;
+    int32_t run;
 } Matrix;
 
 typedef enum { NO_ACTIVATION, SILU, GELU, SIGMOID, CLAMPED } Activation;
@@ -123,6 +126,10 @@ typedef struct {
     const Op *ops;
     const int32_t *widths;  // of the temporary buffers, which follow the caller's
     int32_t op_count, given_buffers, temporary_buffers;
+    // Null, except for a benchmark or a calibration. A pass adds to each operator's entry: its time,
+    // and for a LINEAR, the square of each of its inputs after the norm.
+    double *seconds;
+    float **input_squares;
 } Program;
 
 typedef struct {

@@ -15,13 +15,13 @@ from filelock import FileLock
 
 from remask.bundle.bundle import WEIGHTS_FILE, Bundle
 from remask.bundle.files import checksum, home, is_intact, replacing
-from remask.bundle.precisions import Packed
+from remask.bundle.precisions import Packed, run_length
 from remask.errors import ModelError
 from remask.program import ops
 from remask.runtimes.native import packing
 from remask.runtimes.native.library import address_of, ffi
 
-_PACKING_VERSION = 4
+_PACKING_VERSION = 5
 _ALIGNMENT = 64
 
 
@@ -48,8 +48,8 @@ class PackedWeights:
         self._start, self._vectors = address_of(self._memory), index["vectors"]
         # The fields of each `Matrix` of ops.h.
         self.matrices = {
-            name: [self._start + at, *fields, self.vector(groups), fp16_scales]
-            for name, (at, *fields, groups, fp16_scales) in index["matrices"].items()
+            name: [self._start + at, *sizes, self.vector(groups), is_fp16, self.vector(scales), run]
+            for name, (at, *sizes, groups, is_fp16, scales, run) in index["matrices"].items()
         }
 
     def vector(self, name: str | None) -> Any:
@@ -138,10 +138,13 @@ class _Packer:
         else:
             rows = in_order(tensors[name])
             packed = packing.pack_floats(rows, lanes, self._in_pairs and not is_exact)
+        if rotation := f"{name}.input_scales" in tensors and f"{name}.input_scales":
+            self._add_vector(rotation, tensors[rotation])
         start = self._append(packed.pieces)
         panel_bytes = (self._file.tell() - start) // -(-len(rows) // (2 * lanes))
         sizes = [inputs, len(rows), group_count]
-        self.matrices[name] = [start, panel_bytes, packed.kind, *sizes, groups, packed.fp16_scales]
+        rest = groups, packed.fp16_scales, rotation, run_length(inputs)
+        self.matrices[name] = [start, panel_bytes, packed.kind, *sizes, *rest]
 
     def _add_vector(self, name: str, array: np.ndarray) -> None:
         padding = np.zeros(2 * self._lanes, np.float32)  # so that a whole panel can be read

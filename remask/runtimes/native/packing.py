@@ -10,6 +10,7 @@ from remask.bundle.precisions import BLOCK, Packed
 
 # As in ops.h.
 FP32, BF16, FP16, INT8, INT4, BF16_PAIRS, FP8_CODES, NIBBLE_CODES, MXFP4_CODES = range(9)
+INT8_RUNS = 9
 
 _PANELS_AT_ONCE = 64  # so that packing needs little memory of its own
 
@@ -43,6 +44,9 @@ def pack_integers(codes: np.ndarray, scales: np.ndarray, lanes: int) -> Packing:
     has fp32 scales, whose rounding error is far below that of the codes.
     """
     is_int4, is_fp16 = codes.shape[2] < BLOCK, scales.dtype == np.float16
+    kind = INT4 if is_int4 else INT8
+    if scales.shape[1] < codes.shape[1]:  # a scale for each rotated run
+        kind, codes = INT8_RUNS, codes.reshape(*scales.shape, -1)
 
     def pack(some: np.ndarray, their_scales: np.ndarray) -> np.ndarray:
         if is_int4:  # a word has eight inputs in order, and gets the last four as high nibbles
@@ -56,7 +60,7 @@ def pack_integers(codes: np.ndarray, scales: np.ndarray, lanes: int) -> Packing:
         return np.concatenate([factors, words.reshape(*factors.shape[:2], -1)], 2)
 
     pieces = map(pack, _panels(codes, lanes), _panels(scales, lanes))
-    return Packing(INT4 if is_int4 else INT8, pieces, is_fp16)
+    return Packing(kind, pieces, is_fp16)
 
 
 def pack_codes(matrix: Packed, lanes: int) -> Packing:

@@ -1,4 +1,6 @@
 // Runs a program's operators over a ragged batch, on a CPU.
+#include <time.h>
+
 #include "attention.h"
 #include "conv.h"
 #include "delta.h"
@@ -14,9 +16,11 @@ int32_t has_bf16_dot = 0;
 
 // Returns 0 if it ran out of memory.
 static int run_step(const Step *step, const Program *program) {
+    float **squares = program->input_squares;
     switch (step->op->kind) {
         case LINEAR:
-            return run_linear(step, &program->ops[step->op->prefetch].linear);
+            return run_linear(step, &program->ops[step->op->prefetch].linear,
+                              squares ? squares[step->op - program->ops] : NULL);
         case ATTENTION:
             return run_attention(step);
         case EXPERTS:
@@ -36,20 +40,28 @@ static int run_step(const Step *step, const Program *program) {
     }
 }
 
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + 1e-9 * time.tv_nsec;
+}
+
 int run_pass(Pool *pool, const Program *program, const Batch *batch, void **buffers) {
     int count = program->temporary_buffers;
     int64_t most_rows = greatest(batch->tokens, batch->logit_rows), sizes[count];
     for (int n = 0; n < count; n++) sizes[n] = most_rows * program->widths[n] * sizeof(float);
     Arena temporaries = {0}, scratch = {0};
     int ok = allocate(&temporaries, sizes, count, buffers + program->given_buffers);
-    const uint8_t *gate = memchr(batch->gate, 1, batch->tokens) ? batch->gate : NULL;
+    uint8_t row_gates[batch->logit_rows + 1];
+    for (int n = 0; n < batch->logit_rows; n++) row_gates[n] = batch->gate[batch->logit_indices[n]];
+    int is_gated = memchr(batch->gate, 1, batch->tokens) != NULL;
 
     announce(pool, 1, 0);
     for (const Op *op = program->ops; ok && op < program->ops + program->op_count; op++) {
         Step step = {
             .pool = pool,
             .batch = batch,
-            .gate = op->per_row ? NULL : gate,
+            .gate = !is_gated ? NULL : op->per_row ? row_gates : batch->gate,
             .scratch = &scratch,
             .op = op,
             .x = buffers[op->x],
@@ -57,7 +69,9 @@ int run_pass(Pool *pool, const Program *program, const Batch *batch, void **buff
             .out = buffers[op->out],
             .rows = op->per_row ? batch->logit_rows : batch->tokens,
         };
+        double began = program->seconds ? now() : 0;
         if (step.rows) ok = run_step(&step, program);
+        if (program->seconds) program->seconds[op - program->ops] += now() - began;
     }
     announce(pool, 0, 0);
     free(temporaries.memory);

@@ -21,7 +21,9 @@ typedef struct {
     int32_t offset;  // cancels what was added to the weights to make them unsigned
 } Block;
 
-INLINE int is_quantised(int kind) { return kind == INT8 || kind == INT4 || kind == BF16_PAIRS; }
+INLINE int is_quantised(int kind) {
+    return kind == INT8 || kind == INT4 || kind == BF16_PAIRS || kind == INT8_RUNS;
+}
 
 // The bytes of one block of a panel: any scales, then weights. The scales are a word of two bf16 for
 // each lane, or an fp16 for each output.
@@ -49,6 +51,38 @@ INLINE float best_factor(const float *x, float peak) {
     return best;
 }
 
+// The largest magnitude that a scale must fit. Compared as integers, NaN is the largest, so it
+// reaches the scale and the logits.
+INLINE float peak_of(int kind, const float *x, const int count) {
+    int32_t bits[count], largest = 0;
+    memcpy(bits, x, sizeof bits);
+    for (int k = 0; k < count; k++) largest = greatest(largest, bits[k] & INT32_MAX);
+#ifdef ADDS_PAIRS
+    // Two neighbours' codes must add up to 128 at most, since each meets a weight of up to 255.
+    float pairs[count / 2];
+    for (int k = 0; k < count / 2; k++) pairs[k] = x[2 * k] + x[2 * k + 1];
+    memcpy(bits, pairs, sizeof pairs);
+    for (int k = 0; kind == INT8 && k < count / 2; k++)
+        largest = greatest(largest, bits[k] & INT32_MAX);
+#endif
+    float peak;
+    memcpy(&peak, &largest, sizeof peak);
+    return peak;
+}
+
+// Returns the sum of the codes.
+INLINE int round_to_bytes(const float *x, const int count, float factor, int8_t *restrict to) {
+    int sum = 0;
+    for (int k = 0; k < count; k++) {
+        union {
+            float shifted;
+            int32_t bits;
+        } code = {x[k] * factor + ROUNDING_SHIFT};
+        sum += to[k] = (int8_t)code.bits;
+    }
+    return sum;
+}
+
 INLINE void quantise_block(int kind, const float *x, Block *to) {
     if (kind == BF16_PAIRS) {
         uint32_t bits[BLOCK];
@@ -57,27 +91,9 @@ INLINE void quantise_block(int kind, const float *x, Block *to) {
             to->shorts[k] = isnan(x[k]) ? 0x7fc0 : (bits[k] + 0x7fff + (bits[k] >> 16 & 1)) >> 16;
         return;
     }
-    // Compared as integers, NaN is the largest magnitude, so it reaches the scale and the logits.
-    int32_t bits[BLOCK], codes[BLOCK], largest = 0, sum = 0;
-    memcpy(bits, x, sizeof bits);
-    for (int k = 0; k < BLOCK; k++) largest = greatest(largest, bits[k] & INT32_MAX);
-#ifdef ADDS_PAIRS
-    // Two neighbours' codes must add up to 128 at most, since each meets a weight of up to 255.
-    float pairs[BLOCK / 2];
-    for (int k = 0; k < BLOCK / 2; k++) pairs[k] = x[2 * k] + x[2 * k + 1];
-    memcpy(bits, pairs, sizeof pairs);
-    for (int k = 0; kind == INT8 && k < BLOCK / 2; k++)
-        largest = greatest(largest, bits[k] & INT32_MAX);
-#endif
-    float peak;
-    memcpy(&peak, &largest, sizeof peak);
-    float factor = best_factor(x, peak), shifted[BLOCK];
-    for (int k = 0; k < BLOCK; k++) shifted[k] = x[k] * factor + ROUNDING_SHIFT;
-    memcpy(codes, shifted, sizeof codes);
-    for (int k = 0; k < BLOCK; k++) sum += codes[k] = (int8_t)codes[k];
-    to->scale = factor > 0 ? 1 / factor : peak,
-    to->offset = -sum * (kind == INT4 ? 8 : BYTE_OFFSET);
-    for (int k = 0; k < BLOCK; k++) to->bytes[k] = codes[k];
+    float peak = peak_of(kind, x, BLOCK), factor = best_factor(x, peak);
+    to->offset = -round_to_bytes(x, BLOCK, factor, to->bytes) * (kind == INT4 ? 8 : BYTE_OFFSET);
+    to->scale = factor > 0 ? 1 / factor : peak;
 }
 
 // One token's activations, into every `step`-th block.

@@ -43,7 +43,7 @@ class NativeRuntime:
             self._states.append(lazy_zeros((*lead, *state.matrices), np.float32, huge_pages=True))
             self._states.append(lazy_zeros((*lead, *self.layout.state.log), np.float32))
         weights = PackedWeights(bundle, library.lanes, bool(library.has_bf16_dot))
-        self._pass = LoweredProgram(program, weights, self._cache, self._states)
+        self.lowered = LoweredProgram(program, weights, self._cache, self._states)
         self._context = LoweredProgram(context, weights, self._cache) if context else None
         self._tensors = dict(bundle.tensors())
         self.sample = HostSampler(program, self._tensors)
@@ -56,8 +56,8 @@ class NativeRuntime:
         weakref.finalize(self, library.close_pool, self._threads).atexit = False
 
     def run(self, batch: ForwardBatch) -> np.ndarray:
-        inputs = {x.name: batch.conditioning_or_zeros(x.width) for x in self._pass.program.inputs}
-        outputs = self._run(self._pass, batch, inputs)
+        inputs = {x.name: batch.conditioning_or_zeros(x.width) for x in self.lowered.program.inputs}
+        outputs = self._run(self.lowered, batch, inputs)
         self.features = outputs.get(FEATURES)
         return outputs[LOGITS]
 

@@ -1,0 +1,104 @@
+// Matrix products on rotated inputs. The exporter has given the weights the inverse rotation.
+//
+// A Hadamard rotation spreads an outlier over its whole run of inputs. So one scale can serve 128
+// weights or activations as well as it serves 32 plain ones, and the inner loop is integer
+// arithmetic alone. As in quantised.h, no bit of an output depends on the batch.
+#pragma once
+#include "quantised.h"
+
+enum { LONGEST_RUN = 128, SMALLEST_ROTATION = 16 };
+
+// One run of one token's activations. A tile of them is stored [run][token].
+typedef struct {
+    union {
+        int8_t bytes[LONGEST_RUN];
+        uint32_t words[LONGEST_RUN / 4];
+    };
+    float scale;
+    int32_t offset;  // cancels what was added to the weights to make them unsigned
+} Run;
+
+// Writes `x * scales`, times Sylvester's Hadamard matrix of size `count`. The smallest rotations are
+// plain products, since they would otherwise move values between the lanes of a vector.
+INLINE void rotate(const float *x, const float *scales, const int count, float *restrict to) {
+    float scaled[LONGEST_RUN];
+    for (int at = 0; at < count; at++) scaled[at] = x[at] * scales[at];
+    for (int first = 0; first < SMALLEST_ROTATION; first += LANES) {
+        floats sums[LONGEST_RUN / SMALLEST_ROTATION] = {0};
+#pragma GCC unroll 16
+        for (int row = 0; row < SMALLEST_ROTATION; row++) {
+            floats signs;
+            for (int lane = 0; lane < LANES; lane++)
+                signs[lane] = __builtin_parity(row & (first + lane)) ? -1 : 1;
+            for (int n = 0; n < count / SMALLEST_ROTATION; n++)
+                sums[n] += signs * scaled[n * SMALLEST_ROTATION + row];
+        }
+        for (int step = 1; step < count / SMALLEST_ROTATION; step *= 2) {
+            for (int n = 0; n < count / SMALLEST_ROTATION; n++) {
+                if (n & step) continue;
+                floats one = sums[n], other = sums[n + step];
+                sums[n] = one + other, sums[n + step] = one - other;
+            }
+        }
+        for (int n = 0; n < count / SMALLEST_ROTATION; n++)
+            store(to + n * SMALLEST_ROTATION + first, sums[n], LANES);
+    }
+}
+
+// One token's inputs to a matrix with `input_scales`.
+static void rotate_inputs(const Matrix *m, const float *x, float *to) {
+    for (int at = 0; at < m->inputs; at += m->run) {
+        if (m->run == LONGEST_RUN) rotate(x + at, m->input_scales + at, LONGEST_RUN, to + at);
+        else rotate(x + at, m->input_scales + at, LONGEST_RUN / 2, to + at);
+    }
+}
+
+INLINE void quantise_run(const float *x, const int count, Run *to) {
+    float peak = peak_of(INT8, x, count), factor = peak > 1e-30f ? 127 / peak : 0;
+    to->offset = -round_to_bytes(x, count, factor, to->bytes) * BYTE_OFFSET;
+    to->scale = peak / 127;
+}
+
+// One token's rotated activations, into every `step`-th run.
+static void quantise_runs(const Matrix *m, const float *x, Run *to, int step) {
+    for (int at = 0; at < m->inputs; at += m->run, to += step) {
+        if (m->run == LONGEST_RUN) quantise_run(x + at, LONGEST_RUN, to);
+        else quantise_run(x + at, LONGEST_RUN / 2, to);
+    }
+}
+
+// A run of a panel has a word of two bf16 scales for each lane, and then its weights.
+INLINE void accumulate_tile(const int rows, int run, Operands o, const Run *x, Sums sums) {
+    const words *w = (const words *)o.weights;
+    for (int k = 0; k < o.inputs; k += run, x += rows) {
+        const words *scales = w++;
+        ints s[TILE][2];
+#pragma GCC unroll 12
+        for (int r = 0; r < rows; r++) s[r][0] = s[r][1] = x[r].offset + (ints){0};
+        __builtin_prefetch(o.ahead, 0, 2);
+#pragma GCC unroll 1
+        for (int n = 0; n < run / 4; n++, w += 2, o.ahead += 4 * o.ahead_step) {
+            for (int line = 0; line < parts(8 * LANES, 64); line++)
+                __builtin_prefetch(o.ahead + 64 * line, 0, 2);
+            EACH_ROW(dot_bytes, stored_bytes(w[0]), stored_bytes(w[1]), n);
+        }
+        o.ahead += 2 * o.ahead_step;
+        floats low = (floats)(*scales << 16), high = high_halves(*scales);
+#pragma GCC unroll 12
+        for (int r = 0; r < rows; r++) {
+            floats one = __builtin_convertvector(s[r][0], floats);
+            floats other = __builtin_convertvector(s[r][1], floats);
+            sums[r][0] = add_product(sums[r][0], one, low * x[r].scale);
+            sums[r][1] = add_product(sums[r][1], other, high * x[r].scale);
+        }
+    }
+}
+
+static void accumulate_runs(int rows, int run, Operands o, const Run *x, Sums sums) {
+#define CASE(n)                                             \
+    case n:                                                 \
+        if (n <= TILE) accumulate_tile(n, run, o, x, sums); \
+        break;
+    switch (rows) { EACH_TILE_SIZE }
+#undef CASE
+}
