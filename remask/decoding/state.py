@@ -12,6 +12,8 @@ from remask_client import Request
 
 Decoder = Generator[ForwardPass, SamplingResult, None]
 
+FIRST_TOKENS = 32  # that a draft model reads of any text
+
 _NO_PREDICTION = PredictedTokens()
 
 
@@ -48,6 +50,7 @@ class DecodingState:
         self.stop_ids = frozenset(stop_ids)
         self.end = len(prompt) + max_tokens  # the most tokens that it can have
         self.prediction = prediction
+        self.unread = 0  # tokens that a draft model skips: see `text_to_draft_from`
         self._prediction = PredictionDrafter(prediction, len(prompt)) if prediction else None
 
     @property
@@ -59,6 +62,11 @@ class DecodingState:
     def can_run_ahead(self) -> bool:
         """Whether a pass can be queued early. A grammar and `diffusing` need the last result."""
         return not (self.request.diffusing or (self.constraint and self.constraint.has_grammar))
+
+    def text_to_draft_from(self, unread: int) -> list[int]:
+        """The first tokens stay, since they draw much of a model's attention."""
+        tokens = self.tokens
+        return tokens[:FIRST_TOKENS] + tokens[FIRST_TOKENS + unread :] if unread else tokens
 
     def token_at(self, result: SamplingResult, row: int) -> Token:
         """A sampled token, with its logprobs if the request wants them."""

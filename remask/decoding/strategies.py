@@ -173,7 +173,13 @@ class Strategies:
         drafter: Drafter = from_text
         if own := self._of_drafter:
             drafter = DenoiserDrafter(
-                lambda s: own.start(s)[0], from_text, sampler, acceptance, self._vocab, self._trees
+                lambda s: own.start(s)[0],
+                from_text,
+                sampler,
+                acceptance,
+                self._vocab,
+                self._trees,
+                has_window=not self._runs_ahead,
             )
         elif self._drafter:
             drafter = DFlashDrafter(self._drafter, from_text, sampler, acceptance)

@@ -15,6 +15,7 @@ class _DraftContext:
     table: BlockTable
     tokens: list[int]  # those in its computed slots, drafts included
     accepted: int  # how many of them are known to be the sequence's own
+    unread: int  # of the sequence's tokens, which `tokens` leaves out
     # A pass with a `Carry` first caches the device's copy of the text, up to its last token.
     # This is the target's count of passes at which that last happened.
     caught_up_for: int | None = None
@@ -30,7 +31,10 @@ class OwnPages:
 
     def begin(self, sequence: Sequence) -> None:
         """Called before each draft."""
-        tokens, cache = sequence.tokens, self.cache
+        unread, cache = sequence.state.unread, self.cache
+        if sequence in self._held and self._held[sequence].unread != unread:
+            self.release(sequence)
+        tokens = sequence.state.text_to_draft_from(unread)
         limit = self._grid.floor(len(tokens) - 1)
         if not (held := self._held.get(sequence)):
             table = BlockTable(self._grid, sequence.table.scope)
@@ -39,7 +43,7 @@ class OwnPages:
                 match = cache.match(table, tokens, 0)
             cache.open(table, match, match.length, 0)
             held = self._held[sequence] = _DraftContext(
-                table, tokens[: table.computed], table.computed
+                table, tokens[: table.computed], table.computed, unread
             )
         if held.caught_up_for == sequence.state.passes:
             held.tokens += tokens[len(held.tokens) :]
@@ -66,11 +70,11 @@ class OwnPages:
 
     def reserve(self, sequence: Sequence, step: ForwardPass) -> Pages[int] | None:
         """The sequence's block table, unless the cache has no room for the pass."""
-        table, known = self._held[sequence].table, len(sequence.tokens)
+        table, unread = self._held[sequence].table, self._held[sequence].unread
         if states := self.cache.states:
-            if step.end - known >= LOGGED_POSITIONS:
+            if step.end - (known := len(sequence.tokens) - unread) >= LOGGED_POSITIONS:
                 return None
-            states.bind(table.states, step, known, step.context < len(sequence.prompt))
+            states.bind(table.states, step, known, step.context < len(sequence.prompt) - unread)
         return table.pages if self.cache.reserve(table, step.end) else None
 
     def commit(self, sequence: Sequence, ran: ForwardPass, is_finite: bool) -> None:
@@ -86,8 +90,9 @@ class OwnPages:
 
     def release(self, sequence: Sequence) -> None:
         if held := self._held.pop(sequence, None):
-            self._keep_accepted(held, sequence.tokens, len(sequence.tokens))
-            self.cache.close(held.table, sequence.tokens)
+            tokens = sequence.state.text_to_draft_from(held.unread)
+            self._keep_accepted(held, tokens, len(tokens))
+            self.cache.close(held.table, tokens)
 
     def _keep_accepted(self, held: _DraftContext, tokens: list[int], limit: int) -> None:
         start = held.accepted

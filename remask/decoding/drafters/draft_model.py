@@ -14,12 +14,15 @@ from remask.decoding.drafters.base import (
 )
 from remask.decoding.state import Decoder, DecodingState, Token
 from remask.forward import DraftPass
+from remask.program.caches import SPARE_POSITIONS
 from remask.sampling import Candidates, Sampler, SamplingResult
 from remask_client import Request
 
 _RELIABLE_RATE = 0.9  # a token that is drafted from text at this rate needs no pass
 _USUAL_RATE, _USUAL_TOKENS_A_PASS = 0.75, 1.7
 _ALTERNATIVES, _LEAST_SHARE = 2, 0.02  # for each token of the chain, as branches
+# A draft model reads about this much of a long text's end, and starts again at twice that.
+_WINDOW = 384
 _PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
 _SHARED_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "copy_guesses", *_PENALTIES)
 
@@ -41,9 +44,11 @@ class DenoiserDrafter:
         acceptance: AcceptanceStats,
         vocab: int,
         trees: bool = True,
+        has_window: bool = False,
     ) -> None:
         """`start` gives the smaller model's decoder, and `vocab` is the target's."""
         self._start, self._from_text, self._vocab = start, from_text, vocab
+        self._has_window = has_window
         self._alternatives = _ALTERNATIVES if trees else 0
         self._acceptance, self._is_greedy = acceptance, sampler.is_greedy
         self._request = drafting_request(sampler)
@@ -56,6 +61,8 @@ class DenoiserDrafter:
         chain = list(takewhile(lambda each: each.rate >= _RELIABLE_RATE, cheap.chain))
         del chain[len(state.constrain([each.token for each in chain])[0]) :]
         self._copied, branches = len(chain), list[tuple[int, DraftToken]]()
+        if self._has_window:
+            state.unread = _unread(state)
         own = _DraftingState(self._request, state, [each.token for each in chain], most)
         decoder, result = self._start(own), None
         while not own.finish_reason:
@@ -110,14 +117,23 @@ class DenoiserDrafter:
         return rated
 
 
+def _unread(state: DecodingState) -> int:
+    """A multiple of any block size. It changes seldom, since the window is then prefilled anew."""
+    if len(state.tokens) - state.unread <= 2 * _WINDOW:
+        return state.unread
+    return (len(state.tokens) - _WINDOW) // SPARE_POSITIONS * SPARE_POSITIONS
+
+
 class _DraftingState(DecodingState):
     """The smaller model's continuation of a sequence, with the candidates for each new token."""
 
     def __init__(
         self, request: Request, target: DecodingState, copied: list[int], most: int
     ) -> None:
-        super().__init__(request, target.tokens + copied, max(most - len(copied), 0), ())
-        self.prompt_length, self.wants_logprobs = target.prompt_length, True
+        text = target.text_to_draft_from(target.unread) + copied
+        super().__init__(request, text, max(most - len(copied), 0), ())
+        # Sampling noise goes by a token's place in the answer.
+        self.prompt_length, self.wants_logprobs = target.prompt_length - target.unread, True
         self._new: list[tuple[int, Candidates]] = []
         self._target_stops = target.stop_ids
         if target.constraint:
