@@ -60,10 +60,11 @@ deploy-tools: .tools/deploy/bin/helm
 	micromamba create -q -y -p $(CURDIR)/.tools/deploy --override-channels -c conda-forge \
 		kubernetes-helm kubernetes-client kubernetes-server etcd docker-compose prometheus openssl
 
-# llama.cpp, compiled for this machine, for benchmarks/peers. Its converter needs sentencepiece.
+# OpenVINO GenAI and llama.cpp, for benchmarks/peers. llama.cpp's converter needs sentencepiece.
 peers: .venv/.everything
 	$(PIP) sentencepiece
 	sh scripts/build-llama-cpp.sh $(BIN)/python .tools/llama.cpp
+	sh scripts/install-openvino.sh $(BIN)/python .tools/openvino
 
 # For the owner of a GPU. It installs nothing, and runs in any Python that has what docs/gpu.md lists.
 PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)

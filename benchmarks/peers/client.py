@@ -67,7 +67,7 @@ def _is_healthy(url: str) -> bool:
 
 
 def ask(url: str, body: Body, count_tokens: Callable[[str], int]) -> Answer:
-    """`count_tokens` sizes the first chunk, since neither server says what a chunk holds."""
+    """`count_tokens` sizes the first chunk, since no server says what a chunk holds."""
     body = {"stream": True, "stream_options": {"include_usage": True}, "temperature": 0, **body}
     texts, usage, first = list[str](), dict[str, int](), 0.0
     with httpx.Client(timeout=900, trust_env=False) as client:
@@ -96,6 +96,12 @@ def decoding_rate(answers: Sequence[Answer]) -> float:
     """Tokens a second after each answer's first chunk, so without prefill."""
     tokens = sum(each.tokens - each.first_chunk_tokens for each in answers)
     return tokens / sum(each.seconds - each.first_chunk_seconds for each in answers)
+
+
+def prefill_rate(answers: Sequence[Answer]) -> float:
+    """Prompt tokens a second, until each answer's first chunk."""
+    tokens = sum(each.prompt_tokens for each in answers)
+    return tokens / sum(each.first_chunk_seconds for each in answers)
 
 
 def total_rate(answers: Sequence[Answer]) -> float:

@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
+from benchmarks.launch import TOOLS
 from remask.loading.models import pinned
 from remask_export.checkpoint.checkpoint import Checkpoint
 
-BUILD = Path(__file__).parents[2] / ".tools" / "llama.cpp"
+BUILD = TOOLS / "llama.cpp"
 QUANTISATIONS = {"int8": "Q8_0", "int4": "Q4_0"}
 
 
@@ -57,9 +59,11 @@ def speculations(draft: Path | None) -> dict[str, list[str]]:
     return settings | {"ngram-mod and draft 3": [*both, "-md", str(draft)]}
 
 
-def server_command(model: Path, threads: int, slots: int, context: int) -> list[str]:
-    """`context` is that of each slot."""
-    sizes = {"-np": slots, "-c": slots * context, "--cache-ram": 0}
-    sizes |= dict.fromkeys(("-t", "-tb", "-td"), threads)
+def server_command(
+    model: Path, threads: int, slots: int, context: int, build: Sequence[str] = ()
+) -> list[str]:
+    """`context` is that of each slot. Another `build` is a program, and flags that come last."""
+    sizes = {"-np": slots, "-c": slots * context, "-t": threads, "-tb": threads}
     flags = [str(word) for pair in sizes.items() for word in pair]
-    return [str(program("llama-server")), "-m", str(model), *flags]
+    server, *own = build or (str(program("llama-server")), "--cache-ram", "0", "-td", str(threads))
+    return [server, "-m", str(model), *flags, *own]

@@ -1,28 +1,54 @@
-"""How far int8 and int4 are from fp32, beside llama.cpp's Q8_0 and Q4_0, on the same tokens.
+"""How far int8 and int4 are from fp32, beside llama.cpp's Q8_0, Q4_0 and Q4_K_M.
 
-Each is scored on the second half of every window of a text, as llama-perplexity does. That program
+All are scored on the second half of every window of a text, as llama-perplexity does. That program
 saves logprobs only down to 16 below the best, so all get that floor. It needs `make peers`.
+The logprobs of fp32 and of llama.cpp are kept in .tools/logprobs until you delete them.
 """
 
 import argparse
+import hashlib
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import gguf
 import numpy as np
 from scipy.special import log_softmax
 
+from benchmarks.launch import TOOLS
 from benchmarks.peers import client, llama
+from remask.bundle.bundle import Bundle
 from remask.config import CPU
 from remask.engine.latency import dummy_batch, dummy_pass
 from remask.engine.limits import Limits
-from remask.loading.models import DEFAULT_MODEL, prepare_bundle
+from remask.loading.models import DEFAULT_MODEL, pinned, prepare_bundle
 from remask.runtimes.hardware import usable_cores
+from remask.runtimes.memory import weight_bytes
 from remask.runtimes.native.runtime import NativeRuntime
 from remask.text.tokenizer import Tokenizer
 from remask_client import Request
+from remask_export.checkpoint.checkpoint import Checkpoint
 
 _WINDOW, _FLOOR = 256, 16
+_KINDS = {"int8": ["Q8_0"], "int4": ["Q4_0", "Q4_K_M"]}
+
+
+def cached(key: str, make: Callable[[], tuple[np.ndarray, ...]]) -> list[np.ndarray]:
+    path = TOOLS / "logprobs" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.npz"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        np.savez(unfinished := path.with_suffix(".partial.npz"), *make())
+        unfinished.rename(path)
+    with np.load(path) as saved:
+        return list(saved.values())
+
+
+def peer_bytes(path: Path) -> int:
+    """A pass reads the whole embedding only if it is the LM head too."""
+    sizes = {each.name: int(each.n_bytes) for each in gguf.GGUFReader(path).tensors}
+    return sum(sizes.values()) - sizes["token_embd.weight"] * ("output.weight" in sizes)
 
 
 def peer_logprobs(model: str, kind: str, text: str) -> tuple[np.ndarray, np.ndarray]:
@@ -41,8 +67,7 @@ def peer_logprobs(model: str, kind: str, text: str) -> tuple[np.ndarray, np.ndar
     return tokens.reshape(count, window), logprobs
 
 
-def own_logprobs(model: str, precision: str, windows: np.ndarray) -> np.ndarray:
-    bundle = prepare_bundle(model, precision=precision)
+def own_logprobs(bundle: Bundle, windows: np.ndarray) -> np.ndarray:
     sizes = Limits(_WINDOW, 1, 0, 0, 1).for_runtime(bundle, CPU.token_budget)
     runtime, logits = NativeRuntime(bundle, sizes, usable_cores()), []
     for window in windows:
@@ -57,19 +82,32 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub id or a folder")
     parser.add_argument("--windows", type=int, default=16, help=f"of {_WINDOW} tokens")
+    parser.add_argument("--precisions", nargs="+", choices=_KINDS, default=list(_KINDS))
     arguments = parser.parse_args()
-    model, exact = arguments.model, np.zeros(0)
-    tokenizer = Tokenizer(prepare_bundle(model).vocabulary())
-    text = client.document(tokenizer, arguments.windows * _WINDOW + 16)
-    print("| | Mean KL divergence | Same top token |\n|---|---|---|")
-    for precision, kind in llama.QUANTISATIONS.items():
-        windows, theirs = peer_logprobs(model, kind, text)
-        exact = own_logprobs(model, "fp32", windows) if not exact.size else exact
-        weights = np.exp(exact) * (exact > exact.min(1, keepdims=True))
-        for name, found in ((precision, own_logprobs(model, precision, windows)), (kind, theirs)):
-            divergence = (weights * (exact - found)).sum(1).mean()
-            same = np.mean(found.argmax(1) == exact.argmax(1))
-            print(f"| {name} | {divergence:.5f} | {same:.1%} of {len(exact)} |", flush=True)
+    model = arguments.model
+    checkpoint = Checkpoint.open(model, pinned(model, None))
+    text = client.document(Tokenizer(checkpoint.vocabulary), arguments.windows * _WINDOW + 16)
+    key = f"{checkpoint.weights.folder} {text}"
+
+    def theirs(kind: str) -> list[np.ndarray]:
+        return cached(f"{kind} {key}", partial(peer_logprobs, model, kind, text))
+
+    def show(name: str, size: int, found: np.ndarray) -> None:
+        divergence = (weights * (exact - found)).sum(1).mean()
+        same = f"{np.mean(found.argmax(1) == exact.argmax(1)):.1%} of {len(exact)}"
+        print(f"| {name} | {size / 1e6:.0f} MB | {divergence:.5f} | {same} |", flush=True)
+
+    bundle_in = partial(prepare_bundle, model)
+    windows = theirs(_KINDS[arguments.precisions[0]][0])[0]
+    (exact,) = cached(f"fp32 {key}", lambda: (own_logprobs(bundle_in(precision="fp32"), windows),))
+    weights = np.exp(exact) * (exact > exact.min(1, keepdims=True))
+    print("| | Weights that a pass reads | Mean KL divergence | Same top token |")
+    print("|---" * 4 + "|")
+    for precision in arguments.precisions:
+        bundle = bundle_in(precision=precision)
+        show(precision, weight_bytes(bundle, "native"), own_logprobs(bundle, windows))
+        for kind in _KINDS[precision]:
+            show(kind, peer_bytes(llama.gguf(model, kind)), theirs(kind)[1])
 
 
 if __name__ == "__main__":
