@@ -18,6 +18,8 @@ GATEWAY_PORT = 18080
 GATEWAY = f"http://127.0.0.1:{GATEWAY_PORT}"
 TOOLS = Path(__file__).parents[1] / ".tools"
 
+_PACKAGES = "remask", "export/remask_export", "build/remask_build", "client/remask_client"
+
 
 class Server(NamedTuple):
     addresses: Addresses
@@ -31,19 +33,31 @@ class Server(NamedTuple):
         return sum(process.memory_info().rss for process in processes)
 
 
-def _environment(checkout: Path) -> dict[str, str]:
-    """The checkout has a home of its own, in which its bundles stay from run to run."""
-    if not (checkout / "remask" / "__init__.py").exists():
-        sys.exit(f"{checkout} is not a checkout of Remask")
-    paths = os.pathsep.join(str(checkout / part) for part in (".", "export", "build", "client"))
+def _home_of(checkout: Path) -> Path:
+    """A home for another checkout, which keeps its bundles and has links to its packages.
+
+    Triton's Python ignores `PYTHONPATH`, but it searches the working directory first. A server that
+    started anywhere else would run the installed engine.
+    """
     home = TOOLS.resolve() / "checkouts" / checkout.name
-    return os.environ | {"PYTHONPATH": paths, "REMASK_HOME": str(home)}
+    for package in map(checkout.joinpath, _PACKAGES):
+        if not package.is_dir():
+            sys.exit(f"{checkout} is not a checkout of Remask")
+        home.mkdir(parents=True, exist_ok=True)
+        (home / package.name).unlink(missing_ok=True)
+        (home / package.name).symlink_to(package)
+    return home
 
 
 @contextmanager
 def serving(model: str | None, *flags: str, checkout: Path | None = None) -> Iterator[Server]:
     """Another `checkout` takes other ports, so that it can run beside this one."""
-    shift, environment = (3, _environment(checkout.resolve())) if checkout else (0, None)
+    shift, home, environment = 0, None, dict(os.environ)
+    if checkout:
+        shift, home = 3, _home_of(checkout := checkout.resolve())
+        paths = os.pathsep.join(str((checkout / package).parent) for package in _PACKAGES)
+        environment |= {"PYTHONPATH": paths, "REMASK_HOME": str(home)}
+        model = str(Path(model).resolve()) if model and Path(model).exists() else model
     addresses = Addresses("127.0.0.1", 18000 + shift, 18001 + shift, 18002 + shift)
     addresses.check_free()
     command = [str(Path(sys.executable).with_name("remask")), "serve", *([model] if model else [])]
@@ -53,7 +67,7 @@ def serving(model: str | None, *flags: str, checkout: Path | None = None) -> Ite
     with (
         tempfile.NamedTemporaryFile("w") as log,
         subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=log, text=True, env=environment
+            command, stdout=subprocess.PIPE, stderr=log, text=True, env=environment, cwd=home
         ) as process,
     ):
         try:

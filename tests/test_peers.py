@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.launch import serving
+from benchmarks import launch
 from benchmarks.peers import llama, openvino, tables
 from benchmarks.peers.client import Answer, decoding_rate, prefill_rate
 from benchmarks.peers.contest import OURS, PLAIN
@@ -51,5 +51,14 @@ def test_telemetry_is_off_before_openvinos_python_starts(tmp_path, monkeypatch):
 
 
 def test_a_folder_that_is_no_checkout_is_refused(tmp_path):
-    with pytest.raises(SystemExit, match="not a checkout"), serving(None, checkout=tmp_path):
+    with pytest.raises(SystemExit, match="not a checkout"), launch.serving(None, checkout=tmp_path):
         pass
+
+
+def test_the_home_of_a_checkout_links_to_all_its_packages(tmp_path, monkeypatch):
+    monkeypatch.setattr(launch, "TOOLS", tmp_path)
+    checkout = Path(__file__).resolve().parents[1]
+    launch._home_of(checkout)
+    links = {link.name: link.resolve() for link in launch._home_of(checkout).iterdir()}
+    assert sorted(links) == ["remask", "remask_build", "remask_client", "remask_export"]
+    assert all(target.is_relative_to(checkout) for target in links.values())
