@@ -1,5 +1,6 @@
 """OpenVINO GenAI, as `make peers` installs it, on its own int8 exports of the same checkpoints."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -28,6 +29,8 @@ def exported(model: str, precision: str) -> Path:
         partial = path.with_name(f"{path.name}.partial")
         flags = "--model", folder, "--task=text-generation-with-past", "--weight-format", precision
         run(*_python(), _HOME / "venv/bin/optimum-cli", "export", "openvino", *flags, partial)
+        # The exporter rewrites the tokenizer, and can change how it splits digits.
+        shutil.copyfile(folder / "tokenizer.json", partial / "tokenizer.json")
         partial.rename(path)
     return path
 

@@ -137,7 +137,9 @@ def main() -> None:
             record("At temperature 0.75", run(sampled, None))
         if "eight" in wanted:
             group = [chats[n * len(chats) // _STREAMS] for n in range(_STREAMS)]
-            record("8 streams", run([group], settings[0]), total_rate)
+            longest = max(len(tokenizer.encode_chat(body["messages"])) for body in group)
+            context = 256 * ((longest + most + 32) // 256 + 1)  # Peers allocate all of it.
+            record("8 streams", run([group], settings[0], context=context), total_rate)
         if "rewrite" in wanted:
             rewrites = client.rewrites(most)[1 : 1 + arguments.rewrites]
             turns, olds = [[body] for body, _ in rewrites], [old for _, old in rewrites]
