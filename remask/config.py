@@ -146,8 +146,9 @@ class EngineConfig:
         number(float, 0), "the pool of KV cache pages (default: a share of free memory)", "MB"
     )
     kv_cache_dtype: str | None = _setting(
-        _one_of("auto", "fp8"),
-        "fp8 halves a GPU's KV cache (default: auto, the type of the activations)",
+        _one_of("auto", "fp8", "int8"),
+        "auto is the type of the activations. fp8 halves a GPU's KV cache, and int8 a CPU's "
+        "(default: int8 for int8 or int4 weights that stay accurate with it, and else auto)",
     )
     batch_invariant: bool | None = _setting(
         BOOLEAN,

@@ -68,7 +68,7 @@ def peer_logprobs(model: str, kind: str, text: str) -> tuple[np.ndarray, np.ndar
 
 
 def own_logprobs(bundle: Bundle, windows: np.ndarray) -> np.ndarray:
-    sizes = Limits(_WINDOW, 1, 0, 0, 1).for_runtime(bundle, CPU.token_budget)
+    sizes = Limits.plan(bundle, max_context=_WINDOW).for_runtime(bundle, CPU.token_budget)
     runtime, logits = NativeRuntime(bundle, sizes, usable_cores()), []
     for window in windows:
         step = dummy_pass(0, _WINDOW, Request(prompt=[0]))

@@ -33,7 +33,7 @@ from remask_export.writer import (
     EXPORTER_VERSION,
     Calibrate,
     Fp8Plan,
-    MeasureInputs,
+    Measures,
     write_model,
     write_once,
 )
@@ -52,7 +52,7 @@ def export(
     adapter_for: Callable[[Origin], Adapter | None] = lambda origin: None,
     output: Path | None = None,
     calibrate: Calibrate | None = None,
-    measure_inputs: MeasureInputs | None = None,
+    measures: Measures | None = None,
     with_engines: bool = False,
     overrides: Mapping[str, Any] | None = None,
 ) -> Bundle:
@@ -90,7 +90,7 @@ def export(
         if not folder.exists():
             log.info("Exporting %s in %s", model, precision)
         adapter, plan = adapter_for(checkpoint.origin), calibrate or Fp8Plan
-        write_files = partial(write_model, recipe, checkpoint, adapter, plan, measure_inputs)
+        write_files = partial(write_model, recipe, checkpoint, adapter, plan, measures)
         return write_once(folder, recipe, write_files)
 
     if output is not None:

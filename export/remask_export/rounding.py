@@ -14,6 +14,7 @@ from remask.bundle.precisions import BLOCK, hadamard, run_length
 _EXTREME_CODES = {8: (-128.0, -127.0, -126.0), 4: (-8.0, -7.3, -8.6)}
 _VALUES_AT_ONCE = 1 << 17  # so that the search stays in the processor's cache
 _MOST_THREADS = 8
+_LARGEST_STEP = 15
 _LEAST_SHARE = 0.05  # of the median input's square, for inputs that a calibration seldom saw
 
 
@@ -55,6 +56,20 @@ def quantise(
     scales = np.concatenate([each for _, each in fitted])
     codes = in_bytes(codes, bits)
     return codes.reshape(len(rows), -1, BLOCK * bits // 8), scales.reshape(len(rows), -1)
+
+
+def quantise_in_steps(rows: np.ndarray, run: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """4-bit codes, a scale for each run, and each block's step: its own scale over that of its run.
+
+    A code times a step fits a byte, so a kernel can sum a whole run in integers.
+    """
+    wanted = quantise(rows, 4)[1].reshape(len(rows), -1, run // BLOCK)
+    scales = _usable(np.abs(wanted).max(2, keepdims=True) / _LARGEST_STEP, ml_dtypes.bfloat16)
+    steps = np.copysign(np.clip(np.rint(np.abs(wanted) / scales), 1, _LARGEST_STEP), wanted)
+    codes = rows.reshape(-1, BLOCK) / (steps * scales).reshape(-1, 1)
+    codes = in_bytes((np.clip(np.rint(codes), -8, 7) + 8).astype(np.uint8), 4)
+    shape = len(rows), -1
+    return codes.reshape(*shape, BLOCK // 2), scales[..., 0], steps.astype(np.int8).reshape(shape)
 
 
 def in_bytes(codes: np.ndarray, bits: int) -> np.ndarray:

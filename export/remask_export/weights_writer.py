@@ -18,7 +18,7 @@ from remask.bundle.precisions import (
 )
 from remask.program.ops import Program
 from remask_export.checkpoint.weights import Weights, codes_for
-from remask_export.rounding import in_bytes, input_scales, quantise, rotated
+from remask_export.rounding import in_bytes, input_scales, quantise, quantise_in_steps, rotated
 
 _ALIGNMENT = 64
 _ROPE_ROWS = 8192  # at once
@@ -109,11 +109,13 @@ class WeightsWriter:
         if name in self._input_squares:
             columns = np.sum([np.square(rows).sum(0) for rows in self._weights.pieces(name)], 0)
             squares = self._input_squares[name], columns
-        factors, run = input_scales(inputs, squares), run_length(inputs) if bits == 8 else BLOCK
+        factors, run, steps = input_scales(inputs, squares), run_length(inputs), list[np.ndarray]()
 
         def codes_of(piece: np.ndarray) -> np.ndarray:
-            codes, own_scales = quantise(rotated(piece, factors), bits, run=run)
-            scales.append(own_scales)
+            rows = rotated(piece, factors)
+            codes, *own = quantise(rows, 8, run=run) if bits == 8 else quantise_in_steps(rows, run)
+            scales.append(own[0])
+            steps.extend(own[1:])
             return codes
 
         shape = outputs, inputs // BLOCK, BLOCK * bits // 8
@@ -121,6 +123,8 @@ class WeightsWriter:
         self.write(f"{name}.codes", shape, codes, ir.DataType.UINT8)
         self.write(f"{name}.scales", (outputs, inputs // run), scales, ir.DataType.BFLOAT16)
         self.write(f"{name}.input_scales", (inputs,), [factors])
+        if steps:
+            self.write(f"{name}.steps", shape[:2], steps, ir.DataType.INT8)
 
     def _write_integers(self, name: str) -> None:
         """A GGUF's blocks keep their codes and fp16 scales where they fit, and Q4_0 its size."""

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +14,8 @@ from filelock import FileLock
 
 from remask.bundle import bundle
 from remask.bundle.bundle import WEIGHTS_FILE, Bundle, Recipe, StoredTensor, open_intact
-from remask.bundle.files import checksum, move_durably
+from remask.bundle.files import checksum, move_durably, read_json
+from remask.bundle.precisions import PRECISIONS
 from remask.errors import ModelError
 from remask_export.adapter import Adapter
 from remask_export.checkpoint.checkpoint import Checkpoint
@@ -36,8 +37,15 @@ class Fp8Plan:
 
 
 Calibrate = Callable[[], Fp8Plan]  # it runs the model, which this package can't
-# So does this. It gives the mean square of each matrix's inputs, by the name of its weight.
-MeasureInputs = Callable[[Bundle], Mapping[str, np.ndarray]]
+
+
+class Measures(Protocol):
+    """These run a bundle in int8 or int4 as well."""
+
+    def input_squares(self, bundle: Bundle) -> Mapping[str, np.ndarray]:
+        """The mean square of each matrix's inputs, by the name of its weight."""
+
+    def passes_int8_cache(self, bundle: Bundle) -> bool: ...
 
 
 def write_once(folder: Path, recipe: Recipe, write_files: Callable[[Path], None]) -> Bundle:
@@ -69,22 +77,23 @@ def write_model(
     checkpoint: Checkpoint,
     adapter: Adapter | None,
     calibrate: Calibrate,
-    measure_inputs: MeasureInputs | None,
+    measures: Measures | None,
     folder: Path,
 ) -> None:
     """int4 is written twice: the first bundle runs, to show which inputs need finer weights."""
     a, squares = checkpoint.architecture, None
-    if (
-        recipe.precision == "int4"
-        and measure_inputs
-        and not (a.experts or checkpoint.weights.is_gguf)
-    ):
+    if recipe.precision == "int4" and measures and not (a.experts or checkpoint.weights.is_gguf):
         _write_files(recipe, checkpoint, adapter, Fp8Plan(), None, folder)
-        squares = measure_inputs(Bundle.open(folder, verify=False))
+        squares = measures.input_squares(Bundle.open(folder, verify=False))
         for path in folder.iterdir():
             path.unlink()
     plan = calibrate() if recipe.precision == "fp8" else Fp8Plan()
     _write_files(recipe, checkpoint, adapter, plan, squares, folder)
+    may_pass = PRECISIONS[recipe.precision].bits and not checkpoint.weights.is_gguf
+    if may_pass and measures and measures.passes_int8_cache(Bundle.open(folder, verify=False)):
+        _write_manifest(
+            folder, read_json(folder / bundle.MANIFEST_FILE) | {"passed_int8_cache": True}
+        )
 
 
 def _write_files(
@@ -144,5 +153,9 @@ def describe(
         "files": {path.name: path.stat().st_size for path in files},
         "checksums": {path.name: checksum(path) for path in files},
     }
+    _write_manifest(folder, manifest)
+
+
+def _write_manifest(folder: Path, manifest: Mapping[str, Any]) -> None:
     text = json.dumps(manifest, indent=2) + "\n"
     (folder / bundle.MANIFEST_FILE).write_text(text, encoding="utf-8")

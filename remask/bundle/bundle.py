@@ -90,6 +90,7 @@ class Bundle:
     exporter_version: int
     target_fingerprint: str | None  # of a draft head's target, whose embedding and LM head it holds
     fp8_agreement: float | None  # the share of bf16's top tokens that its FP8 keeps
+    passed_int8_cache: bool = False  # an int8 KV cache was measured to add little to its error
     _legacy_index: dict[str, Any] | None = field(default=None, repr=False)
 
     @staticmethod
@@ -132,6 +133,7 @@ class Bundle:
                 manifest.get("exporter_version", 1),
                 manifest.get("target_fingerprint"),
                 manifest.get("fp8_agreement"),
+                manifest.get("passed_int8_cache", False),
                 index,
             )
         except (KeyError, TypeError, AttributeError) as error:

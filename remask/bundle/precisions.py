@@ -7,9 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from remask.program.ops import Attention, Program
+
 FP8_MAX = 448.0
 SMALLEST_FP8_SCALE = 1e-12
 BLOCK = 32  # weights that share a scale, in int8, int4 and MXFP4
+INT8_CACHE_BYTES = 1 + 2 / 64  # for each value, with the most scales that it can need
 
 # MXFP4's codes are E2M1 floats, and its scales are exponents of fp32, of which 0 is taken as zero.
 MXFP4_VALUES = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()
@@ -40,11 +43,18 @@ PRECISIONS = {
 }
 
 
+def takes_int8_cache(program: Program) -> bool:
+    """Its keys must be rotated, and a convolution's inputs share the pool with them."""
+    sizes = [op.shape.size for op in program.ops if isinstance(op, Attention)]
+    return all(map(run_length, sizes)) and all(each.parts > 1 for each in program.layout.places)
+
+
 def run_length(inputs: int) -> int:
     """How many of a matrix's inputs are rotated together, or 0 if it can't be rotated.
 
     A matrix in int8 or int4 that has `input_scales` takes `(x * input_scales) H`, where H is
-    Sylvester's Hadamard matrix on each run of x. In int8, a run's weights share one scale.
+    Sylvester's Hadamard matrix on each run of x. A run's weights share one scale. In int4, each
+    block of a run multiplies that scale by its entry of `steps`.
     """
     return next((length for length in (128, 64) if not inputs % length), 0)
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from remask.bundle.bundle import Bundle
-from remask.bundle.precisions import PRECISIONS
+from remask.bundle.precisions import INT8_CACHE_BYTES, PRECISIONS, takes_int8_cache
 from remask.config import CPU, DEFAULT_WAIT, GPU, EngineConfig, SettingError
 from remask.engine.cache.manager import RESERVED_CHUNK, most_pages, pages_for
 from remask.errors import ModelError
@@ -37,7 +37,7 @@ class Limits:
     max_wait: float  # seconds that a request may wait for its first pass
     threads: int
     kv_cache_mb: float | None = None  # None: `max_batch` whole contexts, and the prefix cache
-    kv_cache_dtype: str = "auto"  # that of the activations, or "fp8"
+    kv_cache_dtype: str = "auto"  # that of the activations, "fp8" or "int8"
     batch_invariant: bool = False  # logits don't depend on the batch; a GPU's default is True
     scheduling_policy: str = "fair"  # with "priority", `priority` and `user` count across tenants
     max_num_batched_tokens: int | None = None  # a step's token budget; None: the runtime's own
@@ -64,7 +64,13 @@ class Limits:
         a, is_cpu = bundle.architecture, gpu_memory is None
         config = replace(config or EngineConfig(), **changes)
         max_context, max_batch = config.max_context, config.max_batch
-        dtype = config.kv_cache_dtype or "auto"
+        runtime = config.runtime or ("native" if is_cpu else "tensorrt")
+        is_gated = runtime == "native" and bundle.passed_int8_cache
+        dtype = config.kv_cache_dtype or ("int8" if is_gated else "auto")
+        if dtype == "int8" and not takes_int8_cache(a.program):
+            raise SettingError(
+                "an int8 KV cache needs heads whose size is a multiple of 64, and no convolutions"
+            )
         usual, page = CPU if is_cpu else GPU, page_bytes(a, bundle.recipe.precision, dtype)
         context = max_context or _longest_context(bundle)
         if context > a.max_positions:
@@ -73,7 +79,6 @@ class Limits:
             )
         batch, prefix_mb = max_batch or usual.batch, config.prefix_cache_mb or 0
         memory = usable_memory() if gpu_memory is None else gpu_memory
-        runtime = config.runtime or ("native" if is_cpu else "tensorrt")
         if taken is None:
             models = (each for each in (bundle, drafter) if each)
             taken = sum(weight_bytes(each, runtime, not is_cpu) for each in models)
@@ -84,7 +89,7 @@ class Limits:
         taken += state_bytes
         spare: float = memory - taken
         if drafter:  # it has a page for each of the target's
-            own = dtype if takes_fp8_cache(drafter) else "auto"
+            own = "fp8" if dtype == "fp8" and takes_fp8_cache(drafter) else "auto"
             spare *= page / (page + page_bytes(drafter.architecture, drafter.recipe.precision, own))
 
         program = a.trace(taps=drafter.taps) if drafter and drafter.taps else a.program
@@ -145,7 +150,8 @@ class Limits:
         # Otherwise the widest pass is the largest block, led by the block before it.
         is_full = bundle.decoding.attention == "full"
         widest = slots if is_full else min(slots, 2 * GPU.token_budget + SPARE_POSITIONS)
-        modes = self.kv_cache_dtype == "fp8", self.batch_invariant, self.snapshots
+        dtype = self.kv_cache_dtype
+        modes = dtype == "fp8", self.batch_invariant, self.snapshots, dtype == "int8"
         return RuntimeLimits(pages, slots, min(self.max_batch, pages), token_budget, widest, *modes)
 
     def most_cached_pages(self, bundle: Bundle) -> int:
@@ -202,8 +208,9 @@ def gpu_reserve(architecture: Architecture) -> int:
 
 
 def page_bytes(architecture: Architecture, precision: str, kv_cache_dtype: str = "auto") -> int:
-    size = 1 if kv_cache_dtype == "fp8" else PRECISIONS[precision].cache_dtype.bitwidth // 8
-    return size * architecture.program.layout.values_a_page
+    usual = PRECISIONS[precision].cache_dtype.bitwidth // 8
+    size = {"fp8": 1, "int8": INT8_CACHE_BYTES}.get(kv_cache_dtype, usual)
+    return int(size * architecture.program.layout.values_a_page)
 
 
 def _pages_in(megabytes: float, bundle: Bundle, dtype: str) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 from remask.bundle.bundle import Bundle, Origin
 from remask.bundle.files import home, slug
 from remask.errors import ModelError
-from remask.loading.calibration import measure_inputs
+from remask.loading import calibration
 from remask.models.families import DFLASH
 from remask.models.head_config import IsDraftHead
 from remask_export.adapter import ADAPTER_FILE, Adapter
@@ -111,7 +111,7 @@ def prepare_bundle(
         overrides=hf_overrides,
         wants_adapter=adapter is not False,
         calibrate=calibrate,
-        measure_inputs=measure_inputs,
+        measures=calibration,
         adapter_for=find_adapter if adapter is True else lambda origin: named,
         output=output,
         with_engines=with_engines,

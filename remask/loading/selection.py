@@ -133,7 +133,9 @@ class Setup:
     def _open_drafter(self, drafter: Bundle, sizes: RuntimeLimits) -> Any:
         """A drafter is too small to be worth a TensorRT engine."""
         name = "torch" if self.choice.runtime == "tensorrt" else self.choice.runtime
-        sizes = sizes._replace(fp8_cache=sizes.fp8_cache and takes_fp8_cache(drafter))
+        sizes = sizes._replace(
+            fp8_cache=sizes.fp8_cache and takes_fp8_cache(drafter), int8_cache=False
+        )
         return RUNTIMES[name].open(drafter, sizes, self._place)
 
     def _connect(self, opened: list[Any]) -> list[Runtime]:

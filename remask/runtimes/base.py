@@ -19,6 +19,7 @@ class RuntimeLimits(NamedTuple):
     fp8_cache: bool = False
     batch_invariant: bool = False  # a position's logits must not depend on the rest of its batch
     snapshots: int = 0  # recurrent states that the prefix cache can keep
+    int8_cache: bool = False  # only `native` has one
 
     @property
     def states(self) -> int:

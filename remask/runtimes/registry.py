@@ -50,6 +50,8 @@ class RuntimeSpec:
             return f"{precision} needs {_either(able)}"
         if config.kv_cache_dtype == "fp8" and not self.fp8_cache:
             return f"an fp8 KV cache needs {_either(s for s in RUNTIMES.values() if s.fp8_cache)}"
+        if config.kv_cache_dtype == "int8" and self.name != "native":
+            return "an int8 KV cache needs the native runtime"
         if config.batch_invariant and not self.batch_invariant:
             able = [each for each in RUNTIMES.values() if each.for_gpu and each.batch_invariant]
             return f"on a GPU, only {_either(able)} can be batch-invariant"

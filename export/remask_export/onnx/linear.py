@@ -98,6 +98,8 @@ class Products:
             x, blocks = g.reshape(x, -1, shape[1]), np.arange(shape[1] // BLOCK)
             runs = blocks * g.tensors[f"{name}.scales"].shape[1] // len(blocks)
             scales = g.op("Gather", scales, g.constant(runs, f"{runs[-1]} of {len(runs)}"), axis=1)
+        if f"{name}.steps" in g.tensors:
+            scales = g.op("Mul", scales, g.widened(g.weight(f"{name}.steps"), f"{name}.steps"))
         return g.op(
             "MatMulNBits",
             x,

@@ -1,11 +1,8 @@
 // The Attention operator. It takes a tile of queries at a time, so its memory is linear in the
-// context. A page has a lane of keys and then one of values: [KV heads, PAGE_SIZE, padded size].
-// Keys are packed as a Matrix is, with a slot for each output.
+// context.
 #pragma once
-#include "products.h"
+#include "kv_cache.h"
 #include "step.h"
-
-enum { PAGE_SIZE = 32 };  // slots; a whole number of panels
 
 typedef struct {
     const Step *step;
@@ -13,28 +10,6 @@ typedef struct {
     float *scratch;
     int64_t scratch_step;  // from one thread's part to the next
 } AttentionJob;
-
-INLINE int padded(int size) { return parts(size, PANEL) * PANEL; }
-
-INLINE int value_bytes(const Cache *cache) { return cache->kind == FP16 ? 2 : 4; }
-
-INLINE const int64_t *block_table(const Cache *cache, const Batch *batch, int64_t sequence) {
-    return batch->block_tables + (cache->group * batch->sequences + sequence) * batch->table_width;
-}
-
-// Writes `count` values to every `step`-th place of `to`, from place `first` on.
-INLINE void store_in_cache(const Cache *cache, const float *x, int count, char *to, int first,
-                           const int step) {
-    if (cache->kind == FP16)
-        for (int at = 0; at < count; at++) ((uint16_t *)to)[first + at * step] = to_fp16(x[at]);
-    else
-        for (int at = 0; at < count; at++) ((float *)to)[first + at * step] = x[at];
-}
-
-// Where a KV head's keys are in page 0.
-INLINE char *keys_of(const Attention *a, int kv_head) {
-    return a->cache.data + kv_head * PAGE_SIZE * padded(a->size) * value_bytes(&a->cache);
-}
 
 // A token's row of the input: its queries, keys and values.
 INLINE const float *qkv_of(const Step *step, int64_t token) {
@@ -53,38 +28,39 @@ static void norm_and_rotate(const Attention *a, const float *head, const float *
     }
 }
 
-// Writes the keys and values of a tile of tokens to the cache.
+// Writes one KV head's keys and values for a tile of tokens. Tasks go head by head, as `attend`'s
+// do, so a thread mostly reads what it has written itself.
 static void write_cache(const void *argument, int task, int thread) {
     const Step *step = argument;
     const Attention *a = &step->op->attention;
-    const Cache *cache = &a->cache;
-    const int64_t *slots = step->batch->slots + cache->group * step->rows;
-    int size = a->size, width = padded(size);
+    const int64_t *slots = step->batch->slots + a->cache.group * step->rows;
+    int size = a->size, tiles = parts(step->rows, TILE);
+    int n = task / tiles, first = task % tiles * TILE;
     float head[size];
-    for (int token = task * TILE; token < least((task + 1) * TILE, step->rows); token++) {
+    for (int token = first; token < least(first + TILE, step->rows); token++) {
         int64_t angles = step->batch->positions[token] * (size / 2);
-        int slot = slots[token] % PAGE_SIZE;
-        for (int n = 0; n < a->kv_heads; n++) {
-            const float *key = qkv_of(step, token) + (a->heads + n) * size;
-            const float *value = key + a->kv_heads * size;
-            char *keys = keys_of(a, n) + slots[token] / PAGE_SIZE * cache->page_bytes;
-            int first_key = slot / PANEL * PANEL * width + slot % PANEL;
-            norm_and_rotate(a, key, a->k_norm, a->k_cos + angles, a->k_sin + angles, head);
-            store_in_cache(cache, head, size, keys, first_key, PANEL);
-            if (a->value_norm) normalise(value, NULL, size, a->eps, head), value = head;
-            store_in_cache(cache, value, size, keys + cache->lane_bytes, slot * width, 1);
-        }
+        const float *key = qkv_of(step, token) + (a->heads + n) * size;
+        const float *value = key + a->kv_heads * size;
+        char *keys = keys_of(a, n) + slots[token] / PAGE_SIZE * a->cache.page_bytes;
+        norm_and_rotate(a, key, a->k_norm, a->k_cos + angles, a->k_sin + angles, head);
+        store_key(a, head, keys, slots[token] % PAGE_SIZE);
+        if (a->value_norm) normalise(value, NULL, size, a->eps, head), value = head;
+        store_value(a, value, keys + a->cache.lane_bytes, slots[token] % PAGE_SIZE);
     }
 }
 
-// The numerators of a softmax, in place. Returns the peak, which is at least `sink`.
-static float exponentiate(float *scores, int count, float sink) {
-    floats most = splat(sink);
-    for (int at = 0; at < count; at += LANES)
-        most = choose(load(scores + at) > most, load(scores + at), most);
-    float peak = -INFINITY;
-    for (int lane = 0; lane < LANES; lane++) peak = most[lane] > peak ? most[lane] : peak;
-    for (int at = 0; at < count; at += LANES)
+// The numerators of a softmax, in place. Returns the peak, which is at least `sink`. Scores from an
+// int8 cache are too coarse to need all of fp32's precision.
+INLINE float exponentiate(float *scores, int count, float sink, int is_coarse) {
+    floats most[2] = {splat(sink), splat(sink)};
+    for (int at = 0; at < count; at += PANEL)
+        for (int n = 0; n < 2; n++) most[n] = larger(load(scores + at + n * LANES), most[n]);
+    floats both = larger(most[0], most[1]);
+    float peak = sink;
+    for (int lane = 0; lane < LANES; lane++) peak = both[lane] > peak ? both[lane] : peak;
+    for (int at = 0; is_coarse && at < count; at += LANES)
+        store(scores + at, coarse_exponential(load(scores + at) - peak), LANES);
+    for (int at = 0; !is_coarse && at < count; at += LANES)
         store(scores + at, exponential(load(scores + at) - peak), LANES);
     return peak;
 }
@@ -146,6 +122,8 @@ static void attend(const void *argument, int task, int thread) {
 
     float *queries = job->scratch + thread * job->scratch_step, *scores = queries + TILE * size;
     float *mixed[TILE], totals[TILE], scale = 1 / a->divisor;
+    int is_int8 = a->cache.kind == INT8, run = run_of(size);
+    Run runs[is_int8 ? size / run * TILE : 1];
     Visible visible[TILE];
     for (int r = 0; r < count; r++) {
         int head = kv_head * group + (first + r) % group;
@@ -154,12 +132,14 @@ static void attend(const void *argument, int task, int thread) {
         norm_and_rotate(a, qkv_of(job->step, token) + head * size, a->q_norm, a->q_cos + angles,
                         a->q_sin + angles, queries + r * size);
         for (int at = 0; at < size; at++) queries[r * size + at] *= scale;
+        for (int at = 0; is_int8 && at < size; at += run)
+            prepare_run(queries + r * size + at, KEY_SIGNS, run, runs + at / run * count + r);
         mixed[r] = job->step->out + (token * a->heads + head) * size;
         visible[r] = visible_to(batch, token, a);
         begin = least(begin, visible[r].from), end = greatest(end, visible[r].end);
     }
     begin = least(begin, end) / PAGE_SIZE * PAGE_SIZE;
-    int step = parts(end - begin, PANEL) * PANEL, last_page = (end - 1) / PAGE_SIZE;
+    int step = parts(end - begin, PAGE_SIZE) * PAGE_SIZE, last_page = (end - 1) / PAGE_SIZE;
     const int64_t *table = block_table(&a->cache, batch, sequence);
     const char *keys = keys_of(a, kv_head), *values = keys + a->cache.lane_bytes;
     int64_t page_bytes = a->cache.page_bytes;
@@ -167,21 +147,22 @@ static void attend(const void *argument, int task, int thread) {
 
     // Pages lie anywhere in the pool, so each is fetched while the one before it is used.
     for (int slot = begin; slot < end; slot += PANEL) {
-        int page = slot / PAGE_SIZE, within = slot % PAGE_SIZE * width * bytes;
+        int page = slot / PAGE_SIZE, within = slot % PAGE_SIZE * slot_bytes(a);
         const char *panel = keys + table[page] * page_bytes + within;
         const char *next = page < last_page ? keys + table[page + 1] * page_bytes
                                             : values + table[begin / PAGE_SIZE] * page_bytes;
         Operands o = {queries, size, panel, line, size, next + within, line};
         Sums sums;
         memset(sums, 0, count * sizeof sums[0]);
-        accumulate(a->cache.kind, count, o, sums);
+        if (is_int8) accumulate_runs(INT8_RUNS, count, run, o, runs, sums);
+        else accumulate(a->cache.kind, count, o, sums);
         for (int r = 0; r < count; r++)
             memcpy(scores + r * step + slot - begin, sums[r], sizeof sums[r]);
     }
     for (int r = 0; r < count; r++) {
         mask_scores(scores + r * step, begin, begin + step, visible[r]);
         float sink = a->sinks ? a->sinks[kv_head * group + (first + r) % group] : -INFINITY;
-        float peak = exponentiate(scores + r * step, step, sink);
+        float peak = exponentiate(scores + r * step, step, sink, is_int8);
         totals[r] = total_weight(scores + r * step, begin, visible[r]);
         if (a->sinks) totals[r] += expf(sink - peak);
     }
@@ -190,6 +171,7 @@ static void attend(const void *argument, int task, int thread) {
     for (int slot = begin; slot < end; slot += PAGE_SIZE) {
         const char *page = values + table[slot / PAGE_SIZE] * page_bytes;
         const char *next = values + table[least(slot / PAGE_SIZE + 1, last_page)] * page_bytes;
+        if (is_int8) scale_by_values(a, page, next, scores + slot - begin, step, count);
         for (int at = 0; at < size; at += PANEL) {
             Operands o = {scores + slot - begin,
                           step,
@@ -212,7 +194,8 @@ static void attend(const void *argument, int task, int thread) {
 static int run_attention(const Step *step) {
     const Attention *a = &step->op->attention;
     const Batch *batch = step->batch;
-    if (!a->is_shared) run_all(step->pool, write_cache, step, parts(step->rows, TILE));
+    if (!a->is_shared)
+        run_all(step->pool, write_cache, step, a->kv_heads * parts(step->rows, TILE));
     if (!a->heads) return 1;
     int first_tasks[batch->sequences + 1], longest = 0;
     first_tasks[0] = 0;
@@ -221,7 +204,7 @@ static int run_attention(const Step *step) {
         first_tasks[n + 1] = first_tasks[n] + a->kv_heads * parts(queries, TILE);
         longest = greatest(longest, batch->lengths[n]);
     }
-    int64_t each = TILE * (a->size + longest + PANEL) + 32;  // a tile's queries and scores
+    int64_t each = TILE * (a->size + longest + PAGE_SIZE) + 32;  // a tile's queries and scores
     int64_t size = step->pool->threads * each * sizeof(float);
     void *scratch;
     if (!allocate(step->scratch, &size, 1, &scratch)) return 0;

@@ -28,7 +28,7 @@ INLINE int tile_start(const Product *job, int n) {
 
 INLINE void *blocks_of(const Product *job, int first) {
     const Matrix *w = &job->linear->weights;
-    if (w->kind == INT8_RUNS) return (Run *)job->blocks + (int64_t)first * (w->inputs / w->run);
+    if (w->input_scales) return (Run *)job->blocks + (int64_t)first * (w->inputs / w->run);
     return job->blocks + (int64_t)first * parts(w->inputs, BLOCK);
 }
 
@@ -44,13 +44,13 @@ static void prepare(const void *argument, int token, int thread) {
         x = job->normed + token * size;
     }
     if (!is_quantised(w->kind)) return;
-    float rotated[w->input_scales ? size : 1];
-    if (w->input_scales) rotate_inputs(w, x, rotated), x = rotated;
     int tile = ((token + 1) * parts(job->tokens, TILE) - 1) / job->tokens;
     int first = tile_start(job, tile), count = tile_start(job, tile + 1) - first;
     void *to = blocks_of(job, first);
-    if (w->kind == INT8_RUNS) quantise_runs(w, x, (Run *)to + token - first, count);
-    else quantise(w->kind, x, size, (Block *)to + token - first, count);
+    if (!w->input_scales) return quantise(w->kind, x, size, (Block *)to + token - first, count);
+    Run *run = (Run *)to + token - first;
+    for (int at = 0; at < size; at += w->run, run += count)
+        prepare_run(x + at, w->input_scales + at, w->run, run);
 }
 
 // A tile of tokens times the adapter's a.
@@ -95,6 +95,7 @@ static void multiply_panel(const Product *job, int panel, const Matrix *followin
     const Linear *p = job->linear;
     const Matrix *w = &p->weights;
     int tiles = parts(job->tokens, TILE), rank = p->a.outputs;
+    int outputs = p->activation ? LANES : PANEL;
     Operands o = operands(w, panel, NULL, w->inputs);
     o.ahead = panel_of(following, next);
     o.ahead_step = parts(least(following->panel_bytes, w->panel_bytes), tiles * w->inputs);
@@ -106,7 +107,12 @@ static void multiply_panel(const Product *job, int panel, const Matrix *followin
         Sums sums;
         memset(sums, 0, sizeof sums);
         o.x = (p->norm ? job->normed : job->x) + first * o.x_step;
-        if (w->kind == INT8_RUNS) accumulate_runs(count, w->run, o, blocks_of(job, first), sums);
+        for (int r = 0; tiles > 1 && r < count; r++) {  // a prefill's outputs are not in the cache
+            float *y = job->y + (int64_t)(first + r) * p->width + panel * outputs;
+            for (int at = 0; at < outputs; at += 16) __builtin_prefetch(y + at, 1, 2);
+        }
+        if (w->input_scales)
+            accumulate_runs(w->kind, count, w->run, o, blocks_of(job, first), sums);
         else if (is_quantised(w->kind))
             accumulate_quantised(w->kind, count, o, blocks_of(job, first), sums);
         else if (is_from_checkpoint(w->kind)) accumulate_codes(w, count, o, sums);

@@ -170,7 +170,7 @@ class LoweredProgram:
             "data": address_of(pool[0, place.lanes.start]),
             "page_bytes": pool.strides[0],
             "lane_bytes": pool.strides[1],
-            "kind": self._library.FP16 if pool.dtype == np.float16 else self._library.FP32,
+            "kind": getattr(self._library, pool.dtype.name.replace("float", "fp").upper()),
             "group": place.group,
             "window": cache.window,
         }

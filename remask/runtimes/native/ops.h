@@ -3,9 +3,13 @@
 #pragma once
 #include <stdint.h>
 
-// How a matrix is stored. products.h multiplies the first three, quantised.h the next three,
-// checkpoint_formats.h three more, and rotated.h the last.
-enum { FP32, BF16, FP16, INT8, INT4, BF16_PAIRS, FP8_CODES, NIBBLE_CODES, MXFP4_CODES, INT8_RUNS };
+// How a matrix is stored, by the file that multiplies it.
+enum {
+    FP32, BF16, FP16,                      // products.h
+    INT8, INT4, BF16_PAIRS,                // quantised.h
+    FP8_CODES, NIBBLE_CODES, MXFP4_CODES,  // checkpoint_formats.h
+    INT8_RUNS, INT4_RUNS                   // rotated.h
+};
 
 // Outputs go in panels of PANEL, and a panel has them side by side for each input in turn.
 // In bf16 a word holds outputs i and i + LANES.
@@ -35,7 +39,7 @@ typedef struct {
 typedef struct {
     char *data;  // its first lane in page 0
     int64_t page_bytes, lane_bytes;
-    int32_t kind;    // FP32 or FP16
+    int32_t kind;    // FP32, FP16 or INT8
     int32_t group;   // selects the block table
     int32_t window;  // 0 for the whole context
 } Cache;
@@ -126,7 +130,7 @@ typedef struct {
     const Op *ops;
     const int32_t *widths;  // of the temporary buffers, which follow the caller's
     int32_t op_count, given_buffers, temporary_buffers;
-    // Null, except for a benchmark or a calibration. A pass adds to each operator's entry: its time,
+    // Null, except for a benchmark or a calibration. A pass adds to each operator's entry its time,
     // and for a LINEAR, the square of each of its inputs after the norm.
     double *seconds;
     float **input_squares;

@@ -128,7 +128,8 @@ class _Packer:
         in_order = partial(self._in_order, is_gated=is_gated)
         if f"{name}.codes" in tensors:
             rows = in_order(tensors[f"{name}.codes"])
-            packed = packing.pack_integers(rows, in_order(tensors[f"{name}.scales"]), lanes)
+            steps = in_order(tensors[f"{name}.steps"]) if f"{name}.steps" in tensors else None
+            packed = packing.pack_integers(rows, in_order(tensors[f"{name}.scales"]), lanes, steps)
         elif f"{name}.packed" in tensors:
             codes, scales, zeros, by_input = Packed.from_tensors(tensors, name)
             rows, zeros = in_order(codes), None if zeros is None else in_order(zeros)

@@ -10,7 +10,7 @@ from remask.bundle.precisions import BLOCK, Packed
 
 # As in ops.h.
 FP32, BF16, FP16, INT8, INT4, BF16_PAIRS, FP8_CODES, NIBBLE_CODES, MXFP4_CODES = range(9)
-INT8_RUNS = 9
+INT8_RUNS, INT4_RUNS = 9, 10
 
 _PANELS_AT_ONCE = 64  # so that packing needs little memory of its own
 
@@ -37,7 +37,9 @@ def pack_floats(matrix: np.ndarray, lanes: int, in_pairs: bool = False) -> Packi
     return Packing(BF16_PAIRS, pairs)
 
 
-def pack_integers(codes: np.ndarray, scales: np.ndarray, lanes: int) -> Packing:
+def pack_integers(
+    codes: np.ndarray, scales: np.ndarray, lanes: int, steps: np.ndarray | None = None
+) -> Packing:
     """`codes` is [outputs, blocks, bytes], as ONNX Runtime's `MatMulNBits` takes it.
 
     A GGUF's fp16 scales stay so. Others are rounded to bf16, as the exporter writes them. Format 1
@@ -46,9 +48,9 @@ def pack_integers(codes: np.ndarray, scales: np.ndarray, lanes: int) -> Packing:
     is_int4, is_fp16 = codes.shape[2] < BLOCK, scales.dtype == np.float16
     kind = INT4 if is_int4 else INT8
     if scales.shape[1] < codes.shape[1]:  # a scale for each rotated run
-        kind, codes = INT8_RUNS, codes.reshape(*scales.shape, -1)
+        kind, codes = INT4_RUNS if is_int4 else INT8_RUNS, codes.reshape(*scales.shape, -1)
 
-    def pack(some: np.ndarray, their_scales: np.ndarray) -> np.ndarray:
+    def pack(some: np.ndarray, their_scales: np.ndarray, *their_steps: np.ndarray) -> np.ndarray:
         if is_int4:  # a word has eight inputs in order, and gets the last four as high nibbles
             nibbles = np.stack([some & 15, some >> 4], -1).reshape(*some.shape[:3], -1, 2, 4)
             some = (nibbles[..., 0, :] | nibbles[..., 1, :] << 4).reshape(some.shape)
@@ -57,9 +59,15 @@ def pack_integers(codes: np.ndarray, scales: np.ndarray, lanes: int) -> Packing:
             factors = their_scales.transpose(0, 2, 1).copy().view(np.uint32)
         else:
             factors = _two_outputs_a_word(their_scales.astype(ml_dtypes.bfloat16).view(np.uint16))
-        return np.concatenate([factors, words.reshape(*factors.shape[:2], -1)], 2)
+        parts = factors, *(each.transpose(0, 2, 1) for each in their_steps), words
+        return np.concatenate([each.reshape(*factors.shape[:2], -1) for each in parts], 2)
 
-    pieces = map(pack, _panels(codes, lanes), _panels(scales, lanes))
+    arrays = [codes, scales]
+    if steps is not None:  # a word for each run
+        steps = steps.reshape(*scales.shape, -1)
+        steps = np.pad(steps, [(0, 0), (0, 0), (0, 4 - steps.shape[2])])
+        arrays.append(steps.view(np.uint32)[..., 0])
+    pieces = map(pack, *(_panels(each, lanes) for each in arrays))
     return Packing(kind, pieces, is_fp16)
 
 

@@ -7,6 +7,8 @@
 #include "experts.h"
 #include "pointwise.h"
 
+enum { MOST_KEPT_BYTES = 128 << 20 };
+
 int32_t lanes = LANES;
 #ifdef HAS_BF16_DOT
 int32_t has_bf16_dot = 1;
@@ -50,8 +52,7 @@ int run_pass(Pool *pool, const Program *program, const Batch *batch, void **buff
     int count = program->temporary_buffers;
     int64_t most_rows = greatest(batch->tokens, batch->logit_rows), sizes[count];
     for (int n = 0; n < count; n++) sizes[n] = most_rows * program->widths[n] * sizeof(float);
-    Arena temporaries = {0}, scratch = {0};
-    int ok = allocate(&temporaries, sizes, count, buffers + program->given_buffers);
+    int ok = allocate(&pool->temporaries, sizes, count, buffers + program->given_buffers);
     uint8_t row_gates[batch->logit_rows + 1];
     for (int n = 0; n < batch->logit_rows; n++) row_gates[n] = batch->gate[batch->logit_indices[n]];
     int is_gated = memchr(batch->gate, 1, batch->tokens) != NULL;
@@ -62,7 +63,7 @@ int run_pass(Pool *pool, const Program *program, const Batch *batch, void **buff
             .pool = pool,
             .batch = batch,
             .gate = !is_gated ? NULL : op->per_row ? row_gates : batch->gate,
-            .scratch = &scratch,
+            .scratch = &pool->scratch,
             .op = op,
             .x = buffers[op->x],
             .y = buffers[op->y],
@@ -74,7 +75,9 @@ int run_pass(Pool *pool, const Program *program, const Batch *batch, void **buff
         if (program->seconds) program->seconds[op - program->ops] += now() - began;
     }
     announce(pool, 0, 0);
-    free(temporaries.memory);
-    free(scratch.memory);
+    if (pool->temporaries.size + pool->scratch.size > MOST_KEPT_BYTES) {
+        free(pool->temporaries.memory), free(pool->scratch.memory);
+        pool->temporaries = pool->scratch = (Arena){0};
+    }
     return ok;
 }

@@ -18,8 +18,14 @@ typedef struct {
     pthread_t thread;
 } Share;
 
+typedef struct {
+    char *memory;
+    int64_t size;
+} Arena;
+
 typedef struct Pool {
     Share shares[MOST_THREADS];
+    Arena temporaries, scratch;  // kept from pass to pass, which saves their page faults
     int threads;
     Task *task;
     const void *job;
@@ -118,5 +124,5 @@ Pool *open_pool(int threads) {
 void close_pool(Pool *pool) {
     announce(pool, 0, 1);
     for (int n = 1; n < pool->threads; n++) pthread_join(pool->shares[n].thread, NULL);
-    free(pool);
+    free(pool->temporaries.memory), free(pool->scratch.memory), free(pool);
 }

@@ -24,6 +24,8 @@ INLINE void add_input(const int kind, const int rows, const char *w, const float
     if (kind == BF16) {
         words pair = *(const words *)w;
         low = (floats)(pair << 16), high = high_halves(pair);
+    } else if (kind == INT8) {  // the values of an int8 KV cache
+        low = from_bytes((const int8_t *)w), high = from_bytes((const int8_t *)w + LANES);
     } else if (kind == FP16) {
         low = from_fp16((const uint16_t *)w), high = from_fp16((const uint16_t *)w + LANES);
     } else {
@@ -43,7 +45,7 @@ INLINE void accumulate_as(const int kind, const int rows, Operands o, Sums sums)
     for (int r = 0; r < rows; r++)
         s[r][0] = sums[r][0], s[r][1] = sums[r][1], x[r] = o.x + r * o.x_step;
     const int64_t step = kind == BF16 ? 2 * PANEL : o.weights_step;
-    const int stride = kind == FP32 ? 2 : 4;  // 8 bytes for each of a panel's outputs
+    const int stride = kind == FP32 ? 2 : kind == INT8 ? 8 : 4;  // 8 bytes for each of a panel's outputs
     const char *w = o.weights;
     int64_t k = 0;
     for (; k + stride <= o.inputs;
@@ -68,6 +70,7 @@ static void accumulate(int kind, int rows, Operands o, Sums sums) {
         if (n > TILE) break;                                    \
         if (kind == BF16) accumulate_as(BF16, n, o, sums);      \
         else if (kind == FP16) accumulate_as(FP16, n, o, sums); \
+        else if (kind == INT8) accumulate_as(INT8, n, o, sums); \
         else accumulate_as(FP32, n, o, sums);                   \
         break;
     switch (rows) { EACH_TILE_SIZE }

@@ -22,7 +22,7 @@ typedef struct {
 } Block;
 
 INLINE int is_quantised(int kind) {
-    return kind == INT8 || kind == INT4 || kind == BF16_PAIRS || kind == INT8_RUNS;
+    return kind == INT8 || kind == INT4 || kind == BF16_PAIRS || kind >= INT8_RUNS;
 }
 
 // The bytes of one block of a panel: any scales, then weights. The scales are a word of two bf16 for
@@ -51,22 +51,27 @@ INLINE float best_factor(const float *x, float peak) {
     return best;
 }
 
-// The largest magnitude that a scale must fit. Compared as integers, NaN is the largest, so it
-// reaches the scale and the logits.
+// Compared as integers, NaN is the largest magnitude, so it reaches a scale and then the logits.
+INLINE float largest_of(const float *x, int count) {
+    typedef int32_t __attribute__((may_alias)) Bits;
+    union {
+        int32_t bits;
+        float value;
+    } largest = {0};
+    for (int k = 0; k < count; k++)
+        largest.bits = greatest(largest.bits, ((const Bits *)x)[k] & INT32_MAX);
+    return largest.value;
+}
+
+// The magnitude that a scale of activations must fit, for weights of this kind.
 INLINE float peak_of(int kind, const float *x, const int count) {
-    int32_t bits[count], largest = 0;
-    memcpy(bits, x, sizeof bits);
-    for (int k = 0; k < count; k++) largest = greatest(largest, bits[k] & INT32_MAX);
+    float peak = largest_of(x, count);
 #ifdef ADDS_PAIRS
     // Two neighbours' codes must add up to 128 at most, since each meets a weight of up to 255.
     float pairs[count / 2];
     for (int k = 0; k < count / 2; k++) pairs[k] = x[2 * k] + x[2 * k + 1];
-    memcpy(bits, pairs, sizeof pairs);
-    for (int k = 0; kind == INT8 && k < count / 2; k++)
-        largest = greatest(largest, bits[k] & INT32_MAX);
+    if (kind == INT8 && largest_of(pairs, count / 2) > peak) peak = largest_of(pairs, count / 2);
 #endif
-    float peak;
-    memcpy(&peak, &largest, sizeof peak);
     return peak;
 }
 

@@ -18,8 +18,8 @@ typedef struct {
     int32_t offset;  // cancels what was added to the weights to make them unsigned
 } Run;
 
-// Writes `x * scales`, times Sylvester's Hadamard matrix of size `count`. The smallest rotations are
-// plain products, since they would otherwise move values between the lanes of a vector.
+// Writes `x * scales`, times Sylvester's Hadamard matrix of size `count`. The smallest rotations
+// are plain products, since they would otherwise move values between the lanes of a vector.
 INLINE void rotate(const float *x, const float *scales, const int count, float *restrict to) {
     float scaled[LONGEST_RUN];
     for (int at = 0; at < count; at++) scaled[at] = x[at] * scales[at];
@@ -45,12 +45,9 @@ INLINE void rotate(const float *x, const float *scales, const int count, float *
     }
 }
 
-// One token's inputs to a matrix with `input_scales`.
-static void rotate_inputs(const Matrix *m, const float *x, float *to) {
-    for (int at = 0; at < m->inputs; at += m->run) {
-        if (m->run == LONGEST_RUN) rotate(x + at, m->input_scales + at, LONGEST_RUN, to + at);
-        else rotate(x + at, m->input_scales + at, LONGEST_RUN / 2, to + at);
-    }
+static void rotate_run(const float *x, const float *scales, int run, float *to) {
+    if (run == LONGEST_RUN) rotate(x, scales, LONGEST_RUN, to);
+    else rotate(x, scales, LONGEST_RUN / 2, to);
 }
 
 INLINE void quantise_run(const float *x, const int count, Run *to) {
@@ -59,30 +56,54 @@ INLINE void quantise_run(const float *x, const int count, Run *to) {
     to->scale = peak / 127;
 }
 
-// One token's rotated activations, into every `step`-th run.
-static void quantise_runs(const Matrix *m, const float *x, Run *to, int step) {
-    for (int at = 0; at < m->inputs; at += m->run, to += step) {
-        if (m->run == LONGEST_RUN) quantise_run(x + at, LONGEST_RUN, to);
-        else quantise_run(x + at, LONGEST_RUN / 2, to);
-    }
+// Rotates and quantises one run of activations.
+static void prepare_run(const float *x, const float *scales, int run, Run *to) {
+    float rotated[LONGEST_RUN];
+    rotate_run(x, scales, run, rotated);
+    if (run == LONGEST_RUN) quantise_run(rotated, LONGEST_RUN, to);
+    else quantise_run(rotated, LONGEST_RUN / 2, to);
 }
 
-// A run of a panel has a word of two bf16 scales for each lane, and then its weights.
-INLINE void accumulate_tile(const int rows, int run, Operands o, const Run *x, Sums sums) {
+INLINE void prefetch_lines(const char *ahead) {
+    for (int line = 0; line < parts(8 * LANES, 64); line++)
+        __builtin_prefetch(ahead + 64 * line, 0, 2);
+}
+
+// A run of a panel has a word of two bf16 scales for each lane, and then its weights. In int4, a
+// word for each output comes between them, with a signed step for each block of the run. A weight
+// is its nibble less 8, times that step, which fits a byte.
+INLINE void accumulate_tile(const int kind, const int rows, int run, Operands o, const Run *x,
+                            Sums sums) {
+    static const uint32_t nibbles[] = {[0 ... LANES - 1] = 0x0f0f0f0f};
     const words *w = (const words *)o.weights;
     for (int k = 0; k < o.inputs; k += run, x += rows) {
-        const words *scales = w++;
+        const words *scales = w;
+        w += kind == INT4_RUNS ? 3 : 1;
         ints s[TILE][2];
 #pragma GCC unroll 12
         for (int r = 0; r < rows; r++) s[r][0] = s[r][1] = x[r].offset + (ints){0};
-        __builtin_prefetch(o.ahead, 0, 2);
+        prefetch_lines(o.ahead), o.ahead += (kind == INT4_RUNS ? 8 : 2) * o.ahead_step;
 #pragma GCC unroll 1
-        for (int n = 0; n < run / 4; n++, w += 2, o.ahead += 4 * o.ahead_step) {
-            for (int line = 0; line < parts(8 * LANES, 64); line++)
-                __builtin_prefetch(o.ahead + 64 * line, 0, 2);
+        for (int n = 0; kind == INT8_RUNS && n < run / 4; n++, w += 2) {
+            prefetch_lines(o.ahead), o.ahead += 4 * o.ahead_step;
             EACH_ROW(dot_bytes, stored_bytes(w[0]), stored_bytes(w[1]), n);
         }
-        o.ahead += 2 * o.ahead_step;
+#pragma GCC unroll 1
+        for (int block = 0; kind == INT4_RUNS && block < run / BLOCK; block++) {
+            words steps[2], zeros[2];
+            for (int n = 0; n < 2; n++) {
+                steps[n] = (words)((ints)(scales[1 + n] << (24 - 8 * block)) >> 24);
+                zeros[n] = 0x80808080 - 0x08080808 * steps[n];
+            }
+#define BYTES(n, shift) stored_bytes(masked(w[n] >> shift, nibbles) * steps[n] + zeros[n])
+#pragma GCC unroll 1
+            for (int n = block * GROUPS; n < (block + 1) * GROUPS; n += 2, w += 2) {
+                prefetch_lines(o.ahead), o.ahead += 8 * o.ahead_step;
+                EACH_ROW(dot_bytes, BYTES(0, 0), BYTES(1, 0), n);
+                EACH_ROW(dot_bytes, BYTES(0, 4), BYTES(1, 4), n + 1);
+            }
+#undef BYTES
+        }
         floats low = (floats)(*scales << 16), high = high_halves(*scales);
 #pragma GCC unroll 12
         for (int r = 0; r < rows; r++) {
@@ -94,10 +115,12 @@ INLINE void accumulate_tile(const int rows, int run, Operands o, const Run *x, S
     }
 }
 
-static void accumulate_runs(int rows, int run, Operands o, const Run *x, Sums sums) {
-#define CASE(n)                                             \
-    case n:                                                 \
-        if (n <= TILE) accumulate_tile(n, run, o, x, sums); \
+static void accumulate_runs(int kind, int rows, int run, Operands o, const Run *x, Sums sums) {
+#define CASE(n)                                                                \
+    case n:                                                                    \
+        if (n > TILE) break;                                                   \
+        if (kind == INT8_RUNS) accumulate_tile(INT8_RUNS, n, run, o, x, sums); \
+        else accumulate_tile(INT4_RUNS, n, run, o, x, sums);                   \
         break;
     switch (rows) { EACH_TILE_SIZE }
 #undef CASE

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from remask.bundle.bundle import Bundle
+from remask.bundle.precisions import INT8_CACHE_BYTES
 from remask.forward import ForwardBatch
 from remask.program.caches import PAGE_SIZE, SPARE_POSITIONS
 from remask.program.ops import FEATURES, LOGITS, Attention, Embed
@@ -33,9 +34,11 @@ class NativeRuntime:
             [o.shape for o in program.ops if isinstance(o, Attention)],
         )
         width = max(s.kv_heads * (s.size + -s.size % panel) for s in shapes)
+        dtype: type = np.float32 if bundle.recipe.precision == "fp32" else np.float16
+        if limits.int8_cache:
+            width, dtype = int(width * INT8_CACHE_BYTES), np.int8
         # A page is contiguous across layers, so the pages that were never used take no memory.
         shape = (limits.pages, self.layout.lanes, PAGE_SIZE * width)
-        dtype = np.float32 if bundle.recipe.precision == "fp32" else np.float16
         self._cache, self._states = lazy_zeros(shape, dtype, huge_pages=True), []
         if state := self.layout.state:
             state = state._replace(value_size=state.value_size + -state.value_size % panel)

@@ -1,14 +1,12 @@
 // What all operators share: their arguments, scratch memory, activations and RMSNorm.
 #pragma once
 #include <math.h>
+#include <sys/mman.h>
 
 #include "ops.h"
 #include "pool.h"
 
-typedef struct {
-    char *memory;
-    int64_t size;
-} Arena;
+enum { HUGE_PAGE = 1 << 21 };
 
 // One operator, applied to one batch. It may write only to `out`, `scratch` and its cache.
 typedef struct {
@@ -30,8 +28,12 @@ static int allocate(Arena *arena, const int64_t *sizes, int count, void **buffer
     for (int n = 0; n < count; n++) starts[n + 1] = starts[n] + (sizes[n] + 63) / 64 * 64;
     if (starts[count] > arena->size) {
         free(arena->memory);
-        *arena = (Arena){aligned_alloc(64, starts[count]), starts[count]};
+        int64_t size = (starts[count] / HUGE_PAGE + 1) * HUGE_PAGE;
+        arena->memory = aligned_alloc(HUGE_PAGE, size), arena->size = arena->memory ? size : 0;
         if (!arena->memory) return 0;
+#ifdef MADV_HUGEPAGE
+        madvise(arena->memory, size, MADV_HUGEPAGE);
+#endif
     }
     for (int n = 0; n < count; n++) buffers[n] = arena->memory + starts[n];
     return 1;

@@ -67,6 +67,28 @@ INLINE floats from_fp16(const uint16_t *halves) {
 #endif
 }
 
+// Gives `b` where either is NaN.
+INLINE floats larger(floats a, floats b) {
+#if defined(__AVX2__) && !defined(PORTABLE)
+    __asm__("vmaxps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+    return a;
+#else
+    return choose(a > b, a, b);
+#endif
+}
+
+INLINE floats from_bytes(const int8_t *bytes) {
+#if defined(__AVX512F__) && !defined(PORTABLE)
+    ints wide = (ints)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)bytes));
+#elif defined(__AVX2__) && !defined(PORTABLE)
+    ints wide = (ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)bytes));
+#else
+    ints wide;
+    for (int lane = 0; lane < LANES; lane++) wide[lane] = bytes[lane];
+#endif
+    return __builtin_convertvector(wide, floats);
+}
+
 // Rounded to the nearest. Values that are too large saturate, and subnormal ones become 0.
 INLINE uint16_t to_fp16(float x) {
     int32_t bits;
@@ -112,4 +134,12 @@ INLINE floats exponential(floats x) {
     sum = (sum * r + 1.0f / 6) * r + 0.5f;
     sum = (sum * r + 1.0f) * r + 1.0f;
     return choose(is_tiny, splat(0), sum * (floats)(((words)shifted + 127) << 23));
+}
+
+// The same within 0.01%, for an x of at most 0.
+INLINE floats coarse_exponential(floats x) {
+    floats shifted = x * 1.44269504f + (ROUNDING_SHIFT + 127);
+    floats r = x * 1.44269504f - (shifted - (ROUNDING_SHIFT + 127));
+    floats power = ((r * 0.0551716f + 0.2426111f) * r + 0.6932610f) * r + 0.9999281f;
+    return choose(x < -60.0f, splat(0), power * (floats)((words)shifted << 23));
 }
