@@ -104,9 +104,11 @@ def prefill_rate(answers: Sequence[Answer]) -> float:
     return tokens / sum(each.first_chunk_seconds for each in answers)
 
 
-def total_rate(answers: Sequence[Answer]) -> float:
+def total_rate(answers: Sequence[Answer], streams: int) -> float:
     """Tokens a second of concurrent streams, with prefill: each server schedules that its way."""
-    return sum(each.tokens for each in answers) / max(each.seconds for each in answers)
+    turns = (answers[at : at + streams] for at in range(0, len(answers), streams))
+    seconds = sum(max(each.seconds for each in turn) for turn in turns)
+    return sum(each.tokens for each in answers) / seconds
 
 
 def chat(text: str, max_tokens: int) -> dict[str, Any]:

@@ -48,6 +48,7 @@ def parse() -> argparse.Namespace:
     add("--slow", nargs="+", default=[], metavar="PLAYER", help="as the table names them")
     add("--slow-every", type=int, default=6, help="slow players take every n-th of those prompts")
     add("--max-tokens", type=int, default=128)
+    add("--rounds", type=int, default=1, help="turns of 8 streams, and of the long prompt")
     add("--rewrites", type=int, choices=(1, 2, 3), default=3)
     add("--workloads", nargs="*", choices=WORKLOADS, default=WORKLOADS, help="none only sweeps")
     add("--threads", type=int, default=usable_cores())
@@ -110,7 +111,7 @@ def main() -> None:
     check_names(arguments, peers)
     strides = dict.fromkeys(arguments.slow, arguments.slow_every)
     contest = Contest(peers, lambda text: len(tokenizer.encode_literal(text)), strides)
-    settings, columns = best_speculations(contest, arguments), {}
+    settings, columns, rounds = best_speculations(contest, arguments), {}, arguments.rounds
     if not wanted:
         return
 
@@ -139,13 +140,16 @@ def main() -> None:
             group = [chats[n * len(chats) // _STREAMS] for n in range(_STREAMS)]
             longest = max(len(tokenizer.encode_chat(body["messages"])) for body in group)
             context = 256 * ((longest + most + 32) // 256 + 1)  # Peers allocate all of it.
-            record("8 streams", run([group], settings[0], context=context), total_rate)
+            results = run([group] * rounds, settings[0], context=context)
+            record("8 streams", results, partial(total_rate, streams=_STREAMS))
         if "rewrite" in wanted:
             rewrites = client.rewrites(most)[1 : 1 + arguments.rewrites]
             turns, olds = [[body] for body, _ in rewrites], [old for _, old in rewrites]
             record("Rewrites", run(turns, settings[1], olds))
         if "long" in wanted:
-            results = run([[client.long_prompt(tokenizer, most)]], settings[0], context=2560)
+            results = run(
+                [[client.long_prompt(tokenizer, most)]] * rounds, settings[0], context=2560
+            )
             columns["Prefill of 2,000 tokens"] = tables.rates(results, prefill_rate)
             record("After 2,000 tokens", results)
     tables.show("Tokens a second, and in brackets Remask's ratio on the same prompts", columns)

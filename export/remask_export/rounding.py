@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from remask.bundle.precisions import BLOCK, hadamard, run_length
+from remask.bundle.precisions import BLOCK, hadamard
 
 # A block's largest weight gets each of these codes in turn, and the best fit is kept.
 _EXTREME_CODES = {8: (-128.0, -127.0, -126.0), 4: (-8.0, -7.3, -8.6)}
@@ -32,9 +32,8 @@ def input_scales(inputs: int, squares: tuple[np.ndarray, np.ndarray] | None = No
     return (signs * balance / np.median(balance)).astype(np.float32)
 
 
-def rotated(rows: np.ndarray, scales: np.ndarray) -> np.ndarray:
+def rotated(rows: np.ndarray, scales: np.ndarray, run: int) -> np.ndarray:
     """The weights that give the same products on inputs that are scaled and rotated."""
-    run = run_length(len(scales))
     return ((rows / (run * scales)).reshape(-1, run) @ hadamard(run)).reshape(rows.shape)
 
 

@@ -109,10 +109,14 @@ class WeightsWriter:
         if name in self._input_squares:
             columns = np.sum([np.square(rows).sum(0) for rows in self._weights.pieces(name)], 0)
             squares = self._input_squares[name], columns
-        factors, run, steps = input_scales(inputs, squares), run_length(inputs), list[np.ndarray]()
+        factors, run, steps = (
+            input_scales(inputs, squares),
+            run_length(inputs, bits),
+            list[np.ndarray](),
+        )
 
         def codes_of(piece: np.ndarray) -> np.ndarray:
-            rows = rotated(piece, factors)
+            rows = rotated(piece, factors, run)
             codes, *own = quantise(rows, 8, run=run) if bits == 8 else quantise_in_steps(rows, run)
             scales.append(own[0])
             steps.extend(own[1:])

@@ -49,14 +49,14 @@ def takes_int8_cache(program: Program) -> bool:
     return all(map(run_length, sizes)) and all(each.parts > 1 for each in program.layout.places)
 
 
-def run_length(inputs: int) -> int:
+def run_length(inputs: int, bits: int = 8) -> int:
     """How many of a matrix's inputs are rotated together, or 0 if it can't be rotated.
 
     A matrix in int8 or int4 that has `input_scales` takes `(x * input_scales) H`, where H is
     Sylvester's Hadamard matrix on each run of x. A run's weights share one scale. In int4, each
     block of a run multiplies that scale by its entry of `steps`.
     """
-    return next((length for length in (128, 64) if not inputs % length), 0)
+    return next((length for length in (32 * bits, 128, 64) if not inputs % length), 0)
 
 
 def hadamard(size: int) -> np.ndarray:

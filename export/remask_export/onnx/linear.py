@@ -12,7 +12,6 @@ from remask.bundle.precisions import (
     PRECISIONS,
     SMALLEST_FP8_SCALE,
     hadamard,
-    run_length,
 )
 from remask_export.onnx.builder import Builder
 
@@ -92,11 +91,10 @@ class Products:
         g = self._g
         scales = g.widened(g.weight(f"{name}.scales"), f"{name}.scales")
         if f"{name}.input_scales" in g.tensors:
-            run = run_length(shape[1])
+            run = shape[1] // g.tensors[f"{name}.scales"].shape[1]
             x = g.reshape(g.op("Mul", x, g.weight(f"{name}.input_scales")), -1, run)
             x = g.op("MatMul", x, g.constant(hadamard(run), f"Hadamard {run}"))
-            x, blocks = g.reshape(x, -1, shape[1]), np.arange(shape[1] // BLOCK)
-            runs = blocks * g.tensors[f"{name}.scales"].shape[1] // len(blocks)
+            x, runs = g.reshape(x, -1, shape[1]), np.arange(0, shape[1], BLOCK) // run
             scales = g.op("Gather", scales, g.constant(runs, f"{runs[-1]} of {len(runs)}"), axis=1)
         if f"{name}.steps" in g.tensors:
             scales = g.op("Mul", scales, g.widened(g.weight(f"{name}.steps"), f"{name}.steps"))

@@ -75,7 +75,7 @@ static void group_by_expert(Mixture *job) {
             .x = job->inputs + row * hidden,
             .y = job->inner + row * r->width,
             .tokens = count,
-            .blocks = job->blocks + row * parts(greatest(hidden, r->width), BLOCK),
+            .blocks = job->blocks + row * blocks_for(greatest(hidden, r->width)),
         };
         row += count;
     }
@@ -128,7 +128,7 @@ static int run_experts(const Step *step) {
     const Experts *r = &step->op->experts;
     int64_t hidden = step->op->width, picks = step->rows * r->chosen;
     int64_t sizes[] = {
-        picks * parts(greatest(hidden, r->width), BLOCK) * sizeof(Block),
+        picks * blocks_for(greatest(hidden, r->width)) * sizeof(Block),
         picks * sizeof(float),
         picks * sizeof(int32_t),
         picks * sizeof(int32_t),

@@ -11,7 +11,7 @@ enum { PAGE_SIZE = 32 };  // slots; a whole number of panels
 
 // A key and a query are multiplied by these before their rotation, so that no mean piles up.
 #define SIGNS(a, b) a, b, a, a, b, b, b, a, b, a, a, a, a, b, b, a
-static const float KEY_SIGNS[LONGEST_RUN] = {
+static const float KEY_SIGNS[] = {
     SIGNS(1, -1), SIGNS(1, -1), SIGNS(1, -1), SIGNS(-1, 1),
     SIGNS(1, -1), SIGNS(-1, 1), SIGNS(1, -1), SIGNS(1, -1),
 };
@@ -19,7 +19,7 @@ static const float KEY_SIGNS[LONGEST_RUN] = {
 
 INLINE int padded(int size) { return parts(size, PANEL) * PANEL; }
 
-INLINE int run_of(int size) { return size % LONGEST_RUN ? LONGEST_RUN / 2 : LONGEST_RUN; }
+INLINE int run_of(int size) { return size % 128 ? 64 : 128; }
 
 INLINE int value_bytes(const Cache *cache) {
     return cache->kind == INT8 ? 1 : cache->kind == FP16 ? 2 : 4;

@@ -12,7 +12,7 @@ typedef struct {
     float *y;
     int tokens;
     float *normed, *low;  // `low` is the input times the adapter's a
-    Block *blocks;        // the quantised input. Runs take less room than blocks
+    Block *blocks;        // the quantised input, in blocks or in runs
 } Product;
 
 INLINE int panels(const Matrix *m) { return parts(m->outputs, PANEL); }
@@ -25,6 +25,9 @@ INLINE int is_adapted(const Product *job, int first, int count) {
 INLINE int tile_start(const Product *job, int n) {
     return job->tokens * n / parts(job->tokens, TILE);
 }
+
+// The blocks that have room for a token's inputs in either form.
+INLINE int64_t blocks_for(int inputs) { return 2 * parts(inputs, BLOCK); }
 
 INLINE void *blocks_of(const Product *job, int first) {
     const Matrix *w = &job->linear->weights;
@@ -146,7 +149,7 @@ static int run_linear(const Step *step, const Linear *next, float *squares) {
     int64_t sizes[] = {
         p->norm ? rows * p->weights.inputs * sizeof(float) : 0,
         rows * p->a.outputs * sizeof(float),
-        rows * parts(p->weights.inputs, BLOCK) * sizeof(Block),
+        rows * blocks_for(p->weights.inputs) * sizeof(Block),
     };
     void *at[3];
     if (!allocate(step->scratch, sizes, 3, at)) return 0;

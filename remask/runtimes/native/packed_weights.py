@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from remask.bundle.bundle import WEIGHTS_FILE, Bundle
 from remask.bundle.files import checksum, home, is_intact, replacing
-from remask.bundle.precisions import Packed, run_length
+from remask.bundle.precisions import Packed
 from remask.errors import ModelError
 from remask.program import ops
 from remask.runtimes.native import packing
@@ -144,7 +144,8 @@ class _Packer:
         start = self._append(packed.pieces)
         panel_bytes = (self._file.tell() - start) // -(-len(rows) // (2 * lanes))
         sizes = [inputs, len(rows), group_count]
-        rest = groups, packed.fp16_scales, rotation, run_length(inputs)
+        run = rotation and inputs // tensors[f"{name}.scales"].shape[1]
+        rest = groups, packed.fp16_scales, rotation, run
         self.matrices[name] = [start, panel_bytes, packed.kind, *sizes, *rest]
 
     def _add_vector(self, name: str, array: np.ndarray) -> None:

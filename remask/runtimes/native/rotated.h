@@ -1,21 +1,21 @@
 // Matrix products on rotated inputs. The exporter has given the weights the inverse rotation.
 //
-// A Hadamard rotation spreads an outlier over its whole run of inputs. So one scale can serve 128
+// A Hadamard rotation spreads an outlier over its whole run of inputs. So one scale can serve 256
 // weights or activations as well as it serves 32 plain ones, and the inner loop is integer
 // arithmetic alone. As in quantised.h, no bit of an output depends on the batch.
 #pragma once
 #include "quantised.h"
 
-enum { LONGEST_RUN = 128, SMALLEST_ROTATION = 16 };
+enum { LONGEST_RUN = 256, SMALLEST_ROTATION = 16 };
 
 // One run of one token's activations. A tile of them is stored [run][token].
 typedef struct {
+    float scale;
+    int32_t offset;  // cancels what was added to the weights to make them unsigned
     union {
         int8_t bytes[LONGEST_RUN];
         uint32_t words[LONGEST_RUN / 4];
     };
-    float scale;
-    int32_t offset;  // cancels what was added to the weights to make them unsigned
 } Run;
 
 // Writes `x * scales`, times Sylvester's Hadamard matrix of size `count`. The smallest rotations
@@ -46,8 +46,9 @@ INLINE void rotate(const float *x, const float *scales, const int count, float *
 }
 
 static void rotate_run(const float *x, const float *scales, int run, float *to) {
-    if (run == LONGEST_RUN) rotate(x, scales, LONGEST_RUN, to);
-    else rotate(x, scales, LONGEST_RUN / 2, to);
+    if (run == 256) rotate(x, scales, 256, to);
+    else if (run == 128) rotate(x, scales, 128, to);
+    else rotate(x, scales, 64, to);
 }
 
 INLINE void quantise_run(const float *x, const int count, Run *to) {
@@ -60,8 +61,9 @@ INLINE void quantise_run(const float *x, const int count, Run *to) {
 static void prepare_run(const float *x, const float *scales, int run, Run *to) {
     float rotated[LONGEST_RUN];
     rotate_run(x, scales, run, rotated);
-    if (run == LONGEST_RUN) quantise_run(rotated, LONGEST_RUN, to);
-    else quantise_run(rotated, LONGEST_RUN / 2, to);
+    if (run == 256) quantise_run(rotated, 256, to);
+    else if (run == 128) quantise_run(rotated, 128, to);
+    else quantise_run(rotated, 64, to);
 }
 
 INLINE void prefetch_lines(const char *ahead) {
