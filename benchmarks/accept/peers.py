@@ -43,7 +43,8 @@ def measure(command: list[str], max_tokens: int, count: Callable[[str], int]) ->
     except ChildProcessError:
         return "did not start | |"
     first = sum(each.first_chunk_seconds for each in alone) / len(alone)
-    return f"{client.decoding_rate(alone):.0f} | {client.total_rate(crowd):.0f} | {1e3 * first:.0f}"
+    together = client.total_rate(crowd, len(crowd))
+    return f"{client.decoding_rate(alone):.0f} | {together:.0f} | {1e3 * first:.0f}"
 
 
 def main() -> None:

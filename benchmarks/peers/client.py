@@ -70,7 +70,8 @@ def ask(url: str, body: Body, count_tokens: Callable[[str], int]) -> Answer:
     """`count_tokens` sizes the first chunk, since no server says what a chunk holds."""
     body = {"stream": True, "stream_options": {"include_usage": True}, "temperature": 0, **body}
     texts, usage, first = list[str](), dict[str, int](), 0.0
-    with httpx.Client(timeout=900, trust_env=False) as client:
+    # Loading certificates for plain HTTP would take the server's cores for a while.
+    with httpx.Client(timeout=900, trust_env=False, verify=False) as client:
         began = time.perf_counter()
         with client.stream("POST", f"{url}/v1/chat/completions", json=body) as response:
             for line in response.raise_for_status().iter_lines():

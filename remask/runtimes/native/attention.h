@@ -143,7 +143,7 @@ static void attend(const void *argument, int task, int thread) {
     const int64_t *table = block_table(&a->cache, batch, sequence);
     const char *keys = keys_of(a, kv_head), *values = keys + a->cache.lane_bytes;
     int64_t page_bytes = a->cache.page_bytes;
-    int bytes = value_bytes(&a->cache), line = bytes * PANEL;
+    int line = value_bytes(&a->cache) * PANEL;
 
     // Pages lie anywhere in the pool, so each is fetched while the one before it is used.
     for (int slot = begin; slot < end; slot += PANEL) {
@@ -171,17 +171,8 @@ static void attend(const void *argument, int task, int thread) {
     for (int slot = begin; slot < end; slot += PAGE_SIZE) {
         const char *page = values + table[slot / PAGE_SIZE] * page_bytes;
         const char *next = values + table[least(slot / PAGE_SIZE + 1, last_page)] * page_bytes;
-        if (is_int8) scale_by_values(a, page, next, scores + slot - begin, step, count);
-        for (int at = 0; at < size; at += PANEL) {
-            Operands o = {scores + slot - begin,
-                          step,
-                          page + at * bytes,
-                          width * bytes,
-                          least(PAGE_SIZE, end - slot),
-                          next + at * PAGE_SIZE * bytes,
-                          line};
-            accumulate(a->cache.kind, count, o, sums[at / PANEL]);
-        }
+        int slots = least(PAGE_SIZE, end - slot);
+        mix_values(a, page, next, slots, scores + slot - begin, step, count, sums);
     }
     for (int at = 0; at < size; at += PANEL) {
         for (int r = 0; r < count; r++) {

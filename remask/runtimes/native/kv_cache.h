@@ -80,13 +80,75 @@ static void store_value(const Attention *a, const float *x, char *values, int sl
     ((uint16_t *)(values + PAGE_SIZE * size))[slot] = to_fp16(peak);
 }
 
+// x86's bf16 dot product is two fp32 multiply-adds in turn, the high halves first. With the earlier
+// slot in the high half, a sum is the same whichever slots share a pair, as a draft tree needs.
+#if defined(HAS_BF16_DOT) && defined(__AVX512BF16__)
+#define ADDS_BF16_IN_ORDER
+#endif
+
 // Multiplies each of `rows` rows of weights on a page's slots by the scales of its int8 values.
+// With ADDS_BF16_IN_ORDER, the results go in pairs to the first half of each row.
 INLINE void scale_by_values(const Attention *a, const char *values, const char *next,
                             float *weights, int64_t step, int rows) {
+    const uint16_t *peaks = (const uint16_t *)(values + PAGE_SIZE * a->size);
+    floats scales[PAGE_SIZE / LANES], scaled[PAGE_SIZE / LANES];
     __builtin_prefetch(next + PAGE_SIZE * a->size);
-    for (int at = 0; at < PAGE_SIZE; at += LANES) {
-        floats scales = from_fp16((const uint16_t *)(values + PAGE_SIZE * a->size) + at) / 127;
-        for (int r = 0; r < rows; r++)
-            store(weights + r * step + at, load(weights + r * step + at) * scales, LANES);
+    for (int n = 0; n < PAGE_SIZE / LANES; n++) {  // a slot past the end may hold a NaN
+        floats peak = from_fp16(peaks + n * LANES);
+        scales[n] = choose((peak < INFINITY) & (peak > 0), peak * (1.0f / 127), splat(0));
+    }
+    for (int r = 0; r < rows; r++, weights += step) {
+        for (int n = 0; n < PAGE_SIZE / LANES; n++)
+            scaled[n] = load(weights + n * LANES) * scales[n];
+#ifdef ADDS_BF16_IN_ORDER
+        words pairs = (words)_mm512_cvtne2ps_pbh((__m512)scaled[1], (__m512)scaled[0]);
+        *(words *)weights = pairs << 16 | pairs >> 16;
+#else
+        memcpy(weights, scaled, sizeof scaled);
+#endif
+    }
+}
+
+#ifdef ADDS_BF16_IN_ORDER
+INLINE void mix_pairs(const int rows, Operands o, Sums sums) {
+    Sums s;
+    const uint32_t *weights = (const uint32_t *)o.x;
+#pragma GCC unroll 12
+    for (int r = 0; r < rows; r++) s[r][0] = sums[r][0], s[r][1] = sums[r][1];
+    for (int slot = 0; slot < o.inputs; slot += 2, weights++) {
+        const int8_t *one = (const int8_t *)o.weights + slot * o.weights_step;
+        __builtin_prefetch(o.ahead + slot * o.ahead_step, 0, 2);
+        words pairs[2];  // a byte's value is exact in bf16
+        for (int n = 0; n < 2; n++, one += LANES)
+            pairs[n] = (words)from_bytes(one) | (words)from_bytes(one + o.weights_step) >> 16;
+#pragma GCC unroll 12
+        for (int r = 0; r < rows; r++) {
+            words both = splat_word(weights[r * o.x_step]);
+            for (int n = 0; n < 2; n++) s[r][n] = dot_bf16(s[r][n], pairs[n], both);
+        }
+    }
+#pragma GCC unroll 12
+    for (int r = 0; r < rows; r++) sums[r][0] = s[r][0], sums[r][1] = s[r][1];
+}
+#endif
+
+// Adds the first `slots` of a page's values, times each row's `weights`, to `sums`: one entry for
+// each panel of the head. It fetches the page `next` meanwhile. Slots are added in their order.
+static void mix_values(const Attention *a, const char *values, const char *next, int slots,
+                       float *weights, int64_t step, int rows, Sums *sums) {
+    int kind = a->cache.kind, bytes = value_bytes(&a->cache), line = bytes * PANEL;
+    if (kind == INT8) scale_by_values(a, values, next, weights, step, rows);
+    for (int at = 0; at < a->size; at += PANEL, next += PAGE_SIZE * line) {
+        int64_t a_slot = padded(a->size) * bytes;
+        Operands o = {weights, step, values + at * bytes, a_slot, slots, next, line};
+#ifdef ADDS_BF16_IN_ORDER
+#define CASE(n)                            \
+    case n:                                \
+        mix_pairs(n, o, sums[at / PANEL]); \
+        continue;
+        if (kind == INT8) switch (rows) { EACH_TILE_SIZE }
+#undef CASE
+#endif
+        accumulate(kind, rows, o, sums[at / PANEL]);
     }
 }
