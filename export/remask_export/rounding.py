@@ -33,8 +33,12 @@ def input_scales(inputs: int, squares: tuple[np.ndarray, np.ndarray] | None = No
 
 
 def rotated(rows: np.ndarray, scales: np.ndarray, run: int) -> np.ndarray:
-    """The weights that give the same products on inputs that are scaled and rotated."""
-    return ((rows / (run * scales)).reshape(-1, run) @ hadamard(run)).reshape(rows.shape)
+    """The weights that give the same products on inputs that are scaled and rotated.
+
+    The sums are in fp64, so that the codes don't depend on the order in which a machine adds.
+    """
+    runs = (rows / (run * scales)).reshape(-1, run).astype(np.float64)
+    return (runs @ hadamard(run)).astype(np.float32).reshape(rows.shape)
 
 
 def quantise(

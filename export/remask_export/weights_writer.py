@@ -109,11 +109,8 @@ class WeightsWriter:
         if name in self._input_squares:
             columns = np.sum([np.square(rows).sum(0) for rows in self._weights.pieces(name)], 0)
             squares = self._input_squares[name], columns
-        factors, run, steps = (
-            input_scales(inputs, squares),
-            run_length(inputs, bits),
-            list[np.ndarray](),
-        )
+        factors, run = input_scales(inputs, squares), run_length(inputs, bits)
+        steps: list[np.ndarray] = []
 
         def codes_of(piece: np.ndarray) -> np.ndarray:
             rows = rotated(piece, factors, run)

@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from remask import Engine
+from remask.decoding.drafters import draft_model
 from remask.decoding.drafters.base import Draft, DraftToken
 from remask.decoding.drafters.draft_model import DenoiserDrafter
 from remask.decoding.drafters.lookup import TextDrafter
@@ -66,6 +67,18 @@ def test_the_text_is_the_autoregressive_one_in_fewer_passes(probed, near, option
         reply = engine.generate(width=width, **request)
         assert (reply.token_ids, reply.logprobs) == (expected.token_ids, expected.logprobs)
         assert reply.passes < 0.75 * expected.passes
+
+
+def test_a_draft_model_reads_only_a_window_of_a_long_text(probed, near, monkeypatch):
+    monkeypatch.setattr(draft_model, "_WINDOW", 80)
+    engine, runtime = probed(drafter=near)
+    request = {"prompt": tiny.random_ids(600), "max_tokens": 200, "stop_ids": [], "width": 4}
+    reply, expected = engine.generate(copy_guesses=False, **request), plain(engine, **request)
+    assert reply.token_ids == expected.token_ids
+    assert reply.passes < expected.passes
+    batches = runtime.of_drafter.batches
+    assert max(batch.lengths.max() for batch in batches) < 2 * 80 + 64
+    assert sum(len(batch.input_ids) > 32 for batch in batches) > 1  # the window has moved
 
 
 @pytest.mark.parametrize("runtime_name", ["native", "onnxruntime", "torch"])

@@ -10,8 +10,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from remask.bundle.precisions import run_length
 from remask.runtimes.native import library, packing
-from remask_export.rounding import quantise
+from remask_export.rounding import input_scales, quantise, quantise_in_steps, rotated
 
 SOURCES = Path(library.__file__).parent
 ARM = ["aarch64-linux-gnu-gcc", "-static"]
@@ -47,12 +48,10 @@ def processor(request, tmp_path_factory):
     if name.startswith("avx") and name not in FLAGS:
         pytest.skip(f"it compiles, but this processor has no {name}")
 
-    def multiply(packed, x, outputs=OUTPUTS):
+    def multiply(packed, x, outputs=OUTPUTS, run=0, scales=b""):
         panels = np.concatenate(list(packed.pieces))
-        sizes = np.int32(
-            [packed.kind, INPUTS, outputs, panels[0].nbytes, len(x), packed.fp16_scales]
-        )
-        given = sizes.tobytes() + panels.tobytes() + x.tobytes()
+        sizes = [x.shape[1], outputs, panels[0].nbytes, len(x), packed.fp16_scales, run]
+        given = np.int32([packed.kind, *sizes]).tobytes() + panels.tobytes() + x.tobytes() + scales
         command = ["qemu-aarch64", "-cpu", "max", program] if is_arm else [program]
         output = subprocess.run(command, input=given, capture_output=True, check=True).stdout
         return np.frombuffer(output, np.float32).reshape(len(x), outputs)
@@ -110,6 +109,33 @@ def test_products_are_right_and_the_same_in_any_batch(processor, kind):
         np.testing.assert_array_equal(multiply(pack(), x[-count:]), together[-count:])
     x[3, 70] = np.nan
     assert np.isnan(multiply(pack(), x)).all(1).tolist() == [n == 3 for n in range(len(x))]
+
+
+@pytest.mark.parametrize("inputs", [512, 384, 192])
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.013), (4, 0.1)])
+def test_rotated_products_survive_an_outlier_and_are_the_same_in_any_batch(
+    processor, inputs, bits, error
+):
+    multiply, lanes, _ = processor
+    chance, run = np.random.default_rng(0), run_length(inputs, bits)
+    w, x = (chance.normal(size=(rows, inputs)).astype(np.float32) for rows in (OUTPUTS, 29))
+    w[:, 5] *= 40  # unrotated, it would leave the rest of its run a few codes
+    scales = input_scales(inputs)
+    rows = rotated(w, scales, run)
+    codes, factors, *steps = (
+        quantise(rows, 8, run=run) if bits == 8 else quantise_in_steps(rows, run)
+    )
+
+    def product(x):
+        packed = packing.pack_integers(codes, factors, lanes, *steps)
+        return multiply(packed, x, run=run, scales=scales.tobytes())
+
+    together = product(x)
+    assert np.std(together - x @ w.T) < error * np.std(x @ w.T)
+    for count in (1, 2, 5, 12, 13):
+        np.testing.assert_array_equal(product(x[-count:]), together[-count:])
+    x[3, 70] = np.nan
+    assert np.isnan(product(x)).all(1).tolist() == [n == 3 for n in range(len(x))]
 
 
 @pytest.mark.parametrize(("bits", "largest"), [(8, 127), (4, -8)])

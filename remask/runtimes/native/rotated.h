@@ -85,13 +85,15 @@ INLINE void accumulate_tile(const int kind, const int rows, int run, Operands o,
 #pragma GCC unroll 12
         for (int r = 0; r < rows; r++) s[r][0] = s[r][1] = x[r].offset + (ints){0};
         prefetch_lines(o.ahead), o.ahead += (kind == INT4_RUNS ? 8 : 2) * o.ahead_step;
+        const int groups = kind == INT8_RUNS ? run / 4 : 0;
+        const int blocks = kind == INT4_RUNS ? run / BLOCK : 0;
 #pragma GCC unroll 1
-        for (int n = 0; kind == INT8_RUNS && n < run / 4; n++, w += 2) {
+        for (int n = 0; n < groups; n++, w += 2) {
             prefetch_lines(o.ahead), o.ahead += 4 * o.ahead_step;
             EACH_ROW(dot_bytes, stored_bytes(w[0]), stored_bytes(w[1]), n);
         }
 #pragma GCC unroll 1
-        for (int block = 0; kind == INT4_RUNS && block < run / BLOCK; block++) {
+        for (int block = 0; block < blocks; block++) {
             words steps[2], zeros[2];
             for (int n = 0; n < 2; n++) {
                 steps[n] = (words)((ints)(scales[1 + n] << (24 - 8 * block)) >> 24);
