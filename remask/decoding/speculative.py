@@ -136,10 +136,12 @@ class _Speculation:
         return Draft()
 
     def observe(self, step: "_VerifyAndDraft", accepted: list[int]) -> None:
+        if not step.has_proposed:
+            return
         self._last_extra = len(step.ids) - 1
         self.usual_extra += (self._last_extra - self.usual_extra) / 2
         try:
-            if self._drafter and step.has_proposed:
+            if self._drafter:
                 self._drafter.observe(accepted)
         except Exception:
             self._give_up()

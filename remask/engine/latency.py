@@ -32,6 +32,7 @@ _DUMMY_IDS = 128
 _WIDEST = 1024  # beyond this, time grows in line with the positions
 # The host's seconds for a draft token or a mask. With a CPU's runtime, it samples them too.
 _CPU_DRAFT_SECONDS, _GPU_DRAFT_SECONDS = 2e-4, 2e-5
+_CPU_PROPOSAL_SECONDS = 1.5e-4  # for one sequence's draft. A GPU works meanwhile
 
 _LARGEST_ERROR = 0.5  # in log time: a step that lost its core for a while says little
 _SCALE_RATE = 0.2  # the machine's overall speed is followed within a few steps
@@ -72,6 +73,7 @@ class LatencyModel:
         per_pair: float = 0,
         adapter: float = 0,
         per_draft: float = 0,
+        per_proposal: float = 0,
         learns: bool = False,
     ) -> None:
         """`seconds` has the time of a pass with no context, by its positions."""
@@ -79,7 +81,7 @@ class LatencyModel:
         slope = _last_slope(curve)
         while (width := max(curve)) < _WIDEST:
             curve[2 * width] = curve[width] + width * slope
-        self.per_draft, self.learns = per_draft, learns
+        self.per_draft, self.per_proposal, self.learns = per_draft, per_proposal, learns
         self._widths = list(curve)
         self._terms = [*curve.values(), per_slot, per_pair, adapter]
         self._corrected = [0] * len(self._terms)  # the step at which each term was last corrected
@@ -117,6 +119,7 @@ class LatencyModel:
             per_pair=_last_slope(seconds) * products_a_pair / a.active_parameters,
             adapter=max(float(np.median(added)), 0.01 * single),
             per_draft=_GPU_DRAFT_SECONDS if runtime.is_asynchronous else _CPU_DRAFT_SECONDS,
+            per_proposal=0 if runtime.is_asynchronous else _CPU_PROPOSAL_SECONDS,
             learns=True,
         )
 

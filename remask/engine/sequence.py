@@ -65,6 +65,8 @@ class Sequence:
         self.is_prefilled = False  # it has run a decoder's pass since it was last admitted
         self.waits_for: tuple[Sequence, int] | None = None  # another's prefill, up to a length
         self.pages_wanted = 0  # the pages that it needed when its admission last failed
+        self.draft_saving = 0.0  # the seconds that its drafts have lately saved in a step
+        self.drafts_from = 0  # it has no drafts before this step
         self.cached_tokens = 0
         self.has_reported = self.is_cancelled = self.ended = False
 

@@ -1,6 +1,6 @@
 """Fills a step's token budget: prefill chunks first, then decoders' passes, then their drafts."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from remask.engine.cache.manager import RESERVED_CHUNK, KVCache
 from remask.engine.draft_model import Drafting, DraftModel
@@ -17,6 +17,8 @@ _FAIR_PREFILL_EVERY = 4  # in every fourth step the oldest prompt goes first, so
 # Now and then drafts are priced too low or too high, so that the latency model sees other widths.
 _EXPLORING_PRICES = {31: 0.5, 63: 2.0}
 _EXPLORING_PERIOD = 64
+_IDLE_PROPOSALS = 0.005  # the share of the time that may go to drafts that don't pay
+_SAVING_DECAY = 0.75
 
 
 class ScheduledPass(NamedTuple):
@@ -111,7 +113,9 @@ class TokenBudget:
         speculative = {
             index: wanted
             for index, (sequence, _, is_prefill) in enumerate(self._batch)
-            if isinstance(wanted := self._wanted[sequence], SpeculativePass) and not is_prefill
+            if isinstance(wanted := self._wanted[sequence], SpeculativePass)
+            and not is_prefill
+            and sequence.drafts_from <= self._step
         }
         if not speculative or self._left <= 0:
             return
@@ -121,10 +125,27 @@ class TokenBudget:
             wanted = speculative.pop(index)
             self._widen(index, wanted, min(len(wanted.gains), self._left))
         price = _EXPLORING_PRICES.get(self._step % _EXPLORING_PERIOD, 1)
-        passes = list(speculative.values())
-        extras = share_positions(passes, self._workload(), tokens, self._left, self._latency, price)
+        passes, base = list(speculative.values()), self._workload()
+        extras = share_positions(passes, base, tokens, self._left, self._latency, price)
         for (index, wanted), extra in zip(speculative.items(), extras, strict=True):
             self._widen(index, wanted, extra)
+        if self._latency.per_proposal:
+            self._pause_drafters(dict(zip(speculative, extras, strict=True)), base, tokens)
+
+    def _pause_drafters(self, extras: dict[int, int], base: Workload, tokens: float) -> None:
+        """A draft takes the host's time even if none of it is verified. So a sequence whose drafts
+        have lately saved less than that goes without them for some steps."""
+        latency, seconds = self._latency, self._latency.predict(base)
+        added = latency.predict(self._workload()) - seconds
+        a_position = latency.per_draft + added / max(sum(extras.values()), 1)
+        pause = int(len(self._batch) * latency.per_proposal / seconds / _IDLE_PROPOSALS)
+        for index, extra in extras.items():
+            sequence = self._batch[index].sequence
+            gain = sum(cast("SpeculativePass", self._wanted[sequence]).gains[:extra])
+            saving = gain * seconds / tokens - extra * a_position
+            sequence.draft_saving = max(saving, _SAVING_DECAY * sequence.draft_saving)
+            if sequence.draft_saving < latency.per_proposal and sequence.state.passes:
+                sequence.drafts_from = self._step + 1 + pause
 
     def _propose(self, speculative: dict[int, SpeculativePass], tokens: float) -> None:
         waiting = []

@@ -2,10 +2,13 @@
 
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
+from remask.decoding.drafters.lookup import TextDrafter
 from remask.engine.latency import LatencyModel, Workload, share_positions
+from tests import probe
 
 
 def granted(latency, *gains, leading_drafts=None):
@@ -61,3 +64,19 @@ def test_an_engine_feeds_it_every_step(probed, monkeypatch):
     engine, _ = probed()
     engine.generate([1, 2, 3], max_tokens=3, strategy="autoregressive")
     assert [work[:2] for work in observed] == [(3, 0), (1, 3), (1, 4)]
+
+
+def test_drafting_pauses_while_it_costs_more_than_it_saves(probed, monkeypatch):
+    def proposals(latency):
+        monkeypatch.setattr(probe, "FIXED_LATENCY", latency)
+        engine, _ = probed()
+        with mock.patch.object(TextDrafter, "propose", autospec=True, side_effect=propose) as seen:
+            reply = engine.generate([1, 2, 3], max_tokens=100, stop_ids=[])
+        return seen.call_count, reply.token_ids
+
+    propose, compute_bound = TextDrafter.propose, {1: 0.001, 32: 0.032}
+    always, text = proposals(LatencyModel(compute_bound))
+    seldom, same = proposals(LatencyModel(compute_bound, per_proposal=1e-4))
+    assert (always, same) == (100, text)
+    assert 3 <= seldom <= 10
+    assert proposals(LatencyModel({1: 0.1, 32: 0.1}, per_proposal=1e-4))[0] > 20
