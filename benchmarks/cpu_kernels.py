@@ -28,9 +28,11 @@ from remask_client import Request
 
 _BYTES_A_THREAD, _ROUNDS = 1 << 29, 10_000_000
 
+Peaks = Callable[[], tuple[float, float]]
 
-def peaks(threads: int) -> tuple[float, float]:
-    """Integer operations and bytes a second, with all threads at work."""
+
+def peak_meter(threads: int) -> Peaks:
+    """A function that measures integer operations and bytes a second, with all threads at work."""
     ffi = cffi.FFI()
     ffi.cdef("int32_t integer_work(int64_t, int64_t *); int32_t memory_work(void *, int64_t);")
     with tempfile.TemporaryDirectory() as folder:
@@ -44,25 +46,35 @@ def peaks(threads: int) -> tuple[float, float]:
     def shortest(task: Callable[[int], object]) -> float:
         times = []
         with ThreadPoolExecutor(threads) as pool:
-            for _ in range(7):
+            for _ in range(3):
                 began = time.perf_counter()
                 list(pool.map(task, range(threads)))
                 times.append(time.perf_counter() - began)
         return min(times)
 
-    computing = shortest(lambda _: work.integer_work(_ROUNDS, count))
-    reading = shortest(lambda n: work.memory_work(ffi.from_buffer(memory[n]), _BYTES_A_THREAD))
-    return threads * count[0] / computing, memory.nbytes / reading
+    def read(thread: int) -> None:
+        work.memory_work(ffi.from_buffer(memory[thread]), _BYTES_A_THREAD)
+
+    def measure() -> tuple[float, float]:
+        computing = shortest(lambda _: work.integer_work(_ROUNDS, count))
+        return threads * count[0] / computing, memory.nbytes / shortest(read)
+
+    return measure
 
 
-def report(runtime: NativeRuntime, count: int, context: int, best: tuple[float, float]) -> None:
-    """A pass of over 32 positions is a prefill chunk, with one row of logits."""
+def report(runtime: NativeRuntime, count: int, context: int, peaks: Peaks) -> None:
+    """A pass of over 32 positions is a prefill chunk, with one row of logits.
+
+    The peaks are measured after each pass, since a virtual machine's change within seconds.
+    """
     step, lowered = dummy_pass(context, count, Request(prompt=[0])), runtime.lowered
     step.logit_indices = range(count) if count <= 32 else [count - 1]
-    batch, rounds = dummy_batch(runtime, step), []
+    batch, rounds, measured = dummy_batch(runtime, step), [], []
     for _ in range(9 if count <= 32 else 3):
         rounds.append(lowered.record_seconds())
         runtime.run(batch)
+        measured.append(peaks())
+    best = np.median(measured, axis=0)
     totals = defaultdict[str, np.ndarray](lambda: np.zeros(3))
     for op, seconds in zip(lowered.origins, np.median(rounds, axis=0), strict=True):
         name, operations, read = "other", 0.0, 0.0
@@ -77,7 +89,8 @@ def report(runtime: NativeRuntime, count: int, context: int, best: tuple[float, 
             totals[key] += seconds, operations, read
     for name, (seconds, operations, read) in sorted(totals.items(), key=lambda x: x[0] == "all"):
         shares = f"{operations / seconds / best[0]:.0%} | {read / seconds / best[1]:.0%}"
-        print(f"| {count} after {context} | {name} | {1e3 * seconds:.1f} | {shares} |", flush=True)
+        print(f"| {count} after {context} | {name} | {1e3 * seconds:.1f} | {shares} |")
+    print(f"| | the peaks | | {best[0] / 1e9:.0f} GOP/s | {best[1] / 1e9:.0f} GB/s |", flush=True)
 
 
 def main() -> None:
@@ -92,12 +105,11 @@ def main() -> None:
     limits = Limits.plan(bundle, max_context=max(map(sum, passes)), max_batch=1, kv_cache_mb=600)
     runtime = NativeRuntime(bundle, limits.for_runtime(bundle, CPU.token_budget), usable_cores())
     runtime.clear_pages(range(runtime.limits.pages))  # so that each page has memory of its own
-    best = peaks(usable_cores())
-    print(f"The peaks are {best[0] / 1e9:.0f} GOP/s in integers, and {best[1] / 1e9:.1f} GB/s\n")
+    peaks = peak_meter(usable_cores())
     print("| Positions | Operator | ms | Of the integer peak | Of the bandwidth |")
     print("|---" * 5 + "|")
     for count, context in passes:
-        report(runtime, count, context, best)
+        report(runtime, count, context, peaks)
 
 
 if __name__ == "__main__":
