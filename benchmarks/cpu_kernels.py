@@ -4,6 +4,7 @@ A product's time includes its norm, its quantisation and its activation.
 """
 
 import argparse
+import math
 import re
 import subprocess
 import tempfile
@@ -81,7 +82,7 @@ def report(runtime: NativeRuntime, count: int, context: int, peaks: Peaks) -> No
         if isinstance(op, ops.Linear):
             name = re.sub(r"layers\.\d+\.", "", op.name).replace("embedding", "head")
             rows = len(step.logit_indices) if op.out.per_row else count
-            operations, read = 2 * rows * np.prod(op.shape), lowered.matrix_bytes(op)
+            operations, read = 2 * rows * math.prod(op.shape), lowered.matrix_bytes(op)
         elif isinstance(op, ops.Attention):
             name, read = "attention", step.end * lowered.slot_bytes(op)
             operations = 4 * count * (context + count / 2) * op.out.width

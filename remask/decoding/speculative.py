@@ -98,6 +98,10 @@ def self_speculation(
         result = yield step
         before = len(state.tokens)
         row = verify(state, result, step.chain, step.branches)
+        if not step.has_proposed:
+            speculation.candidates = []
+            state.accept_forced()
+            continue
         speculation.observe(step, state.tokens[before:])
         for source, verified in step.by_source(row, len(state.tokens) - before).items():
             counts.add(state, source, verified)
@@ -122,12 +126,12 @@ class _Speculation:
         self.candidates: list[Candidates] = []
         self.usual_extra = float(self.most)  # the positions that it is granted, on average
         self._drafter: Drafter | None = drafter  # until it fails
-        self._last_extra = self.most
+        self.last_extra = self.most
 
     def propose(self) -> Generator[DraftPass, SamplingResult | None, Draft]:
         deepest = min(self.most, self.state.room - 1)
         if not self.state.request.width:
-            deepest = min(deepest, 3 + 3 * self._last_extra)  # drafting takes time too
+            deepest = min(deepest, 3 + 3 * self.last_extra)  # drafting takes time too
         try:
             if self._drafter:
                 return (yield from self._drafter.propose(self.state, deepest, self.candidates))
@@ -136,10 +140,8 @@ class _Speculation:
         return Draft()
 
     def observe(self, step: "_VerifyAndDraft", accepted: list[int]) -> None:
-        if not step.has_proposed:
-            return
-        self._last_extra = len(step.ids) - 1
-        self.usual_extra += (self._last_extra - self.usual_extra) / 2
+        self.last_extra = len(step.ids) - 1
+        self.usual_extra += (self.last_extra - self.usual_extra) / 2
         try:
             if self._drafter:
                 self._drafter.observe(accepted)
@@ -161,7 +163,8 @@ class _VerifyAndDraft(SpeculativePass):
         self.has_proposed = False
         self._draft, self._bitmasks = Draft(), state.next_bitmask()
         self._additions: list[Addition] = []
-        self.widen(0)
+        self.masks, self.chain, self.branches = [0], list[int](), list[Branch]()
+        self._lay_out()
 
     def propose(self) -> Generator[DraftPass, SamplingResult | None, None]:
         speculation, state = self._speculation, self._speculation.state
@@ -170,6 +173,10 @@ class _VerifyAndDraft(SpeculativePass):
             allowed, self._bitmasks = state.constrain([each.token for each in draft.chain])
             draft = _cut(draft, len(allowed))
         rates, most = speculation.mask_rates(), speculation.most
+        if not self.is_fixed:  # ranking takes time too
+            most = min(
+                most, len(draft.chain) + len(draft.branches) + 4 + 2 * speculation.last_extra
+            )
         additions = rank_additions(draft, rates, most, state.room, speculation.usual_extra)
         if self.is_fixed:  # it verifies even the unlikely end of the chain
             rest = range(len(count_masks(additions, len(draft.chain))), 1 + len(draft.chain))
@@ -184,6 +191,9 @@ class _VerifyAndDraft(SpeculativePass):
         self.masks = count_masks(additions, len(chain))
         self.chain = [each.token for each in chain[: len(self.masks) - 1]]
         self.branches = self._branches([each.node or 0 for each in additions])
+        self._lay_out()
+
+    def _lay_out(self) -> None:
         state, sampler = self._speculation.state, self._speculation.sampler
         bitmasks = self._bitmasks[: len(self.masks)]
         new = verifying_pass(state, sampler, self.chain, bitmasks, self.masks, self.branches)

@@ -138,14 +138,15 @@ class TokenBudget:
         latency, seconds = self._latency, self._latency.predict(base)
         added = latency.predict(self._workload()) - seconds
         a_position = latency.per_draft + added / max(sum(extras.values()), 1)
-        pause = int(len(self._batch) * latency.per_proposal / seconds / _IDLE_PROPOSALS)
+        share = len(self._batch) * latency.per_proposal / seconds
+        period = 1 << int(share / _IDLE_PROPOSALS).bit_length()  # so that all try again together
         for index, extra in extras.items():
             sequence = self._batch[index].sequence
             gain = sum(cast("SpeculativePass", self._wanted[sequence]).gains[:extra])
             saving = gain * seconds / tokens - extra * a_position
             sequence.draft_saving = max(saving, _SAVING_DECAY * sequence.draft_saving)
             if sequence.draft_saving < latency.per_proposal and sequence.state.passes:
-                sequence.drafts_from = self._step + 1 + pause
+                sequence.drafts_from = (self._step // period + 1) * period
 
     def _propose(self, speculative: dict[int, SpeculativePass], tokens: float) -> None:
         waiting = []
