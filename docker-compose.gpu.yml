@@ -6,6 +6,7 @@ services:
     command: >-
       serve ${REMASK_MODEL:-nvidia/Nemotron-Labs-Diffusion-8B}
       --no-gateway --host=0.0.0.0 --metrics-host=0.0.0.0 --check-host --device=cuda ${REMASK_FLAGS:-}
+    shm_size: 8gb  # NCCL's buffers, for up to 8 GPUs. Only what is used takes memory
     ulimits:
       memlock: -1
     deploy:

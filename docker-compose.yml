@@ -21,6 +21,7 @@ services:
       --no-gateway --host=0.0.0.0 --metrics-host=0.0.0.0 --check-host ${REMASK_FLAGS:-}
     environment:
       HF_TOKEN:
+      REMASK_TENSOR_PARALLEL_SIZE:
       REMASK_API_KEY:
       REMASK_API_KEYS:
       REMASK_CORS_ORIGINS:

@@ -169,7 +169,7 @@ def count_torch(bundle: Any, batch: ForwardBatch) -> Ledger:
     streams = len(batch.lengths)
     sizes = streams * pages, pages * PAGE_SIZE, streams, count, count
     limits, device, ledger = RuntimeLimits(*sizes, batch_invariant=True), LikeAnH100(), Ledger()
-    runtime = TorchRuntime(bundle, limits, device, weights=UncopiedWeights(bundle, device))
+    runtime = TorchRuntime(bundle, limits, device, weights=UncopiedWeights)
     with ledger.watching(runtime, bundle.layers):
         runtime.run(batch)
     return ledger

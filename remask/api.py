@@ -59,6 +59,11 @@ class Engine(EngineCore):
         engine.tokenizer.warm_up()
         return engine
 
+    def close(self) -> None:
+        super().close()
+        if self.limits.tensor_parallel_size > 1:
+            cast("Any", self._runtime).group.close()
+
     @overload
     def generate(
         self,

@@ -8,12 +8,13 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from remask.bundle.loras import MOST_LORAS
 from remask.bundle.precisions import PRECISIONS
 from remask.errors import ModelError
 from remask.models.families import FAMILIES
@@ -70,6 +71,41 @@ def _count_tokens(text: str) -> int:
     return int(float(text[:-1]) * _UNITS[text[-1]]) if text[-1:] in _UNITS else int(text)
 
 
+def named_loras(given: Mapping[str, Any] | Sequence[str]) -> dict[str, str]:
+    """From a mapping, or from vLLM's words: NAME=PATH, or JSON with a `name` and a `path`."""
+    pairs: list[tuple[Any, Any]] = list(given.items()) if isinstance(given, Mapping) else []
+    for word in () if isinstance(given, Mapping) else given:
+        if word.lstrip().startswith("{"):
+            own = json.loads(word)
+            pairs += [(own["name"], own["path"])] if {"name", "path"} <= own.keys() else own.items()
+        else:
+            pairs.append((word.partition("=")[0], word.partition("=")[2]))
+    named = {name.strip(): os.fspath(path).strip() for name, path in pairs}
+    is_usable = all(0 < len(name) <= 256 and path for name, path in named.items())
+    if not (is_usable and len(pairs) == len(named) <= MOST_LORAS):
+        raise ValueError
+    return named
+
+
+def _are_loras(given: Any) -> bool:
+    with suppress(AttributeError, TypeError, ValueError):
+        return named_loras(given) is not None
+    return False
+
+
+def _lora_words(text: str) -> list[str]:
+    """A variable holds several with spaces or commas between them. A path can have both too."""
+    return (
+        [text] if text.lstrip().startswith("{") else re.split(r"[\s,]+(?=[^\s,=]+=)", text.strip())
+    )
+
+
+LORAS = ValueType(
+    f"up to {MOST_LORAS} of NAME=PATH, each with a name of its own",
+    _are_loras,
+    _lora_words,
+    lambda given: json.dumps(named_loras(given)) if given else "",
+)
 BOOLEAN = ValueType("true or false", (True, False).__contains__, lambda t: _BOOLEANS.get(t.lower()))
 JSON_OBJECT = ValueType("a JSON object", lambda v: isinstance(v, Mapping), json.loads, json.dumps)
 _TEXT = ValueType("text", lambda v: isinstance(v, str))
@@ -133,9 +169,20 @@ class EngineConfig:
         "MODEL",
         "--model-draft -md",
     )
+    lora_modules: Mapping[str, str | Path] | Sequence[str] | None = _setting(
+        LORAS,
+        "LoRAs for requests to choose: PEFT folders, hub ids, or outputs of `remask finetune`",
+        "NAME=PATH",
+    )
     # `runtimes/registry.py` has the names.
     runtime: str | None = _setting(_TEXT, "default: auto, the best that works")
     device: str | None = _setting(_DEVICE, "cpu, cuda or cuda:N (default: a GPU, if there is one)")
+    tensor_parallel_size: int | None = _setting(
+        number(int, 1, 64),
+        "the GPUs that one copy of the model is split over (default: 1)",
+        "N",
+        "-tp",
+    )
     max_context: int | None = _setting(
         _TOKENS,
         "prompt and answer together (default: the model's own, if the KV cache holds it)",

@@ -229,6 +229,7 @@ class ForwardBatch:
     visible_bits: np.ndarray
     is_mask: np.ndarray  # boolean: it takes the adapter's mask embedding
     gate: np.ndarray  # boolean: the adapter acts on it, or in DiffusionGemma it is denoised
+    loras: np.ndarray  # uint8: the number of its request's LoRA, or 0
     # For each sequence:
     starts: np.ndarray  # its first position in the batch; one more entry ends the last sequence
     lengths: np.ndarray  # its slots in use, the new ones included
@@ -240,10 +241,14 @@ class ForwardBatch:
 
     @classmethod
     def of(
-        cls, passes: Sequence[ForwardPass], tables: Sequence[Sequence[int]], groups: int = 1
+        cls,
+        passes: Sequence[ForwardPass],
+        tables: Sequence[Sequence[int]],
+        groups: int = 1,
+        loras: Sequence[int] = (),
     ) -> "ForwardBatch":
         """`tables` has each pass's pages up to its end, with the cache's `groups` interleaved:
-        for every `PAGE_SIZE` slots, one page of each group."""
+        for every `PAGE_SIZE` slots, one page of each group. `loras` has each pass's, if any."""
         ids, logit_indices, pages = array("q"), array("q"), array("q")
         starts, ends = [0], []
         for each in passes:
@@ -278,6 +283,9 @@ class ForwardBatch:
             layout[BITS],
             flags[0],
             flags[1],
+            np.array(loras, np.uint8).repeat(counts)
+            if any(loras)
+            else np.zeros(len(ids), np.uint8),
             first_positions,
             lengths,
             by_group.reshape(groups, len(passes), width),

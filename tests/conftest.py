@@ -59,9 +59,9 @@ def interpreted(monkeypatch):
 @pytest.fixture
 def ungated(monkeypatch):
     """All matrices, and a cache if asked, go to FP8. Random weights would fail the slow gates."""
-    monkeypatch.setattr(gate, "plan_fp8", lambda bundle, gpu: Fp8Plan())
+    monkeypatch.setattr(gate, "plan_fp8", lambda *_: Fp8Plan())
 
-    def cache_scales(bundle, gpu):
+    def cache_scales(bundle, *_):
         return np.full((bundle.architecture.layers, bundle.architecture.heads, 2), 0.25, np.float32)
 
     monkeypatch.setattr(selection, "gated_cache_scales", cache_scales)

@@ -14,8 +14,8 @@ from remask.bundle.bundle import Bundle
 from remask.errors import ModelError
 from remask.loading.devices import gpus_for
 
-PARTS = ("kernels", "goldens", "layers", "passes", "tokens", "seeds", "tensorrt", "real")
-_USERS_OF_THE_BUNDLE = {"passes", "tokens", "seeds", "tensorrt"}
+PARTS = ("kernels", "goldens", "layers", "passes", "tokens", "seeds", "ranks", "tensorrt", "real")
+_USERS_OF_THE_BUNDLE = {"passes", "tokens", "seeds", "ranks", "tensorrt"}
 
 # Each module's sizes: in a whole run, and with --quick.
 _SIZES = {
@@ -61,6 +61,16 @@ class Plan:
             ],
         }
         return [part for name, parts in by_name.items() if name in self.wanted for part in parts]
+
+    def on_two_gpus(self) -> list[Part]:
+        size = "--tensor-parallel-size=2"
+        only = ["--only=sdar"] * self._arguments.quick
+        parts = [
+            self._part("Goldens on two GPUs", "goldens", size, *only),
+            self._part("Tokens a second on two GPUs", "tokens", f"--model={self._bundle}", size),
+            self._part("Seeds on two GPUs", "seeds", f"--model={self._bundle}", size),
+        ]
+        return [Part(part.title, part.arguments) for part in parts]
 
     def on_tensorrt(self) -> list[Part]:
         """With no timeout, since they build engines."""
@@ -155,8 +165,13 @@ def main() -> None:
         if not find_spec("tensorrt"):
             plan.wanted.discard("tensorrt")
             runner.skip("TensorRT was not run, since it is not installed.")
+        if len(gpus) < 2 and "ranks" in plan.wanted:
+            plan.wanted.remove("ranks")
+            runner.skip("Tensor parallelism was not run, since there is only one GPU.")
         runner.run_together(plan.first_checks(), REMASK_HOME=scratch)
         runner.run_in_turn(plan.on_torch(), REMASK_HOME=scratch)
+        if "ranks" in plan.wanted:
+            runner.run_in_turn(plan.on_two_gpus(), REMASK_HOME=scratch)
         if "tensorrt" in plan.wanted:
             runner.run_in_turn(plan.on_tensorrt(), REMASK_HOME=scratch)
     if "real" in plan.wanted:

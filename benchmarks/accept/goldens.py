@@ -30,6 +30,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runtime", default="torch")
     parser.add_argument("--device", default="cuda")
+    parser.add_argument("--tensor-parallel-size", type=int)
     parser.add_argument("--only", default="*", metavar="FAMILY")
     options, wrong = vars(parser.parse_args()), 0
     for path in sorted(GOLDENS.glob(f"{options.pop('only')}/golden.json")):

@@ -81,6 +81,12 @@ class Request:
     task: str | None = option(
         None, one_of(*TASKS), "The code task to perform.", see="[code editors](editors.md)"
     )
+    lora: str | None = cli_option(
+        None,
+        short_text(256),
+        "The name of one of the server's LoRAs. At the gateway, give it as the `model`.",
+        see="[LoRAs](loras.md)",
+    )
     max_tokens: int = cli_option(
         256,
         integer(1),
@@ -309,8 +315,9 @@ class Request:
 
     @property
     def cache_scope(self) -> bytes:
-        """A key for the tenant and the salt. Only requests with the same key share any cache."""
-        return hashlib.sha256(json.dumps([self.tenant, self.cache_salt or None]).encode()).digest()
+        """A key for the tenant, the salt and the LoRA. Only requests with one key share a cache."""
+        scope = [self.tenant, self.cache_salt or None, self.lora or None]
+        return hashlib.sha256(json.dumps(scope).encode()).digest()
 
     @property
     def structured_options(self) -> list[str]:

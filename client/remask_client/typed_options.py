@@ -11,6 +11,7 @@ class Options(TypedDict, total=False):
     continue_final_message: bool | None
     suffix: str | Sequence[int] | None
     task: str | None
+    lora: str | None
     max_tokens: int | None
     min_tokens: int | None
     ignore_eos: bool | None

@@ -17,6 +17,8 @@ triton:
   replicas: 1
   # For each pod. With 0, the CPU image is used.
   gpus: 1
+  # The GPUs that one copy of the model is split over. `gpus` must be a multiple of it.
+  tensorParallelSize: 1
   # More flags for `remask serve`, such as --max-context=32768 or --revision=COMMIT.
   flags: []
   resources:

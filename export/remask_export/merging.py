@@ -1,4 +1,4 @@
-"""Writes a checkpoint again, with low-rank changes added to its matrices."""
+"""Writes a checkpoint again with low-rank changes added to its matrices, and the changes alone."""
 
 import json
 import shutil
@@ -9,11 +9,14 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from remask.bundle.files import read_json, replacing
+from remask.bundle.loras import LowRank
 from remask_export.checkpoint.checkpoint import Checkpoint
 from remask_export.checkpoint.detect import BASE_NAME_KEY, FAMILY_KEY, short_name
+from remask_export.checkpoint.peft import write_lora
 from remask_export.checkpoint.tensors import open_safetensors, shard_names
 
-CONFIG_FILE = "config.json"
+CONFIG_FILE, LORA_FOLDER = "config.json", "lora"
+FINGERPRINT_FILE = "base_fingerprint.txt"  # beside the LoRA
 
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "LICENSE*")
 
@@ -29,12 +32,15 @@ def write_merged(checkpoint: Checkpoint, lora: Mapping[str, np.ndarray], folder:
         if (order := checkpoint.architecture.program.weights[name].order) is not None:
             b = b[order.argsort()]  # it was trained on the rows in our order
         for part, rows in checkpoint.weights.parts(name).items():
-            factors[part] = b[rows], lora[f"{module}.a"]
+            factors[part] = LowRank(lora[f"{module}.a"], b[rows])
+    modules = {part.removesuffix(".weight"): each for part, each in sorted(factors.items())}
+    write_lora(folder / LORA_FOLDER, modules, {"base_model_name_or_path": checkpoint.origin.model})
+    (folder / LORA_FOLDER / FINGERPRINT_FILE).write_text(checkpoint.origin.fingerprint, "ascii")
     for shard in shard_names(source):
         with open_safetensors(source / shard) as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         for name in tensors.keys() & factors.keys():
-            changed = tensors[name].astype(np.float32) + np.matmul(*factors[name])
+            changed = tensors[name].astype(np.float32) + factors[name].b @ factors[name].a
             tensors[name] = changed.astype(tensors[name].dtype)
         with replacing(folder / Path(shard).name) as partial:
             save_file(tensors, partial, metadata={"format": "pt"})

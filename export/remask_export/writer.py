@@ -19,7 +19,7 @@ from remask.bundle.precisions import PRECISIONS
 from remask.errors import ModelError
 from remask_export.adapter import Adapter
 from remask_export.checkpoint.checkpoint import Checkpoint
-from remask_export.checkpoint.draft_lora import read_draft_lora
+from remask_export.checkpoint.peft import read_lora
 from remask_export.onnx.graph import build_graph
 from remask_export.weights_writer import WeightsWriter
 
@@ -107,7 +107,7 @@ def _write_files(
     a, vocabulary = checkpoint.architecture, checkpoint.vocabulary
     tensors = adapter.read(a) if adapter else {}
     if recipe.wants_adapter and checkpoint.draft_lora:
-        tensors = read_draft_lora(checkpoint.draft_lora, checkpoint.family, a)
+        tensors = _draft_lora(checkpoint, checkpoint.draft_lora)
     with (folder / WEIGHTS_FILE).open("wb") as file:
         writer = WeightsWriter(file, checkpoint.weights, recipe.precision, plan.in_bf16, squares)
         writer.write_program(a.program)
@@ -125,6 +125,15 @@ def _write_files(
         np.save(folder / bundle.PAIRS_FILE, adapter.pairs())
     facts = {"masks": adapter.masks if adapter else 0, "fp8_agreement": plan.agreement}
     describe(folder, recipe, checkpoint, writer.index, facts)
+
+
+def _draft_lora(checkpoint: Checkpoint, folder: Path) -> dict[str, np.ndarray]:
+    """A checkpoint's own LoRA. It is not merged, since only draft passes use it."""
+    try:
+        factors = read_lora(folder, checkpoint.architecture, [checkpoint.family])
+    except ModelError as error:
+        raise ModelError(f"{error}. Pass --no-adapter to do without it") from None
+    return {f"{n}.{half}": x for n, pair in factors.items() for half, x in pair._asdict().items()}
 
 
 def describe(

@@ -1,6 +1,6 @@
 """A bundle: the folder that a runtime loads. This module owns its format."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from remask.bundle import legacy
 from remask.bundle.files import is_intact, read_json, read_text
+from remask.bundle.loras import DRAFT_ADAPTER, Lora, LowRank
 from remask.errors import ModelError
 from remask.models import models
 from remask.models.architecture import Architecture, Head
@@ -92,6 +93,8 @@ class Bundle:
     fp8_agreement: float | None  # the share of bf16's top tokens that its FP8 keeps
     passed_int8_cache: bool = False  # an int8 KV cache was measured to add little to its error
     _legacy_index: dict[str, Any] | None = field(default=None, repr=False)
+    # By name. They are served beside it, and are no part of its folder.
+    loras: Mapping[str, Lora] = field(default_factory=dict, repr=False, compare=False)
 
     @staticmethod
     def is_at(path: str | Path) -> bool:
@@ -163,6 +166,24 @@ class Bundle:
         data = np.memmap(self.path / WEIGHTS_FILE, mode="r")
         for name, (dtype, shape, offset) in self.index.items():
             yield name, np.ndarray(shape, ir.DataType[dtype].numpy(), data, offset)
+
+    def tensor(self, name: str) -> np.ndarray:
+        """With a mapping of its own, which ends with the array."""
+        dtype, shape, offset = self.index[name]
+        data = np.memmap(self.path / WEIGHTS_FILE, mode="r")
+        return np.ndarray(shape, ir.DataType[dtype].numpy(), data, offset)
+
+    def low_ranks(self) -> dict[str, dict[int, LowRank]]:
+        """What the adapter and the LoRAs add to each matrix, by their numbers."""
+        tensors, found = dict(self.tensors()), dict[str, dict[int, LowRank]]()
+        for name in tensors:
+            if name.startswith("adapter.") and name.endswith(".a"):
+                own = LowRank(tensors[name], tensors[f"{name[:-2]}.b"])
+                found[name[:-2].removeprefix("adapter.")] = {DRAFT_ADAPTER: own}
+        for number, lora in enumerate(self.loras.values(), 1):
+            for name, factors in lora.items():
+                found.setdefault(name, {})[number] = factors
+        return found
 
     def pairs(self) -> np.ndarray:
         """The adapter's counts of token pairs, or none."""

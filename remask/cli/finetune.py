@@ -83,4 +83,6 @@ def run(arguments: argparse.Namespace) -> None:
             )
         if fitted.accuracy:
             print("Its masks are right:", ", ".join(f"{share:.0%}" for share in fitted.accuracy))
-    print(f"Serve it with: remask serve {shlex.quote(str(folder))}")
+    own, base = shlex.quote(str(folder)), shlex.quote(checkpoint.origin.model)
+    print(f"Serve it with: remask serve {own}")
+    print(f"Or beside its base: remask serve {base} --lora-modules tuned={own}")

@@ -3,11 +3,12 @@
 import argparse
 import os
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from remask import config
-from remask.config import BOOLEAN, BUNDLE_SETTINGS, JSON_OBJECT, SETTINGS, ValueType
+from remask.config import BOOLEAN, BUNDLE_SETTINGS, JSON_OBJECT, LORAS, SETTINGS, ValueType
 from remask.loading.models import DEFAULT_MODEL
 from remask.runtimes.registry import RUNTIMES
 from remask_client import InvalidRequest
@@ -30,14 +31,24 @@ _NEEDLESS_SWITCHES = (
     "--enable-auto-tool-choice",
     "--trust-remote-code",
     "--disable-log-requests",
+    "--enable-lora",
     "--jinja",
     "--cont-batching",
 )
-_NEEDLESS_SETTINGS = ("--tool-call-parser", "--reasoning-parser", "--n-gpu-layers", "-ngl")
+_NEEDLESS_SETTINGS = (
+    "--tool-call-parser",
+    "--reasoning-parser",
+    "--n-gpu-layers",
+    "-ngl",
+    "--max-loras",
+    "--max-cpu-loras",
+    "--max-lora-rank",
+    "--distributed-executor-backend",
+)
 _REFUSED = {
     ("--chat-template", "--chat-template-file"): "put chat_template.jinja in the model's folder",
     ("--speculative-config",): "use --drafter MODEL",
-    ("--enable-lora", "--lora-modules", "--lora"): "merge the LoRA into its base model",
+    ("--lora",): "use --lora-modules NAME=PATH, with the LoRA's PEFT folder",
 }
 
 
@@ -68,6 +79,8 @@ def add_setting(group: argparse._ActionsContainer, name: str) -> None:
         form["choices"] = choices
     else:
         form["type"] = _argument_type(setting.type)
+    if setting.type is LORAS:
+        form |= {"nargs": "+", "action": _Loras}
     if name in ("adapter", "drafter"):
         group = group.add_mutually_exclusive_group()
         group.add_argument(
@@ -141,10 +154,14 @@ class _Dtype(argparse.Action):
         namespace.precision = namespace.precision or _DTYPES[value]
 
 
+class _Loras(argparse._AppendAction):
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: Any = None) -> None:
+        namespace.lora_modules = list(chain(namespace.lora_modules or (), *value))
+
+
 class _Refuse(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, value: Any, flag: Any = None) -> None:
-        if value != self.default:
-            parser.error(f"{flag} is unsupported: {self.const}")
+        parser.error(f"{flag} is unsupported: {self.const}")
 
 
 def _add_engine_aliases(group: argparse._ActionsContainer) -> None:
@@ -152,11 +169,8 @@ def _add_engine_aliases(group: argparse._ActionsContainer) -> None:
     group.add_argument(*_NEEDLESS_SWITCHES, action="store_true", **hidden)
     group.add_argument(*_NEEDLESS_SETTINGS, **hidden)
     for flags, remedy in _REFUSED.items():
-        group.add_argument(*flags, action=_Refuse, nargs="*", const=remedy, **hidden)
-    whole = "each GPU serves a whole copy of the model"
-    group.add_argument(
-        "--tensor-parallel-size", "-tp", action=_Refuse, default="1", const=whole, **hidden
-    )
+        if flags[0] not in group._option_string_actions:  # a request has its own --lora
+            group.add_argument(*flags, action=_Refuse, nargs="*", const=remedy, **hidden)
     group.add_argument(
         "--no-enable-prefix-caching",
         action="store_const",

@@ -169,7 +169,10 @@ def _serve_in_process(
 def _names(arguments: argparse.Namespace, facts: dict[str, Any]) -> list[str]:
     """The model's ids in the API. As in llama-server, one flag can hold several, with commas."""
     given = ",".join(arguments.served_model_name or ()).split(",")
-    return [name.strip() for name in given if name.strip()] or [facts["model"]]
+    names = [name.strip() for name in given if name.strip()] or [facts["model"]]
+    for name in set(names).intersection(facts["loras"]):
+        raise InvalidRequest(f"{name} is the model's own id: give that LoRA another name")
+    return names
 
 
 def _show_sample(source: Client | Engine) -> None:

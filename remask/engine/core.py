@@ -27,7 +27,7 @@ from remask.program.caches import PAGE_SIZE
 from remask.runtimes.base import DeviceFault, Runtime
 from remask.tasks import PromptBuilder, prepare
 from remask.text.tokenizer import Tokenizer
-from remask_client import InternalError, Request, Unavailable, Update
+from remask_client import InternalError, InvalidRequest, Request, Unavailable, Update
 
 log = logging.getLogger(__name__)
 
@@ -81,9 +81,10 @@ class EngineCore:
         self, request: Request, on_post: Callable[[], None] | None = None, streamed: bool = True
     ) -> Sequence:
         """Queue a request without waiting. `on_post` is called whenever its mailbox gets mail."""
+        lora = self._number_of(request.lora)
         prepared, bytes_of = prepare(request, self._model), self.tokenizer.bytes_of
         mailbox = Mailbox(on_post)
-        sequence = Sequence(request, prepared, self._strategies, bytes_of, mailbox, streamed)
+        sequence = Sequence(request, prepared, self._strategies, bytes_of, mailbox, streamed, lora)
         sequence.advance(None)
         if sequence.ended or sequence.state.finish_reason:  # the model has nothing to write
             sequence.report()
@@ -114,6 +115,8 @@ class EngineCore:
             "kernels": self._runtime.kernels,
             "precision": recipe.precision,
             "drafter": _name_of(self._drafter.bundle) if self._drafter else None,
+            "loras": list(self.bundle.loras),
+            "tensor_parallel_size": self.limits.tensor_parallel_size,
             "strategies": list(decoding.strategies),
             "unused_options": {
                 strategy: self._strategies.unused_options(strategy, bool(self.tokenizer.think_ids))
@@ -165,8 +168,8 @@ class EngineCore:
                 try:
                     self._runner.step()
                 except DeviceFault as error:
-                    log.exception("The GPU failed, and only a new process can use it again")
-                    self.fault = f"the GPU failed ({error}), so the model has to restart"
+                    log.exception("The device failed, and only a new process can use it again")
+                    self.fault = f"{error}, so the model has to restart"
                     break
                 except Exception as error:  # a scheduler bug, which no single request caused
                     log.exception("A step failed")
@@ -214,6 +217,13 @@ class EngineCore:
         payoff = DraftPayoff(_name_of(bundle), self._latency)
         self._strategies.counts.on_drafter = payoff.credit
         return DraftModel(setup, pages, grid, self._latency, payoff)
+
+    def _number_of(self, lora: str | None) -> int:
+        names = ["", *self.bundle.loras]
+        if (lora or "") not in names:
+            choices = f"use {', '.join(names[1:])}" if names[1:] else "see --lora-modules"
+            raise InvalidRequest(f"there is no LoRA {lora!a:.80}: {choices}", "lora")
+        return names.index(lora or "")
 
     def _check_open(self) -> None:
         if self._is_closed:

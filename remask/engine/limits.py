@@ -13,9 +13,10 @@ from remask.engine.cache.manager import RESERVED_CHUNK, most_pages, pages_for
 from remask.errors import ModelError
 from remask.models.architecture import Architecture
 from remask.program.caches import PAGE_SIZE, SPARE_POSITIONS
+from remask.program.sharding import shard
 from remask.runtimes.base import Runtime, RuntimeLimits
 from remask.runtimes.hardware import usable_cores, usable_memory
-from remask.runtimes.memory import weight_bytes
+from remask.runtimes.memory import share_of_a_rank, weight_bytes
 
 MB = 2**20
 
@@ -44,6 +45,7 @@ class Limits:
     enforce_eager: bool = False  # no CUDA graphs are captured
     snapshots: int = 0  # of recurrent states, that the prefix cache can keep
     state_bytes: int = 0  # for all recurrent states, beside `kv_cache_mb`
+    tensor_parallel_size: int = 1  # all sizes in bytes are those of one rank
 
     @classmethod
     def plan(
@@ -64,6 +66,7 @@ class Limits:
         a, is_cpu = bundle.architecture, gpu_memory is None
         config = replace(config or EngineConfig(), **changes)
         max_context, max_batch = config.max_context, config.max_batch
+        ranks = config.tensor_parallel_size or 1
         runtime = config.runtime or ("native" if is_cpu else "tensorrt")
         is_gated = runtime == "native" and bundle.passed_int8_cache
         dtype = config.kv_cache_dtype or ("int8" if is_gated else "auto")
@@ -71,19 +74,20 @@ class Limits:
             raise SettingError(
                 "an int8 KV cache needs heads whose size is a multiple of 64, and no convolutions"
             )
-        usual, page = CPU if is_cpu else GPU, page_bytes(a, bundle.recipe.precision, dtype)
+        usual, page = CPU if is_cpu else GPU, page_bytes(a, bundle.recipe.precision, dtype, ranks)
         context = max_context or _longest_context(bundle)
         if context > a.max_positions:
             raise SettingError(
                 f"max_context is {context}, but the model's limit is {a.max_positions}"
             )
         batch, prefix_mb = max_batch or usual.batch, config.prefix_cache_mb or 0
-        memory = usable_memory() if gpu_memory is None else gpu_memory
+        memory = usable_memory() // ranks if gpu_memory is None else gpu_memory
         if taken is None:
-            models = (each for each in (bundle, drafter) if each)
-            taken = sum(weight_bytes(each, runtime, not is_cpu) for each in models)
+            taken = model_bytes(bundle, drafter, runtime, not is_cpu, ranks)
             taken += 0 if is_cpu else gpu_reserve(a)
-        a_state = sum(_state_bytes(each, is_cpu) for each in (bundle, drafter) if each)
+        a_state = _state_bytes(bundle, is_cpu, ranks) + (
+            _state_bytes(drafter, is_cpu) if drafter else 0
+        )
         batch, snapshots = _plan_states(a_state, max(memory - taken, 0), batch, config, is_cpu)
         state_bytes = a_state * RuntimeLimits(0, 0, batch, 0, 0, snapshots=snapshots).states
         taken += state_bytes
@@ -92,7 +96,9 @@ class Limits:
             own = "fp8" if dtype == "fp8" and takes_fp8_cache(drafter) else "auto"
             spare *= page / (page + page_bytes(drafter.architecture, drafter.recipe.precision, own))
 
-        program = a.trace(taps=drafter.taps) if drafter and drafter.taps else a.program
+        program = a.on_a_rank(ranks)
+        if drafter and drafter.taps:
+            program = shard(a.trace(taps=drafter.taps), 0, ranks)
         windows = program.layout.windows
         pages_of = partial(_pages_of_context, bundle, windows)
         least_pages = pages_of(max_context or 2)
@@ -116,7 +122,7 @@ class Limits:
                 f"not enough memory: max_batch is {batch}, and each request takes a page of "
                 f"{page * len(windows) / MB:.4g} MB or more, of {spare / 1e9:.1f} GB"
             )
-        if (pages := _pages_in(pool_mb, bundle, dtype)) < least_pages:
+        if (pages := _pages_in(pool_mb, bundle, dtype, ranks)) < least_pages:
             which = (
                 f"one context of {max_context} tokens" if max_context else "the shortest context"
             )
@@ -138,6 +144,7 @@ class Limits:
             bool(config.enforce_eager),
             snapshots,
             state_bytes,
+            ranks,
         )
 
     @property
@@ -151,15 +158,21 @@ class Limits:
         is_full = bundle.decoding.attention == "full"
         widest = slots if is_full else min(slots, 2 * GPU.token_budget + SPARE_POSITIONS)
         dtype = self.kv_cache_dtype
-        modes = dtype == "fp8", self.batch_invariant, self.snapshots, dtype == "int8"
+        modes = (
+            dtype == "fp8",
+            self.batch_invariant,
+            self.snapshots,
+            dtype == "int8",
+            self.tensor_parallel_size,
+        )
         return RuntimeLimits(pages, slots, min(self.max_batch, pages), token_budget, widest, *modes)
 
     def most_cached_pages(self, bundle: Bundle) -> int:
-        return _pages_in(min(self.prefix_cache_mb, 1 << 40), bundle, self.kv_cache_dtype)
+        return self._pages_in(min(self.prefix_cache_mb, 1 << 40), bundle)
 
     def context_advice(self, bundle: Bundle) -> str:
         """What an error about a prompt's length says of the limit."""
-        windows = bundle.architecture.program.layout.windows
+        windows = bundle.architecture.on_a_rank(self.tensor_parallel_size).layout.windows
         is_bound = _pages_of_context(bundle, windows, self.max_context + 1) > self._pages(bundle)
         if is_bound and self.kv_cache_mb and self.max_context < _longest_context(bundle):
             return f"that is all the KV cache's {self.kv_cache_mb:.4g} MB hold: see --kv-cache-mb"
@@ -167,10 +180,21 @@ class Limits:
 
     def _pages(self, bundle: Bundle) -> int:
         if self.kv_cache_mb is None:
-            groups = len(bundle.architecture.program.layout.windows)
+            groups = len(bundle.architecture.on_a_rank(self.tensor_parallel_size).layout.windows)
             contexts = self.max_batch * groups * pages_for(_slots_of(self.max_context))
             return contexts + self.most_cached_pages(bundle)
-        return _pages_in(self.kv_cache_mb, bundle, self.kv_cache_dtype)
+        return self._pages_in(self.kv_cache_mb, bundle)
+
+    def _pages_in(self, megabytes: float, bundle: Bundle) -> int:
+        return _pages_in(megabytes, bundle, self.kv_cache_dtype, self.tensor_parallel_size)
+
+
+def model_bytes(
+    bundle: Bundle, drafter: Bundle | None, runtime: str, on_gpu: bool, ranks: int
+) -> int:
+    """The weights on rank 0, which has all of the drafter's."""
+    own = share_of_a_rank(bundle.architecture, ranks) * weight_bytes(bundle, runtime, on_gpu)
+    return int(own) + (weight_bytes(drafter, runtime, on_gpu) if drafter else 0)
 
 
 def takes_fp8_cache(bundle: Bundle) -> bool:
@@ -178,9 +202,10 @@ def takes_fp8_cache(bundle: Bundle) -> bool:
     return all(each.parts > 1 for each in bundle.architecture.program.layout.places)
 
 
-def _state_bytes(bundle: Bundle, is_cpu: bool) -> int:
+def _state_bytes(bundle: Bundle, is_cpu: bool, ranks: int = 1) -> int:
     size = 4 if is_cpu else PRECISIONS[bundle.recipe.precision].dtype.bitwidth // 8
-    return state.bytes_a_state(size) if (state := bundle.architecture.program.layout.state) else 0
+    state = bundle.architecture.on_a_rank(ranks).layout.state
+    return state.bytes_a_state(size) if state else 0
 
 
 def _plan_states(
@@ -207,14 +232,17 @@ def gpu_reserve(architecture: Architecture) -> int:
     return _SCRATCH_BYTES + _SAMPLING_COPIES * GPU.token_budget * architecture.vocab * 4
 
 
-def page_bytes(architecture: Architecture, precision: str, kv_cache_dtype: str = "auto") -> int:
+def page_bytes(
+    architecture: Architecture, precision: str, kv_cache_dtype: str = "auto", ranks: int = 1
+) -> int:
     usual = PRECISIONS[precision].cache_dtype.bitwidth // 8
     size = {"fp8": 1, "int8": INT8_CACHE_BYTES}.get(kv_cache_dtype, usual)
-    return int(size * architecture.program.layout.values_a_page)
+    return int(size * architecture.on_a_rank(ranks).layout.values_a_page)
 
 
-def _pages_in(megabytes: float, bundle: Bundle, dtype: str) -> int:
-    return int(megabytes * MB // page_bytes(bundle.architecture, bundle.recipe.precision, dtype))
+def _pages_in(megabytes: float, bundle: Bundle, dtype: str, ranks: int) -> int:
+    page = page_bytes(bundle.architecture, bundle.recipe.precision, dtype, ranks)
+    return int(megabytes * MB // page)
 
 
 def cache_tokens(bundle: Bundle, runtime: Runtime) -> int:

@@ -37,9 +37,11 @@ class Sequence:
         bytes_of: Callable[[int], bytes],
         mailbox: Mailbox,
         is_streamed: bool,
+        lora: int = 0,
     ) -> None:
         """Unless it `is_streamed`, only its first and its last update are posted."""
         self.request, self.mailbox, self.is_streamed = request, mailbox, is_streamed
+        self.lora = lora  # its number among the bundle's, from 1
         self.state = state = DecodingState(
             request,
             prepared.prompt,

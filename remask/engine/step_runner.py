@@ -82,7 +82,8 @@ class StepRunner:
         drafting = self._draft_model.take_queued_seconds() if self._draft_model else 0
         began = time.perf_counter()
         tables = [each.sequence.table.pages for each in batch]
-        logits = runtime.run(ForwardBatch.of(passes, tables, len(runtime.layout.windows)))
+        loras = [each.sequence.lora for each in batch]
+        logits = runtime.run(ForwardBatch.of(passes, tables, len(runtime.layout.windows), loras))
         for _ in range(repeats - 1):
             if drafting and self._draft_model:
                 self._draft_model.repeat()

@@ -1,6 +1,5 @@
 """The gateway's routes."""
 
-import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -65,6 +64,7 @@ def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
 
     async def answer(request: Request) -> Response:
         given = read_json(await request.body())  # of any content type: `curl -d` calls it a form
+        await catalogue.learn_of(given)
         id_, api_key = request.scope["request_id"], request.scope["api_key"]
         call = Call(settings.defaults.fill(given), id_, api_key, catalogue, store)
         return await ENDPOINTS[request.scope["route"].path].answer(call)
@@ -89,6 +89,7 @@ def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
 
     @app.get("/props", summary="A model's settings, in llama-server's API")
     async def show_props(model: str | None = None) -> Object:
+        await catalogue.learn_of({"model": model})
         return await props(catalogue, settings.defaults, model)
 
     @app.get("/version", summary="Remask's version")
@@ -129,12 +130,7 @@ def _wrapped(catalogue: Catalogue, settings: Settings) -> Catalogue:
 
 def _add_listings(app: FastAPI, catalogue: Catalogue) -> None:
     async def list_models() -> Object:
-        """List the models that can be reached, or fail if there is none."""
-        asked = map(catalogue.entry, catalogue.backends)
-        entries = await asyncio.gather(*asked, return_exceptions=True)
-        found = [entry for entry in entries if isinstance(entry, dict)]
-        if not found and isinstance(entries[0], BaseException):
-            raise entries[0]
+        found = await catalogue.entries()
         page = {"has_more": False, "first_id": found[0]["id"], "last_id": found[-1]["id"]}
         return {"object": "list", "data": found, **page}
 

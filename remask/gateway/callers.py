@@ -23,6 +23,7 @@ class DirectCaller:
 
     async def post(self, route: str, body: Object, id_: str) -> tuple[int, Any]:
         try:
+            await self._catalogue.learn_of(body)
             call = Call(body, id_, b"", self._catalogue, ResponseStore(0))
             return 200, json.loads(bytes((await ENDPOINTS[route].answer(call)).body))
         except Exception as error:

@@ -184,6 +184,7 @@ def fitting_precision(
     if (needed := recognised.bytes_in(last)) > memory:
         fitting = [each for each in smaller if recognised.bytes_in(each) < memory]
         other = f"--precision {fitting[0]}, or " if fitting else ""
+        other += "a larger --tensor-parallel-size, or " * ("int8" not in smaller and bool(smaller))
         raise ModelError(
             f"not enough memory: {model} takes {needed / 1e9:.1f} GB in {last}, of "
             f"{memory / 1e9:.1f} GB. Try {other}a smaller model"

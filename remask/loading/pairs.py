@@ -13,7 +13,7 @@ MTP = "mtp"  # as a drafter's name, the layer that comes with the model
 
 # What a copy adds to a model's name. Any other word makes it another model.
 _SUFFIX = (
-    r"gguf|awq|gptq|autoround|modelopt|quantized|dynamic|static|block|ud|i1|imatrix|qat|mtp"
+    r"gguf|awq|bnb|unsloth|gptq|autoround|modelopt|quantized|dynamic|static|block|ud|i1|imatrix|qat|mtp"
     r"|(nv|mx)?fp\d+(_moe)?|b?f\d+|int\d|\d-?bits?|w\d+a\d+|g\d+|\d+g|"
     r"[it]?q\d(_(\d|[kmsl]|xx?[sl]|nl))*|\d{5}-of-\d{5}"
 )
@@ -29,16 +29,17 @@ PAIRS = {target: Pair(**row) for target, row in _TABLE.items()}
 
 
 def pair_of(model: str) -> Pair:
+    return next((pair for target, pair in PAIRS.items() if is_copy_of(model, target)), Pair())
+
+
+def is_copy_of(model: str, target: str) -> bool:
     """`model` is a hub id, with or without a GGUF tag, or the path of a folder or a GGUF file."""
     name = Path(model if Path(model).is_absolute() else model.partition(":")[0]).name
     if in_hub_cache := re.search(r"/models--[^/]+?--([^/]+)/snapshots/", model):
         name = in_hub_cache[1]
-    for target, pair in PAIRS.items():
-        owner, _, own = map(re.escape, target.rpartition("/"))
-        prefix = rf"({owner}(_|\.|--))?(meta-)?"  # Llama 3.1 was first named Meta-Llama-3.1
-        if re.fullmatch(rf"{prefix}{own}([-_.]({_SUFFIX}))*", name, re.IGNORECASE):
-            return pair
-    return Pair()
+    owner, _, own = map(re.escape, target.rpartition("/"))
+    prefix = rf"({owner}(_|\.|--))?(meta-)?"  # Llama 3.1 was first named Meta-Llama-3.1
+    return bool(re.fullmatch(rf"{prefix}{own}([-_.]({_SUFFIX}))*", name, re.IGNORECASE))
 
 
 def automatic_drafters(model: str, architecture: Architecture) -> list[str]:

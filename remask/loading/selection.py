@@ -3,7 +3,7 @@
 import gc
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,21 +12,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from remask.bundle.bundle import Bundle, Origin, Recipe
-from remask.config import BUNDLE_SETTINGS, CPU, GPU, EngineConfig, SettingError
+from remask.config import BUNDLE_SETTINGS, CPU, GPU, EngineConfig, SettingError, named_loras
 from remask.engine.draft_model import DraftSetup
-from remask.engine.limits import MB, Limits, takes_fp8_cache
+from remask.engine.limits import MB, Limits, model_bytes, takes_fp8_cache
 from remask.errors import ModelError
-from remask.loading.devices import gpus_for, open_device
+from remask.loading.devices import first_of_each_group, open_device
 from remask.loading.drafters import prepare_drafter
 from remask.loading.fp8.cache import gated_cache_scales
 from remask.loading.fp8.gate import fp8_shortfall, prepare_calibrated
+from remask.loading.loras import with_lora_folders, with_loras
 from remask.loading.models import mention_adapt
 from remask.loading.pairs import automatic_drafters
 from remask.loading.warmup import gpu_latency, tokens_a_pass, warm_up
 from remask.models.architecture import Architecture
 from remask.runtimes.base import Runtime, RuntimeLimits
 from remask.runtimes.hardware import FP8_CAPABILITY, Gpu, usable_memory
-from remask.runtimes.memory import weight_bytes
+from remask.runtimes.memory import share_of_a_rank
 from remask.runtimes.paired import PairedRuntime
 from remask.runtimes.registry import RUNTIMES, RuntimeSpec
 from remask_client import RemaskError
@@ -87,6 +88,7 @@ class Setup:
     cache_scales: np.ndarray | None = None  # of the target's FP8 cache
     # The final limits, given the memory that is free once all but the KV cache is loaded.
     replan: Callable[[int], Limits] | None = None
+    lora_folders: Mapping[str, str] | None = None
 
     @cached_property
     def runtime(self) -> Runtime:
@@ -117,9 +119,9 @@ class Setup:
             opened.append(self._open_drafter(self.drafter, sizes))
         runtimes = self._connect(opened)
         if self.replan:  # capturing has shown what the graphs and TensorRT's contexts take
-            self.limits = self.replan(self._device.free_memory())
+            self.limits = self.replan(opened[0].group.least_free_memory(self._device))
             for runtime in opened:
-                runtime.resize(self._sizes)
+                runtime.resize(self._sizes._replace(ranks=runtime.limits.ranks))
             runtimes = self._connect(opened)
         return runtimes
 
@@ -131,10 +133,10 @@ class Setup:
         return spec.open(self.bundle, sizes, self._place, taps)
 
     def _open_drafter(self, drafter: Bundle, sizes: RuntimeLimits) -> Any:
-        """A drafter is too small to be worth a TensorRT engine."""
+        """A drafter is too small to be worth a TensorRT engine, or several ranks."""
         name = "torch" if self.choice.runtime == "tensorrt" else self.choice.runtime
         sizes = sizes._replace(
-            fp8_cache=sizes.fp8_cache and takes_fp8_cache(drafter), int8_cache=False
+            fp8_cache=sizes.fp8_cache and takes_fp8_cache(drafter), int8_cache=False, ranks=1
         )
         return RUNTIMES[name].open(drafter, sizes, self._place)
 
@@ -177,6 +179,7 @@ def set_up(config: EngineConfig, rebuild: bool = False) -> Setup:
     if config.precision is None and config.model and Bundle.is_at(config.model):
         config = replace(config, precision=Bundle.open(config.model).recipe.precision)
     choices, level = choices_for(config), logging.INFO
+    config = with_lora_folders(config)
     for choice in choices:
         try:
             plan = _planner(config, choice, rebuild)
@@ -193,6 +196,10 @@ def set_up(config: EngineConfig, rebuild: bool = False) -> Setup:
     assert setup
     if choices[0].gpu:
         log.log(level, "Using %s", setup.choice)
+        if config.runtime in (None, "auto") and (
+            why := RUNTIMES["tensorrt"].why_not(None, _features(config))
+        ):
+            log.info("TensorRT is left out: %s", why)
     bundle = setup.bundle
     had_choices = automatic_drafters(bundle.recipe.origin.model, bundle.architecture)
     if not (setup.drafter or had_choices) and config.drafter is not False:
@@ -200,12 +207,20 @@ def set_up(config: EngineConfig, rebuild: bool = False) -> Setup:
     return setup
 
 
+def _features(config: EngineConfig) -> EngineConfig:
+    size, loras = config.tensor_parallel_size, config.lora_modules
+    return EngineConfig(tensor_parallel_size=size, lora_modules=loras)
+
+
 def choices_for(config: EngineConfig) -> list[Choice]:
     """What to try, the fastest first. A named runtime, precision or device is never replaced."""
     named = None if config.runtime == "auto" else config.runtime
     if named and named not in RUNTIMES:
         raise SettingError(f"unknown runtime {named}: use auto, {', '.join(RUNTIMES)}")
-    gpu, choices = next(iter(gpus_for(config.device)), None), []
+    ranks, choices = config.tensor_parallel_size or 1, []
+    gpu = next(iter(first_of_each_group(config.device, ranks)), None)
+    if ranks > 1 and not (named or gpu):
+        named = "torch"
     may_use_cpu = config.device in (None, "cpu") and (
         named or not gpu or config.precision != "bf16"
     )
@@ -308,7 +323,7 @@ def _planner(config: EngineConfig, choice: Choice, rebuild: bool) -> _Plan:
         log.warning("--max-num-batched-tokens is lowered to %d, the most for %s", most, spec.name)
         config = replace(config, max_num_batched_tokens=most)
 
-    bundle = _prepare_target(config, choice, budget)
+    bundle, ranks = _prepare_target(config, choice, budget), config.tensor_parallel_size or 1
     in_engines = (name for name in bundle.index if ".experts." not in name)
     if spec.name == "tensorrt" and any(name.endswith(".packed") for name in in_engines):
         raise ModelError("TensorRT can't take a checkpoint's own quantisation: use torch, or fp8")
@@ -317,8 +332,13 @@ def _planner(config: EngineConfig, choice: Choice, rebuild: bool) -> _Plan:
             raise ModelError(shortfall)
         log.warning("%s. Without --precision it would run in bf16", shortfall)
     choice, scales = choice._replace(precision=bundle.recipe.precision), None
-    if config.kv_cache_dtype == "fp8" and (scales := gated_cache_scales(bundle, gpu)) is None:
+    if (
+        config.kv_cache_dtype == "fp8"
+        and (scales := gated_cache_scales(bundle, gpu, ranks)) is None
+    ):
         config = replace(config, kv_cache_dtype="auto")
+    folders = named_loras(config.lora_modules or ())
+    bundle = with_loras(bundle, folders)
 
     def with_drafter(drafter: Bundle | None) -> Setup:
         if drafter:
@@ -326,9 +346,11 @@ def _planner(config: EngineConfig, choice: Choice, rebuild: bool) -> _Plan:
         plan = partial(Limits.plan, bundle, budget, config, runtime=spec.name, drafter=drafter)
         # Without CUDA graphs, a pass takes its memory as it runs, so that must be estimated.
         if free is None or spec.name == "onnxruntime-gpu" or config.enforce_eager:
-            return Setup(choice, bundle, plan(), rebuild, drafter, scales)
-        weights = sum(weight_bytes(each, spec.name) for each in (bundle, drafter) if each)
-        setup = Setup(choice, bundle, plan(taken=weights), rebuild, drafter, scales)
+            return Setup(choice, bundle, plan(), rebuild, drafter, scales, lora_folders=folders)
+        weights = model_bytes(bundle, drafter, spec.name, True, ranks)
+        setup = Setup(
+            choice, bundle, plan(taken=weights), rebuild, drafter, scales, lora_folders=folders
+        )
         if config.kv_cache_mb is None:
             others = free - setup.limits.state_bytes  # the states are allocated again as well
             setup.replan = lambda left: plan(taken=max(others - left, weights) + _SERVER_BYTES)
@@ -339,13 +361,15 @@ def _planner(config: EngineConfig, choice: Choice, rebuild: bool) -> _Plan:
 
 def _prepare_target(config: EngineConfig, choice: Choice, gpu_memory: int | None) -> Bundle:
     """Find or export its bundle. Settings are checked before any download."""
-    spec = choice.spec
+    spec, ranks = choice.spec, config.tensor_parallel_size or 1
 
     def vet(recognised: Recognised, precision: str) -> None:
         _check_operators(spec, config, a := recognised.architecture)
+        _check_ranks(a, ranks)
         # A lower bound: the FP8 gate also exports bf16, and `native` only maps the embedding.
         weights = min(map(recognised.bytes_in, (precision, choice.precision)))
         weights = max(weights - 4 * a.vocab * a.hidden - 2 * a.per_layer_parameters, 0)
+        weights *= share_of_a_rank(a, ranks)
         Limits.plan(
             _unwritten_bundle(recognised, precision), gpu_memory, config, taken=int(weights)
         )
@@ -356,7 +380,8 @@ def _prepare_target(config: EngineConfig, choice: Choice, gpu_memory: int | None
         bundle = prepare_calibrated(
             config.model,
             gpu=choice.gpu,
-            memory=gpu_memory or usable_memory(),
+            ranks=ranks,
+            memory=ranks * gpu_memory if gpu_memory else usable_memory(),
             smaller_precisions=choice.smaller_precisions,
             may_quantise=not config.precision and not spec.for_gpu,
             keeps_four_bits=not config.precision and config.runtime != "tensorrt",
@@ -369,12 +394,21 @@ def _prepare_target(config: EngineConfig, choice: Choice, gpu_memory: int | None
     except ModelError as error:  # the model is at fault, whatever the runtime
         raise SettingError(error) from None
     _check_operators(spec, config, bundle.architecture)
+    _check_ranks(bundle.architecture, ranks)
     return bundle
 
 
 def _check_operators(spec: RuntimeSpec, config: EngineConfig, a: Architecture) -> None:
     if reason := spec.why_not(a.program, config):
         raise _LacksOperator(reason)
+
+
+def _check_ranks(a: Architecture, ranks: int) -> None:
+    try:
+        a.on_a_rank(ranks)
+    except ModelError as error:
+        usable = ", ".join(map(str, a.tensor_parallel_sizes()))
+        raise SettingError(f"{error}. These sizes do: {usable}") from None
 
 
 def _unwritten_bundle(recognised: Recognised, precision: str) -> Bundle:

@@ -1,7 +1,8 @@
 """What every model has: its sizes from `config.json`, and a forward pass that can be traced."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -12,6 +13,7 @@ from remask.models.families import Family
 from remask.program.caches import SPARE_POSITIONS
 from remask.program.ops import Attention, AttentionShape, Experts, Program, Routing, Value
 from remask.program.rope import scaled_context
+from remask.program.sharding import shard
 from remask.program.tracer import Tracer
 
 Config = Mapping[str, Any]
@@ -102,6 +104,22 @@ class Architecture(ABC):
     def program(self) -> Program:
         """Without an adapter or taps. All that follows is derived from it."""
         return self.trace()
+
+    def on_a_rank(self, ranks: int) -> Program:
+        """`program`, as the last of this many ranks has it. No other rank's share is larger."""
+        if ranks not in self._shards:
+            self._shards[ranks] = shard(self.program, ranks - 1, ranks)
+        return self._shards[ranks]
+
+    def tensor_parallel_sizes(self) -> Iterator[int]:
+        for ranks in (each for each in range(1, self.heads + 1) if not self.heads % each):
+            with suppress(ModelError):
+                self.on_a_rank(ranks)
+                yield ranks
+
+    @cached_property
+    def _shards(self) -> dict[int, Program]:
+        return {}
 
     @cached_property
     def layer_matrices(self) -> dict[str, tuple[int, int]]:

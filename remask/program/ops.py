@@ -97,6 +97,7 @@ class Embed(Op):
     table: str
     mask_row: str | None
     scale: float
+    first_row: int | None = None  # if the ranks each hold some of the table's rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,6 +145,7 @@ class Attention(Op):
     key_norm: str | None
     eps: float
     sinks: str | None  # each head's score for one more key, whose value is zero
+    first_kv_head: int = 0  # among the whole model's, in one rank's program
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,12 +208,13 @@ class Experts(Op):
     bias: str | None  # on the scores, only for choosing
     gains: str | None  # on each expert's share
     has_biases: bool  # each matrix M then has `M.bias`
+    held: range | None = None  # in one rank's program, the only experts that count
 
     @property
     def matrices(self) -> dict[str, tuple[int, int]]:
         width, hidden = self.routing.width, self.out.width
         own = {"gate_up": (2 * width, hidden), "down": (hidden, width)}
-        experts = range(self.routing.count)
+        experts = self.held or range(self.routing.count)
         return {f"{self.name}.{n}.{module}": own[module] for n in experts for module in own}
 
 
@@ -245,6 +248,24 @@ class Columns(Op):
 @dataclass(frozen=True, eq=False)
 class LogitRows(Op):
     """The positions whose logits are wanted."""
+
+
+@dataclass(frozen=True, eq=False)
+class AllReduce(Op):
+    """`add` plus the sum of all ranks' x, where `inputs` is x and then any `add`."""
+
+
+@dataclass(frozen=True, eq=False)
+class AllGather(Op):
+    """All ranks' inputs side by side, for as many columns as the output is wide."""
+
+
+class Slice(NamedTuple):
+    """A part of one of the bundle's weights."""
+
+    source: str
+    rows: np.ndarray | slice = slice(None)
+    columns: slice = slice(None)
 
 
 class Selection(NamedTuple):
@@ -282,6 +303,7 @@ class Program:
     ropes: Mapping[str, RopeTable] = field(repr=False)  # weights that are computed
     layout: CacheLayout = field(repr=False)
     selection: Selection | None = None  # without one, each row of `LOGITS` is sampled as it is
+    slices: Mapping[str, Slice] = field(default_factory=dict, repr=False)  # see sharding.py
 
     @cached_property
     def matrices(self) -> dict[str, tuple[int, int]]:

@@ -20,6 +20,7 @@ class RuntimeLimits(NamedTuple):
     batch_invariant: bool = False  # a position's logits must not depend on the rest of its batch
     snapshots: int = 0  # recurrent states that the prefix cache can keep
     int8_cache: bool = False  # only `native` has one
+    ranks: int = 1  # of tensor parallelism. Each has a pool of this many pages, for its own heads
 
     @property
     def states(self) -> int:

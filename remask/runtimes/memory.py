@@ -1,19 +1,30 @@
 """How much memory a runtime takes for a model's weights."""
 
 from collections.abc import Mapping
+from math import prod
 
 import numpy as np
 
 from remask.bundle.bundle import Bundle
 from remask.bundle.precisions import PRECISIONS
+from remask.models.architecture import Architecture
 from remask.runtimes.native.packing import is_exact_in_bf16
 
 _SAMPLED_ROWS = 8
 
 
+def share_of_a_rank(a: Architecture, ranks: int) -> float:
+    """Of the model's weights."""
+    programs = a.on_a_rank(ranks), a.program
+    own, whole = (sum(prod(w.shape) for w in each.weights.values()) for each in programs)
+    return own / whole
+
+
 def weight_bytes(bundle: Bundle, runtime: str, on_gpu: bool = True) -> int:
     a, precision = bundle.architecture, bundle.recipe.precision
     tensors = dict(bundle.tensors())
+    for number, lora in enumerate(bundle.loras.values()):
+        tensors |= {f"{n}.{number}.{at}": x for n in lora for at, x in enumerate(lora[n])}
     if runtime == "native":
         for table in a.program.tables:  # it maps the file, and reads only the rows in use
             if PRECISIONS[precision].bits or not (a.tied and table == "embedding.weight"):

@@ -33,6 +33,8 @@ class RuntimeSpec:
     for_gpu: bool = False  # it takes a `Device`, where the others take a number of threads
     batch_invariant: bool = False
     fp8_cache: bool = False
+    takes_loras: bool = True
+    tensor_parallel: bool = False
     load_library: Callable[[], Any] = lambda: None  # raises `ModelError` if it can't be had
 
     def open(self, *arguments: Any) -> Any:
@@ -41,6 +43,10 @@ class RuntimeSpec:
 
     def why_not(self, program: Program | None, config: EngineConfig) -> str | None:
         """What it lacks for these settings and, if given, for this model."""
+        if (config.tensor_parallel_size or 1) > 1 and not self.tensor_parallel:
+            return "tensor parallelism needs the torch runtime, the only one with collectives"
+        if config.lora_modules and not self.takes_loras:
+            return "a TensorRT engine has fixed weights, so LoRAs need the torch runtime"
         if (precision := config.precision) and precision not in self.precisions:
             able = [each for each in RUNTIMES.values() if precision in each.precisions]
             if all(each.for_gpu for each in able):
@@ -73,6 +79,7 @@ _FASTEST_FIRST = (
         _FLOATS,
         for_gpu=True,
         fp8_cache=True,
+        takes_loras=False,
         load_library=partial(require, "tensorrt", "gpu"),
     ),
     RuntimeSpec(
@@ -83,6 +90,7 @@ _FASTEST_FIRST = (
         for_gpu=True,
         batch_invariant=True,
         fp8_cache=True,
+        tensor_parallel=True,
     ),
     RuntimeSpec(
         "onnxruntime-gpu",

@@ -83,6 +83,7 @@ class TritonServer(AbstractContextManager["TritonServer"]):
             **self._triton.environment,
             **config.to_environment(),
             **(log_style() or LogStyle()).to_environment(),
+            "TMPDIR": str(self._scratch),  # so that a model that is killed leaves no files
             settings.DRAIN_FILE: str(self._scratch / "drain"),
             settings.SERVER_KEYS_FILE: str(keys_file),
             settings.INSTANCES_FOLDER: str(self._instances),
@@ -108,6 +109,7 @@ class TritonServer(AbstractContextManager["TritonServer"]):
                 raise ServerError(f"Triton did not become ready{self._cause()}")
             time.sleep(0.1)
         self._backends = psutil.Process(self._process.pid).children()
+        self._backends += [c for each in self._backends for c in each.children() if _is_rank(c)]
         self._echoes = True
 
     def client(self) -> Client:
@@ -200,6 +202,12 @@ class TritonServer(AbstractContextManager["TritonServer"]):
                 if self._echoes:
                     level = "ERROR" if re.match(r"E\d{4} ", line) else "WARNING"
                     sys.stderr.write(as_logged(line.rstrip("\n"), "triton", level) + "\n")
+
+
+def _is_rank(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return "remask.runtimes.gpu.ranks" in process.cmdline()
+    return False
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -13,7 +13,7 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import NamedTuple
 
 from remask.config import EngineConfig
-from remask.loading.devices import gpus_for
+from remask.loading.devices import first_of_each_group, gpus_for
 from remask.loading.selection import set_up
 from remask.logs import log_style, show_our_log
 from remask.serving.installation import ServerError
@@ -31,7 +31,7 @@ _TRIES = 3
 class Launch(NamedTuple):
     description: str
     config: EngineConfig  # with every choice made, so that Triton's models repeat no search
-    gpus: list[int]
+    gpus: list[int]  # the first of each copy of the model
     seconds: float  # that planning took, which on a GPU includes loading the model
 
 
@@ -52,16 +52,20 @@ def plan_here(config: EngineConfig) -> Launch:
     began = time.monotonic()
     setup = set_up(config)
     bundle, choice = setup.bundle, setup.choice
-    gpus = gpus_for(config.device) if choice.gpu else []
+    ranks = setup.limits.tensor_parallel_size
+    gpus = first_of_each_group(config.device, ranks) if choice.gpu else []
     chosen = EngineConfig(
         bundle.path,
         runtime=choice.runtime,
         device="cuda" if gpus else "cpu",
         drafter=setup.drafter.path if setup.drafter else False,
+        lora_modules=setup.lora_folders,
         **setup.limits.settings,
     )
     drafted = f", drafted by {setup.drafter.recipe.origin.model}" if setup.drafter else ""
-    description = f"{bundle.recipe.origin.model}: {choice}{drafted}"
+    split = f", split over {ranks} ranks" if ranks > 1 else ""
+    loras = f", with the LoRAs {', '.join(bundle.loras)}" if bundle.loras else ""
+    description = f"{bundle.recipe.origin.model}: {choice}{split}{drafted}{loras}"
     return Launch(description, chosen, [gpu.number for gpu in gpus], time.monotonic() - began)
 
 

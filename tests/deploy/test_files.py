@@ -78,6 +78,18 @@ def test_an_update_needs_no_second_gpu():
     assert container["image"] == "images.test/team/remask:0.2.0-gpu"
 
 
+def test_tensor_parallelism_gets_its_gpus_and_its_shared_memory():
+    found = objects("--set=triton.gpus=4,triton.tensorParallelSize=2")
+    pod = found["Deployment", "demo-triton"]["spec"]["template"]["spec"]
+    assert "--tensor-parallel-size=2" in pod["containers"][0]["args"]
+    assert pod["volumes"][1]["emptyDir"] == {"medium": "Memory", "sizeLimit": "4Gi"}
+    uneven = helm("template", CHART, "--set=image.registry=x,triton.tensorParallelSize=2")
+    assert "must be a multiple of triton.tensorParallelSize" in uneven.stderr
+    triton = compose(*GPU, REMASK_TENSOR_PARALLEL_SIZE="2")["triton"]
+    assert triton["environment"]["REMASK_TENSOR_PARALLEL_SIZE"] == "2"
+    assert int(triton["shm_size"]) == 8 << 30
+
+
 def test_gpu_pods_can_name_their_runtime_class():
     assert "runtimeClassName" not in render()
     assert 'runtimeClassName: "nvidia"' in render("--set=triton.runtimeClassName=nvidia")

@@ -117,7 +117,7 @@ def test_the_disk_check_counts_the_gate_and_the_engines(on_hub, shape, precision
         (
             {"adapter_config.json": {"base_model_name_or_path": "some/base"}},
             ["adapter_model.safetensors"],
-            "is a LoRA without its base: merge it into some/base",
+            "is a LoRA without its base: serve some/base with --lora-modules",
         ),
         (
             {},

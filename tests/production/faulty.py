@@ -44,7 +44,7 @@ def inject():
             if OUT_OF_MEMORY in marks:
                 raise MemoryError
             if DEVICE_FAULT in marks:
-                raise DeviceFault("an illegal memory access")
+                raise DeviceFault("the GPU failed (an illegal memory access)")
             if END_THREAD in marks:
                 raise SystemExit
             time.sleep(3600 * (HANG in marks))

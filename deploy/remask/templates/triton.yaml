@@ -1,6 +1,9 @@
 {{- $this := list . "triton" }}
 {{- $triton := .Values.triton }}
 {{- $probe := "exec: {command: [python, -m, remask_client.probe, 'grpc://127.0.0.1:8001']}" }}
+{{- if mod $triton.gpus $triton.tensorParallelSize }}
+{{- fail "triton.gpus must be a multiple of triton.tensorParallelSize" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "remask.metadata" $this | nindent 2 }}
@@ -50,6 +53,7 @@ spec:
             - --metrics-host=0.0.0.0
             - --device={{ if $triton.gpus }}cuda{{ else }}cpu{{ end }}
             - --drain-timeout={{ .Values.drainSeconds }}
+            - --tensor-parallel-size={{ $triton.tensorParallelSize }}
             {{- range $triton.flags }}
             - {{ quote . }}
             {{- end }}
@@ -93,7 +97,7 @@ spec:
           persistentVolumeClaim:
             claimName: {{ .Values.cache.existingClaim | default (include "remask.name" $this) }}
         - name: shared-memory
-          emptyDir: {medium: Memory, sizeLimit: 1Gi}
+          emptyDir: {medium: Memory, sizeLimit: {{ max $triton.gpus 1 }}Gi}  # NCCL's buffers grow with the GPUs
 ---
 # Headless, so that the gateway sees every ready pod.
 apiVersion: v1

@@ -14,8 +14,8 @@ from typing import TypeVar
 from remask.bundle.files import read_json
 from remask.errors import ModelError
 from remask_export.checkpoint.detect import LOOPED_MODEL_FILE, Recognised
-from remask_export.checkpoint.draft_lora import CONFIG_FILE, TENSOR_FILE
 from remask_export.checkpoint.gguf.names import choose, has_only_gguf, shards_of
+from remask_export.checkpoint.peft import CONFIG_FILE, TENSOR_FILE
 from remask_export.checkpoint.quantised import MODELOPT_FILE
 from remask_export.checkpoint.tensors import INDEX_FILE, shard_names
 
@@ -71,7 +71,7 @@ def download(
         ask = partial(
             hub.model_info, model, revision=revision, timeout=_TIMEOUT_SECONDS, files_metadata=True
         )
-        cached = (not tag and _cached_snapshot(model, revision)) or _cached_gguf(
+        cached = (not tag and cached_snapshot(model, revision)) or _cached_gguf(
             model, revision, tag
         )
         try:
@@ -118,6 +118,15 @@ def download(
         return fetch(shard_names(folder)), recognised, commit
 
 
+def download_lora(name: str) -> Path:
+    """The folder of a repository's PEFT files. Offline, an earlier download is used."""
+    import huggingface_hub as hub
+
+    get = partial(hub.snapshot_download, name, allow_patterns=[CONFIG_FILE, TENSOR_FILE])
+    with _explaining(name, None):
+        return Path(_retrying(get))
+
+
 def _fetch_header(url: str, path: Path, size: int) -> None:
     """Write a sparse file of a GGUF file's size, which has its header but none of its weights."""
     from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
@@ -143,7 +152,7 @@ def snapshots_of(model: str) -> Path:
     return Path(constants.HF_HUB_CACHE, "--".join(["models", *parts]), "snapshots")
 
 
-def _cached_snapshot(model: str, revision: str | None) -> Path | None:
+def cached_snapshot(model: str, revision: str | None) -> Path | None:
     """One that has all of its weights.
 
     A download by its commit leaves no record of a branch, so `main` may be the newest one.
@@ -243,8 +252,7 @@ def check_files(model: str, files: Collection[str], small_files: Path) -> None:
             read_json(small_files / CONFIG_FILE).get("base_model_name_or_path") or "its base model"
         )
         raise ModelError(
-            f"{model} is a LoRA without its base: merge it into {base} with PEFT's "
-            "merge_and_unload, and name the folder that you save"
+            f"{model} is a LoRA without its base: serve {base} with --lora-modules NAME={model}"
         )
     inner = sorted(
         str(PurePosixPath(name).parent) for name in files if name.endswith("/config.json")

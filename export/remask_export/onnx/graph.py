@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from remask.bundle.bundle import Bundle, StoredTensor
+from remask.bundle.loras import DRAFT_ADAPTER, LowRank, stacked
 from remask.bundle.precisions import PRECISIONS
 from remask.program import ops
 from remask.program.ops import Program, Value
@@ -23,19 +24,29 @@ from remask_export.onnx.linear import Products
 
 _FLOAT, _INT, _BOOL = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL
 
+LowRanks = Mapping[str, Mapping[int, LowRank]]  # as `Bundle.low_ranks` gives them
+
 
 def graph_of(bundle: Bundle, program: Program | None = None) -> ir.Model:
     """Of the bundle's forward pass, or of another program over its weights."""
     return build_graph(
-        program or bundle.program(), bundle.recipe.precision, bundle.index, bundle.path
+        program or bundle.program(),
+        bundle.recipe.precision,
+        bundle.index,
+        bundle.path,
+        bundle.low_ranks() if bundle.loras else None,
     )
 
 
 def build_graph(
-    program: Program, precision: str, tensors: Mapping[str, StoredTensor], folder: Path | str = ""
+    program: Program,
+    precision: str,
+    tensors: Mapping[str, StoredTensor],
+    folder: Path | str = "",
+    low_ranks: LowRanks | None = None,
 ) -> ir.Model:
     g = Builder(tensors, PRECISIONS[precision].dtype, folder)
-    emitter = Emitter(g, program, precision)
+    emitter = Emitter(g, program, precision, low_ranks or {})
     values = {each: g.input(each.name, *emitter.type_of(each)) for each in program.inputs}
     for op in program.ops:
         values[op.out] = getattr(emitter, op.method)(op, *(values[each] for each in op.inputs))
@@ -45,8 +56,8 @@ def build_graph(
 
 
 class Emitter:
-    def __init__(self, g: Builder, program: Program, precision: str) -> None:
-        self.g, self._product = g, Products(g, precision)
+    def __init__(self, g: Builder, program: Program, precision: str, low_ranks: LowRanks) -> None:
+        self.g, self._product, self._low_ranks = g, Products(g, precision), low_ranks
         self._cache = PagedCache(g, program.layout, PRECISIONS[precision].cache_dtype)
 
     def type_of(self, value: Value) -> tuple[ir.DataType, Sequence[int | str]]:
@@ -67,7 +78,8 @@ class Emitter:
         x = self._norm(x, op.norm, op.eps) if op.norm else x
         if op.is_exact:
             operands = x, *(g.weight(each) for each in (name, op.bias) if each)
-            return g.op("Gemm", *(g.op("Cast", each, to=_FLOAT) for each in operands), transB=1)
+            x, *rest = (g.op("Cast", each, to=_FLOAT) for each in operands)
+            return self._with_loras(op, x, g.op("Gemm", x, *rest, transB=1), _FLOAT)
         addend = None if op.activation else add
         if op.bias:
             addend = self._plus(g.weight(op.bias), addend)
@@ -76,6 +88,7 @@ class Emitter:
             low = g.op("Gemm", x, g.weight(f"adapter.{op.name}.a"), transB=1)
             low = g.op("Mul", low, self._gate_as_number)
             y = g.op("Gemm", low, g.weight(f"adapter.{op.name}.b"), y, transB=1)
+        y = self._with_loras(op, x, y, g.dtype)
         if op.activation:
             y = self._plus(self._activate(op.activation, y, op.out.width), add)
         return g.op("Cast", y, to=_FLOAT) if op.out.is_fp32 and g.dtype != _FLOAT else y
@@ -162,6 +175,21 @@ class Emitter:
 
     def logit_rows(self, op: ops.LogitRows, x: ir.Value) -> ir.Value:
         return self.g.op("Gather", x, self.g.input("logit_indices", _INT, ["logit_rows"]))
+
+    def _with_loras(self, op: ops.Linear, x: ir.Value, y: ir.Value, dtype: ir.DataType) -> ir.Value:
+        """The LoRAs are no part of the bundle's file, so their weights are in the graph."""
+        g, own = self.g, self._low_ranks.get(op.name, {})
+        if not (loras := {owner: each for owner, each in own.items() if owner != DRAFT_ADAPTER}):
+            return y
+        factors, owners = stacked(loras)
+        a, b = (
+            g.constant(f.astype(dtype.numpy()), f"{op.name} {n}") for n, f in enumerate(factors)
+        )
+        chosen = g.op("Cast", g.input("loras", ir.DataType.UINT8, ["positions"]), to=_INT)
+        is_own = g.op("Equal", g.reshape(chosen, -1, 1), g.constant(owners, f"{op.name} owners"))
+        zero = g.constant(np.zeros((), dtype.numpy()))
+        low = g.op("Where", is_own, g.op("Gemm", x, a, transB=1), zero)
+        return g.op("Gemm", low, b, y, transB=1)
 
     def _activate(self, activation: ops.Activation, both: ir.Value, width: int) -> ir.Value:
         return self._gated(activation, *self.g.split(both, [width, width], axis=1))

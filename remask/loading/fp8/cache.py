@@ -28,14 +28,14 @@ class CachePlan(NamedTuple):
     agreement: float  # the share of the 16-bit cache's top tokens that FP8 keeps
 
 
-def gated_cache_scales(bundle: Bundle, gpu: Gpu | None) -> np.ndarray | None:
+def gated_cache_scales(bundle: Bundle, gpu: Gpu | None, ranks: int = 1) -> np.ndarray | None:
     """None if an FP8 cache fails the gate. The result is kept for later starts."""
     key = hashlib.sha256((bundle.path / MANIFEST_FILE).read_bytes()).hexdigest()[:16]
     path, plan = home() / "cache-scales" / f"{key}.json", None
     with suppress(ModelError, TypeError):  # it is missing or damaged
         plan = CachePlan(**read_json(path))
     if plan is None:
-        plan = plan_fp8_cache(bundle, gpu)
+        plan = plan_fp8_cache(bundle, gpu, ranks)
         with suppress(OSError):  # a read-only home only costs time
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(plan._asdict()), "utf-8")
@@ -50,7 +50,7 @@ def gated_cache_scales(bundle: Bundle, gpu: Gpu | None) -> np.ndarray | None:
     return None
 
 
-def plan_fp8_cache(bundle: Bundle, gpu: Gpu | None) -> CachePlan:
+def plan_fp8_cache(bundle: Bundle, gpu: Gpu | None, ranks: int = 1) -> CachePlan:
     """The scales come from other tasks than the gate's. One runtime is loaded at a time."""
     from remask.loading.fp8.runtimes import PeakRuntime
     from remask.loading.parity import Recorder
@@ -60,7 +60,7 @@ def plan_fp8_cache(bundle: Bundle, gpu: Gpu | None) -> CachePlan:
     check_fp8_cache(bundle)
     log.info("Comparing an FP8 KV cache with a 16-bit one on the model's own answers")
     device, limits = open_device(gpu), gate.gate_limits(bundle)
-    sizes = limits.for_runtime(bundle, GPU.token_budget)
+    sizes = limits.for_runtime(bundle, GPU.token_budget)._replace(ranks=ranks)
     runtime = PeakRuntime(bundle, sizes, device)
     exercise(bundle, limits, runtime, gate.TASKS)
     with device.active():

@@ -3,6 +3,7 @@
 import logging
 import shutil
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -53,7 +54,11 @@ HELD_OUT = (
 
 
 def prepare_calibrated(
-    model: str | Path | None, precision: str | None = None, gpu: Gpu | None = None, **options: Any
+    model: str | Path | None,
+    precision: str | None = None,
+    gpu: Gpu | None = None,
+    ranks: int = 1,
+    **options: Any,
 ) -> Bundle:
     """`prepare_bundle`, for FP8 as well. That exports the bf16 bundle first, and runs it."""
 
@@ -61,7 +66,7 @@ def prepare_calibrated(
         cached = set(bundles_home().glob("*"))
         cached_only: dict[str, Any] = {"output": None, "memory": None, "with_engines": False}
         plain = prepare_bundle(model, precision="bf16", **options | cached_only)
-        plan = plan_fp8(plain, gpu or next(iter(find_gpus()), None))
+        plan = plan_fp8(plain, gpu or next(iter(find_gpus()), None), ranks)
         if plain.path not in cached and (plan.agreement or 0) >= LEAST_FP8_AGREEMENT:
             shutil.rmtree(plain.path)  # only the gate needed it
         return plan
@@ -95,7 +100,7 @@ def answer_for_comparison(bundle: Bundle, runtime: Any, tasks: Sequence[str]) ->
     exercise(bundle, gate_limits(bundle), runtime, tasks, _ANSWER_TOKENS, strategies)
 
 
-def plan_fp8(bundle: Bundle, gpu: Gpu | None) -> Fp8Plan:
+def plan_fp8(bundle: Bundle, gpu: Gpu | None, ranks: int = 1) -> Fp8Plan:
     """The most sensitive matrices return to bf16, until the top tokens agree well enough.
 
     The model may fit only in FP8. So FP8 writes the answers, and bf16 then repeats those passes a
@@ -113,7 +118,8 @@ def plan_fp8(bundle: Bundle, gpu: Gpu | None) -> Fp8Plan:
 
     def in_fp8(but: Sequence[str]) -> TorchRuntime:
         device.free_memory()
-        return TorchRuntime(bundle, sizes, device, weights=RoundedWeights(bundle, device, but))
+        rounded = partial(RoundedWeights, in_bf16=but)
+        return TorchRuntime(bundle, sizes._replace(ranks=ranks), device, weights=rounded)
 
     def judged(kept: Sequence[str], agreement: float) -> Fp8Plan:
         message = "With %d of %d matrices in bf16, FP8 keeps %.1f%% of the top tokens"
@@ -134,7 +140,7 @@ def plan_fp8(bundle: Bundle, gpu: Gpu | None) -> Fp8Plan:
         return plan
     for kept in _fallbacks(bundle, device, texts):
         rounded = sum(prod(shape) for name, shape in a.layer_matrices.items() if name not in kept)
-        if 2 * a.parameters - rounded > _WEIGHTS_SHARE * free:
+        if 2 * a.parameters - rounded > _WEIGHTS_SHARE * free * ranks:
             log.info("There is no memory for %d matrices in bf16", len(kept))
             break
         plan = judged(kept, recorder.compare(in_fp8(kept)).same_tokens)

@@ -20,14 +20,17 @@ from remask.runtimes.kernels.arguments import StepInputs
 class RoundedWeights(DeviceWeights):
     """Rounds the layers' matrices to FP8 as they are loaded, but for those `in_bf16`."""
 
-    def __init__(self, bundle: Bundle, device: Device, in_bf16: Container[str]) -> None:
-        super().__init__(bundle, device)
+    def __init__(
+        self, bundle: Bundle, device: Device, program: Program, in_bf16: Container[str]
+    ) -> None:
+        super().__init__(bundle, device, program)
         self.keeps_four_bits = False
         self._in_fp8 = {name for name in bundle.architecture.layer_matrices if name not in in_bf16}
 
     def matrix(self, name: str) -> Matrix:
         matrix = super().matrix(name)
-        return matrix.quantised(self._device.has_fp8_products) if name in self._in_fp8 else matrix
+        is_rounded = name.partition("~")[0] in self._in_fp8  # a rank's part has that after its name
+        return matrix.quantised(self._device.has_fp8_products) if is_rounded else matrix
 
 
 class LayerwiseRuntime(TorchRuntime):
@@ -79,4 +82,6 @@ class PeakRuntime(TorchRuntime):
         for op in (op for op in self.program.ops if isinstance(op, Attention)):
             slots = inputs.in_group(self.layout.places[op.cache].group).by_position.slots
             new = [each[slots].abs().amax((0, 2)) for each in self.kv_cache(op)[:2]]
-            self.peaks[op.cache.layer, : op.shape.kv_heads].clamp_(min=torch.stack(new, 1))
+            own = self.peaks[op.cache.layer, op.first_kv_head :][: op.shape.kv_heads]
+            own.clamp_(min=torch.stack(new, 1))
+        self.peaks.copy_(self.group.gathered(self.peaks).amax(0))

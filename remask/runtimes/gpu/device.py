@@ -6,6 +6,7 @@ import shutil
 import sysconfig
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,10 @@ class Device:
 
     def is_usable(self) -> bool:
         return True
+
+    def of_rank(self, rank: int) -> Callable[[], "Device"]:
+        """Opens, in another process, the device that comes `rank` places after this one."""
+        return type(self)
 
     def active(self) -> AbstractContextManager[Any]:
         """All work is queued inside this, from whichever thread."""
@@ -102,6 +107,9 @@ class CudaDevice(Device):
         except RuntimeError:
             return False
         return True
+
+    def of_rank(self, rank: int) -> Callable[[], Device]:
+        return partial(CudaDevice, self.torch.index + rank)
 
     def active(self) -> AbstractContextManager[Any]:
         torch.cuda.set_device(self.torch)

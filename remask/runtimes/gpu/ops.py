@@ -8,20 +8,21 @@ of its output is an FP8 matrix. And the QKV product applies RoPE and writes the 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import partial
 from weakref import proxy
 
 import torch
 from torch import Tensor
 
 from remask.bundle.bundle import Bundle
+from remask.bundle.loras import DRAFT_ADAPTER
 from remask.program import ops
 from remask.program.ops import Op, Program, Value
 from remask.runtimes.autograd import ACTIVATIONS
 from remask.runtimes.base import RuntimeLimits
+from remask.runtimes.gpu.collectives import Group
 from remask.runtimes.gpu.device import Device
-from remask.runtimes.gpu.products import Matrix
-from remask.runtimes.gpu.runtime import GpuRuntime
+from remask.runtimes.gpu.runtime import GpuRuntime, OpenWeights
 from remask.runtimes.gpu.weights import DeviceWeights
 from remask.runtimes.kernels import arguments
 from remask.runtimes.kernels.arguments import Activations, Epilogue, Form, Pending, StepInputs
@@ -39,6 +40,7 @@ class Pass:
     dtype: torch.dtype
     buffers: Mapping[Value, Tensor]  # of the values that have a fixed address
     values: dict[Value, Result] = field(default_factory=dict)  # those that are still to be read
+    _unused_ranks: dict[int, Tensor] = field(default_factory=dict)
 
     def run(self, steps: Iterable["Step"]) -> None:
         for step in steps:
@@ -67,9 +69,15 @@ class Pass:
     def plus(self, x: Tensor, value: Value) -> Pending:
         return Pending(x.contiguous(), self.plain(value).contiguous())
 
-    @cached_property
-    def gate(self) -> Tensor:
-        return self.inputs.by_position.gate[:, None].to(self.dtype)
+    def unused_ranks(self, owners: Tensor) -> Tensor:
+        """[positions, rank], given the owner of each row of a matrix's low-rank a."""
+        if id(owners) not in self._unused_ranks:
+            at = self.inputs.by_position
+            is_used = torch.where(
+                owners == DRAFT_ADAPTER, at.gate[:, None] != 0, owners == at.loras[:, None]
+            )
+            self._unused_ranks[id(owners)] = ~is_used
+        return self._unused_ranks[id(owners)]
 
 
 Step = Callable[[Pass], None]
@@ -83,6 +91,7 @@ class Binder:
         self._runtime: GpuRuntime = proxy(runtime)  # a cycle would delay freeing its memory
         self._weights, self._places = runtime.weights, runtime.layout.places
         self._kernels, self._products = runtime.device.kernels(), runtime.products
+        self._summed = partial(runtime.group.summed, batch_invariant=runtime.limits.batch_invariant)
         self._readers = defaultdict[Value, list[Op]](list)
         for op in program.ops:
             for value in op.inputs:
@@ -109,7 +118,12 @@ class Binder:
         table, mask_row = self._weights[op.table], self._weights.optional(op.mask_row)
 
         def compute(p: Pass) -> Tensor:
-            x = table.index_select(0, p.inputs.by_position.input_ids)
+            ids = p.inputs.by_position.input_ids
+            if op.first_row is None:
+                x = table.index_select(0, ids)
+            else:
+                own = (ids := ids - op.first_row).clamp(0, len(table) - 1)
+                x = self._summed(table.index_select(0, own).where((own == ids)[:, None], 0))
             if mask_row is not None:
                 x = torch.where(p.inputs.by_position.is_mask[:, None] != 0, mask_row, x)
             return x if op.scale == 1 else x * op.scale
@@ -119,12 +133,8 @@ class Binder:
     def linear(self, op: ops.Linear) -> _Compute:
         (source, *add), weights = op.inputs, self._weights
         gains, rope = weights.optional(op.norm), None
-        exact = weights.in_fp32(f"{op.name}.weight") if op.is_exact else None
-        matrix = (
-            weights.matrix(op.name)
-            if exact is None
-            else Matrix(exact, bias=weights.optional(op.bias))
-        )
+        matrix = weights.exact_matrix(op.name) if op.is_exact else weights.matrix(op.name)
+        owners = weights.owners(op.name) if matrix.adapter else None
         if not op.norm and self._readers[source] == [op]:
             self._forms[source] = self._products.form_in_blocks(matrix)
         match self._readers[op.out]:
@@ -147,7 +157,8 @@ class Binder:
                 epilogue = Epilogue(p.dtype, activation=op.activation, form=form)
             elif op.out in p.buffers:
                 out = p.memory_for(op.out)
-            y = self._products.project(matrix, x, epilogue, p.gate if matrix.adapter else None, out)
+            is_unused = None if owners is None else p.unused_ranks(owners)
+            y = self._products.project(matrix, x, epilogue, is_unused, out)
             return p.plus(y.operand, add[0]) if add else y
 
         return compute
@@ -250,8 +261,12 @@ class Binder:
 
         def compute(p: Pass) -> Tensor:
             (x, logits), out = map(p.plain, op.inputs), p.memory_for(op.out)
-            routes = self._kernels.route(logits, router, p.inputs.by_position.slots)
-            self._kernels.experts(x.contiguous(), routes, matrices, op.activation, out, biases)
+            ids, shares = self._kernels.route(logits, router, p.inputs.by_position.slots)
+            if held := op.held:  # another rank's expert counts as padding
+                ids = (ids - held.start).where((ids >= held.start) & (ids < held.stop), len(held))
+            self._kernels.experts(
+                x.contiguous(), (ids, shares), matrices, op.activation, out, biases
+            )
             return out
 
         return compute
@@ -290,6 +305,20 @@ class Binder:
     def logit_rows(self, op: ops.LogitRows) -> _Compute:
         return lambda p: p.pending(op.inputs[0])._replace(rows=p.inputs.by_row.logit_indices)
 
+    def all_reduce(self, op: ops.AllReduce) -> _Compute:
+        def compute(p: Pass) -> Result:
+            total = self._summed(p.plain(op.inputs[0]))
+            return p.plus(total, op.inputs[1]) if op.inputs[1:] else total
+
+        return compute
+
+    def all_gather(self, op: ops.AllGather) -> _Compute:
+        def compute(p: Pass) -> Tensor:
+            parts = self._runtime.group.gathered(p.plain(op.inputs[0]))
+            return parts.transpose(0, 1).flatten(1)[:, : op.out.width]
+
+        return compute
+
     def _normed(
         self, p: Pass, value: Value, gains: Tensor | None, eps: float, form: Form
     ) -> Activations:
@@ -322,9 +351,10 @@ class TorchRuntime(GpuRuntime):
         limits: RuntimeLimits,
         device: Device,
         taps: Sequence[int] = (),
-        weights: DeviceWeights | None = None,
+        weights: OpenWeights = DeviceWeights,
+        group: Group | None = None,
     ) -> None:
-        super().__init__(bundle, limits, device, taps, weights)
+        super().__init__(bundle, limits, device, taps, weights, group)
         by_name = {ops.LOGITS: self._logits, ops.FEATURES: self._features}
         self._buffers = {value: by_name[name] for name, value in self.program.outputs.items()}
         self._buffers |= dict.fromkeys(self.program.inputs, self._conditioning)
@@ -332,6 +362,7 @@ class TorchRuntime(GpuRuntime):
         with device.active():
             self.steps = self._bind(self.program)
             self._context_steps = self._bind(self._context) if self._context else []
+        self.group.connect()
 
     def join_steps_of(self, target: GpuRuntime) -> None:
         """For a draft head: from now on, each step of `target` also writes this one's KV cache."""

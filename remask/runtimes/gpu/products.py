@@ -22,7 +22,7 @@ class Matrix:
     weight: Tensor  # as in `Weights`. Where FP8 is emulated, its codes are held in bf16
     scales: Tensor | None = None
     bias: Tensor | None = None
-    adapter: tuple[Tensor, Tensor] | None = None
+    adapter: tuple[Tensor, Tensor] | None = None  # a and b, of the adapter and all LoRAs together
     order: Tensor | None = None  # a permutation of the inputs that makes 4-bit groups adjacent
 
     @property
@@ -79,14 +79,14 @@ class Products:
         matrix: Matrix,
         x: Activations,
         epilogue: Epilogue,
-        gate: Tensor | None = None,
+        is_unused: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Activations:
-        """`gate` is [positions, 1], and says where the adapter acts."""
+        """`is_unused` is [positions, rank]: the rows of the adapter's a that a position skips."""
         addend = None
         if matrix.adapter:
-            assert x.values is not None and gate is not None
-            low = self.plain(x.values, matrix.adapter[0]).mul_(gate)
+            assert x.values is not None and is_unused is not None
+            low = self.plain(x.values, matrix.adapter[0]).masked_fill_(is_unused, 0)
             addend = self.plain(low, matrix.adapter[1])
         if matrix.order is not None:
             x = Activations(x.operand.index_select(1, matrix.order))

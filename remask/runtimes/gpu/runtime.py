@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from math import prod
-from weakref import WeakKeyDictionary
+from typing import Any, TypeVar, cast
+from weakref import WeakKeyDictionary, finalize
 
 import numpy as np
 import torch
@@ -16,12 +17,15 @@ from remask.errors import ModelError
 from remask.forward import CAUSAL_GRID, ForwardBatch, prefill_pass
 from remask.program import ops
 from remask.program.caches import PAGE_SIZE, Cache
+from remask.program.sharding import shard
 from remask.runtimes.autograd import dtype_of
 from remask.runtimes.base import DeviceFault, RuntimeLimits
 from remask.runtimes.gpu import buckets, step_inputs
 from remask.runtimes.gpu.attention_plan import AttentionPlan, AttentionPlanner
+from remask.runtimes.gpu.collectives import Group
 from remask.runtimes.gpu.device import Device, Launch
 from remask.runtimes.gpu.products import COUNTERS, Products
+from remask.runtimes.gpu.ranks import Leader
 from remask.runtimes.gpu.selection import Selector
 from remask.runtimes.gpu.step_inputs import Seats, StepShape
 from remask.runtimes.gpu.weights import DeviceWeights
@@ -34,8 +38,25 @@ from remask_client import Request
 _TEXTS: WeakKeyDictionary[Device, dict[tuple[int, int], tuple[Seats, Tensor]]] = WeakKeyDictionary()
 
 
+OpenWeights = Callable[[Bundle, Device, ops.Program], DeviceWeights]
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _on_every_rank(method: _Method) -> _Method:
+    @wraps(method)
+    def call(self: "GpuRuntime", *arguments: Any) -> Any:
+        with self._on_device(), self.group.together(method.__name__, arguments):
+            return method(self, *arguments)
+
+    return cast("_Method", call)
+
+
 class GpuRuntime(ABC):
-    """A step is padded to a bucket once `capture_graphs` has run. Before, it has its own shape."""
+    """A step is padded to a bucket once `capture_graphs` has run. Before, it has its own shape.
+
+    With several `limits.ranks`, it is rank 0 unless it is given a `group`. All ranks run the model,
+    and rank 0 alone samples.
+    """
 
     name: str
     is_asynchronous = runs_ahead = True
@@ -47,12 +68,19 @@ class GpuRuntime(ABC):
         limits: RuntimeLimits,
         device: Device,
         taps: Sequence[int] = (),
-        weights: DeviceWeights | None = None,
+        weights: OpenWeights = DeviceWeights,
+        group: Group | None = None,
     ) -> None:
         if limits.fp8_cache:
             check_fp8_cache(bundle)
         a = self._architecture = bundle.architecture
-        self.limits, self.device, self.program = limits, device, bundle.program(taps)
+        self.limits, self.device = limits, device
+        self.program = shard(bundle.program(taps), group.rank if group else 0, limits.ranks)
+        self.group = group or Group()
+        if self.group.size < limits.ranks:
+            same = partial(type(self), bundle, limits, taps=taps, weights=weights)
+            self.group = Leader(limits.ranks, device, same)
+            finalize(self, self.group.close)
         self.layout, self._groups = self.program.layout, len(self.program.layout.windows)
         self._kernels, self._dtype = device.kernels(), dtype_of(bundle)
         self.kernels, self.most_repeats = self._kernels.name, device.most_repeats
@@ -81,7 +109,7 @@ class GpuRuntime(ABC):
             soft = sum(each.width for each in self.program.inputs)
             self._table = self._allocate((rows, results.SOFT_EMBEDDING + soft), torch.float32)
             self._seats, self._texts = self._shared_texts()
-            self.weights = DeviceWeights(bundle, device) if weights is None else weights
+            self.weights = weights(bundle, device, self.program)
             selection = self.program.selection
             self._select = selection and Selector(selection, self.weights, self._kernels, a.vocab)
             self.attention_arrivals = self._allocate([max(counters, 1)], torch.int32)
@@ -98,6 +126,7 @@ class GpuRuntime(ABC):
         """Queue a pass that fills `_logits`, and `_features` if there are taps."""
 
     @torch.inference_mode()
+    @_on_every_rank
     def capture_graphs(self) -> int:
         """Compile and capture every bucket, the largest first so that the rest fit its memory."""
         if not self.device.has_graphs:
@@ -105,11 +134,10 @@ class GpuRuntime(ABC):
         idle = prefill_pass(0, [0], CAUSAL_GRID, Sampler(Request(prompt=[0]), 0))
         batch, graphs = ForwardBatch.of([idle], [[0] * self._groups], self._groups), {}
         self.products.timer = self.device.fastest  # each bucket runs once before it is captured
-        with self._on_device():
-            for shape in map(self._shape_of, reversed(buckets.buckets_for(self.limits))):
-                self._upload(batch, self._planner.plan(batch), shape)
-                step = partial(self._step, step_inputs.views_of(self._inputs, shape))
-                graphs[shape] = self.device.capture(step)
+        for shape in map(self._shape_of, reversed(buckets.buckets_for(self.limits))):
+            self._upload(batch, self._planner.plan(batch), shape)
+            step = partial(self._step, step_inputs.views_of(self._inputs, shape))
+            graphs[shape] = self.device.capture(step)
         self._graphs = dict(reversed(graphs.items()))
         return len(graphs)
 
@@ -146,20 +174,20 @@ class GpuRuntime(ABC):
         waits = self._waits
 
         def collect() -> list[SamplingResult]:
-            with self._on_device():
+            with self._on_device(), self.group.waiting():
                 tables = [wait() for wait in waits]
             return results.split_tables(tables, requests)
 
         return collect
 
+    @_on_every_rank
     def resize(self, limits: RuntimeLimits) -> None:
         """Take empty pools of `limits.pages` and `limits.states`. No other limit may grow.
 
         The graphs hold the old pool's address, so `capture_graphs` must run before the next step.
         """
         self.limits = limits
-        with self._on_device():
-            self._allocate_pools()
+        self._allocate_pools()
 
     def lanes(self, cache: Cache) -> Tensor:
         """One layer's part of the pool, [lanes, slots, width]. It is valid until `resize`."""
@@ -169,25 +197,25 @@ class GpuRuntime(ABC):
     def kv_cache(self, op: ops.Attention) -> arguments.Cache:
         heads, size, scales = op.shape.kv_heads, op.shape.size, self.cache_scales
         keys, values = self.lanes(op.cache)[:, :, : heads * size].unflatten(2, (heads, size))
-        return arguments.Cache(
-            keys, values, None if scales is None else scales[op.cache.layer, :heads]
-        )
+        own = None if scales is None else scales[op.cache.layer, op.first_kv_head :][:heads]
+        return arguments.Cache(keys, values, own)
 
+    @_on_every_rank
     def set_cache_scales(self, scales: np.ndarray) -> None:
         """Call it while the FP8 pool is still empty."""
         assert self.cache_scales is not None
-        with self._on_device():
-            self.cache_scales.copy_(torch.from_numpy(scales))
+        self.cache_scales.copy_(torch.from_numpy(scales))
 
+    @_on_every_rank
     def copy_page(self, source: int, target: int) -> None:
-        with self._on_device():
-            self._pages[:, target] = self._pages[:, source]
+        self._pages[:, target] = self._pages[:, source]
 
+    @_on_every_rank
     def clear_pages(self, pages: Sequence[int]) -> None:
-        with self._on_device():
-            at = self.device.upload(np.array(pages, np.int64))
-            self._pages.view(torch.uint8).index_fill_(1, at, 0)
+        at = self.device.upload(np.array(pages, np.int64))
+        self._pages.view(torch.uint8).index_fill_(1, at, 0)
 
+    @_on_every_rank
     def _launch(self, shape: StepShape, rows: int) -> Callable[[], np.ndarray]:
         if self._graphs:
             self._graphs[shape]()
@@ -197,20 +225,30 @@ class GpuRuntime(ABC):
 
     def _step(self, inputs: StepInputs) -> None:
         logits = self._logits[: len(inputs.by_row.is_live)]
-        self._kernels.resolve(inputs, self._texts, self._architecture.vocab)
+        if is_first := not self.group.rank:
+            self._kernels.resolve(inputs, self._texts, self._architecture.vocab)
+        self.group.broadcast(self._inputs[: -len(inputs.heap)])  # the tables, as it has left them
         self._forward(inputs)
         self.after_pass(inputs, self._features[: len(inputs.by_position.slots)])
         table = self._table[: len(logits)]
         if self._architecture.self_conditioning and not self._select:
             logits *= inputs.by_row.logit_scales[:, None]
-            probabilities = logits.softmax(-1).to(self._dtype)
-            embedding = self.weights["embedding.weight"]
-            table[:, results.SOFT_EMBEDDING :] = self.products.plain(probabilities, embedding.T)
+            table[:, results.SOFT_EMBEDDING :] = self._mean_embeddings(logits)
+        if not is_first:
+            return
         if self._select:
             self._select(logits.to(self._dtype), inputs, table)
         else:
             self._kernels.sampling(logits, inputs.by_row, inputs.heap, table)
         self._kernels.accept(inputs, self._texts, table)
+
+    def _mean_embeddings(self, logits: Tensor) -> Tensor:
+        shares, embedding = logits.softmax(-1).to(self._dtype), self.weights["embedding.weight"]
+        if self.group.size == 1:
+            return self.products.plain(shares, embedding.T)
+        own = shares[:, self.group.rank * len(embedding) :][:, : len(embedding)].contiguous()
+        part = self.products.plain(own, embedding[: own.shape[1]].T)
+        return self.group.summed(part, self.limits.batch_invariant)
 
     def _shared_texts(self) -> tuple[Seats, Tensor]:
         by_size = _TEXTS.setdefault(self.device, {})
@@ -222,12 +260,18 @@ class GpuRuntime(ABC):
 
     def _upload(self, batch: ForwardBatch, plan: AttentionPlan, shape: StepShape) -> Tensor:
         vocab, states = self._architecture.vocab, self.limits.states
-        words = self.device.pin(step_inputs.pack(batch, plan, shape, vocab, self._seats, states))
-        self._inputs[: len(words)].copy_(words, non_blocking=True)
+        words, earlier = step_inputs.pack(batch, plan, shape, vocab, self._seats, states), None
         if self._architecture.self_conditioning:
             earlier = batch.conditioning_or_zeros(self._conditioning.shape[1])
-            self._conditioning[: len(earlier)].copy_(self.device.pin(earlier), non_blocking=True)
-        return words
+        return self._copy_in(words, earlier)
+
+    @_on_every_rank
+    def _copy_in(self, words: np.ndarray, conditioning: np.ndarray | None) -> Tensor:
+        self._inputs[: len(words)].copy_(pinned := self.device.pin(words), non_blocking=True)
+        if conditioning is not None:
+            own = self._conditioning[: len(conditioning)]
+            own.copy_(self.device.pin(conditioning), non_blocking=True)
+        return pinned
 
     def _shape_of(self, bucket: buckets.Bucket) -> StepShape:
         positions, rows = bucket
@@ -256,10 +300,15 @@ class GpuRuntime(ABC):
         try:
             with self.device.active():
                 yield
+        except DeviceFault:
+            raise
         except Exception as error:
-            if self.device.is_usable():
+            if not self.group.fault and self.device.is_usable():
                 raise
-            raise DeviceFault(str(error).partition("\n")[0]) from error
+            cause = str(error).partition("\n")[0]
+            raise DeviceFault(self.group.fault or f"the GPU failed ({cause})") from error
+        if self.group.fault:  # a collective that was aborted gives no error
+            raise DeviceFault(self.group.fault)
 
 
 def check_fp8_cache(bundle: Bundle) -> None:

@@ -144,6 +144,7 @@ def pack(
         batch.input_ids,
         batch.is_mask,
         batch.gate,
+        batch.loras,
         batch.positions,
         batch.window_ends,
         batch.visible_until,

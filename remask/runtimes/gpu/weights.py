@@ -1,5 +1,6 @@
 """A bundle's weights on a device, each loaded when it is first asked for."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,9 @@ import torch
 from torch import Tensor
 
 from remask.bundle.bundle import Bundle
+from remask.bundle.loras import stacked
+from remask.bundle.shards import ShardedTensors, sharded_low_ranks
+from remask.program.ops import Program
 from remask.runtimes.autograd import dtype_of, to_tensor
 from remask.runtimes.gpu.device import Device
 from remask.runtimes.gpu.products import Matrix
@@ -20,8 +24,15 @@ _EXPANDED_PARTS = 16  # a matrix is expanded in parts: all at once takes 12 more
 class DeviceWeights(dict[str, Tensor]):
     """The weights that have been loaded so far, by name, in the type of the activations."""
 
-    def __init__(self, bundle: Bundle, device: Device) -> None:
-        self._stored, self._device, self._dtype = dict(bundle.tensors()), device, dtype_of(bundle)
+    def __init__(self, bundle: Bundle, device: Device, program: Program | None = None) -> None:
+        """If `program` is one rank's, it has only that rank's share."""
+        self._device, self._dtype, self._owners = device, dtype_of(bundle), dict[bytes, Tensor]()
+        self._stored: Mapping[str, np.ndarray]
+        if program and program.slices:
+            self._stored = ShardedTensors(bundle, program)
+            self._low_ranks = sharded_low_ranks(bundle, program)
+        else:
+            self._stored, self._low_ranks = dict(bundle.tensors()), bundle.low_ranks()
         self.keeps_four_bits = bool(device.programs)  # a CPU would expand them for each product
 
     def __missing__(self, name: str) -> Tensor:
@@ -39,9 +50,8 @@ class DeviceWeights(dict[str, Tensor]):
         return self._load(name).float()
 
     def matrix(self, name: str) -> Matrix:
-        """With its bias and adapter. The weight itself is freed with the `Matrix`."""
-        weight, lora = f"{name}.weight", f"adapter.{name}"
-        adapter = (self[f"{lora}.a"], self[f"{lora}.b"]) if self.has(f"{lora}.a") else None
+        """With its bias and low-rank changes. The weight itself is freed with the `Matrix`."""
+        weight, adapter = f"{name}.weight", self._adapter(name, self._dtype)
         rest = None, self.optional(f"{name}.bias"), adapter
         if weight in self:  # a tied LM head
             return Matrix(self[weight], *rest)
@@ -52,11 +62,29 @@ class DeviceWeights(dict[str, Tensor]):
             return self._in_four_bits(weight, Matrix(self._load(f"{weight}.packed"), *rest))
         return Matrix(self._load(weight).to(self._dtype), *rest)
 
+    def exact_matrix(self, name: str) -> Matrix:
+        weight, adapter = self.in_fp32(f"{name}.weight"), self._adapter(name, torch.float32)
+        return Matrix(weight, None, self.optional(f"{name}.bias"), adapter)
+
+    def owners(self, name: str) -> Tensor:
+        """Of the rows of a matrix's low-rank a. Matrices with equal owners get one tensor."""
+        owners = stacked(self._low_ranks[name])[1].astype(np.int32)
+        return self._owners.setdefault(owners.tobytes(), to_tensor(owners).to(self._device.torch))
+
     def stacked(self, names: list[str]) -> tuple[Weights, Tensor | None]:
         """One matrix of each of a layer's experts in one tensor, and any biases in another."""
         weights = self._stack([self.matrix(name).weights for name in names])
         biases = [self.pop(f"{name}.bias") for name in names if self.has(f"{name}.bias")]
         return weights, torch.stack(biases) if biases else None
+
+    def _adapter(self, name: str, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
+        if name not in self._low_ranks:
+            return None
+        a, b = (
+            to_tensor(x.copy()).to(self._device.torch, dtype)
+            for x in stacked(self._low_ranks[name])[0]
+        )
+        return a, b
 
     def _stack(self, matrices: list[Weights]) -> Weights:
         scales = [each.scales for each in matrices if each.scales is not None]
@@ -84,7 +112,7 @@ class DeviceWeights(dict[str, Tensor]):
 
     def _load(self, name: str) -> Tensor:
         if self.has(name):
-            return to_tensor(np.array(self._stored[name])).to(self._device.torch)
+            return to_tensor(np.array(self._stored[name], order="C")).to(self._device.torch)
         return self._expanded(name)
 
     def _expanded(self, name: str) -> Tensor:

@@ -69,6 +69,7 @@ class PositionInputs(NamedTuple):
     input_ids: Tensor
     is_mask: Tensor
     gate: Tensor
+    loras: Tensor
     positions: Tensor
     window_ends: Tensor
     visible_until: Tensor

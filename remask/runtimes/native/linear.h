@@ -1,25 +1,22 @@
-// The Linear operator: norm, matrix product, adapter, bias, activation and addition.
+// The Linear operator: norm, matrix product, low-rank changes, bias, activation and addition.
 #pragma once
 #include "checkpoint_formats.h"
+#include "low_rank.h"
 #include "rotated.h"
-#include "step.h"
 
 typedef struct {
     const Pool *pool;
     const Linear *linear, *next;  // the weights of `next` are prefetched
-    const uint8_t *gate;          // null where the adapter acts on no token
     const float *x, *add;
     float *y;
     int tokens;
-    float *normed, *low;  // `low` is the input times the adapter's a
+    float *normed, *low;  // `low` is the input times each token's a
     Block *blocks;        // the quantised input, in blocks or in runs
+    Segment *segments;    // tile by tile
+    int segment_count;
 } Product;
 
 INLINE int panels(const Matrix *m) { return parts(m->outputs, PANEL); }
-
-INLINE int is_adapted(const Product *job, int first, int count) {
-    return job->gate && job->linear->a.data && memchr(job->gate + first, 1, count);
-}
 
 // The first token of tile `n`. Tokens are spread evenly over the tiles.
 INLINE int tile_start(const Product *job, int n) {
@@ -56,25 +53,14 @@ static void prepare(const void *argument, int token, int thread) {
         prepare_run(x + at, w->input_scales + at, w->run, run);
 }
 
-// A tile of tokens times the adapter's a.
-static void prepare_adapter(const void *argument, int task, int thread) {
+// A segment's tokens times some rows of its a.
+static void prepare_low_rank(const void *argument, int task, int thread) {
     const Product *job = argument;
-    const Linear *p = job->linear;
-    int first = tile_start(job, task), count = tile_start(job, task + 1) - first;
-    int64_t size = p->weights.inputs, rank = p->a.outputs;
-    const float *x = (p->norm ? job->normed : job->x) + first * size;
-    float *low = job->low + first * rank;
-    memset(low, 0, count * rank * sizeof(float));
-    for (int panel = 0; panel < panels(&p->a) && is_adapted(job, first, count); panel++) {
-        Sums sums = {0};
-        Operands o = operands(&p->a, panel, x, size);
-        o.ahead += 2048, o.ahead_step = o.weights_step;
-        accumulate(p->a.kind, count, o, sums);
-        for (int r = 0; r < count; r++) {
-            size_t bytes = least(PANEL, rank - panel * PANEL) * sizeof(float);
-            if (job->gate[first + r]) memcpy(low + r * rank + panel * PANEL, sums[r], bytes);
-        }
-    }
+    int each = job->linear->low_width / RANKS_AT_ONCE, row = task % each * RANKS_AT_ONCE;
+    Segment segment = job->segments[task / each];
+    if (row < segment.factors->rank)
+        reduce_segment(job->linear, segment, row, job->linear->norm ? job->normed : job->x,
+                       job->low);
 }
 
 INLINE void store_outputs(const Product *job, int token, int column, floats outputs) {
@@ -97,14 +83,15 @@ INLINE void finish(const Product *job, int token, int panel, floats *sums) {
 static void multiply_panel(const Product *job, int panel, const Matrix *following, int next) {
     const Linear *p = job->linear;
     const Matrix *w = &p->weights;
-    int tiles = parts(job->tokens, TILE), rank = p->a.outputs;
+    int tiles = parts(job->tokens, TILE);
     int outputs = p->activation ? LANES : PANEL;
     Operands o = operands(w, panel, NULL, w->inputs);
     o.ahead = panel_of(following, next);
     o.ahead_step = parts(least(following->panel_bytes, w->panel_bytes), tiles * w->inputs);
-    if (job->gate && p->b.data)
-        for (int at = 0; at < p->b.panel_bytes; at += 64)
-            __builtin_prefetch(panel_of(&p->b, panel) + at);
+    const Segment *segment = job->segments, *end = segment + job->segment_count;
+    for (const Segment *each = segment; each < end; each++)
+        if (each == segment || each->factors != each[-1].factors)
+            prefetch_factors(p, each->factors, job->next, panel);
     for (int n = 0; n < tiles; n++, o.ahead += o.ahead_step * w->inputs) {
         int first = tile_start(job, n), count = tile_start(job, n + 1) - first;
         Sums sums;
@@ -121,9 +108,8 @@ static void multiply_panel(const Product *job, int panel, const Matrix *followin
         else if (is_from_checkpoint(w->kind)) accumulate_codes(w, count, o, sums);
         else if (w->kind == MXFP4_CODES) accumulate_mxfp4(w, count, o, sums);
         else accumulate(w->kind, count, o, sums);
-        if (is_adapted(job, first, count))
-            accumulate(p->b.kind, count, operands(&p->b, panel, job->low + first * rank, rank),
-                       sums);
+        for (; segment < end && segment->first < first + count; segment++)
+            expand_segment(p, *segment, panel, job->low, sums + segment->first - first);
         for (int r = 0; r < count; r++) finish(job, first + r, panel, sums[r]);
     }
 }
@@ -134,11 +120,6 @@ static void multiply(const void *argument, int panel, int thread) {
     int next = panel + 1;
     if (next >= share_start(job->pool, panels(w), thread + 1))
         following = &job->next->weights, next = share_start(job->pool, panels(following), thread);
-    if (job->gate && job->next->a.data && !thread) {  // thread 0 will prepare the first tile
-        int64_t lines = parts(job->next->a.panel_bytes / 64, parts(panels(w), job->pool->threads));
-        for (int64_t line = panel * lines; line < (panel + 1) * lines; line++)
-            __builtin_prefetch(job->next->a.data + 64 * line, 0, 2);
-    }
     multiply_panel(job, panel, following, next);
 }
 
@@ -148,15 +129,22 @@ static int run_linear(const Step *step, const Linear *next, float *squares) {
     int64_t rows = step->rows;
     int64_t sizes[] = {
         p->norm ? rows * p->weights.inputs * sizeof(float) : 0,
-        rows * p->a.outputs * sizeof(float),
+        rows * p->low_width * sizeof(float),
         rows * blocks_for(p->weights.inputs) * sizeof(Block),
+        2 * rows * sizeof(Segment),
     };
-    void *at[3];
-    if (!allocate(step->scratch, sizes, 3, at)) return 0;
-    Product job = {step->pool, p, next, step->gate, step->x, step->y, step->out, rows};
-    job.normed = at[0], job.low = at[1], job.blocks = at[2];
+    void *at[4];
+    if (!allocate(step->scratch, sizes, 4, at)) return 0;
+    Product job = {step->pool, p, next, step->x, step->y, step->out, rows};
+    job.normed = at[0], job.low = at[1], job.blocks = at[2], job.segments = at[3];
+    Segment *end = job.segments;
+    for (int n = 0; p->low_ranks && n < parts(rows, TILE); n++)
+        end = find_segments(step, tile_start(&job, n), tile_start(&job, n + 1), end);
+    job.segment_count = end - job.segments;
     if (p->norm || is_quantised(p->weights.kind)) run_all(step->pool, prepare, &job, rows);
-    if (job.gate && p->a.data) run_all(step->pool, prepare_adapter, &job, parts(rows, TILE));
+    if (job.segment_count)
+        run_all(step->pool, prepare_low_rank, &job,
+                job.segment_count * (p->low_width / RANKS_AT_ONCE));
     const float *x = p->norm ? job.normed : job.x;
     for (int row = 0; squares && row < rows; row++, x += p->weights.inputs)
         for (int at = 0; at < p->weights.inputs; at++) squares[at] += x[at] * x[at];

@@ -72,11 +72,10 @@ class LoweredProgram:
         yield from ()
 
     def linear(self, op: ops.Linear) -> Iterator[Fields]:
-        vector, matrices = self._weights.vector, self._weights.matrices
+        vector = self._weights.vector
         linear = self._product(op.name, op.out.width, op.activation)
         linear |= {"norm": vector(op.norm), "bias": vector(op.bias), "eps": op.eps}
-        if op.has_adapter:
-            linear |= {half: matrices[f"adapter.{op.name}.{half}"] for half in "ab"}
+        linear |= self._weights.low_ranks(op)
         yield self._op("linear", op, linear=linear)
 
     def attention(self, op: ops.Attention) -> Iterator[Fields]:

@@ -5,10 +5,17 @@
 
 // How a matrix is stored, by the file that multiplies it.
 enum {
-    FP32, BF16, FP16,                      // products.h
-    INT8, INT4, BF16_PAIRS,                // quantised.h
-    FP8_CODES, NIBBLE_CODES, MXFP4_CODES,  // checkpoint_formats.h
-    INT8_RUNS, INT4_RUNS                   // rotated.h
+    FP32,
+    BF16,
+    FP16,  // products.h
+    INT8,
+    INT4,
+    BF16_PAIRS,  // quantised.h
+    FP8_CODES,
+    NIBBLE_CODES,
+    MXFP4_CODES,  // checkpoint_formats.h
+    INT8_RUNS,
+    INT4_RUNS  // rotated.h
 };
 
 // Outputs go in panels of PANEL, and a panel has them side by side for each input in turn.
@@ -27,11 +34,27 @@ typedef struct {
 
 typedef enum { NO_ACTIVATION, SILU, GELU, SIGMOID, CLAMPED } Activation;
 
+// The outputs of one vector take only `count` of a LowRank's columns, from `first` on. So a fused
+// matrix's b is stored without the zeros between its parts.
 typedef struct {
-    Matrix weights, a, b;      // y = W x, plus b a x where the adapter acts
+    int32_t first, count, start;  // `start` counts the vectors of b before it
+} Band;
+
+// Adds b a x. Each row of a is padded to whole vectors.
+typedef struct {
+    const char *a, *b;
+    const Band *bands;
+    int32_t rank, is_bf16;  // a rank of 0 adds nothing
+} LowRank;
+
+typedef struct {
+    Matrix weights;
+    // Null, or the adapter's and then each LoRA's. Their a x fit `low_width` values together.
+    const LowRank *low_ranks;
+    int32_t low_width;
     const float *norm, *bias;  // either may be null
     Activation activation;     // with one, a panel has LANES gates and then their ups
-    int32_t width;  // of the output
+    int32_t width;             // of the output
     float eps;
 } Linear;
 
@@ -144,7 +167,7 @@ typedef struct {
 typedef struct {
     const int64_t *positions, *window_ends, *slots, *sequence, *visible_until;
     const uint64_t *visible_bits;
-    const uint8_t *gate;
+    const uint8_t *gate, *loras;
     const int64_t *starts, *lengths, *block_tables, *logit_indices;
     const StateUpdate *state_updates;  // null if the model has no recurrent state
     int32_t tokens, sequences, table_width, logit_rows;

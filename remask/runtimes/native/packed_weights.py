@@ -21,7 +21,7 @@ from remask.program import ops
 from remask.runtimes.native import packing
 from remask.runtimes.native.library import address_of, ffi
 
-_PACKING_VERSION = 5
+_PACKING_VERSION = 6
 _ALIGNMENT = 64
 
 
@@ -51,6 +51,25 @@ class PackedWeights:
             name: [self._start + at, *sizes, self.vector(groups), is_fp16, self.vector(scales), run]
             for name, (at, *sizes, groups, is_fp16, scales, run) in index["matrices"].items()
         }
+        self._lanes, self._low_ranks, self._owners = (
+            lanes,
+            bundle.low_ranks(),
+            1 + len(bundle.loras),
+        )
+        self._is_exact, self._kept = bundle.recipe.precision == "fp32", list[Any]()
+
+    def low_ranks(self, op: ops.Linear) -> dict[str, Any]:
+        """Two fields of a `Linear`. They are small, and are packed anew at each start."""
+        if op.name not in self._low_ranks:
+            return {}
+        array = ffi().new("LowRank[]", self._owners)
+        for owner, (a, b) in self._low_ranks[op.name].items():
+            b = packing.interleave(b, self._lanes) if op.activation else b
+            *arrays, rank, is_bf16 = packing.pack_low_rank(a, b, self._lanes, self._is_exact)
+            array[owner] = *map(address_of, arrays), rank, is_bf16
+            self._kept += array, arrays
+        adapter, *loras = (each.rank for each in array)
+        return {"low_ranks": array, "low_width": adapter + max(loras, default=0)}
 
     def vector(self, name: str | None) -> Any:
         return self._start + self._vectors[name] if name else ffi().NULL
@@ -105,10 +124,6 @@ class _Packer:
                 self._add_matrix(f"{op.name}.weight", inputs, is_gated, op.is_exact)
                 if op.bias:
                     self._add_vector(op.bias, self._in_order(self._tensors[op.bias], is_gated))
-                if op.has_adapter:
-                    a, b = (f"adapter.{op.name}.{half}" for half in "ab")
-                    self._add_matrix(a, inputs, is_gated=False, is_exact=True)
-                    self._add_matrix(b, len(self._tensors[a]), is_gated, is_exact=True)
             elif isinstance(op, ops.Experts):
                 for name, (_, inputs) in op.matrices.items():
                     is_gated, bias = name.endswith(".gate_up"), f"{name}.bias"

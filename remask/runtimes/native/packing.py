@@ -12,6 +12,7 @@ from remask.bundle.precisions import BLOCK, Packed
 FP32, BF16, FP16, INT8, INT4, BF16_PAIRS, FP8_CODES, NIBBLE_CODES, MXFP4_CODES = range(9)
 INT8_RUNS, INT4_RUNS = 9, 10
 
+_RANKS_AT_ONCE = 8  # as in low_rank.h
 _PANELS_AT_ONCE = 64  # so that packing needs little memory of its own
 
 
@@ -85,6 +86,31 @@ def pack_codes(matrix: Packed, lanes: int) -> Packing:
     arrays: list[np.ndarray] = [matrix.codes.view(np.uint8)]
     arrays += tables if matrix.is_mxfp4 else [each.astype(np.float32) for each in tables]
     return Packing(kind, map(pack, *(_panels(each, lanes) for each in arrays)))
+
+
+def pack_low_rank(
+    a: np.ndarray, b: np.ndarray, lanes: int, is_exact: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, bool]:
+    """The fields of a `LowRank`. Unless it `is_exact`, its values are rounded to bf16."""
+    more = -len(a) % _RANKS_AT_ONCE
+    a = np.pad(a.astype(np.float32), [(0, more), (0, -a.shape[1] % lanes)])
+    b = np.pad(b.astype(np.float32), [(0, -len(b) % (2 * lanes)), (0, more)])
+    b = b.reshape(-1, lanes, len(a)).transpose(0, 2, 1)
+    is_used = b.reshape(len(b), -1, 4 * lanes).any(2).repeat(4, 1)
+    is_kept = (is_used.cumsum(1) > 0) & (is_used[:, ::-1].cumsum(1) > 0)[:, ::-1]
+    counts, b = is_kept.sum(1), b[is_kept]
+    bands = np.stack([is_kept.argmax(1), counts, counts.cumsum() - counts], 1).astype(np.int32)
+    if is_bf16 := not is_exact or (is_exact_in_bf16(a) and is_exact_in_bf16(b)):
+        a, b = (each.astype(ml_dtypes.bfloat16).view(np.uint16) for each in (a, b))
+    return _aligned(a), _aligned(b), bands, len(a), is_bf16
+
+
+def _aligned(array: np.ndarray) -> np.ndarray:
+    """A copy that starts at a cache line."""
+    memory = np.empty(array.nbytes + 64, np.uint8)
+    own = memory[-memory.ctypes.data % 64 :][: array.nbytes]
+    own[:] = array.ravel().view(np.uint8)
+    return own
 
 
 def interleave(array: np.ndarray, lanes: int) -> np.ndarray:

@@ -53,8 +53,12 @@ int run_pass(Pool *pool, const Program *program, const Batch *batch, void **buff
     int64_t most_rows = greatest(batch->tokens, batch->logit_rows), sizes[count];
     for (int n = 0; n < count; n++) sizes[n] = most_rows * program->widths[n] * sizeof(float);
     int ok = allocate(&pool->temporaries, sizes, count, buffers + program->given_buffers);
-    uint8_t row_gates[batch->logit_rows + 1];
-    for (int n = 0; n < batch->logit_rows; n++) row_gates[n] = batch->gate[batch->logit_indices[n]];
+    uint8_t row_gates[batch->logit_rows + 1], row_loras[batch->logit_rows + 1], has_loras = 0;
+    for (int n = 0; n < batch->logit_rows; n++) {
+        row_gates[n] = batch->gate[batch->logit_indices[n]];
+        row_loras[n] = batch->loras[batch->logit_indices[n]];
+    }
+    for (int n = 0; n < batch->tokens; n++) has_loras |= batch->loras[n];
     int is_gated = memchr(batch->gate, 1, batch->tokens) != NULL;
 
     announce(pool, 1, 0);
@@ -62,13 +66,18 @@ int run_pass(Pool *pool, const Program *program, const Batch *batch, void **buff
         Step step = {
             .pool = pool,
             .batch = batch,
-            .gate = !is_gated ? NULL : op->per_row ? row_gates : batch->gate,
+            .gate = !is_gated     ? NULL
+                    : op->per_row ? row_gates
+                                  : batch->gate,
             .scratch = &pool->scratch,
             .op = op,
             .x = buffers[op->x],
             .y = buffers[op->y],
             .out = buffers[op->out],
             .rows = op->per_row ? batch->logit_rows : batch->tokens,
+            .loras = !has_loras    ? NULL
+                     : op->per_row ? row_loras
+                                   : batch->loras,
         };
         double began = program->seconds ? now() : 0;
         if (step.rows) ok = run_step(&step, program);

@@ -45,7 +45,9 @@ INLINE void accumulate_as(const int kind, const int rows, Operands o, Sums sums)
     for (int r = 0; r < rows; r++)
         s[r][0] = sums[r][0], s[r][1] = sums[r][1], x[r] = o.x + r * o.x_step;
     const int64_t step = kind == BF16 ? 2 * PANEL : o.weights_step;
-    const int stride = kind == FP32 ? 2 : kind == INT8 ? 8 : 4;  // 8 bytes for each of a panel's outputs
+    const int stride = kind == FP32   ? 2
+                       : kind == INT8 ? 8
+                                      : 4;  // 8 bytes for each of a panel's outputs
     const char *w = o.weights;
     int64_t k = 0;
     for (; k + stride <= o.inputs;

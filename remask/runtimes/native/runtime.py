@@ -48,6 +48,7 @@ class NativeRuntime:
         weights = PackedWeights(bundle, library.lanes, bool(library.has_bf16_dot))
         self.lowered = LoweredProgram(program, weights, self._cache, self._states)
         self._context = LoweredProgram(context, weights, self._cache) if context else None
+        self._loras = len(bundle.loras)
         self._tensors = dict(bundle.tensors())
         self.sample = HostSampler(program, self._tensors)
         self.features: np.ndarray | None = None
@@ -78,7 +79,7 @@ class NativeRuntime:
     def _run(
         self, lowered: LoweredProgram, batch: ForwardBatch, inputs: Mapping[str, np.ndarray]
     ) -> dict[str, np.ndarray]:
-        self._check(batch)
+        self._check(batch, lowered)
         tokens, logit_rows = len(batch.input_ids), len(batch.logit_indices)
         given = [self._embed(op, batch) for op in lowered.embeds]
         for each in lowered.program.inputs:
@@ -110,7 +111,7 @@ class NativeRuntime:
             x *= op.scale
         return x
 
-    def _check(self, batch: ForwardBatch) -> None:
+    def _check(self, batch: ForwardBatch, lowered: LoweredProgram) -> None:
         """The kernels check no index. Read as unsigned, a negative one is out of range too."""
         a = self._architecture
         bounded = (
@@ -122,5 +123,7 @@ class NativeRuntime:
         )
         if any(each.view(np.uint64).max(initial=0) >= limit for each, limit in bounded):
             raise IndexError("a token, a position or a page is out of range")
+        if batch.loras.max() > self._loras and lowered is self.lowered:
+            raise IndexError("a LoRA's number is out of range")
         if len(batch.block_tables) < len(self.layout.windows):
             raise IndexError("the batch lacks a block table for some group of the cache")

@@ -18,6 +18,7 @@ typedef struct {
     const float *x, *y;
     float *out;
     int rows;
+    const uint8_t *loras;  // the batch's, or null if no row has one
 } Step;
 
 // Divides the arena into buffers of these sizes in bytes, and grows it if need be. Earlier buffers

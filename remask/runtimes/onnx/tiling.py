@@ -20,7 +20,15 @@ from remask_export.onnx.attention import TILE_GROUPS
 _GATHER_COST = 8
 _MAX_GATHERED_SLOTS = 1 << 17
 # The fields of a batch that are inputs of the graph as they are.
-_BY_POSITION = ("input_ids", "positions", "window_ends", "is_mask", "gate", "visible_until")
+_BY_POSITION = (
+    "input_ids",
+    "positions",
+    "window_ends",
+    "is_mask",
+    "gate",
+    "loras",
+    "visible_until",
+)
 
 
 class TileGroup(NamedTuple):
