@@ -148,11 +148,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--batch-invariant", action=argparse.BooleanOptionalAction)
+    parser.add_argument("--tensor-parallel-size", type=int)
     parser.add_argument("--bandwidth", type=float, help="GB/s (default: measured)")
 
 
 def loading_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = "model", "runtime", "precision", "device", "batch_invariant"
+    names = "model", "runtime", "precision", "device", "batch_invariant", "tensor_parallel_size"
     return {name: getattr(arguments, name) for name in names} | {"max_wait": 3600}
 
 

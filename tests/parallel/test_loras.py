@@ -112,7 +112,7 @@ def test_on_native_a_loras_logits_do_not_depend_on_the_batch(tiny_bundle, three)
 
 @pytest.mark.parametrize("family", ["qwen3.5", "gemma4", "gemma4-e", "lfm2"])
 def test_other_architectures_take_a_lora_on_all_their_matrices(tmp_path, family):
-    modules = r".*layers\.\d+\..*(_proj\w*|w[123]|gate|projection)"
+    modules = r"(?!.*(vision|audio)).*layers\.\d+\..*(_proj\w*|w[123]|gate|projection)"
     merged = write_lora(tmp_path, tiny.load_oracle(ROOT / family), target_modules=modules)
     bundle = with_loras(prepare_bundle(ROOT / family), {"one": tmp_path})
     expected = tiny.oracle_logits(merged, PROMPT[:30])
@@ -252,7 +252,7 @@ def test_each_api_chooses_one_by_its_model(tmp_path, tiny_bundle, three, texts):
 @pytest.mark.slow
 def test_three_loras_and_the_base_give_pefts_texts_on_the_default_model(tmp_path):
     bundle = prepare_bundle(DEFAULT_MODEL)
-    folders, merged = write_three(tmp_path, DEFAULT_MODEL, spread=0.03, r=16)
+    folders, merged = write_three(tmp_path, DEFAULT_MODEL, spread=0.2, r=16)
     engine, runtime = probed_engine(with_loras(bundle, folders))
     with engine:
         ids = engine.tokenize(messages=[{"role": "user", "content": "Describe a harbour at dawn."}])

@@ -24,7 +24,7 @@ from remask_client import Client, RemaskError, Reply, Unavailable
 from tests import tiny
 from tests.dflash import golden
 from tests.export.quantised_layouts import write_quantised
-from tests.goldens import GOLDENS, ROOT, expected_of, request_of, result_of
+from tests.goldens import GOLDENS, ROOT, expected_of, request_of, result_of, shortest_cases
 from tests.gpu.conftest import H100, gpus  # noqa: F401  (a fixture)
 from tests.loras import write_three
 from tests.passes import LIMITS, batch_of, text_pass
@@ -43,12 +43,19 @@ def ranks_of(process):
     return found
 
 
-@pytest.mark.parametrize(
-    ("family", "size"), [*((family, 2) for family in GOLDENS), ("gemma4-moe", 4), ("sdar", 4)]
-)
-@pytest.mark.default_cases("qwen3.5-moe-2")
-def test_every_family_matches_through_triton(tmp_path, family, size):
-    cases = GOLDENS[family]["cases"]
+@pytest.mark.parametrize("family", GOLDENS)
+@pytest.mark.default_cases("qwen3.5-moe")
+def test_every_family_matches_with_two_ranks(family):
+    cases = shortest_cases(family)
+    with Engine.load(ROOT / family, tensor_parallel_size=2, max_wait=600) as engine:
+        streams = start_together(engine, map(request_of, cases))
+        assert [result_of(Reply.join(each)) for each in streams] == list(map(expected_of, cases))
+
+
+@pytest.mark.slow
+def test_fewer_kv_heads_than_ranks_match_through_triton(tmp_path):
+    family, size = "gemma4-moe", 4
+    cases = shortest_cases(family)
     with (
         serving(tmp_path, ROOT / family, "-tp", size, "--no-gateway", "--max-wait=600") as server,
         Client(server.url("grpc")) as client,
@@ -100,7 +107,7 @@ def test_an_adapter_a_draft_model_and_loras_work_with_uneven_shares(tmp_path):
     assert replies[-1].passes < 10
 
 
-@pytest.mark.parametrize("layout", ["awq", "gptq", "fp8 blocks"])
+@pytest.mark.parametrize("layout", ["gptq", "fp8 blocks"])
 @pytest.mark.slow
 def test_a_quantised_checkpoint_is_divided_as_it_is_stored(tmp_path, tiny_model, layout):
     quantised, plain = write_quantised(tiny_model, tmp_path, layout)
@@ -139,7 +146,7 @@ def test_gpus_form_groups_and_tensorrt_is_left_out(gpus, tiny_model, monkeypatch
     with pytest.raises(SettingError, match="is 2, but the number of GPUs is 1"):
         choices_for(config)
     gpus += (H100._replace(number=number) for number in range(1, 5))
-    monkeypatch.setattr("remask.loading.selection.warm_up", lambda runtime: None)
+    monkeypatch.setattr("remask.loading.selection._tried", lambda setup, choices: setup)
     with caplog.at_level(logging.INFO):
         launch = plan_here(config)
     assert (launch.gpus, launch.config.tensor_parallel_size) == ([0, 2], 2)

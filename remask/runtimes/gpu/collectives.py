@@ -1,7 +1,8 @@
 """The collectives of tensor parallelism, on NCCL or gloo. On a GPU a CUDA graph captures them."""
 
 import os
-from contextlib import AbstractContextManager, nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -72,5 +73,14 @@ class Group:
                 self._backend = library.ProcessGroupNCCL(*given, library.ProcessGroupNCCL.Options())
         else:
             options = library.ProcessGroupGloo._Options()
-            options._devices = [library.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+            with ThreadPoolExecutor(1) as pool:
+                options._devices = [pool.submit(_open_gloo_device).result()]
             self._backend = library.ProcessGroupGloo(*given, options)
+
+
+def _open_gloo_device() -> Any:
+    """Its thread inherits this one's policy. Otherwise it preempts a thread whose lock it then
+    spins on, and a collective takes three times as long."""
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    return distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")

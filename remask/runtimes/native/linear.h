@@ -57,8 +57,8 @@ static void prepare(const void *argument, int token, int thread) {
 static void prepare_low_rank(const void *argument, int task, int thread) {
     const Product *job = argument;
     int each = job->linear->low_width / RANKS_AT_ONCE, row = task % each * RANKS_AT_ONCE;
-    Segment segment = job->segments[task / each];
-    if (row < segment.factors->rank)
+    const Segment *segment = job->segments + task / each;
+    if (row < segment->factors->rank)
         reduce_segment(job->linear, segment, row, job->linear->norm ? job->normed : job->x,
                        job->low);
 }
@@ -91,7 +91,7 @@ static void multiply_panel(const Product *job, int panel, const Matrix *followin
     const Segment *segment = job->segments, *end = segment + job->segment_count;
     for (const Segment *each = segment; each < end; each++)
         if (each == segment || each->factors != each[-1].factors)
-            prefetch_factors(p, each->factors, job->next, panel);
+            prefetch_band(each->factors, panel);
     for (int n = 0; n < tiles; n++, o.ahead += o.ahead_step * w->inputs) {
         int first = tile_start(job, n), count = tile_start(job, n + 1) - first;
         Sums sums;
@@ -108,8 +108,8 @@ static void multiply_panel(const Product *job, int panel, const Matrix *followin
         else if (is_from_checkpoint(w->kind)) accumulate_codes(w, count, o, sums);
         else if (w->kind == MXFP4_CODES) accumulate_mxfp4(w, count, o, sums);
         else accumulate(w->kind, count, o, sums);
-        for (; segment < end && segment->first < first + count; segment++)
-            expand_segment(p, *segment, panel, job->low, sums + segment->first - first);
+        for (; segment < end && segment->tokens[0] < first + count; segment++)
+            expand_segment(p, segment, panel, job->low, first, sums);
         for (int r = 0; r < count; r++) finish(job, first + r, panel, sums[r]);
     }
 }

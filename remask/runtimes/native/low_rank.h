@@ -1,108 +1,117 @@
 // What the adapter and the requests' LoRAs add to a matrix product. A token's sums have one order,
 // whichever tokens are beside it.
 #pragma once
+#include "products.h"
 #include "step.h"
 
-enum { RANKS_AT_ONCE = 8 };  // a rank is padded to a multiple of this
+enum { RANKS_AT_ONCE = 8 };                           // a rank is padded to a multiple of this
+enum { TOKENS_AT_ONCE = LANES == 8 ? 1 : TILE / 4 };  // as many as the registers hold sums for
 
-// Adjacent tokens that one LowRank acts on.
+// The tokens of one tile that a LowRank acts on.
 typedef struct {
     const LowRank *factors;
-    int first, count;
     int column;  // where their a x starts, in a token's row of `low`
+    int count, tokens[TILE];
 } Segment;
 
-typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+typedef float quad __attribute__((vector_size(16)));
+typedef int16_t codes __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 
-INLINE floats vector_at(const char *data, int64_t index, const int is_bf16) {
-    if (!is_bf16) return ((const floats *)data)[index];
-    return (floats)(__builtin_convertvector(((const halves *)data)[index], words) << 16);
+INLINE floats vector_at(const int16_t *data, int64_t index) {
+#if defined(__AVX512F__) && !defined(PORTABLE)
+    ints wide = (ints)_mm512_cvtepi16_epi32(((const __m256i_u *)data)[index]);
+#else
+    ints wide = __builtin_convertvector(((const codes *)data)[index], ints);
+#endif
+    return __builtin_convertvector(wide, floats);
 }
 
-INLINE int vector_bytes(const LowRank *factors) { return LANES * (factors->is_bf16 ? 2 : 4); }
-
-INLINE void prefetch_bytes(const char *data, int64_t from, int64_t to) {
-    for (int64_t at = from & -64; at < to; at += 64) __builtin_prefetch(data + at, 0, 2);
-}
-
-// Appends the segments among the tokens [first, end), the adapter's before the LoRAs'.
+// Appends the segments of the tile [first, end), the adapter's before the LoRAs'.
 static Segment *find_segments(const Step *step, int first, int end, Segment *segments) {
     const LowRank *all = step->op->linear.low_ranks;
+    Segment *last = segments;
     for (int is_lora = 0; is_lora < 2; is_lora++) {
         const uint8_t *choices = is_lora ? step->loras : step->gate;
-        for (int at = first, next; choices && at < end; at = next) {
-            for (next = at + 1; next < end && choices[next] == choices[at];) next++;
-            const LowRank *own = all + is_lora * choices[at];
-            if (choices[at] && own->rank)
-                *segments++ = (Segment){own, at, next - at, is_lora * all->rank};
+        for (int token = first; choices && token < end; token++) {
+            const LowRank *factors = all + is_lora * choices[token];
+            if (!choices[token] || !factors->rank) continue;
+            Segment *own = segments;
+            while (own < last && own->factors != factors) own++;
+            if (own == last) *last++ = (Segment){factors, is_lora * all->rank};
+            own->tokens[own->count++] = token;
         }
     }
-    return segments;
+    return last;
 }
 
-// One token times RANKS_AT_ONCE rows of a, from `row` on.
-INLINE void reduce_token(const char *a, const int is_bf16, int row, const float *x, int inputs,
-                         float *low) {
-    floats sums[RANKS_AT_ONCE] = {0};
-    int64_t vectors = parts(inputs, LANES);
+INLINE float total_of(floats v) {
+    quad quads[LANES / 4];
+    memcpy(quads, &v, sizeof v);
+    for (int n = 1; n < LANES / 4; n++) quads[0] += quads[n];
+    return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
+}
+
+// `count` tokens times RANKS_AT_ONCE rows of a, from `row` on.
+INLINE void reduce_tokens(const Linear *p, const int16_t *a, int row, const int *tokens,
+                          const int count, const float *x, float *low) {
+    floats sums[3][RANKS_AT_ONCE] = {0}, given[3];
+    int64_t inputs = p->weights.inputs, vectors = parts(inputs, LANES);
     for (int at = 0; at < vectors; at++) {
-        floats input = load_some(x + at * LANES, inputs - at * LANES);
+#pragma GCC unroll 3
+        for (int n = 0; n < count; n++)
+            given[n] = load_some(x + tokens[n] * inputs + at * LANES, inputs - at * LANES);
+#pragma GCC unroll 8
+        for (int r = 0; r < RANKS_AT_ONCE; r++) {
+            floats weights = vector_at(a, row * vectors + at * RANKS_AT_ONCE + r);
+#pragma GCC unroll 3
+            for (int n = 0; n < count; n++) sums[n][r] = add_product(sums[n][r], weights, given[n]);
+        }
+    }
+#pragma GCC unroll 3
+    for (int n = 0; n < count; n++)
 #pragma GCC unroll 8
         for (int r = 0; r < RANKS_AT_ONCE; r++)
-            sums[r] += input * vector_at(a, (row + r) * vectors + at, is_bf16);
-    }
-    for (int r = 0; r < RANKS_AT_ONCE; r++) {
-        float lanes[LANES];
-        store(lanes, sums[r], LANES);
-#pragma GCC unroll 4
-        for (int half = LANES / 2; half; half /= 2)
-            for (int lane = 0; lane < half; lane++) lanes[lane] += lanes[lane + half];
-        low[row + r] = lanes[0];
-    }
+            low[(int64_t)tokens[n] * p->low_width + row + r] = total_of(sums[n][r]);
 }
 
-static void reduce_segment(const Linear *p, Segment segment, int row, const float *x, float *low) {
-    int64_t inputs = p->weights.inputs;
-    for (int token = segment.first; token < segment.first + segment.count; token++) {
-        float *to = low + (int64_t)token * p->low_width + segment.column;
-        if (segment.factors->is_bf16)
-            reduce_token(segment.factors->a, 1, row, x + token * inputs, inputs, to);
-        else reduce_token(segment.factors->a, 0, row, x + token * inputs, inputs, to);
+static void reduce_segment(const Linear *p, const Segment *s, int row, const float *x, float *low) {
+    for (int at = 0, count; at < s->count; at += count) {
+        count = least(s->count - at, TOKENS_AT_ONCE);
+#define CASE(n)                            \
+    if (n <= TOKENS_AT_ONCE && count == n) \
+        reduce_tokens(p, s->factors->a, row, s->tokens + at, n, x, low + s->column);
+        CASE(1) CASE(2) CASE(3)
+#undef CASE
     }
 }
 
 // Adds b times one token's a x to its two vectors of a panel.
-INLINE void expand_token(const LowRank *factors, const int is_bf16, int panel, const float *low,
-                         floats *sums) {
+INLINE void expand_token(const LowRank *factors, int panel, const float *low, floats *sums) {
     for (int n = 0; n < 2; n++) {
         Band band = factors->bands[2 * panel + n];
         floats terms[4] = {0};  // a band's count is a multiple of 4
         for (int at = 0; at < band.count; at += 4)
 #pragma GCC unroll 4
             for (int k = 0; k < 4; k++)
-                terms[k] +=
-                    low[band.first + at + k] * vector_at(factors->b, band.start + at + k, is_bf16);
-        sums[n] += (terms[0] + terms[1]) + (terms[2] + terms[3]);
+                terms[k] += low[band.first + at + k] * vector_at(factors->b, band.start + at + k);
+        floats total = (terms[0] + terms[1]) + (terms[2] + terms[3]);
+        sums[n] = add_product(sums[n], total, splat(band.scale));
     }
 }
 
-// `sums` are those of the segment's first token.
-static void expand_segment(const Linear *p, Segment segment, int panel, const float *low,
-                           floats (*sums)[2]) {
-    low += (int64_t)segment.first * p->low_width + segment.column;
-    for (int r = 0; r < segment.count; r++, low += p->low_width) {
-        if (segment.factors->is_bf16) expand_token(segment.factors, 1, panel, low, sums[r]);
-        else expand_token(segment.factors, 0, panel, low, sums[r]);
+// `sums` are those of the tile that starts at the token `first`.
+static void expand_segment(const Linear *p, const Segment *s, int panel, const float *low,
+                           int first, Sums sums) {
+    for (const int *token = s->tokens; token < s->tokens + s->count; token++) {
+        const float *own = low + (int64_t)*token * p->low_width + s->column;
+        expand_token(s->factors, panel, own, sums[*token - first]);
     }
 }
 
-// Fetches a panel's part of b, and as large a part of the a that the same owner has in `next`.
-static void prefetch_factors(const Linear *p, const LowRank *own, const Linear *next, int panel) {
-    const Band *bands = own->bands + 2 * panel;
-    int64_t size = vector_bytes(own), panels = parts(p->weights.outputs, PANEL);
-    prefetch_bytes(own->b, bands[0].start * size, (bands[1].start + bands[1].count) * size);
-    if (!next->low_ranks) return;
-    const LowRank *later = next->low_ranks + (own - p->low_ranks);
-    size = (int64_t)later->rank * parts(next->weights.inputs, LANES) * vector_bytes(later);
-    prefetch_bytes(later->a, size * panel / panels, size * (panel + 1) / panels);
+// Fetches a panel's part of b.
+INLINE void prefetch_band(const LowRank *factors, int panel) {
+    const Band *bands = factors->bands + 2 * panel;
+    int64_t end = (int64_t)(bands[1].start + bands[1].count) * LANES;
+    for (int64_t at = (int64_t)bands[0].start * LANES; at < end; at += 32)
+        __builtin_prefetch(factors->b + at, 0, 2);
 }

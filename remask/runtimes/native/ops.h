@@ -38,13 +38,14 @@ typedef enum { NO_ACTIVATION, SILU, GELU, SIGMOID, CLAMPED } Activation;
 // matrix's b is stored without the zeros between its parts.
 typedef struct {
     int32_t first, count, start;  // `start` counts the vectors of b before it
+    float scale;
 } Band;
 
-// Adds b a x. Each row of a is padded to whole vectors.
+// Adds b a x. For each 8 of its rows, a has their first vectors, then their second, and so on.
 typedef struct {
-    const char *a, *b;
+    const int16_t *a, *b;
     const Band *bands;
-    int32_t rank, is_bf16;  // a rank of 0 adds nothing
+    int32_t rank;  // a rank of 0 adds nothing
 } LowRank;
 
 typedef struct {

@@ -18,11 +18,12 @@ from remask.bundle.files import checksum, home, is_intact, replacing
 from remask.bundle.precisions import Packed
 from remask.errors import ModelError
 from remask.program import ops
+from remask.runtimes.hardware import lazy_zeros
 from remask.runtimes.native import packing
 from remask.runtimes.native.library import address_of, ffi
 
 _PACKING_VERSION = 6
-_ALIGNMENT = 64
+_ALIGNMENT, _ARENA_BYTES = 64, 64 << 20
 
 
 class PackedWeights:
@@ -56,7 +57,7 @@ class PackedWeights:
             bundle.low_ranks(),
             1 + len(bundle.loras),
         )
-        self._is_exact, self._kept = bundle.recipe.precision == "fp32", list[Any]()
+        self._kept, self._spare = list[Any](), np.zeros(0, np.uint8)
 
     def low_ranks(self, op: ops.Linear) -> dict[str, Any]:
         """Two fields of a `Linear`. They are small, and are packed anew at each start."""
@@ -65,11 +66,21 @@ class PackedWeights:
         array = ffi().new("LowRank[]", self._owners)
         for owner, (a, b) in self._low_ranks[op.name].items():
             b = packing.interleave(b, self._lanes) if op.activation else b
-            *arrays, rank, is_bf16 = packing.pack_low_rank(a, b, self._lanes, self._is_exact)
-            array[owner] = *map(address_of, arrays), rank, is_bf16
-            self._kept += array, arrays
+            arrays, rank = packing.pack_low_rank(a, b, self._lanes)
+            array[owner] = *map(self._keep, arrays), rank
+        self._kept.append(array)
         adapter, *loras = (each.rank for each in array)
         return {"low_ranks": array, "low_width": adapter + max(loras, default=0)}
+
+    def _keep(self, array: np.ndarray) -> Any:
+        """The address of a copy, in memory with huge pages."""
+        size = array.nbytes + -array.nbytes % _ALIGNMENT
+        if size > len(self._spare):
+            self._spare = lazy_zeros([max(size, _ARENA_BYTES)], np.uint8, huge_pages=True)
+            self._kept.append(self._spare)
+        own, self._spare = self._spare[:size], self._spare[size:]
+        own[: array.nbytes] = array.ravel().view(np.uint8)
+        return address_of(own)
 
     def vector(self, name: str | None) -> Any:
         return self._start + self._vectors[name] if name else ffi().NULL

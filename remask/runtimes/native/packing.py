@@ -88,29 +88,29 @@ def pack_codes(matrix: Packed, lanes: int) -> Packing:
     return Packing(kind, map(pack, *(_panels(each, lanes) for each in arrays)))
 
 
-def pack_low_rank(
-    a: np.ndarray, b: np.ndarray, lanes: int, is_exact: bool
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, bool]:
-    """The fields of a `LowRank`. Unless it `is_exact`, its values are rounded to bf16."""
+def pack_low_rank(a: np.ndarray, b: np.ndarray, lanes: int) -> tuple[list[np.ndarray], int]:
+    """The fields of a `LowRank`. Its 16-bit integers have half of fp32's bytes, and change what it
+    adds by about 0.005%, which is as little as another order of the sums changes a logit."""
     more = -len(a) % _RANKS_AT_ONCE
     a = np.pad(a.astype(np.float32), [(0, more), (0, -a.shape[1] % lanes)])
     b = np.pad(b.astype(np.float32), [(0, -len(b) % (2 * lanes)), (0, more)])
-    b = b.reshape(-1, lanes, len(a)).transpose(0, 2, 1)
+    rank, (a, row_scales) = len(a), _in_int16(a)
+    b, scales = _in_int16((b * row_scales).reshape(-1, lanes, rank).swapaxes(1, 2))
     is_used = b.reshape(len(b), -1, 4 * lanes).any(2).repeat(4, 1)
     is_kept = (is_used.cumsum(1) > 0) & (is_used[:, ::-1].cumsum(1) > 0)[:, ::-1]
-    counts, b = is_kept.sum(1), b[is_kept]
-    bands = np.stack([is_kept.argmax(1), counts, counts.cumsum() - counts], 1).astype(np.int32)
-    if is_bf16 := not is_exact or (is_exact_in_bf16(a) and is_exact_in_bf16(b)):
-        a, b = (each.astype(ml_dtypes.bfloat16).view(np.uint16) for each in (a, b))
-    return _aligned(a), _aligned(b), bands, len(a), is_bf16
+    counts = is_kept.sum(1)
+    bands = np.stack(
+        [is_kept.argmax(1), counts, counts.cumsum() - counts, scales.view(np.int32)], 1
+    )
+    a = a.reshape(-1, _RANKS_AT_ONCE, a.shape[1] // lanes, lanes).swapaxes(1, 2)
+    return [a, b[is_kept], bands.astype(np.int32)], rank
 
 
-def _aligned(array: np.ndarray) -> np.ndarray:
-    """A copy that starts at a cache line."""
-    memory = np.empty(array.nbytes + 64, np.uint8)
-    own = memory[-memory.ctypes.data % 64 :][: array.nbytes]
-    own[:] = array.ravel().view(np.uint8)
-    return own
+def _in_int16(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """With a scale for each entry of the first axis."""
+    peaks = np.abs(values).max(tuple(range(1, values.ndim)), keepdims=True)
+    scales = peaks / np.float32(np.iinfo(np.int16).max)
+    return np.rint(values / np.maximum(scales, np.float32(1e-36))).astype(np.int16), scales.ravel()
 
 
 def interleave(array: np.ndarray, lanes: int) -> np.ndarray:
