@@ -28,6 +28,7 @@ from triton.runtime.interpreter import interpreter_builder
 from benchmarks.accept.passes import decoding_batch
 from benchmarks.gpu import least_bytes
 from benchmarks.kernel_resources import recognised_shape
+from remask.bundle.loras import LowRank
 from remask.engine.cache.manager import pages_for
 from remask.forward import ForwardBatch
 from remask.program.caches import PAGE_SIZE
@@ -59,6 +60,9 @@ class ShapedBundle:
 
     def context_program(self) -> None:
         return None
+
+    def low_ranks(self) -> dict[str, dict[int, LowRank]]:
+        return {}
 
     def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
         a, bf16 = self.architecture, ml_dtypes.bfloat16

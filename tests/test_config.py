@@ -25,8 +25,10 @@ EVERY_SETTING = EngineConfig(
     hf_overrides={"rope_theta": 5},
     adapter="my adapter",
     drafter=False,
+    lora_modules=['{"tickets": "my lora"}'],
     runtime="torch",
     device="cuda:1",
+    tensor_parallel_size=2,
     max_context=8192,
     kv_cache_mb=0.1,
     kv_cache_dtype="fp8",
@@ -89,9 +91,9 @@ def test_a_bad_setting_exports_nothing_and_blames_no_runtime(
 @pytest.mark.parametrize(
     ("capability", "room_for", "advice"),
     [
-        ((9, 0), "fp8", "Try --precision fp8, or a smaller"),
-        ((9, 0), "int4", "Try a smaller"),
-        ((8, 0), "fp8", "Try a smaller"),  # it has no FP8
+        ((9, 0), "fp8", "Try --precision fp8, or a larger --tensor-parallel-size, or a smaller"),
+        ((9, 0), "int4", "Try a larger --tensor-parallel-size, or a smaller"),
+        ((8, 0), "fp8", "Try a larger --tensor-parallel-size, or a smaller"),  # it has no FP8
         (None, "fp8", "Try --precision int8, or a smaller"),  # and neither has a CPU
     ],
 )

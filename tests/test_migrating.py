@@ -19,7 +19,8 @@ from tests.goldens import ROOT
     [
         ("--max-model-len 8k --max-num-seqs 4", {"max_context": 8000, "max_batch": 4}),
         ("-c 8K -np 2 -t 1 -ngl 99 --jinja", {"max_context": 8192, "max_batch": 2, "threads": 1}),
-        ("--dtype bfloat16 --trust-remote-code -tp 1", {"precision": "bf16"}),
+        ("--dtype bfloat16 --trust-remote-code", {"precision": "bf16"}),
+        ("-tp 2", {"tensor_parallel_size": 2}),
         ("--quantization fp8 --dtype bfloat16", {"precision": "fp8"}),
         ("--dtype auto --enable-auto-tool-choice --tool-call-parser hermes", {}),
         ("--no-enable-prefix-caching -md small", {"prefix_cache_mb": 0, "drafter": "small"}),
@@ -33,7 +34,7 @@ def test_their_flags_set_ours(words, expected):
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [("-tp 2", "whole copy"), ("--chat-template x", "chat_template.jinja"), ("-c 8q", "8k or 8K")],
+    [("--chat-template x", "chat_template.jinja"), ("-c 8q", "8k or 8K")],
 )
 def test_a_flag_that_cannot_be_honoured_is_refused(capsys, words, message):
     with pytest.raises(SystemExit):

@@ -62,7 +62,7 @@ def test_a_flag_wins_over_the_config_and_that_over_a_variable(parse):
         ({"config": "port: 1\nport: 2"}, "port is set twice"),
         ({"config": "port: [1, 2]"}, "--port takes one value"),
         ({"config": "api-key: 'secret"}, "not valid YAML"),
-        ({"config": "tensor-parallel-size: 2"}, "whole copy"),
+        ({"config": "chat-template: mine.jinja"}, "chat_template.jinja"),
         ({"NO_GATEWAY": "maybe"}, "REMASK_NO_GATEWAY: must be true or false"),
     ],
 )

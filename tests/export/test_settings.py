@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 from remask_export.checkpoint.checkpoint import Checkpoint
@@ -18,9 +19,11 @@ def copy_of(family, folder, **changes):
 @pytest.mark.parametrize(("base", "size"), [("SDAR-b16", 16), ("SDAR", 4)])
 def test_a_fine_tune_has_its_bases_block_size_whatever_its_folders_name(tmp_path, base, size):
     checkpoint = copy_of("sdar", tmp_path / base, block_size=None)
+    outputs, inputs = checkpoint.architecture.layer_matrices["layers.0.qkv"]
+    lora = {"layers.0.qkv.a": np.ones((1, inputs)), "layers.0.qkv.b": np.zeros((outputs, 1))}
     for name in ("tuned-b8", "tuned-again"):
         (tmp_path / name).mkdir()
-        write_merged(checkpoint, {}, tmp_path / name)
+        write_merged(checkpoint, lora, tmp_path / name)
         checkpoint = Checkpoint.open(tmp_path / name)
         assert checkpoint.decoding.block_size == size
 

@@ -205,7 +205,7 @@ def test_nemotrons_lora_changes_the_drafts_and_nothing_else(tmp_path, probed):
     draft = batch_of(forward_pass(0, ids, block_layout(len(ids), gate=True)))
     others = [prepare_bundle(merged), prepare_bundle(folder, adapter=False)]
     as_merged, as_plain = (probed(bundle)[1].run(draft) for bundle in others)
-    torch.testing.assert_close(runtime.run(draft), as_merged, atol=1e-3, rtol=0)
+    torch.testing.assert_close(runtime.run(draft), as_merged, atol=5e-3, rtol=0)
     assert abs(as_merged - as_plain).max() > 1
 
 

@@ -90,7 +90,7 @@ def pack_codes(matrix: Packed, lanes: int) -> Packing:
 
 def pack_low_rank(a: np.ndarray, b: np.ndarray, lanes: int) -> tuple[list[np.ndarray], int]:
     """The fields of a `LowRank`. Its 16-bit integers have half of fp32's bytes, and change what it
-    adds by about 0.005%, which is as little as another order of the sums changes a logit."""
+    adds by about 0.005%. Merging a LoRA into weights in bf16 rounds far more than that."""
     more = -len(a) % _RANKS_AT_ONCE
     a = np.pad(a.astype(np.float32), [(0, more), (0, -a.shape[1] % lanes)])
     b = np.pad(b.astype(np.float32), [(0, -len(b) % (2 * lanes)), (0, more)])
