@@ -35,6 +35,9 @@ class Defaults(NamedTuple):
 CPU, GPU = Defaults(32, 256, 0.5), Defaults(128, 1024, 0.9)
 
 
+_HOST = re.compile(r"[\w.-]+|[\da-fA-F]*:[\da-fA-F]*:[\da-fA-F:.]*")  # or an IPv6 address
+
+
 class SettingError(ModelError):
     """A setting can't work, so no other runtime or precision is tried."""
 
@@ -106,6 +109,12 @@ LORAS = ValueType(
     _lora_words,
     lambda given: json.dumps(named_loras(given)) if given else "",
 )
+HOSTS = ValueType(
+    "a list of host names, with no scheme, port or path",
+    lambda v: isinstance(v, list | tuple) and all(_HOST.fullmatch(str(each)) for each in v),
+    lambda text: re.split(r"[\s,]+", text.strip(", ")),
+    " ".join,
+)
 BOOLEAN = ValueType("true or false", (True, False).__contains__, lambda t: _BOOLEANS.get(t.lower()))
 JSON_OBJECT = ValueType("a JSON object", lambda v: isinstance(v, Mapping), json.loads, json.dumps)
 _TEXT = ValueType("text", lambda v: isinstance(v, str))
@@ -173,6 +182,9 @@ class EngineConfig:
         LORAS,
         "LoRAs for requests to choose: PEFT folders, hub ids, or outputs of `remask finetune`",
         "NAME=PATH",
+    )
+    allowed_media_domains: Sequence[str] | None = _setting(
+        HOSTS, "hosts that images may be fetched from (default: none, so only data URLs)", "HOST"
     )
     # `runtimes/registry.py` has the names.
     runtime: str | None = _setting(_TEXT, "default: auto, the best that works")

@@ -210,6 +210,22 @@ def _layout(positions: np.ndarray, visible_until: np.ndarray | int) -> np.ndarra
     return layout
 
 
+class ImageInputs(NamedTuple):
+    """What images add to a batch."""
+
+    image_rows: np.ndarray  # each position's row of `image_embeddings`, or 0 for text
+    rope_shifts: np.ndarray  # [positions, 3]: for M-RoPE, what each axis adds to the position
+    image_embeddings: np.ndarray  # in fp32. Row 0 is unused
+
+    @classmethod
+    def of_text(cls, positions: int, hidden: int) -> "ImageInputs":
+        rows, shifts = np.zeros(positions, np.int64), np.zeros((positions, 3), np.int64)
+        return cls(rows, shifts, np.zeros((1, hidden), np.float32))
+
+    def part(self, own: slice) -> "ImageInputs":
+        return self._replace(image_rows=self.image_rows[own], rope_shifts=self.rope_shifts[own])
+
+
 @dataclass(frozen=True)
 class ForwardBatch:
     """A flat list of positions from any sequences, with no padding. Integers are int64.
@@ -238,6 +254,7 @@ class ForwardBatch:
     samplings: Sequence[SamplingRequest] = ()  # for a runtime that samples inside the pass's graph
     conditioning: np.ndarray | None = None  # [positions, hidden] in fp32, if any pass has some
     state_updates: Sequence[StateUpdate | None] = ()  # for each sequence
+    images: ImageInputs | None = None
 
     @classmethod
     def of(

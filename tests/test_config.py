@@ -26,6 +26,7 @@ EVERY_SETTING = EngineConfig(
     adapter="my adapter",
     drafter=False,
     lora_modules=['{"tickets": "my lora"}'],
+    allowed_media_domains=["a.example", "b.example"],
     runtime="torch",
     device="cuda:1",
     tensor_parallel_size=2,

@@ -58,6 +58,7 @@ class Profiles:
             bounds[f"pages_{group}"] = _up_to(pages, 32)
         _, usual, width = bounds["positions"]
         pool = self.rows * pages * PAGE_SIZE
+        bounds["embeddings"] = _up_to(1 + tiles * width, 1)
         return bounds | {"positions": _up_to(tiles * width, usual), "pool_slots": (pool,) * 3}
 
 

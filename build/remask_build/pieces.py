@@ -36,11 +36,12 @@ def cut(program: Program) -> list[Piece]:
 
     A draft head's features are joined outside the engines too, so the same engines serve any head.
     So is Gemma 4's table of per-layer inputs, which exceeds TensorRT's largest tensor.
+    An embedding that takes images reads buffers of the runtime's own.
     """
 
     def fits_an_engine(op: Op) -> bool:
         if isinstance(op, Embed):
-            return op is program.ops[0]
+            return op is program.ops[0] and not op.takes_images
         is_ours = isinstance(op, Attention | Conv | GatedDelta | Experts)
         return not is_ours and names.get(op.out) != FEATURES
 

@@ -1,5 +1,6 @@
 """gRPC and HTTP clients for a Remask server, and the request, reply and error types."""
 
+from remask_client.chat import image_part
 from remask_client.client import AsyncClient, Client
 from remask_client.errors import (
     Cancelled,
@@ -32,4 +33,5 @@ __all__ = [
     "Unauthenticated",
     "Unavailable",
     "Update",
+    "image_part",
 ]

@@ -1,28 +1,57 @@
 """Validates and normalises messages and tools in OpenAI's format, and its common variants."""
 
+import base64
 import json
 import re
 from collections.abc import Mapping
+from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from remask_client.errors import ContextLengthExceeded, InvalidRequest
 from remask_client.values import brief, read_schema, read_text, read_word
 
 # `role` and `content`, and perhaps `reasoning_content`, `tool_calls`, `tool_call_id` and `name`.
+# Once it has been read, `content` is a string, unless it has images. Then it is a list of parts.
 Message = dict[str, Any]
 Tool = dict[str, Any]
 
 MOST_MESSAGES = 4096
 MOST_CALLS = 8192  # in all of a chat's messages
 MOST_TOOLS = 1024
+MOST_IMAGES = 100
 LONGEST_NAME = 256  # of a function
 TOOL_MODES = ("auto", "required", "none")
+IMAGE_TYPES = ("image_url", "input_image", "image")  # of parts, in each of the three chat APIs
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 _ROLES |= {"developer": "system", "function": "tool"}
 
 
-def read_messages(messages: Any) -> list[Message]:
+def image_part(image: bytes | str | Path, detail: str = "auto") -> dict[str, Any]:
+    """A part of a message's content, from an image's file or its bytes."""
+    data = image if isinstance(image, bytes) else Path(image).expanduser().read_bytes()
+    url = f"data:;base64,{base64.b64encode(data).decode()}"
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
+
+
+def read_image(name: str, part: Mapping[str, Any]) -> dict[str, Any]:
+    """An image part of any of the three chat APIs, as a chat completion has it."""
+    given = part.get("image_url") or part.get("source")
+    given = given if isinstance(given, Mapping) else {"url": given}
+    url = given.get("url")
+    if given.get("type") == "base64":
+        url = f"data:;base64,{read_text(f'{name}.source.data', given.get('data'))}"
+    if not isinstance(url, str):
+        raise InvalidRequest(f"{name} must have an image's data or URL: files are not stored here")
+    detail = "low" if (given.get("detail") or part.get("detail")) == "low" else "auto"
+    return {
+        "type": "image_url",
+        "image_url": {"url": read_text(name, url).strip(), "detail": detail},
+    }
+
+
+def read_messages(messages: Any, with_images: bool = False) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidRequest("messages must be a list of at least one {role, content} object")
     if len(messages) > MOST_MESSAGES:  # an agent shortens its history only for this error
@@ -30,8 +59,11 @@ def read_messages(messages: Any) -> list[Message]:
     calls = (item.get("tool_calls") for item in messages if isinstance(item, Mapping))
     if sum(len(each) for each in calls if isinstance(each, list | tuple)) > MOST_CALLS:
         raise ContextLengthExceeded(f"messages can have at most {MOST_CALLS} tool calls together")
-    chat = [_read_message(f"messages[{index}]", item) for index, item in enumerate(messages)]
-    if not any(message["content"].strip() for message in chat):
+    chat = [_read_message(f"messages[{n}]", item, with_images) for n, item in enumerate(messages)]
+    parts = (each["content"] for each in chat if isinstance(each["content"], list))
+    if (images := sum("image_url" in part for own in parts for part in own)) > MOST_IMAGES:
+        raise ContextLengthExceeded(f"messages has {images} images, and the limit is {MOST_IMAGES}")
+    if not (images or any(message["content"].strip() for message in chat)):
         raise InvalidRequest("the prompt is empty")
     return chat
 
@@ -45,7 +77,7 @@ def read_content(name: str, content: Any, between: str = "") -> str:
             kind = part.get("type") if isinstance(part, Mapping) else part
             raise InvalidRequest(
                 f"{name} can have only parts of type text, not {brief(kind)}: "
-                "Remask serves text only, so send a description or a transcript"
+                "send a description or a transcript"
             )
     return between.join(read_text(name, part.get(part.get("type", "text"))) for part in content)
 
@@ -66,7 +98,24 @@ def read_tool_choice(choice: Any) -> str | Tool:
     return read_word("tool_choice", choice, TOOL_MODES)
 
 
-def _read_message(name: str, given: Any) -> Message:
+def _read_parts(name: str, content: Any) -> str | list[dict[str, Any]]:
+    """Content that may have images. Nothing is put between an image and the text beside it."""
+
+    def is_image(part: Any) -> bool:
+        return isinstance(part, Mapping) and part.get("type") in IMAGE_TYPES
+
+    if not (isinstance(content, list | tuple) and any(map(is_image, content))):
+        return read_content(name, content, "\n")
+    parts: list[dict[str, Any]] = []
+    for are_images, run in groupby(content, is_image):
+        if are_images:
+            parts += (read_image(name, each) for each in run)
+        else:
+            parts.append({"type": "text", "text": read_content(name, list(run), "\n")})
+    return parts
+
+
+def _read_message(name: str, given: Any, with_images: bool) -> Message:
     if not isinstance(given, Mapping):
         raise InvalidRequest(f"{name} must be a {{role, content}} object, not {brief(given)}")
     if isinstance(role := given.get("role"), str):
@@ -75,7 +124,11 @@ def _read_message(name: str, given: Any) -> Message:
     content = given.get("content")
     if content is None and role in ("assistant", "tool"):
         content = given.get("refusal") or ""
-    message: Message = {"role": role, "content": read_content(f"{name}.content", content, "\n")}
+    message: Message = {"role": role}
+    if with_images and role in ("user", "tool"):
+        message["content"] = _read_parts(f"{name}.content", content)
+    else:
+        message["content"] = read_content(f"{name}.content", content, "\n")
     legacy = given.get("function_call") and [{"function": given["function_call"]}]
     if role == "assistant" and (calls := given.get("tool_calls") or legacy):
         if not isinstance(calls, list | tuple):

@@ -92,7 +92,10 @@ SCHEMA = Kind(
 )
 VARIABLES = _json(_read_variables, "a JSON object")
 LOGIT_BIAS = _json(_read_logit_bias, f"up to {MOST_BIASES} token ids, each with -100 to 100")
-MESSAGES = _json(chat.read_messages, f"up to {chat.MOST_MESSAGES} `{{role, content}}` objects")
+MESSAGES = _json(
+    partial(chat.read_messages, with_images=True),
+    f"up to {chat.MOST_MESSAGES} `{{role, content}}` objects",
+)
 TOOLS = _json(chat.read_tools, f"up to {chat.MOST_TOOLS} functions")
 TOOL_CHOICE = _json(chat.read_tool_choice, f"{one_of(*chat.TOOL_MODES).accepts} or a function")
 

@@ -57,6 +57,7 @@ class Request:
         None,
         option_types.MESSAGES,
         "A chat, in place of a prompt. A special token's spelling in a message stays text.",
+        see="[images](images.md)",
     )
     chat_template_kwargs: Mapping[str, Any] | None = gateway_option(
         None, option_types.VARIABLES, "More variables for the chat template."

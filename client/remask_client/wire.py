@@ -3,7 +3,9 @@
 A value is a plain scalar for a tensor of shape [1], and a list for one of shape [-1].
 """
 
+import base64
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, NamedTuple
@@ -14,12 +16,13 @@ from remask_client.chat import TOOL_MODES
 from remask_client.errors import InvalidRequest, Unavailable
 from remask_client.reply import Span, ToolCall, Update
 from remask_client.request import OPTIONS, Request
-from remask_client.values import REQUEST_ID, read_ids, read_word
+from remask_client.values import REQUEST_ID, read_ids, read_text, read_word
 
 STREAMING_MODEL = "generator"
 UNARY_MODEL = "generator_unary"
 KEY_HEADER = "authorization"  # it reaches the models as a request parameter of this name
 
+_IS_TEXT = re.compile(rb"[\s -~]*").fullmatch
 _COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens", "passes")
 _DTYPES = {
     "BYTES": np.object_,
@@ -39,6 +42,7 @@ class Tensor(NamedTuple):
 INPUTS = {
     "text_input": Tensor("BYTES"),
     "raw": Tensor("BOOL"),
+    "image": Tensor("BYTES", is_list=True),  # each is a file's bytes, their base64, or a URL
     "input_ids": Tensor("INT32", is_list=True),
     "suffix_ids": Tensor("INT32", is_list=True),
     "stream": Tensor("BOOL"),
@@ -89,6 +93,8 @@ def from_array(name: str, tensor: Tensor, array: np.ndarray) -> Any:
     if tensor.datatype == "FP32":
         # By its shortest spelling, so that 0.7 arrives as the 0.7 that was sent.
         items = [float(str(item)) for item in array.ravel()]
+    elif name == "image":
+        items = [(each if _IS_TEXT(each) else base64.b64encode(each)).decode() for each in items]
     elif tensor.datatype == "BYTES":
         try:
             items = [item.decode() for item in items]
@@ -152,11 +158,23 @@ def decode_request(values: Mapping[str, Any], can_chat: bool) -> tuple[Request, 
         if options[name] not in TOOL_MODES:
             options[name] = _parse(name, options[name])
     raw = raw or "suffix" in options or options.get("task") == "fim"
-    if "text_input" in options and can_chat and not raw:
+    if images := options.pop("image", None):
+        if raw or "text_input" not in options:
+            raise InvalidRequest("image goes with text_input as a user's turn", "image")
+        parts = [*map(_as_part, images if isinstance(images, list) else [images])]
+        parts.append({"type": "text", "text": options.pop("text_input")})
+        options["messages"] = [{"role": "user", "content": parts}]
+    elif "text_input" in options and can_chat and not raw:
         options["messages"] = [{"role": "user", "content": options.pop("text_input")}]
     elif not options.keys() & {"prompt", "messages"}:
         options["prompt"] = options.pop("text_input" if "text_input" in options else "input_ids")
     return Request.of(**options), stream
+
+
+def _as_part(image: Any) -> dict[str, Any]:
+    """Base64 has no colon, and a URL does."""
+    url = image if ":" in read_text("image", image) else f"data:;base64,{image}"
+    return {"type": "image_url", "image_url": url}
 
 
 def _with_our_names(values: Mapping[str, Any]) -> dict[str, Any]:

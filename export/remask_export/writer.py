@@ -17,10 +17,12 @@ from remask.bundle.bundle import WEIGHTS_FILE, Bundle, Recipe, StoredTensor, ope
 from remask.bundle.files import checksum, move_durably, read_json
 from remask.bundle.precisions import PRECISIONS
 from remask.errors import ModelError
+from remask.models.vision import Vision
 from remask_export.adapter import Adapter
 from remask_export.checkpoint.checkpoint import Checkpoint
 from remask_export.checkpoint.peft import read_lora
 from remask_export.onnx.graph import build_graph
+from remask_export.vision import write_vision
 from remask_export.weights_writer import WeightsWriter
 
 log = logging.getLogger(__name__)
@@ -124,7 +126,7 @@ def _write_files(
     if adapter:
         np.save(folder / bundle.PAIRS_FILE, adapter.pairs())
     facts = {"masks": adapter.masks if adapter else 0, "fp8_agreement": plan.agreement}
-    describe(folder, recipe, checkpoint, writer.index, facts)
+    describe(folder, recipe, checkpoint, writer.index, facts, write_vision(checkpoint, folder))
 
 
 def _draft_lora(checkpoint: Checkpoint, folder: Path) -> dict[str, np.ndarray]:
@@ -142,11 +144,13 @@ def describe(
     checkpoint: Checkpoint,
     index: Mapping[str, StoredTensor],
     facts: Mapping[str, Any],
+    vision: Vision | None = None,
 ) -> None:
     """Write the index, the ONNX graph, and last the manifest, which lists the folder's files."""
     a, vocabulary = checkpoint.architecture, checkpoint.vocabulary
     (folder / bundle.INDEX_FILE).write_text(json.dumps(index), encoding="utf-8")
-    ir.save(build_graph(a.trace(index), recipe.precision, index), folder / bundle.GRAPH_FILE)
+    program = vision.applied_to(a.trace(index)) if vision else a.trace(index)
+    ir.save(build_graph(program, recipe.precision, index), folder / bundle.GRAPH_FILE)
     files = sorted(folder.iterdir())
     manifest = {
         "format_version": bundle.FORMAT_VERSION,
@@ -159,6 +163,7 @@ def describe(
         "stop_ids": vocabulary.stop_ids,
         "template_variables": vocabulary.template_variables,
         **facts,
+        "vision": vision and {"name": vision.name} | asdict(vision),
         "files": {path.name: path.stat().st_size for path in files},
         "checksums": {path.name: checksum(path) for path in files},
     }

@@ -16,6 +16,7 @@ from remask.errors import ModelError
 from remask.models import models
 from remask.models.architecture import Architecture, Head
 from remask.models.families import Decoding
+from remask.models.vision import VISIONS, Vision
 from remask.program.ops import Program
 
 FORMAT_VERSION = 3
@@ -28,6 +29,8 @@ TOKENIZER_FILE = "tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"
 TOOL_TEMPLATE_FILE = "tool_use.jinja"
 PAIRS_FILE = "pairs.npy"
+TOWER_FILE = "vision.onnx"  # from a tile's RGB `pixels`, [height, width, 3], to its `embeddings`
+TOWER_WEIGHTS_FILE = "vision.weights"
 FILES = {
     MANIFEST_FILE,
     WEIGHTS_FILE,
@@ -37,6 +40,8 @@ FILES = {
     TEMPLATE_FILE,
     TOOL_TEMPLATE_FILE,
     PAIRS_FILE,
+    TOWER_FILE,
+    TOWER_WEIGHTS_FILE,
 }
 
 
@@ -92,6 +97,7 @@ class Bundle:
     target_fingerprint: str | None  # of a draft head's target, whose embedding and LM head it holds
     fp8_agreement: float | None  # the share of bf16's top tokens that its FP8 keeps
     passed_int8_cache: bool = False  # an int8 KV cache was measured to add little to its error
+    vision: Vision | None = None  # if it reads images
     _legacy_index: dict[str, Any] | None = field(default=None, repr=False)
     # By name. They are served beside it, and are no part of its folder.
     loras: Mapping[str, Lora] = field(default_factory=dict, repr=False, compare=False)
@@ -121,6 +127,7 @@ class Bundle:
                 graphs = [name for name in manifest["files"] if name.endswith(".onnx")]
                 index = legacy.read_index(folder, graphs)
                 model, fields = legacy.read_model(manifest, index)
+            vision = manifest.get("vision")
             if model not in models():
                 raise ModelError(f"{folder} has the model {model}: upgrade Remask to open it")
             return cls(
@@ -137,6 +144,7 @@ class Bundle:
                 manifest.get("target_fingerprint"),
                 manifest.get("fp8_agreement"),
                 manifest.get("passed_int8_cache", False),
+                VISIONS[vision.pop("name")](**vision) if vision else None,
                 index,
             )
         except (KeyError, TypeError, AttributeError) as error:
@@ -154,7 +162,8 @@ class Bundle:
 
     def program(self, taps: Sequence[int] = ()) -> Program:
         """The forward pass, with its adapter. With `taps`, it gives a draft head's features too."""
-        return self._checked(self.architecture.trace(self.index, taps))
+        program = self._checked(self.architecture.trace(self.index, taps))
+        return self.vision.applied_to(program) if self.vision else program
 
     def context_program(self) -> Program | None:
         """A draft head's second pass, which writes its KV cache from its target's features."""

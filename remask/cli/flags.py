@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from remask import config
-from remask.config import BOOLEAN, BUNDLE_SETTINGS, JSON_OBJECT, LORAS, SETTINGS, ValueType
+from remask.config import BOOLEAN, BUNDLE_SETTINGS, HOSTS, JSON_OBJECT, LORAS, SETTINGS, ValueType
 from remask.loading.models import DEFAULT_MODEL
 from remask.runtimes.registry import RUNTIMES
 from remask_client import InvalidRequest
@@ -79,8 +79,8 @@ def add_setting(group: argparse._ActionsContainer, name: str) -> None:
         form["choices"] = choices
     else:
         form["type"] = _argument_type(setting.type)
-    if setting.type is LORAS:
-        form |= {"nargs": "+", "action": _Loras}
+    if setting.type in (LORAS, HOSTS):
+        form |= {"nargs": "+", "action": _Words}
     if name in ("adapter", "drafter"):
         group = group.add_mutually_exclusive_group()
         group.add_argument(
@@ -154,9 +154,9 @@ class _Dtype(argparse.Action):
         namespace.precision = namespace.precision or _DTYPES[value]
 
 
-class _Loras(argparse._AppendAction):
+class _Words(argparse._AppendAction):
     def __call__(self, parser: Any, namespace: Any, value: Any, flag: Any = None) -> None:
-        namespace.lora_modules = list(chain(namespace.lora_modules or (), *value))
+        setattr(namespace, self.dest, list(chain(getattr(namespace, self.dest) or (), *value)))
 
 
 class _Refuse(argparse.Action):

@@ -8,11 +8,18 @@ from typing import Any
 
 from remask.api import Engine
 from remask.cli import display, request_flags
-from remask_client import Request
+from remask_client import InvalidRequest, Request, image_part
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT", help="a user's message, or - to read stdin")
+    parser.add_argument(
+        "--image",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="an image to go before PROMPT; repeat it for more",
+    )
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--system", metavar="TEXT", help="a system message")
     form.add_argument("--raw", action="store_true", help="continue PROMPT, with no chat template")
@@ -27,7 +34,8 @@ def run(arguments: argparse.Namespace) -> None:
     request = _request(arguments)
     Request.of(**request)
     with request_flags.open_source(arguments) as source:
-        if isinstance(source, Engine) and not source.tokenizer.can_chat and not arguments.system:
+        is_plain = not (arguments.system or arguments.image)
+        if isinstance(source, Engine) and not source.tokenizer.can_chat and is_plain:
             request = _as_raw(request)
         if arguments.json:
             reply = asdict(source.generate(**request))
@@ -43,8 +51,15 @@ def _request(arguments: argparse.Namespace) -> dict[str, Any]:
     system = [{"role": "system", "content": arguments.system}] if arguments.system else []
     request = request_flags.decoding_options(arguments) | {"suffix": arguments.suffix}
     request |= {"diffusing": arguments.watch, "logprobs": arguments.json}
-    request["messages"] = [*system, {"role": "user", "content": text}]
-    return _as_raw(request) if arguments.raw or arguments.suffix is not None else request
+    is_raw = arguments.raw or arguments.suffix is not None
+    if is_raw and arguments.image:
+        raise InvalidRequest("--image goes with a chat, and not with --raw or --suffix")
+    try:
+        parts = [*map(image_part, arguments.image), {"type": "text", "text": text}]
+    except OSError as error:
+        raise InvalidRequest(f"can't read {error.filename}: {error.strerror}") from None
+    request["messages"] = [*system, {"role": "user", "content": parts if arguments.image else text}]
+    return _as_raw(request) if is_raw else request
 
 
 def _as_raw(request: dict[str, Any]) -> dict[str, Any]:

@@ -122,9 +122,8 @@ def add_gateway_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--max-body-mb",
         type=flags.number(float, 0.001),
-        default=8,
         metavar="MB",
-        help="default: %(default)s",
+        help="default: 8, or 48 if a model reads images",
     )
 
 

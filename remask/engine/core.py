@@ -3,12 +3,14 @@
 import atexit
 import json
 import logging
+import math
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from remask.bundle.bundle import Bundle
+from remask.bundle.bundle import TOWER_FILE, Bundle
 from remask.decoding.strategies import Strategies, draft_grid
 from remask.engine.cache.manager import KVCache
 from remask.engine.cache.states import StatePool
@@ -19,15 +21,18 @@ from remask.engine.latency import LatencyModel, Workload
 from remask.engine.limits import Limits, cache_tokens
 from remask.engine.mailbox import Mailbox
 from remask.engine.scheduler import Scheduler
-from remask.engine.sequence import Sequence
+from remask.engine.sequence import Sequence, too_late
 from remask.engine.step_runner import StepRunner
 from remask.forward import MAX_DRAFT_WIDTH
+from remask.images.encoder import ImageEncoder
+from remask.images.placement import PromptImages
 from remask.models.families import DFLASH
 from remask.program.caches import PAGE_SIZE
 from remask.runtimes.base import DeviceFault, Runtime
 from remask.tasks import PromptBuilder, prepare
+from remask.tasks.images import ChatImages
 from remask.text.tokenizer import Tokenizer
-from remask_client import InternalError, InvalidRequest, Request, Unavailable, Update
+from remask_client import Cancelled, InternalError, InvalidRequest, Request, Unavailable, Update
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +60,11 @@ class EngineCore:
         )
         advice = limits.context_advice(bundle)
         self._model = PromptBuilder(bundle, self.tokenizer, limits.max_context, advice)
+        self._encoder = None
+        if vision := bundle.vision:
+            hosts = [each.lower() for each in limits.allowed_media_domains or ()]
+            self._model.images = ChatImages(vision, self.tokenizer, hosts)
+            self._encoder = ImageEncoder(bundle.path / TOWER_FILE, vision)
         budget = limits.max_num_batched_tokens or runtime.limits.token_budget
         self._step_limits = runtime.limits._replace(token_budget=budget)
         self._slowest_step = self._predict_slowest_step()
@@ -78,13 +88,33 @@ class EngineCore:
         atexit.register(self.close)  # the interpreter must not end in the middle of a pass
 
     def submit(
-        self, request: Request, on_post: Callable[[], None] | None = None, streamed: bool = True
+        self,
+        request: Request,
+        on_post: Callable[[], None] | None = None,
+        streamed: bool = True,
+        is_cancelled: Callable[[], bool] = lambda: False,
     ) -> Sequence:
-        """Queue a request without waiting. `on_post` is called whenever its mailbox gets mail."""
-        lora = self._number_of(request.lora)
-        prepared, bytes_of = prepare(request, self._model), self.tokenizer.bytes_of
-        mailbox = Mailbox(on_post)
-        sequence = Sequence(request, prepared, self._strategies, bytes_of, mailbox, streamed, lora)
+        """Queue a request. `on_post` is called whenever its mailbox gets mail.
+
+        It waits only for its images to be encoded, and gives that up once it `is_cancelled`.
+        """
+        lora, prepared = self._number_of(request.lora), prepare(request, self._model)
+        deadline, images = time.monotonic() + (request.timeout or math.inf), None
+
+        def check() -> None:
+            self._check_open()
+            if is_cancelled():
+                raise Cancelled("the request was cancelled")
+            if time.monotonic() > deadline:
+                raise too_late(request)
+
+        if prepared.pictures and self._encoder and self.bundle.vision:
+            embeddings = self._encoder.encode(prepared.pictures, request.cache_scope, check)
+            images = PromptImages(
+                self.bundle.vision, prepared.prompt, prepared.pictures, embeddings
+            )
+        given = self._strategies, self.tokenizer.bytes_of, Mailbox(on_post), streamed
+        sequence = Sequence(request, prepared, *given, lora, images, deadline)
         sequence.advance(None)
         if sequence.ended or sequence.state.finish_reason:  # the model has nothing to write
             sequence.report()
@@ -115,6 +145,8 @@ class EngineCore:
             "kernels": self._runtime.kernels,
             "precision": recipe.precision,
             "drafter": _name_of(self._drafter.bundle) if self._drafter else None,
+            "input_modalities": ["text", "image"] if self.bundle.vision else ["text"],
+            "thinks": bool(self.tokenizer.think_ids),
             "loras": list(self.bundle.loras),
             "tensor_parallel_size": self.limits.tensor_parallel_size,
             "strategies": list(decoding.strategies),
@@ -144,6 +176,7 @@ class EngineCore:
             "prefix_cache_hits": scheduler.prefix_hits,
             "preemptions": scheduler.preemptions,
             "steps": scheduler.steps + self._runner.further_runs,
+            "images_encoded": self._encoder.encoded if self._encoder else 0,
             "drafter_stops": self._draft_model.payoff.stops if self._draft_model else 0,
             **self._strategies.counts.stats(),
         }
@@ -155,6 +188,8 @@ class EngineCore:
             self._is_closed = True
             self._arrivals.notify()
         self._thread.join()
+        if self._encoder:
+            self._encoder.close()
 
     def __enter__(self) -> Self:
         return self

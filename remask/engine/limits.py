@@ -46,6 +46,7 @@ class Limits:
     snapshots: int = 0  # of recurrent states, that the prefix cache can keep
     state_bytes: int = 0  # for all recurrent states, beside `kv_cache_mb`
     tensor_parallel_size: int = 1  # all sizes in bytes are those of one rank
+    allowed_media_domains: Sequence[str] | None = None
 
     @classmethod
     def plan(
@@ -145,6 +146,7 @@ class Limits:
             snapshots,
             state_bytes,
             ranks,
+            config.allowed_media_domains,
         )
 
     @property
@@ -264,6 +266,8 @@ def _pages_of_context(bundle: Bundle, windows: Sequence[int], context: int) -> i
         widest = _slots_of(context)
     elif decoding.mask_id is not None or decoding.renoising:
         widest = 2 * GPU.token_budget  # the largest block, led by the block before it
+    if bundle.vision:
+        widest = max(widest, bundle.vision.widest_two_way)
     return most_pages(windows, _slots_of(context), widest)
 
 

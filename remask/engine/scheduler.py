@@ -139,7 +139,7 @@ class Scheduler:
             if not is_prefill:
                 sequence.advance(result)
             self._commit(sequence, ran)
-            self._cache.commit_state(sequence.table, forward_pass, sequence.tokens)
+            self._cache.commit_state(sequence.table, forward_pass, sequence.keys)
             sequence.is_prefilled = not is_prefill
             if sequence.ended or sequence.state.finish_reason:
                 self._retire(sequence, now)
@@ -184,7 +184,7 @@ class Scheduler:
             kept.pop()
         table.computed = ran.context + len(kept)
         if not sequence.is_prefilled or table.computed // PAGE_SIZE > table.full_rows:
-            self._cache.commit(table, sequence.tokens, partial=not sequence.is_prefilled)
+            self._cache.commit(table, sequence.keys, partial=not sequence.is_prefilled)
 
     # Admission and preemption. These run under the lock.
 
@@ -223,7 +223,11 @@ class Scheduler:
             table, follower = sequence.table, followers.get(sequence)
             wanted = follower or sequence.next_pass
             context = 0 if follower else wanted.context  # a follower's needs no prefill
-            while table.pages and not self._cache.reserve(table, wanted.end, context):
+            image = sequence.two_way_image_at(table.computed)  # it can't be cut into chunks
+            while table.pages and not (
+                self._cache.reserve(table, wanted.end, context)
+                and (not image or self._cache.reserve(table, image.stop))
+            ):
                 if not may_preempt:
                     return False
                 self._preempt(self._shares.victim_for_growth(), now)
@@ -283,7 +287,7 @@ class Scheduler:
         available = cache.pool.num_available - (len(self.running) + 1) // 2 * cache.groups
         if available < sequence.pages_wanted and self.running:
             return False
-        match = cache.match(table, sequence.tokens, wanted.context)
+        match = cache.match(table, sequence.keys, wanted.context)
         if table.grid and cache.shares_prefixes:
             for other in self.running:
                 may_share = other.table.grid == table.grid and other.table.scope == table.scope
@@ -328,7 +332,7 @@ class Scheduler:
         if is_suspect:
             self._cache.release(sequence.table, is_suspect)
         else:
-            self._cache.close(sequence.table, sequence.tokens)
+            self._cache.close(sequence.table, sequence.keys)
         if self._draft_model:
             self._draft_model.pages.release(sequence)
         self.running.remove(sequence)

@@ -15,6 +15,7 @@ from remask.engine.cache.pages import Tenant
 from remask.engine.mailbox import Mailbox
 from remask.engine.output import OutputProcessor
 from remask.forward import ForwardPass
+from remask.images.placement import PromptImages
 from remask.sampling import SamplingResult
 from remask.tasks import PreparedPrompt
 from remask_client import Cancelled, DeadlineExceeded, InternalError, RemaskError, Request
@@ -38,6 +39,8 @@ class Sequence:
         mailbox: Mailbox,
         is_streamed: bool,
         lora: int = 0,
+        images: PromptImages | None = None,
+        deadline: float = math.inf,
     ) -> None:
         """Unless it `is_streamed`, only its first and its last update are posted."""
         self.request, self.mailbox, self.is_streamed = request, mailbox, is_streamed
@@ -51,7 +54,9 @@ class Sequence:
             prepared.constraint,
             prepared.prediction,
         )
-        self.tokens, self.prompt = state.tokens, np.array(prepared.prompt, np.int32)
+        self.tokens, self.images = state.tokens, images
+        self._keys = images.keys if images else self.tokens
+        self.prompt = np.array(self._keys[: len(prepared.prompt)], np.int32)  # its part of `keys`
         self._output = OutputProcessor(state, prepared, bytes_of)
         state.on_token = self._output.on_token if self._output.needs_each_token else None
         self._decoder, grid = strategies.start(state)
@@ -59,8 +64,7 @@ class Sequence:
         self.user: User = request.tenant, request.user
         self.table = BlockTable(grid, request.cache_scope, self.tenant)
 
-        self.arrived = time.monotonic()
-        self._deadline = self.arrived + (request.timeout or math.inf)
+        self.arrived, self._deadline = time.monotonic(), deadline
         self.start_by = math.inf  # it is refused as overloaded if it has had no pass by then
         self.queue_seconds = 0.0  # until its first pass
         self.last_step = 0  # the number of the last step that it ran in
@@ -76,6 +80,15 @@ class Sequence:
     def is_wanted(self) -> bool:
         return not (self.ended or self.is_cancelled)
 
+    @property
+    def keys(self) -> list[int]:
+        """What the prefix cache knows its tokens by. They differ from the tokens only in images."""
+        self._keys += self.tokens[len(self._keys) :]
+        return self._keys
+
+    def two_way_image_at(self, slot: int) -> range | None:
+        return self.images.two_way_at(slot) if self.images else None
+
     def cancel(self) -> None:
         """End it at the next step."""
         self.is_cancelled = True
@@ -84,8 +97,7 @@ class Sequence:
         if self.is_cancelled:
             self.fail(Cancelled("the request was cancelled"))
         elif now > self._deadline:
-            timeout = self.request.timeout
-            self.fail(DeadlineExceeded(f"the answer wasn't finished within {timeout} s"))
+            self.fail(too_late(self.request))
 
     def advance(self, result: SamplingResult | None) -> None:
         """Give the decoder its last pass's result, or None to start it, and get its next pass."""
@@ -144,3 +156,7 @@ class Sequence:
         """Break its reference cycles, so that its memory is freed without the garbage collector."""
         self._decoder.close()
         self.state.on_token = self.waits_for = None
+
+
+def too_late(request: Request) -> DeadlineExceeded:
+    return DeadlineExceeded(f"the answer wasn't finished within {request.timeout} s")

@@ -14,6 +14,7 @@ from remask.engine.scheduler import Scheduler
 from remask.engine.sequence import Sequence
 from remask.engine.token_budget import ScheduledPass
 from remask.forward import ForwardBatch
+from remask.images.placement import with_images
 from remask.runtimes.base import AheadRuntime, DeviceFault, Runtime
 from remask.sampling import SamplingResult
 
@@ -83,7 +84,8 @@ class StepRunner:
         began = time.perf_counter()
         tables = [each.sequence.table.pages for each in batch]
         loras = [each.sequence.lora for each in batch]
-        logits = runtime.run(ForwardBatch.of(passes, tables, len(runtime.layout.windows), loras))
+        inputs = ForwardBatch.of(passes, tables, len(runtime.layout.windows), loras)
+        logits = runtime.run(with_images(inputs, [each.sequence.images for each in batch]))
         for _ in range(repeats - 1):
             if drafting and self._draft_model:
                 self._draft_model.repeat()

@@ -85,9 +85,13 @@ class TokenBudget:
         allowed = min(shrunk, chunk - self._prefill_tokens, self._left)
         # A token attends to its whole block, so a chunk has whole blocks: at least one.
         end = min(max(grid.floor(start + allowed), grid.ceil(start + 1)), wanted.context)
-        end = self._cache.chunk_end(sequence.table, end)
+        end = _outside_images(sequence, self._cache.chunk_end(sequence.table, end))
         if not self._cache.reserve(sequence.table, wanted.end if end == wanted.context else end):
-            end = min(end, grid.floor(start + RESERVED_CHUNK + grid.size))
+            end = _outside_images(
+                sequence, min(end, grid.floor(start + RESERVED_CHUNK + grid.size))
+            )
+            if sequence.images and end > sequence.table.reserved:  # the next step makes room
+                return
         if end == wanted.context and self._add_decoding(sequence):
             self._prefill_tokens += end - start
             return
@@ -180,6 +184,13 @@ def _tenants_in_turn(sequences: list[Sequence], turn: int) -> list[Sequence]:
     tenants = sorted({each.tenant or "" for each in sequences})
     ranks = {tenant: (index - turn) % len(tenants) for index, tenant in enumerate(tenants)}
     return sorted(sequences, key=lambda each: ranks[each.tenant or ""])
+
+
+def _outside_images(sequence: Sequence, end: int) -> int:
+    """A chunk can't end inside an image whose tokens see each other. It ends before or after."""
+    if not (image := sequence.two_way_image_at(end)) or end == image.start:
+        return end
+    return image.start if image.start > sequence.table.computed else image.stop
 
 
 def _uncached(sequence: Sequence) -> int:

@@ -1,8 +1,11 @@
 """The gateway's routes."""
 
+import asyncio
+import re
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,6 +25,7 @@ from remask.gateway.apis.refusals import unsupported
 from remask.gateway.apis.store import ResponseStore
 from remask.gateway.endpoints import ENDPOINTS
 from remask.gateway.errors import ApiError
+from remask.gateway.markdown import render_markdown
 from remask.gateway.metrics import REGISTRY, check_scraper, models_page
 from remask.gateway.middleware import Guard
 from remask.gateway.routing.models import Catalogue
@@ -32,6 +36,8 @@ if TYPE_CHECKING:
 
 _PLAYGROUND = Path(__file__).parent / "playground"
 _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src 'self' data:"}
+_USUAL_BODY_MB, _BODY_MB_WITH_IMAGES = 8, 48  # Triton takes 64
+_MAY_HAVE_IMAGES = re.compile(rb'"(image|input_image|image_url|previous_response_id)"')
 _MODEL_LISTS = ["/v1/models", *(f"/v1/{n}/completions/models" for n in ("chat", "fim", "edit"))]
 
 
@@ -39,7 +45,7 @@ _MODEL_LISTS = ["/v1/models", *(f"/v1/{n}/completions/models" for n in ("chat", 
 class Settings:
     api_keys: Sequence[str] = ()
     sites: Sites = field(default_factory=Sites)
-    max_body_mb: float = 8
+    max_body_mb: float | None = None
     response_store_mb: float = 64
     metrics_key: str = ""
     root_path: str = ""
@@ -63,10 +69,14 @@ def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
     store = ResponseStore(int(settings.response_store_mb * 2**20))
 
     async def answer(request: Request) -> Response:
-        given = read_json(await request.body())  # of any content type: `curl -d` calls it a form
+        body = await request.body()
+        given = read_json(body)  # of any content type: `curl -d` calls it a form
         await catalogue.learn_of(given)
+        model, reads_images = given.get("model") if isinstance(given, dict) else None, False
+        if isinstance(model, str | None) and _MAY_HAVE_IMAGES.search(body):
+            reads_images = await catalogue.reads_images(model)
         id_, api_key = request.scope["request_id"], request.scope["api_key"]
-        call = Call(settings.defaults.fill(given), id_, api_key, catalogue, store)
+        call = Call(settings.defaults.fill(given), id_, api_key, catalogue, store, reads_images)
         return await ENDPOINTS[request.scope["route"].path].answer(call)
 
     for path, endpoint in ENDPOINTS.items():
@@ -79,6 +89,12 @@ def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
     @app.get("/", include_in_schema=False)
     async def playground() -> Response:
         return FileResponse(_PLAYGROUND / "index.html", headers=_PAGE_HEADERS)
+
+    @app.put("/markdown", include_in_schema=False)
+    async def markdown(request: Request) -> Response:
+        return json_response(
+            await asyncio.to_thread(render_markdown, read_json(await request.body()))
+        )
 
     @app.get("/metrics", include_in_schema=False)
     async def metrics(request: Request, only: str = "") -> Response:
@@ -102,7 +118,7 @@ def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
         from remask.gateway.tracing import JoinTraces
 
         app.add_middleware(JoinTraces)
-    most_bytes = int(settings.max_body_mb * 2**20)
+    most_bytes = partial(_most_bytes, catalogue, settings.max_body_mb)
     app.add_middleware(Guard, settings.api_keys, most_bytes, settings.sites, settings.root_path)
     if settings.sites.origins:  # outside the guard, since a browser's preflight has no key
         app.add_middleware(
@@ -113,6 +129,15 @@ def create_app(catalogue: Catalogue, settings: Settings) -> FastAPI:
             expose_headers=["x-request-id", "request-id", "retry-after"],
         )
     return app
+
+
+async def _most_bytes(catalogue: Catalogue, megabytes: float | None, size: int) -> int:
+    """The limit for a body of this size. The models are asked only if that depends on them."""
+    if megabytes is None and size > _USUAL_BODY_MB * 2**20:
+        asked = map(catalogue.reads_images, catalogue.backends)
+        if True in await asyncio.gather(*asked, return_exceptions=True):
+            megabytes = _BODY_MB_WITH_IMAGES
+    return int((megabytes or _USUAL_BODY_MB) * 2**20)
 
 
 def _wrapped(catalogue: Catalogue, settings: Settings) -> Catalogue:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from starlette.datastructures import Headers
 from starlette.responses import RedirectResponse
@@ -25,7 +25,12 @@ _UNDER_V1 = {"models", *(path.split("/")[2] for path in ENDPOINTS if path.starts
 
 class Guard:
     def __init__(
-        self, app: ASGIApp, keys: Sequence[str], most_bytes: int, sites: Sites, root_path: str
+        self,
+        app: ASGIApp,
+        keys: Sequence[str],
+        most_bytes: Callable[[int], Awaitable[int]],
+        sites: Sites,
+        root_path: str,
     ) -> None:
         self._app, self._keys, self._most_bytes = app, keys, most_bytes
         self._sites, self._root_path = sites, root_path
@@ -64,7 +69,8 @@ class Guard:
         """Read the body within the size and time limits. Return None if the client has gone."""
         body, announced = bytearray(), int(headers.get("content-length", 0))
         began = time.monotonic()
-        while max(len(body), announced) <= self._most_bytes:
+        most = await self._most_bytes(announced)
+        while max(len(body), announced) <= most:
             behind = max(time.monotonic() - began - len(body) / _LEAST_BYTES_A_SECOND, 0)
             try:
                 message = await asyncio.wait_for(receive(), _SILENCE_SECONDS - behind)
@@ -74,9 +80,10 @@ class Guard:
             if message["type"] == "http.disconnect":
                 return None
             body += message["body"]
-            if not message.get("more_body") and len(body) <= self._most_bytes:
+            most = await self._most_bytes(len(body)) if len(body) > most else most
+            if not message.get("more_body") and len(body) <= most:
                 return bytes(body)
-        message_ = f"the body has more than {self._most_bytes} bytes (see --max-body-mb)"
+        message_ = f"the body has more than {most} bytes (see --max-body-mb)"
         raise ApiError(413, message_, "request_too_large")
 
     async def _run_until_hang_up(

@@ -17,6 +17,17 @@ SLIDING_REFUSAL = "sliding-window attention is unsupported in this family"
 _QWEN = (["Qwen2ForCausalLM"], ["Qwen3ForCausalLM"])
 
 
+def _smolvlm(architecture: str) -> Family:
+    return causal(
+        architecture,
+        tensors=standard_tensors("model.text_model"),
+        config_section="text_config",
+        # Its configs leave out what equals transformers' default for Llama.
+        config_values={"model_type": "llama", "num_attention_heads": 32},
+        skipped_tensors=r"^model\.(vision_model|connector)\.",
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Llama(Architecture):
     name = "llama"
@@ -32,6 +43,8 @@ class Llama(Architecture):
             config_values={"model_type": "mistral", "tie_word_embeddings": True},
             **TEXT_ONLY,
         ),
+        "idefics3": _smolvlm("Idefics3ForConditionalGeneration"),
+        "smolvlm": _smolvlm("SmolVLMForConditionalGeneration"),
         "phi3": causal(
             "Phi3ForCausalLM",
             tensors={

@@ -74,9 +74,8 @@ class AttentionShape(NamedTuple):
     scale: float  # on the scores
     window: int = 0  # 0 for the whole context
     value_norm: bool = False  # an RMSNorm with no gains, on each head's values
-    # For a draft head's layers:
-    is_causal: bool = False  # a position sees no later one, even where the batch lets it
-    skips_first: bool = False  # no later position sees the text's first
+    is_causal: bool = False  # `visible_until` reaches no further than the position itself
+    skips_first: bool = False  # in a draft head, no later position sees the text's first
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +97,7 @@ class Embed(Op):
     mask_row: str | None
     scale: float
     first_row: int | None = None  # if the ranks each hold some of the table's rows
+    takes_images: bool = False  # a position in an image gets the batch's embedding instead
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,6 +146,7 @@ class Attention(Op):
     eps: float
     sinks: str | None  # each head's score for one more key, whose value is zero
     first_kv_head: int = 0  # among the whole model's, in one rank's program
+    rope_axes: tuple[int, ...] = ()  # for M-RoPE, which of the batch's `rope_shifts` each pair adds
 
 
 @dataclass(frozen=True, eq=False)

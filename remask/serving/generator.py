@@ -139,7 +139,9 @@ class Generator:
             else:
                 values = {"request_id": call.id} | values
                 wanted, call.streams = wire.decode_request(values, self._engine.tokenizer.can_chat)
-                sequence = self._engine.submit(wanted, self._has_mail.set, call.streams)
+                sequence = self._engine.submit(
+                    wanted, self._has_mail.set, call.streams, call.sender.is_cancelled
+                )
                 call.mailbox, call.cancel = sequence.mailbox, sequence.cancel
         except Exception as error:
             self._end(call, error)

@@ -57,6 +57,7 @@ class Metrics:
             ("passes", "Passes, counted for each request in them"),
             ("prefix_cache_queries", "Tokens looked up in the prefix cache, after preemption too"),
             ("prefix_cache_hits", "Tokens found in the prefix cache"),
+            ("images_encoded", "Images that the vision tower ran on, since no cache had them"),
             ("preemptions", "Times that a request gave up its pages, to be recomputed later"),
             ("steps", "Steps of the engine"),
             ("drafter_stops", "Times that the drafter was stopped, since it didn't pay"),

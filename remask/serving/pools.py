@@ -1,5 +1,6 @@
 """The threads that tokenize and compile grammars before a request joins the engine's queue."""
 
+import re
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
@@ -9,6 +10,8 @@ from typing import Any
 
 # Each kind of request has its own threads, so that a slow kind delays no other.
 _THREADS = {"grammar": 4, "task": 4, "long": 2, "plain": 2, "query": 2}
+_THREADS["image"] = 32  # they mostly wait for the vision tower, and a bad image must not wait too
+_IMAGE_PART = re.compile(r'"type"\s*:\s*"(input_)?image')
 _GRAMMAR_INPUTS = {"json_schema", "regex", "choices", "tools"}
 _SHORT_INPUT, _LONG_INPUT = 2**12, 2**15  # characters or token ids
 
@@ -69,6 +72,8 @@ def is_quick(values: Mapping[str, Any]) -> bool:
 
 
 def _kind(values: Mapping[str, Any]) -> str:
+    if "image" in values or _IMAGE_PART.search(str(values.get("messages"))):
+        return "image"
     if "query" in values:
         return "query"
     if values.keys() & _GRAMMAR_INPUTS:

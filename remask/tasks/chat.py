@@ -5,8 +5,10 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from remask.images.pictures import Picture
 from remask.tasks.conversation import Ending, encode_conversation
 from remask.tasks.prompt_builder import (
     CHARACTERS_A_TOKEN,
@@ -49,9 +51,11 @@ def prepare_prompt(request: Request, builder: PromptBuilder) -> PreparedPrompt:
     return _constrained(prepared, request, builder, HERMES, None)
 
 
-def prepare_chat(request: Request, builder: PromptBuilder) -> PreparedPrompt:
+def prepare_chat(
+    request: Request, builder: PromptBuilder, pictures: Sequence[Picture] = ()
+) -> PreparedPrompt:
     tokenizer, tools = builder.tokenizer, request.callable_tools
-    prompt, form, ending = encode_chat_request(request, builder)
+    prompt, form, ending = encode_chat_request(request, builder, pictures)
     shown = [form.literals if tools else "", *request.stop]
     hidden: Sequence[int] = tokenizer.thought_ids or ()
     if form.is_harmony:
@@ -70,6 +74,7 @@ def prepare_chat(request: Request, builder: PromptBuilder) -> PreparedPrompt:
         return OutputParser(decode, stages, before, label)
 
     prepared = builder.fit(request, prompt, make_parser)
+    prepared.pictures = pictures
     thinking = None if ending == "continued" else _thinking(request, builder, prepared)
     max_tokens, marks = prepared.max_tokens, tokenizer.thought_marks
     label = marks.label if marks and thinking and not thinking.is_open else ""
@@ -98,7 +103,7 @@ def _call_reader(request: Request, form: CallForm, max_tokens: int) -> CallReade
 
 
 def encode_chat_request(
-    request: Request, builder: PromptBuilder
+    request: Request, builder: PromptBuilder, pictures: Sequence[Picture] = ()
 ) -> tuple[list[int], CallForm, Ending]:
     # All tools are shown whatever `tool_choice` allows, so that the prefix stays cached.
     messages, tools = list(request.messages or ()), request.tools
@@ -111,7 +116,11 @@ def encode_chat_request(
         messages, ending = messages[:-1], "new turn"
     if ending != "continued" or messages[-1]["role"] != "user":
         messages = _with_schema(messages, request, builder)
-    return *encode_conversation(builder.tokenizer, messages, tools, variables, ending), ending
+    encode = partial(encode_conversation, builder.tokenizer, messages, tools, variables, ending)
+    if not (pictures and builder.images):
+        return *encode(), ending
+    prompt, form = encode(builder.images.for_template)
+    return builder.images.expand(prompt, pictures), form, ending
 
 
 @blame("continue_final_message")

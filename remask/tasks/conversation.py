@@ -3,7 +3,8 @@
 import json
 import re
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any, Literal
 
@@ -26,6 +27,7 @@ def encode_conversation(
     tools: Sequence[Tool],
     variables: Mapping[str, Any] | None = None,
     ending: Ending = "new turn",
+    for_template: Callable[[Message], Message] = lambda message: message,
 ) -> tuple[list[int], CallForm]:
     """The prompt's token ids, and the format in which the model is to write tool calls.
 
@@ -33,14 +35,17 @@ def encode_conversation(
     So the chat is rendered with each character that can start a control token escaped. Those
     escapes are then undone, unless that would add a control token. Only a template that may
     treat the escaped text differently has to render the chat a second time.
+
+    `for_template` changes each message last, when its text has been escaped.
     """
     messages = messages if tokenizer.shows_names else _with_names(messages, ending)
     tools = list(map(_as_shown, tools))
     strict = tokenizer.escaper(is_strict=True)
-    strict_text, strict_form = _render(tokenizer, strict, messages, tools, variables, ending)
+    render = partial(_render, tokenizer, messages, tools, variables, ending, for_template)
+    strict_text, strict_form = render(strict)
     if strict.is_used and tokenizer.template_may_see_escapes([messages, tools, variables]):
         escaper = tokenizer.escaper()
-        text, form = _render(tokenizer, escaper, messages, tools, variables, ending)
+        text, form = render(escaper)
     else:
         escaper, form = strict, strict_form
         text = strict.restore(strict_text, keep=tokenizer.control_ids)
@@ -79,11 +84,12 @@ def _with_names(messages: Sequence[Message], ending: Ending) -> list[Message]:
 
 def _render(
     tokenizer: Tokenizer,
-    escaper: Escaper,
     messages: Sequence[Message],
     tools: Sequence[Tool],
     variables: Mapping[str, Any] | None,
     ending: Ending,
+    for_template: Callable[[Message], Message],
+    escaper: Escaper,
 ) -> tuple[str, CallForm]:
     end = secrets.token_hex(16)
     chat = [_hidden(message, escaper, tokenizer) for message in messages]
@@ -93,7 +99,8 @@ def _render(
     refusals = []
     for shown in presentations(tokenizer, chat, escaper.hide(tools), escaper):
         given = settings | {"tools": shown.tools or None}
-        for arranged in arrangements(shown.messages):
+        for arrangement in arrangements(shown.messages):
+            arranged = list(map(for_template, arrangement))
             try:
                 text = tokenizer.render(arranged, given)
                 _check_system_messages(tokenizer, arranged, given, text)

@@ -6,6 +6,8 @@ from functools import cached_property
 from itertools import accumulate
 
 from remask.bundle.bundle import Bundle
+from remask.images.pictures import Picture
+from remask.tasks.images import ChatImages
 from remask.text.cache import ResultCache
 from remask.text.grammar.constraint import Constraint, ExitTokens
 from remask.text.output_parser import OutputParser
@@ -38,6 +40,7 @@ class PreparedPrompt:
     warning: str | None = None
     healed: int = 0  # characters at the prompt's end that the answer's tokens spell again
     truncated: bool = False
+    pictures: Sequence[Picture] = ()
 
     @cached_property
     def parser(self) -> OutputParser:
@@ -59,6 +62,7 @@ class PromptBuilder:
     tokenizer: Tokenizer
     context: int
     context_advice: str = "see --max-context"  # for an error about a prompt's length
+    images: ChatImages | None = None  # if the model reads any
     recent: ResultCache[PreparedPrompt] = field(default_factory=ResultCache, init=False)
 
     @cached_property

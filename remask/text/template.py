@@ -4,7 +4,9 @@ import json
 import re
 import secrets
 from collections.abc import Container, Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
@@ -47,11 +49,31 @@ class ChatTemplate:
         return self._works_by_character or any(occurs_in(each, dumped) for each in sought)
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        return self._render(
+            list(map(_in_parts, messages)) if self._needs_parts else messages, variables
+        )
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates of vision models silently drop content that is a plain string."""
+        message = {"role": "user", "content": "\ue000"}
+        with suppress(InvalidRequest):
+            is_dropped = "\ue000" not in self._render([message], {})
+            return is_dropped and "\ue000" in self._render([_in_parts(message)], {})
+        return False
+
+    def _render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
             return self._template.render({**defaults, **variables, "messages": messages})
         except Exception as error:  # a template is a program, and a request's values are its input
             raise InvalidRequest(f"the chat template refused these messages: {error}") from None
+
+
+def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    if isinstance(content := message["content"], str):
+        return {**message, "content": [{"type": "text", "text": content}]}
+    return message
 
 
 def _as_if(tag: re.Match[str]) -> str:

@@ -20,7 +20,7 @@ class Playground:
 
     @property
     def sent(self):
-        return [request.post_data_json for request in self.requests if request.method == "POST"]
+        return [each.post_data_json for each in self.requests if each.url.endswith("/completions")]
 
     def loaded(self):
         expect(self.page.locator("[name=model] option").first).to_be_attached()
@@ -61,7 +61,20 @@ class Playground:
             lambda route: route.fulfill(body=body, content_type="text/event-stream"),
         )
 
+    def describe(self, *changes):
+        """Reloads, with a model for each of these changes to the real one's entry."""
+
+        def answer(route):
+            (real,) = route.fetch().json()["data"]
+            route.fulfill(json={"data": [real | each for each in changes]})
+
+        self.page.route("**/v1/models", answer)
+        self.page.reload()
+        return self.loaded()
+
     def _log(self, message):
-        is_refusal = message.text.startswith(_REFUSAL) and "/v1/" in message.location["url"]
+        is_refusal = (
+            message.text.startswith(_REFUSAL) and "/playground/" not in message.location["url"]
+        )
         if message.type == "error" and not is_refusal:
             self.problems.append(message.text)

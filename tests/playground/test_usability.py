@@ -43,8 +43,8 @@ def test_a_double_click_sends_once_and_the_answer_can_be_copied(visit, server):
     for script in ("", "delete Navigator.prototype.clipboard"):  # as over plain HTTP
         page.evaluate("(window.board ??= navigator.clipboard).writeText('')")
         page.evaluate(script or "0")
-        playground.press("Copy")
-        expect(playground.answer.get_by_role("button")).to_have_text("Copied")
+        playground.answer.locator(".footer button").click()
+        expect(playground.answer.locator(".footer button")).to_have_text("Copied")
         assert page.evaluate("board.readText()") == text
 
 
@@ -99,6 +99,15 @@ def test_a_long_infill_shows_its_middle(playground):
     playground.finished()
     for shown in (".canvas", ".footer"):
         expect(playground.answer.locator(shown)).to_be_in_viewport(ratio=0.9)
+
+
+def test_a_message_that_is_too_long_by_itself_offers_no_new_chat(playground):
+    playground.set(max_tokens=1)
+    playground.say("Hi!")
+    playground.finished()
+    playground.say("word " * 9000)
+    expect(playground.answer).to_contain_text("This message alone is too long.")
+    expect(playground.answer.get_by_role("button")).to_have_count(0)
 
 
 def test_a_full_context_offers_a_new_chat(playground):

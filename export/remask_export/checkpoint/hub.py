@@ -42,6 +42,8 @@ _SMALL_FILES = [
     "vocab.json",
     "merges.txt",
     "added_tokens.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     INDEX_FILE,
     LOOPED_MODEL_FILE,
     CONFIG_FILE,

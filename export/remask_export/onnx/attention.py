@@ -34,8 +34,10 @@ class _Tiles(NamedTuple):
     queries: ir.Value  # [tiles, width]: indices into the batch
     key_slots: list[ir.Value]  # for each block table, [tiles, keys]: indices into the pool
     columns: ir.Value  # [keys]: each key's slot in its sequence
-    scores: ir.Value  # [tiles, width, keys], to add to the scores: 0 where the batch lets it see
-    masks: dict[tuple[int, bool, bool], ir.Value]  # those scores, for each kind of layer
+    # These are [tiles, width, keys]:
+    is_before: ir.Value  # `visible_until`
+    recent: ir.Value  # to add to the scores: 0 where `visible_recent` lets a position see
+    masks: dict[tuple[int, bool, bool], ir.Value]  # all that is added, for each kind of layer
 
 
 class PagedCache:
@@ -142,18 +144,18 @@ class PagedCache:
         is_before = g.op("Less", columns, self._by_query("visible_until", queries))
         age = g.op("Expand", g.reshape(age, 0, 1, -1), g.op("Shape", is_before))
         recent = g.op("GatherElements", g.op("Gather", recent_scores, queries), age, axis=2)
-        scores = g.op("Where", is_before, self._number(0), recent)
-        return _Tiles(queries, by_table, columns, scores, {})
+        return _Tiles(queries, by_table, columns, is_before, recent, {})
 
     def _mask(self, tiles: _Tiles, shape: AttentionShape) -> ir.Value:
         if (kind := (shape.window, shape.is_causal, shape.skips_first)) in tiles.masks:
             return tiles.masks[kind]
-        g, mask, bounds = self._g, tiles.scores, []
-        ends = self._by_query("window_ends", tiles.queries) if any(kind) else mask
+        g, is_seen, bounds = self._g, tiles.is_before, []
+        ends = self._by_query("window_ends", tiles.queries) if any(kind) else is_seen
+        if shape.is_causal:
+            is_seen = g.op("And", is_seen, g.op("LessOrEqual", tiles.columns, ends))
+        mask = g.op("Where", is_seen, self._number(0), tiles.recent)
         if shape.window:
             bounds.append(("Greater", g.op("Sub", ends, g.ints(shape.window))))
-        if shape.is_causal:
-            bounds.append(("LessOrEqual", ends))
         if shape.skips_first:
             bounds.append(("GreaterOrEqual", g.op("Min", ends, g.ints(1))))
         for comparison, bound in bounds:

@@ -17,12 +17,16 @@ Shape = Sequence[int | str]
 
 class Builder:
     def __init__(
-        self, tensors: Mapping[str, StoredTensor], dtype: ir.DataType, folder: Path | str
+        self,
+        tensors: Mapping[str, StoredTensor],
+        dtype: ir.DataType,
+        folder: Path | str,
+        file: str = WEIGHTS_FILE,
     ) -> None:
-        """The weights stay in their file, which is in `folder`."""
-        self.tensors, self.dtype, self._folder = tensors, dtype, folder
+        """The weights stay in their `file`, which is in `folder`."""
+        self.tensors, self.dtype, self._folder, self._file = tensors, dtype, folder, file
         self._inputs: dict[str, ir.Value] = {}
-        self._graph = ir.Graph([], [], nodes=[], opset_imports={"": _OPSET}, name="denoiser")
+        self._graph = ir.Graph([], [], nodes=[], opset_imports={"": _OPSET}, name=Path(file).stem)
 
     def input(self, name: str, dtype: ir.DataType, shape: Shape) -> ir.Value:
         """Each input is declared when it is first used, since TensorRT takes no unused one."""
@@ -82,7 +86,7 @@ class Builder:
             return known
         kind, shape, offset = self.tensors[name]
         dtype = ir.DataType[kind]
-        place = WEIGHTS_FILE, offset, prod(shape) * dtype.bitwidth // 8
+        place = self._file, offset, prod(shape) * dtype.bitwidth // 8
         tensor = ir.ExternalTensor(
             *place, dtype, shape=ir.Shape(shape), name=name, base_dir=self._folder
         )

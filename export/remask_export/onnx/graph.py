@@ -70,7 +70,13 @@ class Emitter:
         x = g.widened(g.op("Gather", g.weight(op.table), ids), op.table)
         if op.mask_row:
             x = g.op("Where", self._flags("is_mask"), g.weight(op.mask_row), x)
-        return x if op.scale == 1 else g.op("Mul", x, self._number(op.scale, op.out))
+        x = x if op.scale == 1 else g.op("Mul", x, self._number(op.scale, op.out))
+        if not op.takes_images:
+            return x
+        rows = g.input("image_rows", _INT, ["positions"])
+        given = g.input("image_embeddings", _FLOAT, ["embeddings", op.out.width])
+        is_image = g.reshape(g.op("Greater", rows, g.ints(0)), -1, 1)
+        return g.op("Where", is_image, g.op("Cast", g.op("Gather", given, rows), to=g.dtype), x)
 
     def linear(self, op: ops.Linear, x: ir.Value, add: ir.Value | None = None) -> ir.Value:
         """Where nothing comes between, the product adds the residual and the bias itself."""
@@ -213,8 +219,16 @@ class Emitter:
         g = self.g
         x = g.reshape(x, -1, heads, 1, op.shape.size)
         x = self._norm(x, norm, op.eps) if norm else x
-        rotated = g.op("RotaryEmbedding", x, *map(g.weight, rope), self._positions)
-        return g.reshape(rotated, -1, heads * op.shape.size)
+        tables = [*map(g.weight, rope), self._positions]
+        if op.rope_axes:
+            shifts = g.input("rope_shifts", _INT, ["positions", 3])
+            rows = g.op(
+                "Add", self._positions, g.op("Gather", shifts, g.ints(op.rope_axes), axis=1)
+            )
+            tables = [
+                g.reshape(g.op("GatherElements", each, rows), 0, 1, -1) for each in tables[:2]
+            ]
+        return g.reshape(g.op("RotaryEmbedding", x, *tables), -1, heads * op.shape.size)
 
     def _norm(self, x: ir.Value, gains: str | int, eps: float) -> ir.Value:
         """`gains` is a weight's name, or for a norm with none, its width."""

@@ -10,7 +10,7 @@ from typing import ClassVar
 from pydantic import Field
 from starlette.responses import Response
 
-from remask.gateway.apis.content import Block, Blocks, Change, History, PartReader
+from remask.gateway.apis.content import Block, Blocks, Change, History, PartReader, join
 from remask.gateway.apis.fields import ListOf, Object, member, objects, wrong_type
 from remask.gateway.apis.handler import Call, EventStream, json_response, without_answer
 from remask.gateway.apis.openai_requests import Body
@@ -75,6 +75,7 @@ async def count_tokens(call: Call) -> Response:
 
 
 def _request(body: MessagesBody, call: Call) -> Request:
+    body.parts.reads_images = call.reads_images
     for at, edit in objects("context_management", (body.context_management or {}).get("edits", [])):
         # Claude Code always sends this one. The chat template decides which thinking is kept.
         if not member(edit, f"{at}.type", str).startswith("clear_thinking"):
@@ -133,7 +134,7 @@ def _add_blocks(
             case _:
                 texts.append(parts.part(at, block))
     if texts:
-        history.say(role, "\n\n".join(texts))
+        history.say(role, join("\n\n", texts))
 
 
 def _tool_fields(body: MessagesBody) -> Object:

@@ -6,17 +6,19 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 from remask.gateway.apis.fields import Object, member, objects, wrong_type
 from remask_client import Update
-from remask_client.chat import LONGEST_NAME
+from remask_client.chat import IMAGE_TYPES, LONGEST_NAME, read_image
 
 _TEXTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _TEXT_KEYS = dict.fromkeys(_TEXTS, "text") | {"refusal": "refusal"}  # by a part's type
 _THOUGHTS = ("thinking", "reasoning", "redacted_thinking")
 _TEXT_FILE = re.compile(r"data:(?:text/[\w.+-]+|application/json)(?:;[\w=-]+)?;base64,")
 _MOST_NAMED = 8  # types, in a warning
+_IMAGE_MARK = uuid.uuid4().hex
 
 _SEPARATORS = {"content": "\n\n", "reasoning_content": ""}
 
@@ -26,11 +28,15 @@ Kind = Literal["reasoning", "text", "call"]
 class PartReader:
     """Reads one request's content parts as text.
 
-    A part that the model can't read, such as an image, becomes a note that says so. Clients resend
+    A part that the model can't read, such as audio, becomes a note that says so. Clients resend
     their whole history and users can't edit it, so a refusal would end the conversation for good.
+
+    An image that the model can read is written into the text, between two `_IMAGE_MARK`s. So a
+    history is joined and stored as text, and `with_images` makes parts of it again.
     """
 
     def __init__(self) -> None:
+        self.reads_images = False
         self._unread: dict[str, str] = {}  # each type that has become a note, and its first place
 
     @property
@@ -44,12 +50,15 @@ class PartReader:
         """The text of a string, or of a list of parts."""
         if content is None or isinstance(content, str):
             return content or ""
-        return "\n".join(self.part(at, part) for at, part in objects(place, content))
+        return join("\n", [self.part(at, part) for at, part in objects(place, content)])
 
     def part(self, at: str, part: Mapping[str, Any]) -> str:
         kind, text = member(part, f"{at}.type", str, "text"), None
         if kind in _TEXT_KEYS:
             text = member(part, f"{at}.{_TEXT_KEYS[kind]}", str)
+        elif kind in IMAGE_TYPES and self.reads_images:
+            image = read_image(at, part)["image_url"]
+            text = f"{_IMAGE_MARK}{image['detail']} {image['url']}{_IMAGE_MARK}"
         elif kind == "tool_reference":
             text = f"You can now call {member(part, f'{at}.tool_name', str)}."
         elif kind in ("document", "search_result", "compaction"):
@@ -72,17 +81,31 @@ class PartReader:
                 thoughts.append(self.text(place, part.get("thinking") or part.get("text")))
             else:
                 texts.append(self.part(place, part))
-        read = message | {"content": "\n".join(texts)}
+        read = message | {"content": join("\n", texts)}
         if any(thoughts) and not message.get("reasoning_content"):
             read["reasoning_content"] = "\n".join(thoughts)
         return read
+
+    def with_images(self, message: Object) -> Object:
+        """Only users and tools can show images. Any other becomes a note."""
+        changed = dict(message)
+        for key in _SEPARATORS:
+            if not (isinstance(text := message.get(key), str) and _IMAGE_MARK in text):
+                continue
+            pieces = text.split(_IMAGE_MARK)
+            if self.reads_images and message.get("role") in ("user", "tool"):
+                changed[key] = [_as_part(each, n % 2) for n, each in enumerate(pieces) if each]
+            else:
+                changed[key] = self.note("messages", "image").join(pieces[::2])
+        return changed
 
     def refuse_lone_question(self, messages: Sequence[Mapping[str, Any]], has_tools: bool) -> None:
         """Refuse a one-message chat with an unreadable part: a note would only waste an answer."""
         turns = [each for each in messages if each.get("role") not in ("system", "developer")]
         if self._unread and len(turns) == 1 and turns[0].get("role") == "user" and not has_tools:
             kind, at = next(iter(self._unread.items()))
-            advice = "Remask serves text only, so send a description or a transcript"
+            readable = "text and images" if self.reads_images else "text"
+            advice = f"this model reads {readable} only, so send a description or a transcript"
             raise wrong_type(at, {"type": kind}, advice)
 
     def _document(self, at: str, part: Mapping[str, Any]) -> str | None:
@@ -99,6 +122,22 @@ class PartReader:
             return None
         lines = (part.get("title"), source, part.get("context"), content)
         return "\n".join(line for line in lines if isinstance(line, str))
+
+
+def join(separator: str, texts: Sequence[str]) -> str:
+    """With nothing between an image and the text beside it, as in chat templates."""
+    pieces = list(texts[:1])
+    for before, text in pairwise(texts):
+        is_beside_image = before.endswith(_IMAGE_MARK) or text.startswith(_IMAGE_MARK)
+        pieces += "" if is_beside_image else separator, text
+    return "".join(pieces)
+
+
+def _as_part(piece: str, is_image: int) -> Object:
+    if not is_image:
+        return {"type": "text", "text": piece}
+    detail, _, url = piece.partition(" ")
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
 
 
 def _text_file(file: Mapping[str, Any]) -> str | None:

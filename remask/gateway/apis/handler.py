@@ -34,6 +34,7 @@ class Call(NamedTuple):
     api_key: bytes
     catalogue: Catalogue
     store: ResponseStore
+    reads_images: bool = False  # the body's model does. It is only looked up if there may be any
 
     async def query(self, backend: Backend, values: dict[str, Any]) -> Update:
         """Send one of `wire.QUERIES` as the caller's tenant, so that tenants take turns."""
@@ -113,6 +114,7 @@ class _Completion:
 
     def __init__(self, kind: type[Body], task: str | None, call: Call) -> None:
         self.body = body = kind.model_validate(call.given)
+        body.parts.reads_images = call.reads_images
         model, self._backend = call.catalogue.find(body.model)
         self._call, self._requests = call, body.requests(task, call.id, call.api_key)
         self._is_large = len(self._requests) > 1 and len(json.dumps(call.given)) > _LARGE_BODY

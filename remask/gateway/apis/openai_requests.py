@@ -127,8 +127,11 @@ class Body(Options):
     def as_chat(self, **translated: Any) -> "ChatBody":
         """Make a chat body from another API's body: the shared fields, and `translated`."""
         given = {name: value for name, value in translated.items() if value is not None}
+        given["messages"] = list(map(self.parts.with_images, given["messages"]))
         self.parts.refuse_lone_question(given["messages"], bool(given["tools"]))
-        return ChatBody.model_validate(self.shared_fields() | given)
+        chat: ChatBody = ChatBody.model_validate(self.shared_fields() | given)
+        chat.parts.reads_images = self.parts.reads_images
+        return chat
 
     @property
     def wants_usage(self) -> bool:
@@ -200,7 +203,8 @@ class ChatBody(Body):
         if (limit := self.max_completion_tokens) is None:
             limit = self.max_tokens
         limit = None if limit == _NO_LIMIT else limit
-        messages = [self.parts.chat_message(*each) for each in objects("messages", self.messages)]
+        flat = (self.parts.chat_message(*each) for each in objects("messages", self.messages))
+        messages = list(map(self.parts.with_images, flat))
         self.parts.refuse_lone_question(messages, bool(self.tools))
         own = ("logprobs", "top_logprobs", "parallel_tool_calls")
         options: Object = {"task": task, "max_tokens": limit, "open_ended": limit is None}

@@ -71,6 +71,7 @@ class _Prompt:
         self._call = call
         self.body = body = ResponsesBody.model_validate(call.given)
         self.model, self.backend = call.catalogue.find(body.model)
+        body.parts.reads_images = call.reads_images
         if "message.output_text.logprobs" in (body.include or ()):
             raise unsupported("include", "logprobs are served by /v1/chat/completions only")
         if (body.text or {}).get("verbosity") not in (None, "medium"):

@@ -1,4 +1,10 @@
 const OUTAGE = "service_unavailable";
+const PATIENCE_MS = 10000; // for what the server answers at once
+const STATUSES = {
+  413: "The request is too large",
+  429: "The server has too many requests. Try again shortly",
+  504: "The server took too long to answer",
+};
 
 export class ApiError extends Error {
   constructor(message, status, code) {
@@ -19,8 +25,32 @@ function refusal({ message, code }, status) {
 }
 
 export async function listModels(key) {
-  const response = await call("v1/models", key);
-  return (await response.json()).data;
+  return (await ask("v1/models", key)).data;
+}
+
+/** Gives null if the server can't. */
+export function renderMarkdown(text, key) {
+  return ask("markdown", key, { method: "PUT", body: JSON.stringify(text) }).catch(() => null);
+}
+
+/** Whether a chat leaves room for an answer. */
+export function fitsContext(chat, key) {
+  return ask("tokenize", key, { method: "POST", body: JSON.stringify(chat) }).then(
+    ({ count, max_model_len: context }) => count < context,
+    (error) => error.code !== "context_length_exceeded",
+  );
+}
+
+async function ask(path, key, options = {}) {
+  const work = new AbortController();
+  const timer = setTimeout(() => work.abort(), PATIENCE_MS);
+  try {
+    return await (await call(path, key, { ...options, signal: work.signal })).json();
+  } catch (error) {
+    throw work.signal.aborted ? new ApiError("The server doesn't answer.", 0, OUTAGE) : error;
+  } finally {
+    clearTimeout(timer);
+  }
 }
 
 /** Yields the chunks of a diffusing stream. */
@@ -52,7 +82,7 @@ async function call(path, key, options = {}) {
   if (response.ok) return response;
   if (response.status === 401 && !key) throw new ApiError("This server needs an API key.", 401);
   const body = await response.json().catch(() => null); // a proxy's may be a web page
-  const usual = { message: `The server answered with status ${response.status}.` };
+  const usual = { message: `${STATUSES[response.status] ?? "The server failed"} (status ${response.status}).` };
   throw refusal({ ...usual, ...body?.error }, response.status);
 }
 

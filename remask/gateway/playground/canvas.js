@@ -1,6 +1,7 @@
 import { element } from "./dom.js";
 
 const COLOURS = 5;
+const DIGIT_WIDTH = 0.6; // of a pass's number, in characters of the text
 const characters = new Intl.Segmenter();
 
 export function markWithPass(target, pass) {
@@ -8,11 +9,9 @@ export function markWithPass(target, pass) {
   return target;
 }
 
+/** A number that is wider than its text would run into the next, so only the tooltip has it. */
 function label(ink, number) {
-  ink.dataset.label = number;
-  // Text that is shorter than its number gets padding, or the number would run into the next.
-  const lack = number.length - ink.textContent.length;
-  if (lack > 0) ink.style.setProperty("--lack", lack);
+  if (DIGIT_WIDTH * number.length <= ink.textContent.length) ink.dataset.label = number;
 }
 
 /** An answer's text: a span for what each pass accepted, and then the draft and the masks. */
@@ -30,6 +29,11 @@ export class Canvas {
       element("span", state === "mask" ? "mask" : "guess", text),
     );
     this.element.append(...this.#tail);
+  }
+
+  /** Where each pass's text ends, and that pass. */
+  get runs() {
+    return this.#runs.map(({ end, pass }) => [end, pass]);
   }
 
   dropUnsettled() {

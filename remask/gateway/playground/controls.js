@@ -1,5 +1,6 @@
 import { listModels } from "./api.js";
-import { element } from "./dom.js";
+import { button, element } from "./dom.js";
+import { keep } from "./storage.js";
 
 const RETRY_MS = 2000;
 const STRATEGIES = {
@@ -18,11 +19,20 @@ const trouble = document.getElementById("trouble");
 const drawerButton = document.getElementById("drawer");
 const main = document.querySelector("main");
 const narrow = matchMedia("(width <= 760px)"); // as in layout.css
-const { model, strategy, temperature, key } = form.elements;
+const { model, strategy, temperature, threshold, steps, key } = form.elements;
+const fields = [...form.querySelectorAll("input, select")];
+const nameOf = (field) => field.name || field.id;
+// Until the models are known, two lists are empty, and their saved choices wait.
+const valueOf = (field) => (field.options?.length === 0 ? saved[nameOf(field)] : field.value);
+const saved = keep("controls", () => Object.fromEntries(fields.map((f) => [nameOf(f), valueOf(f)]))) ?? {};
 let models = [];
 let latestLoad = 0;
 let retry = null;
+let wantsKey = false;
+let wasOpenedForKey = false;
 
+const chosenModel = () => models.find(({ id }) => id === model.value);
+export const readsImages = () => Boolean(chosenModel()?.input_modalities?.includes("image"));
 export const apiKey = () => key.value.trim();
 // The controls stand in a drawer beside the page. On a narrow screen they cover it, as a dialog does.
 const isOpen = () => getComputedStyle(form).display !== "none";
@@ -42,15 +52,17 @@ export function readControls() {
 }
 
 function askForKey() {
+  wasOpenedForKey ||= !isOpen();
   openDrawer();
   key.focus();
 }
 
 export function setUpControls() {
+  for (const field of fields) field.value = saved[nameOf(field)] ?? field.value;
   model.addEventListener("change", showModel);
   strategy.addEventListener("change", showStrategy);
   key.addEventListener("change", loadModels);
-  temperature.addEventListener("input", showStrategy);
+  for (const field of [temperature, threshold, steps]) field.addEventListener("input", showStrategy);
   addEventListener("tabchange", showStrategy);
   drawerButton.addEventListener("click", flipDrawer);
   narrow.addEventListener("change", () => {
@@ -73,22 +85,29 @@ export async function loadModels() {
     models = found;
     offer(model, models.map(({ id }) => id), (id) => id.split("/").at(-1));
     showModel();
+    if (wantsKey && isOpen() && (wasOpenedForKey || coversPage())) flipDrawer();
+    wantsKey = wasOpenedForKey = false;
     return;
   }
   const text = found.isOutage ? `${found.message} This page reconnects by itself.` : found.message;
-  if (trouble.textContent !== text) trouble.textContent = text; // a screen reader says it once
-  if (found.status === 401) askForKey();
-  else if (found.status !== undefined) retry = setTimeout(loadModels, RETRY_MS);
+  wantsKey = found.status === 401 || (wantsKey && !found.isOutage);
+  if (trouble.firstChild?.textContent !== text) { // a screen reader says it once
+    trouble.replaceChildren(text, ...(wantsKey ? [button("Enter a key", askForKey)] : []));
+  }
+  // The focus is only taken from a page that has just opened, and never from a person at work.
+  if (wantsKey && load === 1 && document.activeElement === document.body) askForKey();
+  if (![401, undefined].includes(found.status)) retry = setTimeout(loadModels, RETRY_MS);
 }
 
 function showModel() {
-  const chosen = models.find(({ id }) => id === model.value);
+  const chosen = chosenModel();
   const facts = [chosen.family, chosen.runtime, chosen.precision];
   document.getElementById("facts").textContent =
     `${facts.join(" · ")}, with a context of ${chosen.context_length} tokens`;
   model.title = chosen.id;
   offer(strategy, chosen.strategies);
   showStrategy();
+  dispatchEvent(new Event("modelchange"));
 }
 
 function showStrategy() {
@@ -104,9 +123,17 @@ function showStrategy() {
 
 /** Those that would have no effect, each with the reason. */
 function unusedControls() {
-  const chosen = models.find(({ id }) => id === model.value);
+  const chosen = chosenModel();
   const unused = { ...chosen?.unused_options?.[strategy.value] };
   if (!document.getElementById("json").hidden) unused.remask_threshold ??= "Not with a schema";
+  // Besides thinking, Reasoning only sets the defaults of Threshold and Steps.
+  const isInfill = !document.getElementById("infill").hidden;
+  if (isInfill || !chosen?.supported_features?.includes("reasoning")) {
+    const uses = (...names) => names.includes(strategy.value);
+    if (uses("self_speculation", "autoregressive")) unused.reasoning_effort ??= "Not when filling in";
+    if (uses("threshold", "threshold_dual_cache") && threshold.value) unused.reasoning_effort = "Threshold is set";
+    if (uses("low_confidence", "entropy") && steps.value) unused.reasoning_effort = "Steps is set";
+  }
   if (temperature.valueAsNumber === 0) {
     unused.top_p = "Not at temperature 0";
     if (strategy.value !== "entropy_bound") unused.seed = unused.top_p; // it starts from noise
@@ -115,7 +142,7 @@ function unusedControls() {
 }
 
 function offer(select, values, shorten = String) {
-  const before = select.value;
+  const before = valueOf(select);
   const areDistinct = new Set(values.map(shorten)).size === values.length;
   select.replaceChildren(...values.map((v) => new Option(areDistinct ? shorten(v) : v, v)));
   if (values.includes(before)) select.value = before;

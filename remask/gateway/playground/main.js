@@ -1,8 +1,9 @@
 import { Answer } from "./answer.js";
+import { setUpChat } from "./chat.js";
 import { setUpControls, uncoverPage } from "./controls.js";
-import { button, element } from "./dom.js";
-import { CHAT_EXAMPLES, INFILL_EXAMPLES, JSON_EXAMPLES } from "./examples.js";
+import { INFILL_EXAMPLES, JSON_EXAMPLES } from "./examples.js";
 import { Runner } from "./runner.js";
+import { keep } from "./storage.js";
 
 /** The address's fragment names the open tab, so that it can be linked to. */
 function setUpTabs(list) {
@@ -37,79 +38,53 @@ function setUpTabs(list) {
   show();
 }
 
-function setUpChat(panel) {
-  const runner = new Runner(panel, send);
-  const { message, clear } = runner.fields;
-  const turns = panel.querySelector(".turns");
-  let history = [];
-  let example = null; // it is sent in place of what is typed, which stays
-
-  async function send() {
-    const question = { role: "user", content: example ?? message.value };
-    if (!question.content.trim()) return;
-    const answer = new Answer();
-    const past = history;
-    if (!example) message.value = "";
-    turns.append(element("div", "question", question.content), answer.element);
-    await runner.run("v1/chat/completions", { messages: [...past, question] }, answer);
-    if (past !== history) return; // a new chat was begun meanwhile
-    if (answer.canvas.text) past.push(question, { role: "assistant", content: answer.canvas.text });
-    else message.value ||= question.content;
-    if (answer.hasFilledContext && past.length) {
-      answer.note("This chat fills the model's context.");
-      answer.footer.append(button("Start a new chat", startOver));
-    }
+/** The place of a tab's one answer. Returns a way to put a new one there. */
+function resultOf(panel) {
+  let answer = null;
+  function show(shown) {
+    answer = shown;
+    panel.querySelector(".result").replaceChildren(answer.element);
+    return answer;
   }
-
-  function startOver() {
-    runner.stop();
-    runner.meter.reset();
-    history = [];
-    turns.replaceChildren();
-    message.focus();
-  }
-
-  message.addEventListener("keydown", (event) => {
-    // Enter also confirms a word in an input method, which Safari tells only by this key code.
-    const isComposing = event.isComposing || event.keyCode === 229;
-    if (event.key !== "Enter" || event.shiftKey || isComposing) return;
-    event.preventDefault();
-    event.stopPropagation();
-    runner.form.requestSubmit();
-  });
-  clear.addEventListener("click", startOver);
-  runner.offerExamples(Object.fromEntries(CHAT_EXAMPLES.map((text) => [text, text])), (text) => {
-    example = text;
-    runner.form.requestSubmit();
-    example = null;
-  });
+  const saved = keep(`${panel.id} answer`, () => answer);
+  if (saved) show(Answer.from(saved));
+  return show;
 }
 
 function setUpInfill(panel) {
   const runner = new Runner(panel, fill);
   const { prefix, suffix } = runner.fields;
+  const show = resultOf(panel);
 
   function fill() {
-    const answer = new Answer(prefix.value, suffix.value);
-    panel.querySelector(".result").replaceChildren(answer.element);
+    const answer = show(new Answer({ prefix: prefix.value, suffix: suffix.value }));
     runner.run("v1/fim/completions", { prompt: prefix.value, suffix: suffix.value }, answer);
   }
 
   runner.fillFromExamples(INFILL_EXAMPLES);
 }
 
+function readSchema(text) {
+  let schema;
+  try {
+    schema = JSON.parse(text);
+  } catch (error) {
+    return new Error(`The schema is not valid JSON: ${error.message}`);
+  }
+  const isObject = typeof schema === "object" && schema && !Array.isArray(schema);
+  return isObject ? schema : new Error('The schema must be a JSON object, such as {"type": "string"}.');
+}
+
 function setUpJson(panel) {
   const runner = new Runner(panel, generate);
   const { prompt, schema } = runner.fields;
+  const show = resultOf(panel);
 
   function generate() {
-    const answer = new Answer();
-    panel.querySelector(".result").replaceChildren(answer.element);
-    let parsed;
-    try {
-      parsed = JSON.parse(schema.value);
-    } catch (error) {
-      answer.fail({ message: `The schema is not valid JSON: ${error.message}` });
+    const answer = show(new Answer());
+    const parsed = readSchema(schema.value);
+    if (parsed instanceof Error) {
+      answer.fail(parsed);
       answer.end();
       runner.meter.reset();
       runner.follow(answer);
@@ -126,7 +101,7 @@ function setUpJson(panel) {
 }
 
 setUpTabs(document.querySelector("[role=tablist]"));
+setUpControls();
 setUpChat(document.getElementById("chat"));
 setUpInfill(document.getElementById("infill"));
 setUpJson(document.getElementById("json"));
-setUpControls();

@@ -2,6 +2,9 @@ import { diffuse } from "./api.js";
 import { apiKey, checkControls, loadModels, readControls, uncoverPage } from "./controls.js";
 import { button, follower } from "./dom.js";
 import { Meter } from "./meter.js";
+import { keep } from "./storage.js";
+
+const SILENCE_MS = 10000;
 
 /** What the tabs share: one request at a time, with its buttons, keys and meter. */
 export class Runner {
@@ -41,28 +44,34 @@ export class Runner {
     }
   }
 
-  /** Each example has a text for some fields, by their names. Undo brings back what was typed. */
+  /**
+   * Each example has a text for some fields, by their names. Undo brings back what was typed.
+   * If something new has been typed since, that comes round again after all the rest.
+   */
   fillFromExamples(examples) {
     const { undo } = this.fields;
     const [first] = Object.values(examples);
     const names = Object.keys(first);
     const read = () => Object.fromEntries(names.map((name) => [name, this.fields[name].value]));
-    const write = (texts) => names.forEach((name) => (this.fields[name].value = texts[name]));
     const isShown = (texts) => names.every((name) => this.fields[name].value === texts[name]);
-    let typed = null;
+    const typedNow = () => (Object.values(examples).some(isShown) ? [] : [read()]);
+    const saved = keep(this.panel.id, () => ({ shown: read(), typed }));
+    const typed = saved?.typed ?? [];
+    const write = (texts) => {
+      for (const name of names) this.fields[name].value = texts[name];
+      undo.hidden = !typed.length;
+    };
 
     this.offerExamples(examples, (example) => {
-      if (!Object.values(examples).some(isShown)) typed = read();
-      undo.hidden = !typed;
+      typed.push(...typedNow());
       write(example);
     });
     undo.addEventListener("click", () => {
-      write(typed);
-      typed = null;
-      undo.hidden = true;
+      typed.unshift(...typedNow());
+      write(typed.pop());
       this.fields[names[0]].focus();
     });
-    write(first);
+    write(saved?.shown ?? first);
   }
 
   /** Keeps the answer's newest text, or its error, in view. */
@@ -74,16 +83,24 @@ export class Runner {
     this.#work?.abort();
   }
 
-  /** Streams into the answer, where any failure is shown too. */
+  /** Streams into the answer, where any failure is shown too. `body` may be a promise. */
   async run(path, body, answer) {
     const work = new AbortController();
     this.#setWork(work);
     this.meter.reset(answer.canvas);
     this.follow(answer);
+    let silence = null;
+    const listen = () => {
+      clearTimeout(silence);
+      answer.isSilent = false;
+      silence = setTimeout(() => (answer.isSilent = true), SILENCE_MS);
+    };
     try {
-      const whole = { ...readControls(), ...body };
+      listen();
+      const whole = { ...readControls(), ...(await body) };
       for await (const chunk of diffuse(path, whole, apiKey(), work.signal)) {
         work.signal.throwIfAborted();
+        listen();
         answer.take(chunk);
         this.meter.take(chunk);
       }
@@ -93,6 +110,7 @@ export class Runner {
       if (!work.signal.aborted && (error.isOutage || error.status === 401)) loadModels();
       work.abort();
     } finally {
+      clearTimeout(silence);
       answer.end();
       this.#setWork(null);
     }

@@ -18,6 +18,7 @@ _ALIASES = re.compile(
 )
 _SAMPLING = ["temperature", "top_p", "top_k", "stop", "seed", "logprobs"]
 _SAMPLING += ["presence_penalty", "frequency_penalty", "repetition_penalty"]
+_FEATURES = ["tools", "json_mode", "structured_outputs"]
 _ENDPOINTS = [f"{name}.completions" for name in ("chat", "fim", "edit", "apply")]
 
 
@@ -34,7 +35,7 @@ class Catalogue:
     def __init__(self, backends: Mapping[str, Backend]) -> None:
         self.backends = dict(backends)
         self._created = int(time.time())
-        self._loras: dict[Backend, list[str]] = {}  # of those that have described themselves
+        self._facts: dict[Backend, dict[str, Any]] = {}  # of those that have described themselves
 
     async def learn_of(self, body: Any) -> None:
         """If a body's model may be a LoRA that is not yet known, ask the backends for theirs."""
@@ -42,8 +43,14 @@ class Catalogue:
         if not isinstance(model, str) or not model or model in self.backends or model in self.loras:
             return
         is_alias = _ALIASES.fullmatch(model)
-        asked = (each for each in self.distinct() if not (is_alias and each in self._loras))
+        asked = (each for each in self.distinct() if not (is_alias and each in self._facts))
         await asyncio.gather(*map(self._describe, asked), return_exceptions=True)
+
+    async def reads_images(self, model: str | None) -> bool:
+        _, backend = self.find(model)
+        backend = self.backends[backend.parent] if isinstance(backend, _WithLora) else backend
+        facts = self._facts.get(backend) or await self._describe(backend)
+        return "image" in facts.get("input_modalities", ())
 
     @property
     def loras(self) -> dict[str, _WithLora]:
@@ -51,7 +58,7 @@ class Catalogue:
         return {
             name: _WithLora(backend, name, parent)
             for backend, parent in reversed(self.distinct().items())
-            for name in self._loras.get(backend, ())
+            for name in self._facts.get(backend, {}).get("loras", ())
             if name not in self.backends
         }
 
@@ -93,11 +100,11 @@ class Catalogue:
             "max_output_length": facts["max_output"],
             "max_batch": facts["max_batch"],
             "unused_options": facts.get("unused_options", {}),
-            "input_modalities": ["text"],
+            "input_modalities": facts.get("input_modalities", ["text"]),
             "output_modalities": ["text"],
             "pricing": {"prompt": "0", "completion": "0"},
             "supported_sampling_parameters": _SAMPLING,
-            "supported_features": ["tools", "json_mode", "structured_outputs"],
+            "supported_features": _FEATURES + ["reasoning"] * facts.get("thinks", False),
             "supported_endpoints": _ENDPOINTS,
             **{name: facts[name] for name in ("family", "strategies", "runtime", "precision")},
             # Anthropic's clients read these.
@@ -121,8 +128,7 @@ class Catalogue:
             await backend.close()
 
     async def _describe(self, backend: Backend) -> dict[str, Any]:
-        facts = await backend.describe()
-        self._loras[backend] = facts.get("loras", [])
+        self._facts[backend] = facts = await backend.describe()
         return facts
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from weakref import proxy
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,6 +41,7 @@ class Pass:
     dtype: torch.dtype
     buffers: Mapping[Value, Tensor]  # of the values that have a fixed address
     values: dict[Value, Result] = field(default_factory=dict)  # those that are still to be read
+    own_rope: tuple[Tensor, ...] = ()  # with M-RoPE: indices, cosines and sines, for all layers
     _unused_ranks: dict[int, Tensor] = field(default_factory=dict)
 
     def run(self, steps: Iterable["Step"]) -> None:
@@ -116,6 +118,7 @@ class Binder:
 
     def embed(self, op: ops.Embed) -> _Compute:
         table, mask_row = self._weights[op.table], self._weights.optional(op.mask_row)
+        images = self._runtime.images if op.takes_images else None
 
         def compute(p: Pass) -> Tensor:
             ids = p.inputs.by_position.input_ids
@@ -126,7 +129,8 @@ class Binder:
                 x = self._summed(table.index_select(0, own).where((own == ids)[:, None], 0))
             if mask_row is not None:
                 x = torch.where(p.inputs.by_position.is_mask[:, None] != 0, mask_row, x)
-            return x if op.scale == 1 else x * op.scale
+            x = x if op.scale == 1 else x * op.scale
+            return images.put_into(x) if images else x
 
         return compute
 
@@ -336,9 +340,22 @@ class Binder:
             op.shape.value_norm,
         )
         writes = not isinstance(op, ops.SharedAttention)
-        return lambda p: arguments.Rope(
-            own, runtime.kv_cache(op), p.inputs.in_group(group).by_position, writes
-        )
+        axes = runtime.device.upload(np.array(op.rope_axes)) if op.rope_axes else None
+
+        def rope(p: Pass) -> arguments.Rope:
+            at, tables = p.inputs.in_group(group).by_position, own
+            if axes is not None and runtime.images:
+                # For M-RoPE, the kernels read tables with a row for each position of this pass.
+                if not p.own_rope:
+                    rows = runtime.images.rope_rows(at.positions, axes)
+                    places = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
+                    p.own_rope = places, *(each.gather(0, rows) for each in own.key_tables)
+                places, cosines, sines = p.own_rope
+                at = at._replace(positions=places)
+                tables = own._replace(query_tables=(cosines, sines), key_tables=(cosines, sines))
+            return arguments.Rope(tables, runtime.kv_cache(op), at, writes)
+
+        return rope
 
 
 class TorchRuntime(GpuRuntime):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from remask.bundle.bundle import Bundle
 from remask.errors import ModelError
-from remask.forward import CAUSAL_GRID, ForwardBatch, prefill_pass
+from remask.forward import CAUSAL_GRID, ForwardBatch, ImageInputs, prefill_pass
 from remask.program import ops
 from remask.program.caches import PAGE_SIZE, Cache
 from remask.program.sharding import shard
@@ -24,6 +24,7 @@ from remask.runtimes.gpu import buckets, step_inputs
 from remask.runtimes.gpu.attention_plan import AttentionPlan, AttentionPlanner
 from remask.runtimes.gpu.collectives import Group
 from remask.runtimes.gpu.device import Device, Launch
+from remask.runtimes.gpu.images import ImageBuffers
 from remask.runtimes.gpu.products import COUNTERS, Products
 from remask.runtimes.gpu.ranks import Leader
 from remask.runtimes.gpu.selection import Selector
@@ -61,6 +62,7 @@ class GpuRuntime(ABC):
     name: str
     is_asynchronous = runs_ahead = True
     has_fp32_logits = True  # otherwise they have the type of the activations
+    images: ImageBuffers | None = None
 
     def __init__(
         self,
@@ -118,6 +120,8 @@ class GpuRuntime(ABC):
             self._conditioning = self._features = self.features = self._logits[:0]
             if soft:
                 self._conditioning = self._allocate((most, soft), torch.float32)
+            if bundle.vision:
+                self.images = ImageBuffers(self._allocate, most, a.hidden)
             if taps:
                 self._features = self._allocate((most, len(taps) * a.hidden), self._dtype)
 
@@ -263,10 +267,14 @@ class GpuRuntime(ABC):
         words, earlier = step_inputs.pack(batch, plan, shape, vocab, self._seats, states), None
         if self._architecture.self_conditioning:
             earlier = batch.conditioning_or_zeros(self._conditioning.shape[1])
-        return self._copy_in(words, earlier)
+        return self._copy_in(words, earlier, batch.images)
 
     @_on_every_rank
-    def _copy_in(self, words: np.ndarray, conditioning: np.ndarray | None) -> Tensor:
+    def _copy_in(
+        self, words: np.ndarray, conditioning: np.ndarray | None, images: ImageInputs | None
+    ) -> Tensor:
+        if self.images:
+            self.images.upload(images, self.device)
         self._inputs[: len(words)].copy_(pinned := self.device.pin(words), non_blocking=True)
         if conditioning is not None:
             own = self._conditioning[: len(conditioning)]

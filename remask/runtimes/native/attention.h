@@ -17,11 +17,23 @@ INLINE const float *qkv_of(const Step *step, int64_t token) {
     return step->x + token * (a->heads + (a->is_shared ? 0 : 2 * a->kv_heads)) * a->size;
 }
 
-static void norm_and_rotate(const Attention *a, const float *head, const float *gains,
+static void norm_and_rotate(const Step *step, int64_t token, const float *head, const float *gains,
                             const float *cosines, const float *sines, float *restrict to) {
+    const Attention *a = &step->op->attention;
+    const int64_t *shifts = step->batch->rope_shifts;
+    int half = a->size / 2;
+    float shifted[2][half];
+    cosines += step->batch->positions[token] * half, sines += step->batch->positions[token] * half;
+    if (shifts && a->rope_axes) {
+        for (int at = 0; at < half; at++) {
+            int64_t from = shifts[3 * token + a->rope_axes[at]] * half + at;
+            shifted[0][at] = cosines[from], shifted[1][at] = sines[from];
+        }
+        cosines = shifted[0], sines = shifted[1];
+    }
     if (gains) normalise(head, gains, a->size, a->eps, to);
     else memcpy(to, head, a->size * sizeof(float));
-    for (int at = 0, half = a->size / 2; at < half; at++) {
+    for (int at = 0; at < half; at++) {
         float one = to[at], other = to[at + half];
         to[at] = one * cosines[at] - other * sines[at];
         to[at + half] = other * cosines[at] + one * sines[at];
@@ -38,11 +50,10 @@ static void write_cache(const void *argument, int task, int thread) {
     int n = task / tiles, first = task % tiles * TILE;
     float head[size];
     for (int token = first; token < least(first + TILE, step->rows); token++) {
-        int64_t angles = step->batch->positions[token] * (size / 2);
         const float *key = qkv_of(step, token) + (a->heads + n) * size;
         const float *value = key + a->kv_heads * size;
         char *keys = keys_of(a, n) + slots[token] / PAGE_SIZE * a->cache.page_bytes;
-        norm_and_rotate(a, key, a->k_norm, a->k_cos + angles, a->k_sin + angles, head);
+        norm_and_rotate(step, token, key, a->k_norm, a->k_cos, a->k_sin, head);
         store_key(a, head, keys, slots[token] % PAGE_SIZE);
         if (a->value_norm) normalise(value, NULL, size, a->eps, head), value = head;
         store_value(a, value, keys + a->cache.lane_bytes, slots[token] % PAGE_SIZE);
@@ -128,9 +139,8 @@ static void attend(const void *argument, int task, int thread) {
     for (int r = 0; r < count; r++) {
         int head = kv_head * group + (first + r) % group;
         int64_t token = batch->starts[sequence] + (first + r) / group;
-        int64_t angles = batch->positions[token] * (size / 2);
-        norm_and_rotate(a, qkv_of(job->step, token) + head * size, a->q_norm, a->q_cos + angles,
-                        a->q_sin + angles, queries + r * size);
+        norm_and_rotate(job->step, token, qkv_of(job->step, token) + head * size, a->q_norm,
+                        a->q_cos, a->q_sin, queries + r * size);
         for (int at = 0; at < size; at++) queries[r * size + at] *= scale;
         for (int at = 0; is_int8 && at < size; at += run)
             prepare_run(queries + r * size + at, KEY_SIGNS, run, runs + at / run * count + r);

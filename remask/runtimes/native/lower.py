@@ -30,7 +30,7 @@ class LoweredProgram:
         """`pool` is [pages, lanes, ...]. `states` has matrices and logs: [states, layers, ...]."""
         self.program = program = _with_early_logit_rows(program)
         self._weights, self._pool, self._states = weights, pool, states
-        self._library, self._expert_arrays = load_library(), list[Any]()
+        self._library, self._kept = load_library(), list[Any]()
         self.embeds = [op for op in program.ops if isinstance(op, ops.Embed)]
         # The caller has the buffers of these values, which follow the null buffer in this order.
         given = [*(op.out for op in self.embeds), *program.inputs, *program.outputs.values()]
@@ -99,6 +99,9 @@ class LoweredProgram:
             "divisor": 1 / shape.scale,
             "eps": op.eps,
         }
+        if op.rope_axes:
+            self._kept.append(axes := ffi().new("uint8_t[]", op.rope_axes))
+            attention["rope_axes"] = axes
         yield self._op("attention", op, attention=attention)
 
     shared_attention = attention
@@ -127,7 +130,7 @@ class LoweredProgram:
         if op.has_biases:
             for mlp, name in zip(mlps, op.matrices, strict=True):
                 mlp["bias"] = vector(f"{name}.bias")
-        self._expert_arrays.append(array := ffi().new("Linear[]", mlps))
+        self._kept.append(array := ffi().new("Linear[]", mlps))
         weights = {"mlps": array, "bias": vector(op.bias), "gains": vector(op.gains)}
         yield self._op("experts", op, experts=asdict(op.routing) | weights)
 

@@ -71,6 +71,7 @@ typedef struct {
 typedef struct {
     Cache cache;
     const float *q_cos, *q_sin, *k_cos, *k_sin, *q_norm, *k_norm, *sinks;
+    const uint8_t *rope_axes;  // null, except with M-RoPE
     int32_t heads, kv_heads, size, value_norm;
     int32_t is_shared;  // the input has only queries, and nothing is written
     int32_t is_causal, skips_first;
@@ -171,6 +172,7 @@ typedef struct {
     const uint8_t *gate, *loras;
     const int64_t *starts, *lengths, *block_tables, *logit_indices;
     const StateUpdate *state_updates;  // null if the model has no recurrent state
+    const int64_t *rope_shifts;        // null if the batch has no images
     int32_t tokens, sequences, table_width, logit_rows;
 } Batch;
 

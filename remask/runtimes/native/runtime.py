@@ -53,7 +53,7 @@ class NativeRuntime:
         self.sample = HostSampler(program, self._tensors)
         self.features: np.ndarray | None = None
         pointers = (n for n, f in ffi().typeof("Batch").fields if f.type.kind == "pointer")
-        *self._batch_arrays, _ = pointers  # the last is `state_updates`
+        *self._batch_arrays, _, _ = pointers  # the last two are optional
         self._threads = library.open_pool(threads)
         if not self._threads:
             raise MemoryError
@@ -97,6 +97,7 @@ class NativeRuntime:
         arrays.append(
             address_of(batch.state_table(self.limits.states)) if has_state else ffi().NULL
         )
+        arrays.append(address_of(batch.images.rope_shifts) if batch.images else ffi().NULL)
         _, sequences, table_width = batch.block_tables.shape
         struct = ffi().new("Batch *", [*arrays, tokens, sequences, table_width, logit_rows])
         if not self._library.run_pass(self._threads, lowered.struct, struct, buffers):
@@ -109,14 +110,18 @@ class NativeRuntime:
             x[batch.is_mask] = self._tensors[op.mask_row]
         if op.scale != 1:
             x *= op.scale
+        if op.takes_images and batch.images:
+            rows = batch.images.image_rows
+            x[rows > 0] = batch.images.image_embeddings[rows[rows > 0]]
         return x
 
     def _check(self, batch: ForwardBatch, lowered: LoweredProgram) -> None:
         """The kernels check no index. Read as unsigned, a negative one is out of range too."""
         a = self._architecture
+        shifted = batch.positions[:, None] + (batch.images.rope_shifts if batch.images else 0)
         bounded = (
             (batch.input_ids, a.vocab),
-            (batch.positions, a.max_positions + SPARE_POSITIONS),
+            (shifted, a.max_positions + SPARE_POSITIONS),
             (batch.block_tables, self.limits.pages),
             (batch.lengths[batch.sequence] - batch.visible_until, self.limits.slots + 1),
             (batch.logit_indices, len(batch.input_ids)),

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from remask.forward import ForwardBatch
+from remask.forward import ForwardBatch, ImageInputs
 from remask.program.caches import PAGE_SIZE
 from remask.program.ops import CONDITIONING
 from remask.runtimes.onnx.states import state_indices
@@ -68,6 +68,7 @@ def split_batch(batch: ForwardBatch) -> Iterator[tuple[ForwardBatch, slice]]:
             logit_indices=batch.logit_indices[rows] - own.start,
             conditioning=None if batch.conditioning is None else batch.conditioning[own],
             state_updates=batch.state_updates[first : first + step],
+            images=batch.images and batch.images.part(own),
         )
         yield part, rows
 
@@ -97,6 +98,8 @@ def graph_inputs(
         inputs |= state_indices(batch, shape[-1], states)
     if shape := declared.get(CONDITIONING):
         inputs[CONDITIONING] = batch.conditioning_or_zeros(shape[-1])
+    if shape := declared.get("image_embeddings"):
+        inputs |= (batch.images or ImageInputs.of_text(len(batch.input_ids), shape[-1]))._asdict()
     return {name: np.ascontiguousarray(inputs[name]) for name in declared.keys() & inputs.keys()}
 
 
