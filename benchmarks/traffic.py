@@ -50,6 +50,8 @@ _GROUP = 128  # weights that share a scale, as in most AWQ and GPTQ checkpoints
 class ShapedBundle:
     """Stands in for a `Bundle`: one layer of zeros, which take no memory until they are read."""
 
+    vision = None
+
     def __init__(self, shape: str, form: str) -> None:
         whole, self._form = recognised_shape(shape), form
         self.layers, self.architecture = whole.layers, replace(whole, layers=1)

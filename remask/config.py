@@ -111,7 +111,9 @@ LORAS = ValueType(
 )
 HOSTS = ValueType(
     "a list of host names, with no scheme, port or path",
-    lambda v: isinstance(v, list | tuple) and all(_HOST.fullmatch(str(each)) for each in v),
+    lambda v: (
+        isinstance(v, list | tuple) and all(isinstance(h, str) and _HOST.fullmatch(h) for h in v)
+    ),
     lambda text: re.split(r"[\s,]+", text.strip(", ")),
     " ".join,
 )

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 # Raise this whenever the same recipe gives other bytes, so that cached bundles are exported again.
 # tests/export/test_versions.py fails until you do.
-EXPORTER_VERSION = 9
+EXPORTER_VERSION = 10
 
 
 @dataclass(frozen=True)

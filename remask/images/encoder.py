@@ -8,14 +8,17 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 import numpy as np
-import onnxruntime as ort
 
 from remask.images.pictures import Picture
 from remask.models.vision import Vision
 from remask.runtimes.hardware import usable_cores, usable_memory
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
 
 _MOST_CACHED_BYTES, _MEMORY_SHARE = 4 << 30, 16
 _DECODED_AT_ONCE = 2  # the largest image takes about a gigabyte meanwhile
@@ -91,8 +94,10 @@ class ImageEncoder:
         return self._session.run(None, {"pixels": np.ascontiguousarray(tile)})[0]
 
     @cached_property
-    def _session(self) -> ort.InferenceSession:
+    def _session(self) -> "InferenceSession":
         """Opened for the first image, so that a server that only gets text never holds it."""
+        import onnxruntime as ort  # a GPU's benchmarks run without it
+
         options = ort.SessionOptions()
         options.intra_op_num_threads = usable_cores()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -34,6 +34,7 @@ OUTPUT_DIGESTS = {
     7: "08f3a9f4fd88b22b",
     8: "86cf04a038d8b272",
     9: "58145c013f9c01be",
+    10: "5094ecddf901b047",
 }
 
 

@@ -16,6 +16,9 @@ class Scripted:
         self.http = TestClient(create_app(Catalogue({"tiny": self}), Settings(**settings)))
         self.post = self.http.post
 
+    async def describe(self):
+        return {}
+
     async def call(self, request, stream):
         self.requests.append(request)
         for update in self.updates:

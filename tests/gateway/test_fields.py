@@ -111,7 +111,8 @@ def test_a_body_that_stops_arriving_is_dropped(monkeypatch):
     monkeypatch.setattr(middleware, "_SILENCE_SECONDS", 0.01)
     sent = asyncio.Queue()
     scope = {"type": "http", "path": CHAT, "headers": [], "server": ("127.0.0.1", 80)}
-    asyncio.run(middleware.Guard(None, [], 100, Sites(), "")(scope, asyncio.Event().wait, sent.put))
+    guard = middleware.Guard(None, [], lambda _: asyncio.sleep(0, 100), Sites(), "")
+    asyncio.run(guard(scope, asyncio.Event().wait, sent.put))
     assert sent.get_nowait()["status"] == 408
 
 

@@ -63,7 +63,7 @@ def test_the_pieces_of_every_family_compile(tmp_path, ungated, family, precision
     engines = list(read_pieces(tmp_path / "engines"))
     a = bundle.architecture
     experts = sum(isinstance(op, Experts) for op in a.program.ops)
-    assert len(engines) == len(a.program.tables) + a.layers + experts
+    assert len(engines) == len(a.program.tables) - bool(bundle.vision) + a.layers + experts
     assert all(engines)
 
 

@@ -70,7 +70,7 @@ def test_no_tensorrt_piece_takes_the_kv_cache(family):
     pieces = [piece for piece, is_engine in cut(program) if is_engine]
     taken = {value.name for piece in pieces for value in graph_of(bundle, piece).graph.inputs}
     taken -= {value.name for op in program.ops for value in op.inputs}
-    assert {"input_ids", "logit_indices"} <= taken <= {"input_ids", "logit_indices", "gate"}
+    assert taken - {"gate"} == {"logit_indices"} | (set() if bundle.vision else {"input_ids"})
 
 
 def test_the_pytorch_runtime_needs_no_gpu():

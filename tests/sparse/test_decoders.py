@@ -109,9 +109,3 @@ def test_the_goldens_through_the_gateway(tmp_path, family):
         for case in GOLDENS[family]["cases"]:
             answer = api.post("/v1/completions", json={"temperature": 0} | request_of(case))
             assert answer.json()["choices"][0]["text"] == case["output_text"]
-        picture = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
-        refusal = api.post(
-            "/v1/chat/completions", json={"messages": [{"role": "user", "content": picture}]}
-        )
-        assert refusal.status_code == 400
-        assert "serves text only" in refusal.text
