@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from remask.decoding.strategies import STRATEGIES
 from tests.images.common import QWEN, golden_of
 from tests.playground.test_streams import DONE, frame
-from tests.playground.test_usability import refuse
+from tests.playground.test_usability import PHONE, refuse
 from tests.servers import serving
 
 MARKDOWN = """# Title
@@ -26,8 +26,16 @@ PASTE = """(box, data) => {
   const clipboardData = new DataTransfer();
   const bytes = Uint8Array.from(atob(data), (each) => each.charCodeAt(0));
   clipboardData.items.add(new File([bytes], "image.png", { type: "image/png" }));
-  box.dispatchEvent(new ClipboardEvent("paste", { clipboardData }));
+  box.dispatchEvent(new ClipboardEvent("paste", { clipboardData, bubbles: true }));
 }"""
+
+READS_IMAGES = {"input_modalities": ["text", "image"]}
+WAITING = "answer => getComputedStyle(answer, '::after').content"
+
+
+def choose(playground, *files):
+    playground.page.locator("[type=file]").set_input_files(files)
+    return playground.panel.locator(".attachments img")
 
 
 def test_markdown_is_rendered_and_its_html_stays_text(visit, server):
@@ -90,6 +98,60 @@ def test_an_attached_or_pasted_image_is_answered_and_kept(visit, tmp_path):
         playground.loaded().say("more")
         expect(playground.panel.locator(".answer[aria-busy=false]")).to_have_count(2)
         assert playground.sent[1]["messages"][0] == playground.sent[0]["messages"][0]
+
+
+def test_an_image_is_pasted_wherever_the_focus_is_in_the_chat(playground):
+    page, message = playground.describe(READS_IMAGES).page, playground.page.get_by_label("Message")
+    data = base64.b64encode((QWEN / "first.png").read_bytes()).decode()
+    for tab in ("JSON", "Chat"):
+        playground.open(tab)
+        page.locator("body").evaluate(PASTE, data)
+    expect(page.locator(".attachments img")).to_have_count(1)
+    expect(page.locator(".attachments img")).to_have_css("background-color", "rgb(255, 255, 255)")
+    expect(message).to_be_focused()
+    playground.press("Remove the image")
+    expect(message).to_be_focused()
+
+
+def test_many_images_and_a_damaged_one_leave_a_phone_usable(visit, server, tmp_path):
+    playground = visit(server.gateway, **PHONE).describe(READS_IMAGES)
+    (tmp_path / "bad.png").write_text("hello")
+    attached = choose(playground, *[QWEN / "first.png"] * 24, tmp_path / "bad.png")
+    alert = playground.page.get_by_role("alert")
+    expect(alert).to_contain_text("bad.png is damaged")
+    expect(attached).to_have_count(24)
+    for shown in (alert, playground.panel.get_by_role("button", name="Send")):
+        expect(shown).to_be_in_viewport(ratio=0.99)
+
+
+def test_reading_an_image_is_not_taken_for_a_hung_server(visit, server):
+    playground = visit(server.gateway, lambda page: page.clock.install()).describe(READS_IMAGES)
+    page, notice = playground.page, playground.answer.get_by_role("status")
+    page.route("**/v1/chat/completions", lambda route: None)
+    expect(choose(playground, QWEN / "first.png")).to_have_count(1)
+    playground.say("Hi!")
+    page.clock.fast_forward(20_000)
+    assert "Reading the image" in playground.answer.evaluate(WAITING)
+    expect(notice).to_have_count(0)
+    page.clock.fast_forward(60_000)
+    expect(notice).to_contain_text("may have hung")
+
+
+def test_a_model_that_is_thinking_is_not_said_to_wait(playground):
+    playground.replay(frame(1, "", reasoning_content="So"), DONE)
+    playground.say("Hi!")
+    playground.finished()
+    playground.answer.evaluate("answer => (answer.ariaBusy = true)")  # as before the stream ended
+    assert playground.answer.evaluate(WAITING) == "none"
+
+
+def test_an_example_keeps_the_focus_in_the_chat_and_a_new_chat_stops_its_answer(playground):
+    playground.page.route("**/v1/chat/completions", lambda route: None)
+    playground.press("What is the capital of France?")
+    expect(playground.page.get_by_label("Conversation")).to_be_focused()
+    playground.press("New chat")
+    playground.press("Undo new chat")
+    expect(playground.answer).to_contain_text("Stopped, because the chat")
 
 
 def test_each_model_brings_its_own_controls(playground):

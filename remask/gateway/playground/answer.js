@@ -36,7 +36,7 @@ export class Answer {
     if (reasoning) answer.#think(reasoning);
     for (const [end, passes] of runs) answer.canvas.show(text.slice(0, end), { passes, unsettled: [] });
     for (const [kind, note] of notes) answer.footer.append(element("p", kind, note));
-    if (isBusy) answer.note("Stopped, because the page was left.");
+    if (isBusy) answer.note("Stopped, because the chat or the page was left.");
     answer.#html = html;
     answer.end();
     return answer;

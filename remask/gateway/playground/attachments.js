@@ -15,12 +15,14 @@ export function thumbnail(id) {
 export class Attachments {
   #ids = [];
   #list;
+  #message;
   #picker;
   #problem;
 
   constructor(panel) {
     const { attach, message } = panel.querySelector("form").elements;
     this.#list = panel.querySelector(".attachments");
+    this.#message = message;
     this.#picker = panel.querySelector("[type=file]");
     this.#problem = element("p", "error");
     this.#problem.setAttribute("role", "alert");
@@ -30,11 +32,10 @@ export class Attachments {
     this.#picker.addEventListener("change", () => {
       this.#add([...this.#picker.files]);
       this.#picker.value = "";
-      message.focus();
     });
-    message.addEventListener("paste", (event) => {
+    document.addEventListener("paste", ({ clipboardData: pasted }) => {
       // A spreadsheet's cells come as both text and a picture.
-      if (!event.clipboardData.getData("text/plain")) this.#add([...event.clipboardData.files]);
+      if (!panel.hidden && pasted.files.length && !pasted.getData("text/plain")) this.#add([...pasted.files]);
     });
     for (const type of ["dragover", "drop"]) {
       panel.addEventListener(type, (event) => {
@@ -56,7 +57,10 @@ export class Attachments {
   set ids(ids) {
     this.#ids = ids;
     const items = ids.map((id) => {
-      const remove = button("×", () => (this.ids = this.#ids.filter((other) => other !== id)));
+      const remove = button("×", () => {
+        this.ids = this.#ids.filter((other) => other !== id);
+        this.#message.focus();
+      });
       remove.setAttribute("aria-label", "Remove the image");
       return element("span", "", thumbnail(id), remove);
     });
@@ -65,16 +69,18 @@ export class Attachments {
 
   async #add(files) {
     const problems = [];
+    this.#message.focus();
     for (const file of files) {
       const problem = this.#whyNot(file);
-      if (problem) problems.push(problem);
+      const url = problem ? null : await asDataUrl(file);
+      if (!url) problems.push(problem ?? `${file.name} is damaged, or is not an image.`);
       else {
-        const id = await storeImage(await asDataUrl(file));
+        const id = await storeImage(url);
         this.ids = [...this.#ids, id];
       }
     }
     this.#problem.textContent = [...new Set(problems)].join(" ");
-    if (problems.length) this.#list.append(this.#problem);
+    if (problems.length) this.#list.prepend(this.#problem);
   }
 
   #whyNot({ name, type, size }) {
@@ -84,8 +90,13 @@ export class Attachments {
   }
 }
 
+/** Gives null if the browser can't show the file. */
 function asDataUrl(file) {
-  const reader = new FileReader();
+  const [reader, image] = [new FileReader(), new Image()];
   reader.readAsDataURL(file);
-  return new Promise((resolve) => (reader.onload = () => resolve(reader.result)));
+  return new Promise((resolve) => {
+    reader.onload = () => (image.src = reader.result);
+    image.onload = () => resolve(reader.result);
+    reader.onerror = image.onerror = () => resolve(null);
+  });
 }

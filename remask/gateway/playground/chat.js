@@ -43,7 +43,7 @@ export function setUpChat(panel) {
     const [chat, past, answer] = [turns, [...turns], new Answer({ isProse: true })];
     add({ question, answer });
     const body = asMessages(past, question).then((messages) => ({ messages }));
-    await runner.run("v1/chat/completions", body, answer);
+    await runner.run("v1/chat/completions", body, answer, question.images.length);
     if (chat !== turns) return; // another chat was opened meanwhile
     if (!answer.canvas.text) giveBack(question);
     if (answer.hasFilledContext && past.some((turn) => turn.answer.canvas.text)) {
@@ -108,6 +108,7 @@ export function setUpChat(panel) {
     example = text;
     runner.form.requestSubmit();
     example = null;
+    if (turns.length) panel.querySelector(".scroller").focus(); // the example's button is gone
   });
 
   message.value = saved?.typed ?? "";

@@ -5,6 +5,7 @@ import { Meter } from "./meter.js";
 import { keep } from "./storage.js";
 
 const SILENCE_MS = 10000;
+const IMAGE_MS = 50000; // the further silence while each new image is encoded
 
 /** What the tabs share: one request at a time, with its buttons, keys and meter. */
 export class Runner {
@@ -84,19 +85,19 @@ export class Runner {
   }
 
   /** Streams into the answer, where any failure is shown too. `body` may be a promise. */
-  async run(path, body, answer) {
+  async run(path, body, answer, newImages = 0) {
     const work = new AbortController();
     this.#setWork(work);
     this.meter.reset(answer.canvas);
     this.follow(answer);
     let silence = null;
-    const listen = () => {
+    const listen = (patience = SILENCE_MS) => {
       clearTimeout(silence);
       answer.isSilent = false;
-      silence = setTimeout(() => (answer.isSilent = true), SILENCE_MS);
+      silence = setTimeout(() => (answer.isSilent = true), patience);
     };
     try {
-      listen();
+      listen(SILENCE_MS + newImages * IMAGE_MS);
       const whole = { ...readControls(), ...(await body) };
       for await (const chunk of diffuse(path, whole, apiKey(), work.signal)) {
         work.signal.throwIfAborted();
