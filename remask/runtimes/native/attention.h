@@ -4,6 +4,8 @@
 #include "kv_cache.h"
 #include "step.h"
 
+enum { SHORT_KEYS_BYTES = 160 << 10 };  // L2 holds this much several times over
+
 typedef struct {
     const Step *step;
     const int *first_tasks;  // for each sequence, and then the number of all tasks
@@ -155,12 +157,17 @@ static void attend(const void *argument, int task, int thread) {
     int64_t page_bytes = a->cache.page_bytes;
     int line = value_bytes(&a->cache) * PANEL;
 
-    // Pages lie anywhere in the pool, so each is fetched while the one before it is used.
+    // Pages lie anywhere in the pool, so each is fetched while the one before it is used. In a
+    // short context there is room to fetch further ahead: the values, and then the next head's
+    // keys.
+    int is_short = (end - begin) * slot_bytes(a) <= SHORT_KEYS_BYTES;
+    const char *next_keys = keys_of(a, least(kv_head + 1, a->kv_heads - 1));
     for (int slot = begin; slot < end; slot += PANEL) {
         int page = slot / PAGE_SIZE, within = slot % PAGE_SIZE * slot_bytes(a);
         const char *panel = keys + table[page] * page_bytes + within;
-        const char *next = page < last_page ? keys + table[page + 1] * page_bytes
-                                            : values + table[begin / PAGE_SIZE] * page_bytes;
+        const char *next = is_short           ? values + table[page] * page_bytes
+                           : page < last_page ? keys + table[page + 1] * page_bytes
+                                              : values + table[begin / PAGE_SIZE] * page_bytes;
         Operands o = {queries, size, panel, line, size, next + within, line};
         Sums sums;
         memset(sums, 0, count * sizeof sums[0]);
@@ -180,7 +187,9 @@ static void attend(const void *argument, int task, int thread) {
     memset(sums, 0, sizeof sums);
     for (int slot = begin; slot < end; slot += PAGE_SIZE) {
         const char *page = values + table[slot / PAGE_SIZE] * page_bytes;
-        const char *next = values + table[least(slot / PAGE_SIZE + 1, last_page)] * page_bytes;
+        const char *next =
+            is_short ? next_keys + (page - values)
+                     : values + table[least(slot / PAGE_SIZE + 1, last_page)] * page_bytes;
         int slots = least(PAGE_SIZE, end - slot);
         mix_values(a, page, next, slots, scores + slot - begin, step, count, sums);
     }

@@ -4,6 +4,8 @@
 #include "low_rank.h"
 #include "rotated.h"
 
+enum { LEAD_BYTES = 9 << 10 };  // enough to hide the memory's latency, and a small part of L1
+
 typedef struct {
     const Pool *pool;
     const Linear *linear, *next;  // the weights of `next` are prefetched
@@ -88,6 +90,11 @@ static void multiply_panel(const Product *job, int panel, const Matrix *followin
     Operands o = operands(w, panel, NULL, w->inputs);
     o.ahead = panel_of(following, next);
     o.ahead_step = parts(least(following->panel_bytes, w->panel_bytes), tiles * w->inputs);
+    // Weights in a checkpoint's format are expanded first, and not read in place.
+    o.lead = is_from_checkpoint(w->kind) || w->kind == MXFP4_CODES ? 0 : LEAD_BYTES;
+    // One tile is bound by memory, and there a second stream only competes with the first.
+    if (o.lead && tiles == 1)
+        o.ahead_step = o.ahead == o.weights + w->panel_bytes ? 0 : parts(o.lead, w->inputs);
     const Segment *segment = job->segments, *end = segment + job->segment_count;
     for (const Segment *each = segment; each < end; each++)
         if (each == segment || each->factors != each[-1].factors)

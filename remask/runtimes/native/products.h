@@ -10,13 +10,21 @@ typedef struct {
     const char *weights;
     int64_t weights_step;  // from one input to the next, in bytes
     int inputs;
-    // Memory that will be needed soon. It is prefetched, so that loads overlap with arithmetic.
+    // Two streams are prefetched, so that loads overlap with arithmetic: `ahead` into L2, and the
+    // weights themselves into L1, `lead` bytes before they are read.
     const char *ahead;
-    int64_t ahead_step;
+    int64_t ahead_step, lead;
     int fp16_scales;
 } Operands;
 
 typedef floats Sums[TILE][2];
+
+INLINE void prefetch(const char *ahead, const void *weights, int64_t lead, const int bytes) {
+    for (int at = 0; at < bytes; at += 64) {
+        __builtin_prefetch((const char *)weights + lead + at, 0, 3);
+        __builtin_prefetch(ahead + at, 0, 2);
+    }
+}
 
 INLINE void add_input(const int kind, const int rows, const char *w, const float *const *x,
                       int64_t k, Sums s) {
@@ -52,7 +60,7 @@ INLINE void accumulate_as(const int kind, const int rows, Operands o, Sums sums)
     int64_t k = 0;
     for (; k + stride <= o.inputs;
          k += stride, w += stride * step, o.ahead += stride * o.ahead_step) {
-        for (int line = 0; line < PANEL / 8; line++) __builtin_prefetch(o.ahead + 64 * line, 0, 2);
+        prefetch(o.ahead, w, o.lead, 8 * PANEL);
 #pragma GCC unroll 4
         for (int n = 0; n < stride; n++) add_input(kind, rows, w + n * step, x, k + n, s);
     }
@@ -84,5 +92,5 @@ INLINE const char *panel_of(const Matrix *m, int panel) { return m->data + panel
 INLINE Operands operands(const Matrix *m, int panel, const float *x, int64_t x_step) {
     int64_t step = PANEL * (m->kind == FP32 ? 4 : 2);
     const char *weights = panel_of(m, panel);
-    return (Operands){x, x_step, weights, step, m->inputs, weights, 0, m->fp16_scales};
+    return (Operands){x, x_step, weights, step, m->inputs, weights, 0, 0, m->fp16_scales};
 }

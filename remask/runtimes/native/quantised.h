@@ -25,8 +25,8 @@ INLINE int is_quantised(int kind) {
     return kind == INT8 || kind == INT4 || kind == BF16_PAIRS || kind >= INT8_RUNS;
 }
 
-// The bytes of one block of a panel: any scales, then weights. The scales are a word of two bf16 for
-// each lane, or an fp16 for each output.
+// The bytes of one block of a panel: any scales, then weights. The scales are a word of two bf16
+// for each lane, or an fp16 for each output.
 INLINE int block_bytes(int kind) {
     return kind == BF16_PAIRS ? 2 * BLOCK * PANEL
                               : 2 * PANEL + BLOCK * PANEL / (kind == INT4 ? 2 : 1);
@@ -125,14 +125,13 @@ static void quantise(int kind, const float *x, int size, Block *to, int step) {
 // The exact sums of one block. A vector of `w` has four inputs for each of LANES outputs. In int4
 // the high nibbles hold the next four.
 INLINE void sum_block(const int kind, const int rows, const words *w, const Block *x,
-                      const char *ahead, ints s[TILE][2]) {
+                      const char *ahead, int64_t lead, ints s[TILE][2]) {
 #pragma GCC unroll 12
     for (int r = 0; r < rows; r++) s[r][0] = s[r][1] = (ints){0};
     const int steps = kind == INT4 ? GROUPS / 2 : GROUPS;
 #pragma GCC unroll 2
     for (int n = 0; n < steps; n++, w += 2) {
-        for (int line = 0; line < parts(8 * LANES, 64); line++)
-            __builtin_prefetch(ahead + 8 * LANES * n + 64 * line, 0, 2);
+        prefetch(ahead + 8 * LANES * n, w, lead, 8 * LANES);
         static const uint32_t nibbles[] = {[0 ... LANES - 1] = 0x0f0f0f0f};
         if (kind == INT4) {
             EACH_ROW(dot_nibbles, masked(w[0], nibbles), masked(w[1], nibbles), 2 * n);
@@ -154,8 +153,8 @@ INLINE void accumulate_integers(const int kind, const int rows, Operands o, cons
     for (int k = 0; k < o.inputs; k += BLOCK) {
         const words *w = (const words *)o.weights;
         ints s[TILE][2];
-        __builtin_prefetch(o.ahead + block_bytes(kind) - 2 * PANEL, 0, 2);
-        sum_block(kind, rows, w + 1, x, o.ahead, s);
+        prefetch(o.ahead, w, o.lead, 2 * PANEL);
+        sum_block(kind, rows, w + 1, x, o.ahead + 2 * PANEL, o.lead, s);
         floats low = (floats)(*w << 16), high = high_halves(*w);
         if (o.fp16_scales)
             low = from_fp16((const uint16_t *)w), high = from_fp16((const uint16_t *)w + LANES);
@@ -178,8 +177,7 @@ INLINE void accumulate_pairs(const int rows, Operands o, const Block *x, Sums su
     const words *w = (const words *)o.weights;
     for (int k = 0; k < o.inputs; k += BLOCK, x += rows) {
         for (int n = 0; n < BLOCK / 2; n++, w += 2, o.ahead += 2 * o.ahead_step) {
-            for (int line = 0; line < parts(8 * LANES, 64); line++)
-                __builtin_prefetch(o.ahead + 64 * line, 0, 2);
+            prefetch(o.ahead, w, o.lead, 8 * LANES);
             EACH_ROW(dot_bf16, w[0], w[1], n);
         }
     }

@@ -66,11 +66,6 @@ static void prepare_run(const float *x, const float *scales, int run, Run *to) {
     else quantise_run(rotated, 64, to);
 }
 
-INLINE void prefetch_lines(const char *ahead) {
-    for (int line = 0; line < parts(8 * LANES, 64); line++)
-        __builtin_prefetch(ahead + 64 * line, 0, 2);
-}
-
 // A run of a panel has a word of two bf16 scales for each lane, and then its weights. In int4, a
 // word for each output comes between them, with a signed step for each block of the run. A weight
 // is its nibble less 8, times that step, which fits a byte.
@@ -84,12 +79,13 @@ INLINE void accumulate_tile(const int kind, const int rows, int run, Operands o,
         ints s[TILE][2];
 #pragma GCC unroll 12
         for (int r = 0; r < rows; r++) s[r][0] = s[r][1] = x[r].offset + (ints){0};
-        prefetch_lines(o.ahead), o.ahead += (kind == INT4_RUNS ? 8 : 2) * o.ahead_step;
+        prefetch(o.ahead, scales, o.lead, (w - scales) * sizeof *w);
+        o.ahead += (kind == INT4_RUNS ? 8 : 2) * o.ahead_step;
         const int groups = kind == INT8_RUNS ? run / 4 : 0;
         const int blocks = kind == INT4_RUNS ? run / BLOCK : 0;
 #pragma GCC unroll 1
         for (int n = 0; n < groups; n++, w += 2) {
-            prefetch_lines(o.ahead), o.ahead += 4 * o.ahead_step;
+            prefetch(o.ahead, w, o.lead, 8 * LANES), o.ahead += 4 * o.ahead_step;
             EACH_ROW(dot_bytes, stored_bytes(w[0]), stored_bytes(w[1]), n);
         }
 #pragma GCC unroll 1
@@ -102,7 +98,7 @@ INLINE void accumulate_tile(const int kind, const int rows, int run, Operands o,
 #define BYTES(n, shift) stored_bytes(masked(w[n] >> shift, nibbles) * steps[n] + zeros[n])
 #pragma GCC unroll 1
             for (int n = block * GROUPS; n < (block + 1) * GROUPS; n += 2, w += 2) {
-                prefetch_lines(o.ahead), o.ahead += 8 * o.ahead_step;
+                prefetch(o.ahead, w, o.lead, 8 * LANES), o.ahead += 8 * o.ahead_step;
                 EACH_ROW(dot_bytes, BYTES(0, 0), BYTES(1, 0), n);
                 EACH_ROW(dot_bytes, BYTES(0, 4), BYTES(1, 4), n + 1);
             }
