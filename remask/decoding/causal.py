@@ -18,7 +18,7 @@ _SCORED_CHUNK = 128  # positions, each of which gets a row of logits
 def autoregressive(state: DecodingState, sampler: Sampler) -> Decoder:
     """One token a pass: the baseline, and the text that `self_speculation` keeps."""
     while not state.finish_reason:
-        verify(state, (yield verifying_pass(state, sampler, [], state.next_bitmask(), [0])))
+        verify(state, (yield verifying_pass(state, sampler, [], state.next_bitmask())))
         state.accept_forced()
 
 
@@ -42,7 +42,7 @@ def draft_then_verify(
             result = yield ForwardPass(len(state.tokens) - 1, block, layout, rows, sampling)
             draft = result.tokens(count)
         draft, bitmasks = state.constrain(draft)
-        step = verifying_pass(state, sampler, draft, bitmasks, [0] * (1 + len(draft)))
+        step = verifying_pass(state, sampler, draft, bitmasks)
         verify(state, (yield step), draft)
         state.accept_forced()
 
@@ -53,7 +53,7 @@ def threshold(state: DecodingState, sampler: Sampler, masks: int, confidence: fl
     The masks of a block are filled at once, so penalties count only the text before the block.
     """
     while not state.finish_reason:
-        result = yield verifying_pass(state, sampler, [], state.next_bitmask(), [masks])
+        result = yield verifying_pass(state, sampler, [], state.next_bitmask(), masks)
         verify(state, result)
         for row in range(1, 1 + masks):
             if state.accept_forced() or state.finish_reason:

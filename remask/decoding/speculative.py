@@ -9,8 +9,8 @@ from typing import NamedTuple
 from remask.decoding.drafters.base import Draft, Drafter
 from remask.decoding.drafters.counts import DRAFTER, DraftCounts, Verified
 from remask.decoding.state import Decoder, DecodingState
-from remask.decoding.verifier import Branch, verify, verifying_pass
-from remask.forward import MAX_DRAFT_WIDTH, DraftPass, SpeculativePass
+from remask.decoding.verifier import Branch, verify, verifying_fields
+from remask.forward import MAX_DRAFT_WIDTH, DraftPass, ForwardPass, SpeculativePass
 from remask.sampling import Candidates, Sampler, SamplingResult
 
 log = logging.getLogger(__name__)
@@ -157,18 +157,22 @@ class _Speculation:
 class _VerifyAndDraft(SpeculativePass):
     """It starts as plain decoding, and takes draft tokens and masks when it is widened."""
 
+    # Under load most passes stay plain, so they set no more fields than they must.
+    leading_drafts, is_fixed, has_proposed, _draft = 0, False, False, Draft()
+    gains: Sequence[float] = ()
+    _additions: Sequence[Addition] = ()
+    branches: Sequence[Branch] = ()
+
     def __init__(self, speculation: _Speculation) -> None:
-        self._speculation, state = speculation, speculation.state
-        self.gains, self.leading_drafts, self.is_fixed = (), 0, bool(state.request.width)
-        self.has_proposed = False
-        self._draft, self._bitmasks = Draft(), state.next_bitmask()
-        self._additions: list[Addition] = []
-        self.masks, self.chain, self.branches = [0], list[int](), list[Branch]()
+        self._speculation, self._bitmasks = speculation, speculation.state.next_bitmask()
+        self.masks: list[int] = [0]
+        self.chain: list[int] = []
         self._lay_out()
 
     def propose(self) -> Generator[DraftPass, SamplingResult | None, None]:
         speculation, state = self._speculation, self._speculation.state
         draft, self.has_proposed = (yield from speculation.propose()), True
+        self.is_fixed = bool(state.request.width)
         if state.constraint:
             allowed, self._bitmasks = state.constrain([each.token for each in draft.chain])
             draft = _cut(draft, len(allowed))
@@ -196,10 +200,8 @@ class _VerifyAndDraft(SpeculativePass):
     def _lay_out(self) -> None:
         state, sampler = self._speculation.state, self._speculation.sampler
         bitmasks = self._bitmasks[: len(self.masks)]
-        new = verifying_pass(state, sampler, self.chain, bitmasks, self.masks, self.branches)
-        super().__init__(
-            new.context, new.ids, new.layout, new.logit_indices, new.sampling, new.committable
-        )
+        fields = verifying_fields(state, sampler, self.chain, bitmasks, self.masks, self.branches)
+        ForwardPass.__init__(self, *fields)
 
     def by_source(self, row: int, gained: int) -> dict[str, Verified]:
         """`row` is that of the last draft token that was accepted. Only a drafter has branches."""

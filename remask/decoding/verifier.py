@@ -7,9 +7,11 @@ that place's own noise, penalties and grammar. So no draft can change the text.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from remask.decoding.state import DecodingState
 from remask.forward import ForwardPass, draft_layout
-from remask.sampling import Bitmask, Sampler, SamplingResult
+from remask.sampling import Bitmask, Sampler, SamplingRequest, SamplingResult
 
 
 class Branch(NamedTuple):
@@ -25,10 +27,22 @@ def verifying_pass(
     sampler: Sampler,
     chain: list[int],
     bitmasks: list[Bitmask],
+    masks: int = 0,
+) -> ForwardPass:
+    """A pass that verifies a chain of draft tokens, which may be empty, with `masks` after it."""
+    after_each = [0] * len(chain) + [masks]
+    return ForwardPass(*verifying_fields(state, sampler, chain, bitmasks, after_each))
+
+
+def verifying_fields(
+    state: DecodingState,
+    sampler: Sampler,
+    chain: list[int],
+    bitmasks: list[Bitmask],
     masks: list[int],
     branches: Sequence[Branch] = (),
-) -> ForwardPass:
-    """A pass that verifies a draft, with `masks[i]` masks after the chain's first i tokens.
+) -> tuple[int, list[int], np.ndarray, range, SamplingRequest, int]:
+    """Those of a pass that verifies a draft, with `masks[i]` masks after its first i tokens.
 
     Only the chain's keys and values can be kept. An accepted branch leads the next pass again.
     """
@@ -50,7 +64,7 @@ def verifying_pass(
         sampling = sampling._replace(branch_histories=paths)
     parents = tuple(branch.parent_row for branch in branches) if branches else ()
     layout = draft_layout(len(masks), tuple(masks), parents)
-    return ForwardPass(len(state.tokens) - 1, ids, layout, range(len(ids)), sampling, len(masks))
+    return len(state.tokens) - 1, ids, layout, range(len(ids)), sampling, len(masks)
 
 
 def verify(
