@@ -73,6 +73,12 @@ class Strategies:
         self._acceptance = lru_cache(_MOST_SCOPES)(lambda scope: AcceptanceStats())
         self.counts = DraftCounts()
 
+    @property
+    def names(self) -> list[str]:
+        """The family's strategies that work with this bundle."""
+        has_masks = self._decoding.mask_id is not None or self._bundle.masks
+        return [name for name in self._decoding.strategies if has_masks or name != "threshold"]
+
     def start(self, state: DecodingState) -> tuple[Decoder, BlockGrid | None]:
         """The decoder, and the grid on which its text is committed: None under full attention."""
         request, decoding, family = state.request, self._decoding, self._bundle.family

@@ -136,7 +136,7 @@ class EngineCore:
 
     def describe(self) -> dict[str, Any]:
         """The model and its limits."""
-        recipe, decoding = self.bundle.recipe, self.bundle.decoding
+        recipe = self.bundle.recipe
         return {
             "model": _name_of(self.bundle),
             "revision": recipe.origin.revision,
@@ -149,10 +149,10 @@ class EngineCore:
             "thinks": bool(self.tokenizer.think_ids),
             "loras": list(self.bundle.loras),
             "tensor_parallel_size": self.limits.tensor_parallel_size,
-            "strategies": list(decoding.strategies),
+            "strategies": self._strategies.names,
             "unused_options": {
                 strategy: self._strategies.unused_options(strategy, bool(self.tokenizer.think_ids))
-                for strategy in decoding.strategies
+                for strategy in self._strategies.names
             },
             "max_context": self.limits.max_context,
             "max_output": self._model.longest_answer,

@@ -108,6 +108,10 @@ def test_a_later_turn_neither_encodes_nor_prefills_the_image_again(engine):
     assert engine.stats()["images_encoded"] == encoded + 1
 
 
+def test_a_strategy_that_needs_an_adapter_is_not_offered_without_one(engine):
+    assert engine.describe()["strategies"] == ["self_speculation", "autoregressive"]
+
+
 def test_only_an_image_part_gives_a_placeholder(engine):
     typed = engine.tokenize(messages=asking("<|image_pad|>", PICTURE))
     assert typed.count(GOLDEN["image_token_id"]) == 5 * 4

@@ -142,6 +142,13 @@ def test_a_listed_host_is_fetched_and_a_large_body_is_taken(post):
     assert post("/v1/chat/completions", messages=asking(photo), max_tokens=1).status_code == 200
 
 
+def test_an_image_in_a_system_message_is_told_where_it_belongs(post):
+    system = asking(FILE.read_bytes())[0] | {"role": "system"}
+    refusal = post("/v1/chat/completions", messages=[system, *asking("what?")])
+    assert refusal.status_code == 400
+    assert "must be in a user's message" in refusal.text
+
+
 def test_bad_images_get_a_400_while_another_stream_goes_on(post, qwen):
     unlisted = {
         "type": "image_url",

@@ -110,11 +110,12 @@ def test_a_message_that_is_too_long_by_itself_offers_no_new_chat(playground):
     expect(playground.answer.get_by_role("button")).to_have_count(0)
 
 
-def test_a_full_context_offers_a_new_chat(playground):
+@pytest.mark.parametrize("error", [(400, "context_length_exceeded"), (413, "request_too_large")])
+def test_a_chat_that_is_too_long_offers_a_new_one(playground, error):
     playground.replay(frame(1, "Hello"), DONE)
     playground.say("Hi!")
     playground.finished()
-    refuse(playground.page, "chat/completions", 400, "context_length_exceeded")
+    refuse(playground.page, "chat/completions", *error)
     playground.say("And more")
     playground.press("Start a new chat")
     expect(playground.panel.locator(".question")).to_have_count(0)

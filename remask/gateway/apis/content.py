@@ -106,6 +106,8 @@ class PartReader:
             kind, at = next(iter(self._unread.items()))
             readable = "text and images" if self.reads_images else "text"
             advice = f"this model reads {readable} only, so send a description or a transcript"
+            if self.reads_images and kind == "image":
+                advice = "an image must be in a user's message or a tool's result"
             raise wrong_type(at, {"type": kind}, advice)
 
     def _document(self, at: str, part: Mapping[str, Any]) -> str | None:

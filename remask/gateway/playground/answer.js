@@ -1,4 +1,4 @@
-import { renderMarkdown } from "./api.js";
+import { isTooLong, renderMarkdown } from "./api.js";
 import { Canvas } from "./canvas.js";
 import { apiKey } from "./controls.js";
 import { button, element } from "./dom.js";
@@ -82,7 +82,7 @@ export class Answer {
   }
 
   fail({ message, code }) {
-    this.hasFilledContext = code === "context_length_exceeded";
+    this.hasFilledContext = isTooLong(code);
     const error = element("p", "error", message);
     error.setAttribute("role", "alert");
     this.footer.append(error);

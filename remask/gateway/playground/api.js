@@ -37,7 +37,7 @@ export function renderMarkdown(text, key) {
 export function fitsContext(chat, key) {
   return ask("tokenize", key, { method: "POST", body: JSON.stringify(chat) }).then(
     ({ count, max_model_len: context }) => count < context,
-    (error) => error.code !== "context_length_exceeded",
+    (error) => !isTooLong(error.code),
   );
 }
 
@@ -98,3 +98,6 @@ async function* lines(body) {
     yield* whole;
   }
 }
+
+// A chat's images can exceed the limit on a body before they fill the context.
+export const isTooLong = (code) => ["context_length_exceeded", "request_too_large"].includes(code);

@@ -49,7 +49,7 @@ export function setUpChat(panel) {
     if (answer.hasFilledContext && past.some((turn) => turn.answer.canvas.text)) {
       const alone = { model: readControls().model, messages: [await asMessage(question)] };
       const helps = await fitsContext(alone, apiKey());
-      answer.note(helps ? "This chat fills the model's context." : "This message alone is too long.");
+      answer.note(helps ? "This chat is too long to go on." : "This message alone is too long.");
       if (helps) answer.footer.append(button("Start a new chat", startOver));
     }
   }
