@@ -104,7 +104,7 @@ static void multiply_panel(const Product *job, int panel, const Matrix *followin
         Sums sums;
         memset(sums, 0, sizeof sums);
         o.x = (p->norm ? job->normed : job->x) + first * o.x_step;
-        for (int r = 0; tiles > 1 && r < count; r++) {  // a prefill's outputs are not in the cache
+        for (int r = 0; r < count; r++) {  // logits and a prefill's outputs are not in the cache
             float *y = job->y + (int64_t)(first + r) * p->width + panel * outputs;
             for (int at = 0; at < outputs; at += 16) __builtin_prefetch(y + at, 1, 2);
         }
