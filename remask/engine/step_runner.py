@@ -21,8 +21,21 @@ from remask.sampling import SamplingResult
 log = logging.getLogger(__name__)
 
 _HOST_SHARE = 0.5  # a batch is repeated until the host's work takes at most this share of its time
-_SECONDS_A_STREAM = 0.002
-_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.005, 0.05
+
+
+class _Pace(NamedTuple):
+    """The seconds between a stream's updates: so many for each stream, within two bounds."""
+
+    a_stream: float
+    shortest: float
+    longest: float
+
+    def interval(self, streams: int) -> float:
+        return min(max(streams * self.a_stream, self.shortest), self.longest)
+
+
+# On a CPU, an update's millisecond in Triton and the gateway is taken from the model's cores.
+_GPU_PACE, _CPU_PACE = _Pace(0.002, 0.005, 0.05), _Pace(0.02, 0.02, 0.125)
 
 
 class _Step(NamedTuple):
@@ -45,7 +58,8 @@ class StepRunner:
         draft_model: DraftModel | None = None,
     ) -> None:
         self._runtime, self._scheduler, self._latency = runtime, scheduler, latency
-        self._draft_model, self.reporter = draft_model, Reporter()
+        self._draft_model = draft_model
+        self.reporter = Reporter(_GPU_PACE if runtime.is_asynchronous else _CPU_PACE)
         self._ahead: _Step | None = None
         self._last_end, self._wanted_repeats = 0.0, 1
         self.further_runs = 0  # of all batches so far, beyond the first of each
@@ -158,7 +172,8 @@ class Reporter:
     of `diffusing` never wait.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, pace: _Pace) -> None:
+        self._pace = pace
         self._pending: dict[Sequence, None] = {}
         self._next_flush, self._due = 0.0, 0  # how many, from the one that has waited longest
 
@@ -168,7 +183,7 @@ class Reporter:
             if sequence.request.diffusing and not is_prefill:
                 sequence.report()  # the canvas as it goes into this pass
         if (count := len(self._pending)) and (late := now + seconds - self._next_flush) >= 0:
-            interval = max(min(count * _SECONDS_A_STREAM, _LONGEST_INTERVAL), _SHORTEST_INTERVAL)
+            interval = self._pace.interval(count)
             self._due = min(math.ceil(count * max(late, seconds) / interval), count)
             self._next_flush = now + interval * self._due / count
 
