@@ -67,9 +67,11 @@ class AsyncHttpTransport:
             self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         limit, headers = aiohttp.ClientTimeout(total=timeout), wire.key_header(api_key)
         try:
-            async with self._session.post(
+            async with (session := self._session).post(
                 self._url, json=values, headers=headers, timeout=limit
             ) as response:
+                if session is not self._session:  # `close` came between the headers and this
+                    raise errors.Unavailable("the client was closed")
                 if response.status != 200:
                     raise _refusal(response.status, await response.read())
                 events = _Events()

@@ -63,7 +63,8 @@ def test_the_pieces_of_every_family_compile(tmp_path, ungated, family, precision
     engines = list(read_pieces(tmp_path / "engines"))
     a = bundle.architecture
     experts = sum(isinstance(op, Experts) for op in a.program.ops)
-    assert len(engines) == len(a.program.tables) - bool(bundle.vision) + a.layers + experts
+    first = 1 if bundle.vision else len(a.program.tables)  # with images, no table is in an engine
+    assert len(engines) == first + a.layers + experts
     assert all(engines)
 
 

@@ -4,6 +4,7 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import aiohttp
 import pytest
 
 from remask_client import (
@@ -132,6 +133,20 @@ def test_closing_a_client_ends_its_calls_and_it_can_be_used_again(server, url):
             return await client.generate("Once", max_tokens=1)
 
     assert asyncio.run(close_midway()).completion_tokens == 1
+
+
+def test_a_client_that_closes_just_as_the_headers_arrive(server, monkeypatch):
+    client, start = AsyncClient(server.url("http")), aiohttp.ClientResponse.start
+
+    async def start_and_close(*arguments):
+        await start(*arguments)
+        await client.close()
+        await asyncio.sleep(0)
+
+    monkeypatch.setattr(aiohttp.ClientResponse, "start", start_and_close)
+    with pytest.raises(Unavailable, match="was closed"):
+        asyncio.run(client.generate(**ENDLESS))
+    wait_until(lambda: not server.in_flight())
 
 
 def test_the_command_line_asks_a_server(url):
