@@ -5,13 +5,12 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
 from typing import NamedTuple, cast
 
 from remask.engine.draft_model import DraftModel
 from remask.engine.latency import LatencyModel, Workload, workload_of
+from remask.engine.reporter import CPU_PACE, GPU_PACE, Reporter
 from remask.engine.scheduler import Scheduler
-from remask.engine.sequence import Sequence
 from remask.engine.token_budget import ScheduledPass
 from remask.forward import ForwardBatch
 from remask.images.placement import with_images
@@ -21,21 +20,6 @@ from remask.sampling import SamplingResult
 log = logging.getLogger(__name__)
 
 _HOST_SHARE = 0.5  # a batch is repeated until the host's work takes at most this share of its time
-
-
-class _Pace(NamedTuple):
-    """The seconds between a stream's updates: so many for each stream, within two bounds."""
-
-    a_stream: float
-    shortest: float
-    longest: float
-
-    def interval(self, streams: int) -> float:
-        return min(max(streams * self.a_stream, self.shortest), self.longest)
-
-
-# On a CPU, an update's millisecond in Triton and the gateway is taken from the model's cores.
-_GPU_PACE, _CPU_PACE = _Pace(0.002, 0.005, 0.05), _Pace(0.02, 0.02, 0.125)
 
 
 class _Step(NamedTuple):
@@ -59,7 +43,7 @@ class StepRunner:
     ) -> None:
         self._runtime, self._scheduler, self._latency = runtime, scheduler, latency
         self._draft_model = draft_model
-        self.reporter = Reporter(_GPU_PACE if runtime.is_asynchronous else _CPU_PACE)
+        self.reporter = Reporter(GPU_PACE if runtime.is_asynchronous else CPU_PACE)
         self._ahead: _Step | None = None
         self._last_end, self._wanted_repeats = 0.0, 1
         self.further_runs = 0  # of all batches so far, beyond the first of each
@@ -162,46 +146,3 @@ class StepRunner:
             except Exception as own_error:
                 results.append(own_error)
         return results
-
-
-class Reporter:
-    """Decides when each stream gets its next update.
-
-    An update costs the host more than a token does, so fast steps share one. Streams take turns,
-    since a burst of updates would leave a GPU waiting. A first update, a last one and the frames
-    of `diffusing` never wait.
-    """
-
-    def __init__(self, pace: _Pace) -> None:
-        self._pace = pace
-        self._pending: dict[Sequence, None] = {}
-        self._next_flush, self._due = 0.0, 0  # how many, from the one that has waited longest
-
-    def before_pass(self, batch: list[ScheduledPass], now: float, seconds: float) -> None:
-        """Updates that would be overdue after the pass's predicted `seconds` are due now."""
-        for sequence, _, is_prefill in batch:
-            if sequence.request.diffusing and not is_prefill:
-                sequence.report()  # the canvas as it goes into this pass
-        if (count := len(self._pending)) and (late := now + seconds - self._next_flush) >= 0:
-            interval = self._pace.interval(count)
-            self._due = min(math.ceil(count * max(late, seconds) / interval), count)
-            self._next_flush = now + interval * self._due / count
-
-    def after_pass(self, batch: list[ScheduledPass]) -> None:
-        for sequence, _, is_prefill in batch:
-            if is_prefill or sequence.ended or sequence.request.diffusing:
-                continue
-            if not sequence.has_reported:
-                sequence.report()
-            elif sequence.is_streamed:
-                self._pending[sequence] = None
-
-    def flush_if_due(self) -> None:
-        due, self._due = list(islice(self._pending, self._due)), 0
-        for sequence in due:
-            del self._pending[sequence]
-            sequence.report()
-
-    def flush(self) -> None:
-        self._due = len(self._pending)
-        self.flush_if_due()

@@ -5,16 +5,16 @@ from unittest.mock import Mock
 
 import pytest
 
-from remask.engine import step_runner
+from remask.engine.reporter import CPU_PACE, GPU_PACE, Reporter
 
 SECONDS = 4
 
 
-@pytest.mark.parametrize("pace", [step_runner._CPU_PACE, step_runner._GPU_PACE])
+@pytest.mark.parametrize("pace", [CPU_PACE, GPU_PACE])
 @pytest.mark.parametrize("streams", [1, 3, 32])
 @pytest.mark.parametrize("step", [0.001, 0.03, 0.2])
 def test_fast_steps_share_an_update_and_no_stream_waits_long(pace, streams, step):
-    reporter, clock = step_runner.Reporter(pace), [0.0]
+    reporter, clock = Reporter(pace), [0.0]
     times = [[] for _ in range(streams)]
     sequences = [Mock(ended=False, request=Mock(diffusing=False)) for _ in times]
     for sequence, own in zip(sequences, times, strict=True):
