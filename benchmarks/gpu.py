@@ -13,7 +13,8 @@ from remask.engine.draft_model import DraftSetup
 from remask.engine.latency import LatencyModel
 from remask.forward import ForwardBatch
 from remask.loading.devices import gpus_for, open_device
-from remask.loading.selection import Setup, choose
+from remask.loading.selection import choose
+from remask.loading.setup import Setup
 from remask.logs import show_our_log
 from remask.runtimes.base import AheadRuntime, Runtime
 from remask.sampling import SamplingRequest, SamplingResult

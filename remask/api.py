@@ -11,7 +11,8 @@ from remask.engine.core import EngineCore
 from remask.engine.draft_model import DraftSetup
 from remask.engine.latency import LatencyModel
 from remask.engine.sequence import Sequence
-from remask.loading.selection import Setup, set_up
+from remask.loading.selection import set_up
+from remask.loading.setup import Setup
 from remask.tasks import prompt_ids
 from remask_client import InvalidRequest, Reply, Request, Update
 from remask_client.chat import Message

@@ -7,7 +7,8 @@ from remask import Engine
 from remask.engine.draft_model import DraftSetup
 from remask.engine.latency import LatencyModel
 from remask.engine.limits import MB, Limits, page_bytes
-from remask.loading.selection import Choice, Setup
+from remask.loading.choices import Choice
+from remask.loading.setup import Setup
 from remask.models.families import CAUSAL
 from remask.runtimes.native.runtime import NativeRuntime
 from tests import tiny

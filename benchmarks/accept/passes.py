@@ -14,7 +14,7 @@ from benchmarks.gpu import add_flags, floor_seconds, measure_bandwidth, set_up
 from remask.engine.cache.manager import pages_for
 from remask.engine.latency import dummy_pass
 from remask.forward import ForwardBatch
-from remask.loading.selection import Setup
+from remask.loading.setup import Setup
 from remask.runtimes.base import Runtime
 from remask_client import Request
 

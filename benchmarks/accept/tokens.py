@@ -16,7 +16,7 @@ from benchmarks.accept.passes import describe
 from benchmarks.gpu import add_flags, answer_together, request_for, set_up
 from remask import Engine
 from remask.engine.latency import LatencyModel
-from remask.loading.selection import Setup
+from remask.loading.setup import Setup
 from remask.runtimes.kernels.arguments import RowInputs, StepInputs
 from remask_client import Reply
 

@@ -85,7 +85,7 @@ class Strategies:
         name = decoding.strategies[0] if request.strategy is None else request.strategy
         if name not in decoding.strategies:
             problem = f"{family} has no" if name in STRATEGIES else "unknown"
-            choices = ", ".join(decoding.strategies)
+            choices = ", ".join(self.names)
             raise InvalidRequest(f"{problem} strategy {name!r:.40}: use {choices}", "strategy")
         sampler = Sampler(request, state.prompt_length, decoding.mask_id)
         if request.min_tokens:

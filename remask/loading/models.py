@@ -11,6 +11,7 @@ from remask.bundle.bundle import Bundle, Origin
 from remask.bundle.files import home, slug
 from remask.errors import ModelError
 from remask.loading import calibration
+from remask.loading.pairs import automatic_drafters
 from remask.models.families import DFLASH
 from remask.models.head_config import IsDraftHead
 from remask_export.adapter import ADAPTER_FILE, Adapter
@@ -142,7 +143,8 @@ def prepare_bundle(
 
 def mention_adapt(bundle: Bundle) -> None:
     can_adapt = not why_no_adapter(bundle.architecture, bundle.family)
-    if can_adapt and not bundle.masks and bundle.recipe.wants_adapter:
+    has_drafter = automatic_drafters(bundle.recipe.origin.model, bundle.architecture)
+    if can_adapt and not (bundle.masks or has_drafter) and bundle.recipe.wants_adapter:
         log.warning(
             "This autoregressive model has no adapter, so it drafts only by n-gram lookup. "
             "Give it a --drafter, or turn it into a denoiser with `remask adapt %s`.",

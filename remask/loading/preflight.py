@@ -7,10 +7,10 @@ from remask.bundle.bundle import Bundle
 from remask.config import EngineConfig
 from remask.engine.limits import gpu_reserve
 from remask.errors import ModelError
+from remask.loading.choices import Choice, choices_for
 from remask.loading.devices import gpus_for, open_device
 from remask.loading.models import default_precision, fitting_precision, pinned
 from remask.loading.pairs import automatic_drafters, pair_of
-from remask.loading.selection import Choice, choices_for
 from remask.models.architecture import Architecture
 from remask.models.families import Decoding
 from remask.program.ops import Program

@@ -2,39 +2,33 @@
 
 import gc
 import logging
-import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from remask.bundle.bundle import Bundle, Origin, Recipe
-from remask.config import BUNDLE_SETTINGS, CPU, GPU, EngineConfig, SettingError, named_loras
+from remask.config import BUNDLE_SETTINGS, GPU, EngineConfig, SettingError, named_loras
 from remask.engine.draft_model import DraftSetup
-from remask.engine.limits import MB, Limits, model_bytes, takes_fp8_cache
+from remask.engine.limits import MB, Limits, model_bytes
 from remask.errors import ModelError
-from remask.loading.devices import first_of_each_group, open_device
+from remask.loading.choices import Choice, choices_for
+from remask.loading.devices import open_device
 from remask.loading.drafters import prepare_drafter
 from remask.loading.fp8.cache import gated_cache_scales
 from remask.loading.fp8.gate import fp8_shortfall, prepare_calibrated
 from remask.loading.loras import with_lora_folders, with_loras
 from remask.loading.models import mention_adapt
 from remask.loading.pairs import automatic_drafters
+from remask.loading.setup import Setup
 from remask.loading.warmup import gpu_latency, tokens_a_pass, warm_up
 from remask.models.architecture import Architecture
-from remask.runtimes.base import Runtime, RuntimeLimits
 from remask.runtimes.hardware import FP8_CAPABILITY, Gpu, usable_memory
 from remask.runtimes.memory import share_of_a_rank
-from remask.runtimes.paired import PairedRuntime
 from remask.runtimes.registry import RUNTIMES, RuntimeSpec
 from remask_client import RemaskError
 from remask_export.checkpoint.detect import Recognised
-
-if TYPE_CHECKING:
-    from remask.runtimes.gpu.device import Device
 
 log = logging.getLogger(__name__)
 
@@ -46,124 +40,6 @@ _MEASURING_CONTEXT, _MEASURING_BATCH = 384, 8
 
 class _LacksOperator(ModelError):
     """The runtime can't run this model, but the next one may."""
-
-
-class Choice(NamedTuple):
-    runtime: str
-    precision: str
-    gpu: Gpu | None
-
-    def __str__(self) -> str:
-        return f"{self.runtime} in {self.precision} on {self.gpu.name if self.gpu else 'the CPU'}"
-
-    @property
-    def spec(self) -> RuntimeSpec:
-        return RUNTIMES[self.runtime]
-
-    @property
-    def smaller_precisions(self) -> list[str]:
-        """Those that this runtime and device offer a model that doesn't fit, the best first."""
-        offered = ["int8", "int4"]
-        if self.gpu:
-            offered = [self.gpu.best_plain_precision]
-            offered += ["fp8"] if self.gpu.capability >= FP8_CAPABILITY else []
-        return [each for each in offered if each in self.spec.precisions]
-
-    def load_libraries(self) -> None:
-        """Raise if the runtime's library, PyTorch or the GPU kernels can't be loaded."""
-        self.spec.load_library()
-        if self.spec.for_gpu:
-            open_device(self.gpu).kernels()
-
-
-@dataclass
-class Setup:
-    """A model's bundles and limits. Its runtimes are opened on first use."""
-
-    choice: Choice
-    bundle: Bundle
-    limits: Limits
-    rebuild: bool = False
-    drafter: Bundle | None = None
-    cache_scales: np.ndarray | None = None  # of the target's FP8 cache
-    # The final limits, given the memory that is free once all but the KV cache is loaded.
-    replan: Callable[[int], Limits] | None = None
-    lora_folders: Mapping[str, str] | None = None
-
-    @cached_property
-    def runtime(self) -> Runtime:
-        """The target's runtime. With a draft head, each pass also writes the head's context."""
-        return self._runtimes[0]
-
-    @property
-    def draft_runtime(self) -> Runtime:
-        """The drafter's runtime, whose pool has as many pages as the target's."""
-        return self._runtimes[1]
-
-    @cached_property
-    def engines(self) -> Path:
-        from remask.loading.tensorrt import checked_engines
-
-        assert self.choice.gpu
-        trt = self.choice.spec.load_library()
-        return checked_engines(trt, self.bundle, self.limits, self.choice.gpu, self.rebuild)
-
-    @cached_property
-    def _runtimes(self) -> list[Runtime]:
-        """Open the target and any drafter, and only then capture their CUDA graphs."""
-        sizes = self._sizes._replace(pages=1) if self.replan else self._sizes
-        opened: list[Any] = [self._open_target(sizes)]
-        if self.cache_scales is not None:
-            opened[0].set_cache_scales(self.cache_scales)
-        if self.drafter:
-            opened.append(self._open_drafter(self.drafter, sizes))
-        runtimes = self._connect(opened)
-        if self.replan:  # capturing has shown what the graphs and TensorRT's contexts take
-            self.limits = self.replan(opened[0].group.least_free_memory(self._device))
-            for runtime in opened:
-                runtime.resize(self._sizes._replace(ranks=runtime.limits.ranks))
-            runtimes = self._connect(opened)
-        return runtimes
-
-    def _open_target(self, sizes: RuntimeLimits) -> Any:
-        spec, taps = self.choice.spec, self.drafter.taps if self.drafter else ()
-        if spec.name == "tensorrt":
-            trt = spec.load_library()
-            return spec.open(trt, self.engines, self.bundle, sizes, self._device, taps)
-        return spec.open(self.bundle, sizes, self._place, taps)
-
-    def _open_drafter(self, drafter: Bundle, sizes: RuntimeLimits) -> Any:
-        """A drafter is too small to be worth a TensorRT engine, or several ranks."""
-        name = "torch" if self.choice.runtime == "tensorrt" else self.choice.runtime
-        sizes = sizes._replace(
-            fp8_cache=sizes.fp8_cache and takes_fp8_cache(drafter), int8_cache=False, ranks=1
-        )
-        return RUNTIMES[name].open(drafter, sizes, self._place)
-
-    def _connect(self, opened: list[Any]) -> list[Runtime]:
-        """Pair the target with its draft head, if it has one, and then capture the graphs."""
-        runtimes = list(opened)
-        if self.drafter and self.drafter.taps:
-            runtimes[0] = PairedRuntime(opened[0], opened[1])
-        if self.choice.gpu and not self.limits.enforce_eager:
-            began = time.perf_counter()
-            if count := sum(runtime.capture_graphs() for runtime in opened):
-                log.info("Captured %d CUDA graphs in %.1f s", count, time.perf_counter() - began)
-        return runtimes
-
-    @property
-    def _sizes(self) -> RuntimeLimits:
-        usual = GPU if self.choice.spec.for_gpu else CPU
-        return self.limits.for_runtime(self.bundle, usual.token_budget)
-
-    @property
-    def _place(self) -> "int | Device":
-        return self._device if self.choice.spec.for_gpu else self.limits.threads
-
-    @cached_property
-    def _device(self) -> "Device":
-        """One for both models: a head reads the target's features, so they must share a stream."""
-        return open_device(self.choice.gpu)
 
 
 _Plan = Callable[[Bundle | None], Setup]  # sizes the KV cache beside a drafter, or beside none
@@ -200,46 +76,14 @@ def set_up(config: EngineConfig, rebuild: bool = False) -> Setup:
             why := RUNTIMES["tensorrt"].why_not(None, _features(config))
         ):
             log.info("TensorRT is left out: %s", why)
-    bundle = setup.bundle
-    had_choices = automatic_drafters(bundle.recipe.origin.model, bundle.architecture)
-    if not (setup.drafter or had_choices) and config.drafter is not False:
-        mention_adapt(bundle)
+    if not setup.drafter and config.drafter is not False:
+        mention_adapt(setup.bundle)
     return setup
 
 
 def _features(config: EngineConfig) -> EngineConfig:
     size, loras = config.tensor_parallel_size, config.lora_modules
     return EngineConfig(tensor_parallel_size=size, lora_modules=loras)
-
-
-def choices_for(config: EngineConfig) -> list[Choice]:
-    """What to try, the fastest first. A named runtime, precision or device is never replaced."""
-    named = None if config.runtime == "auto" else config.runtime
-    if named and named not in RUNTIMES:
-        raise SettingError(f"unknown runtime {named}: use auto, {', '.join(RUNTIMES)}")
-    ranks, choices = config.tensor_parallel_size or 1, []
-    gpu = next(iter(first_of_each_group(config.device, ranks)), None)
-    if ranks > 1 and not (named or gpu):
-        named = "torch"
-    may_use_cpu = config.device in (None, "cpu") and (
-        named or not gpu or config.precision != "bf16"
-    )
-    for spec in [RUNTIMES[named]] if named else RUNTIMES.values():
-        if spec.for_gpu and gpu:
-            usual = config.precision or spec.default_precision
-            for best in (gpu.best_precision, gpu.best_plain_precision):
-                choices.append(Choice(spec.name, usual or best, gpu))
-        elif may_use_cpu and (named == "torch" or not spec.for_gpu):  # PyTorch also runs on a CPU
-            choices.append(Choice(spec.name, config.precision or "fp32", None))
-    if not choices:
-        needs = "runs only on a CPU" if gpu else "needs a GPU, and none is in use"
-        raise SettingError(f"{named} {needs}: see `remask doctor`")
-    reasons = {choice: choice.spec.why_not(None, config) for choice in choices}
-    if not (choices := [choice for choice, reason in reasons.items() if not reason]):
-        raise SettingError("; ".join(sorted(set(map(str, reasons.values())))))
-    if config.batch_invariant is None:  # it is the default, unless another runtime was named
-        choices = [choice for choice in choices if choice.spec.batch_invariant] or choices
-    return sorted(choices, key=lambda choice: choice.precision != "fp8")
 
 
 def _with_drafter(

@@ -13,6 +13,7 @@ from remask.engine import limits
 from remask.errors import ModelError
 from remask.loading import pairs, selection
 from remask.loading.pairs import PAIRS, Pair, pair_of
+from remask.loading.setup import Setup
 from remask.serving.supervisor import plan_here
 from tests.dflash.golden import HEAD, LIMITS, TARGET, changed_head
 from tests.dflash.test_formats import changed
@@ -142,7 +143,7 @@ def test_a_head_that_fails_on_the_gpu_is_passed_over(publish, gpus, monkeypatch,
         raise RuntimeError("CUDA out of memory")
 
     publish(TARGET, HEAD)
-    monkeypatch.setattr(selection.Setup, "_open_drafter", out_of_memory)
+    monkeypatch.setattr(Setup, "_open_drafter", out_of_memory)
     setup = selection.choose(TARGET, runtime="torch", precision="fp32", **LIMITS)
     assert setup.choice.gpu and not setup.drafter
     assert [each for each in warnings_in(caplog) if "by copying" in each and "CUDA" in each]

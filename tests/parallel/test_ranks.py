@@ -13,8 +13,9 @@ from remask import Engine
 from remask.bundle.shards import ShardedTensors
 from remask.config import EngineConfig, SettingError
 from remask.loading import preflight
+from remask.loading.choices import choices_for
 from remask.loading.models import prepare_bundle
-from remask.loading.selection import choices_for, choose
+from remask.loading.selection import choose
 from remask.program.sharding import shard
 from remask.runtimes.gpu import ranks
 from remask.runtimes.gpu.device import Device

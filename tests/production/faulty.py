@@ -26,7 +26,7 @@ class TritonPythonModel(Generator):
 
 
 def inject():
-    from remask.loading.selection import Setup
+    from remask.loading.setup import Setup
 
     real = Setup.runtime.func
 
