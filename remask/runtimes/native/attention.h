@@ -136,7 +136,7 @@ static void attend(const void *argument, int task, int thread) {
     float *queries = job->scratch + thread * job->scratch_step, *scores = queries + TILE * size;
     float *mixed[TILE], totals[TILE], scale = 1 / a->divisor;
     int is_int8 = a->cache.kind == INT8, run = run_of(size);
-    Run runs[is_int8 ? size / run * TILE : 1];
+    Codes spans[is_int8 ? size / run * TILE : 1];
     Visible visible[TILE];
     for (int r = 0; r < count; r++) {
         int head = kv_head * group + (first + r) % group;
@@ -145,7 +145,7 @@ static void attend(const void *argument, int task, int thread) {
                         a->q_cos, a->q_sin, queries + r * size);
         for (int at = 0; at < size; at++) queries[r * size + at] *= scale;
         for (int at = 0; is_int8 && at < size; at += run)
-            prepare_run(queries + r * size + at, KEY_SIGNS, run, runs + at / run * count + r);
+            prepare_run(INT8_RUNS, queries + r * size + at, KEY_SIGNS, run, spans + at / run * count + r, 1);
         mixed[r] = job->step->out + (token * a->heads + head) * size;
         visible[r] = visible_to(batch, token, a);
         begin = least(begin, visible[r].from), end = greatest(end, visible[r].end);
@@ -170,11 +170,12 @@ static void attend(const void *argument, int task, int thread) {
                                               : values + table[begin / PAGE_SIZE] * page_bytes;
         Operands o = {queries, size, panel, line, size, next + within, line};
         Sums sums;
-        memset(sums, 0, count * sizeof sums[0]);
-        if (is_int8) accumulate_runs(INT8_RUNS, count, run, o, runs, sums);
+        clear(sums);
+        if (is_int8) accumulate_runs(INT8_RUNS, count, run, o, spans, sums);
         else accumulate(a->cache.kind, count, o, sums);
         for (int r = 0; r < count; r++)
-            memcpy(scores + r * step + slot - begin, sums[r], sizeof sums[r]);
+            for (int n = 0; n < 2; n++)
+                store(scores + r * step + slot - begin + n * LANES, sums[r][n], LANES);
     }
     for (int r = 0; r < count; r++) {
         mask_scores(scores + r * step, begin, begin + step, visible[r]);

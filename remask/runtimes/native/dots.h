@@ -57,6 +57,8 @@ INLINE ints dot_bytes(ints sum, words weights, words x) {
 #endif
 }
 
+enum { RUN_SHIFT = 4, RUN_UNIT = 1 << RUN_SHIFT };
+
 #ifdef ADDS_PAIRS
 // Two products of a 4-bit weight and a byte, in each half of a lane. A block's sum fits 16 bits.
 INLINE ints dot_nibbles(ints sum, words weights, words x) {
@@ -67,12 +69,31 @@ INLINE ints dot_nibbles(ints sum, words weights, words x) {
     return sum;
 }
 
-INLINE ints total_of_nibbles(ints sum) {
-    return (ints)X86(madd_epi16)((Register)sum, X86(set1_epi16)(1));
+// `dot_bytes` of a word of activations with two vectors of weights, for a long run. Each half of a
+// lane sums in units of RUN_UNIT, rounded down, and may wrap around. On AMD's cores a shift runs
+// beside the multiplications, where widening to 32 bits would take the place of one.
+INLINE void dot_run(ints sums[2], words one, words other, const uint32_t *x) {
+    ints pairs, input;
+    __asm__(
+        "vpbroadcastd %6, %3; vpmaddubsw %3, %4, %2; vpmaddubsw %3, %5, %3;"
+        "vpsraw %7, %2, %2; vpsraw %7, %3, %3; vpaddw %2, %0, %0; vpaddw %3, %1, %1"
+        : "+v"(sums[0]), "+v"(sums[1]), "=&v"(pairs), "=&v"(input)
+        : "v"(one), "v"(other), "m"(*x), "i"(RUN_SHIFT));
+}
+
+// A lane's total, from halves that count in this unit.
+INLINE ints widened(ints sum, int unit) {
+    return (ints)X86(madd_epi16)((Register)sum, X86(set1_epi16)(unit));
 }
 #else
 INLINE ints dot_nibbles(ints sum, words weights, words x) { return dot_bytes(sum, weights, x); }
-INLINE ints total_of_nibbles(ints sum) { return sum; }
+
+INLINE void dot_run(ints sums[2], words one, words other, const uint32_t *x) {
+    sums[0] = dot_bytes(sums[0], one, splat_word(*x));
+    sums[1] = dot_bytes(sums[1], other, splat_word(*x));
+}
+
+INLINE ints widened(ints sum, int unit) { return sum; }
 #endif
 
 #ifdef HAS_BF16_DOT

@@ -55,7 +55,7 @@ static void store_key(const Attention *a, const float *x, char *keys, int slot) 
     if (a->cache.kind != INT8) return store_in_cache(&a->cache, x, a->size, panel, output, PANEL);
     for (int at = 0; at < a->size; at += run, panel += PANEL * (2 + run)) {
         float rotated[LONGEST_RUN];
-        Run codes;
+        Codes codes;
         rotate_run(x + at, KEY_SIGNS, run, rotated);
         // The scale is rounded up to bf16. It also undoes the gain of the two rotations.
         union {
@@ -104,7 +104,7 @@ INLINE void scale_by_values(const Attention *a, const char *values, const char *
         words pairs = (words)_mm512_cvtne2ps_pbh((__m512)scaled[1], (__m512)scaled[0]);
         *(words *)weights = pairs << 16 | pairs >> 16;
 #else
-        memcpy(weights, scaled, sizeof scaled);
+        for (int n = 0; n < PAGE_SIZE / LANES; n++) store(weights + n * LANES, scaled[n], LANES);
 #endif
     }
 }

@@ -13,7 +13,7 @@ typedef struct {
     float *y;
     int tokens;
     float *normed, *low;  // `low` is the input times each token's a
-    Block *blocks;        // the quantised input, in blocks or in runs
+    Block *blocks;        // the quantised input, in blocks or in spans
     Segment *segments;    // tile by tile
     int segment_count;
 } Product;
@@ -30,7 +30,8 @@ INLINE int64_t blocks_for(int inputs) { return 2 * parts(inputs, BLOCK); }
 
 INLINE void *blocks_of(const Product *job, int first) {
     const Matrix *w = &job->linear->weights;
-    if (w->input_scales) return (Run *)job->blocks + (int64_t)first * (w->inputs / w->run);
+    if (w->input_scales)
+        return (Codes *)job->blocks + (int64_t)first * (w->inputs / span_of(w->run));
     return job->blocks + (int64_t)first * parts(w->inputs, BLOCK);
 }
 
@@ -50,9 +51,9 @@ static void prepare(const void *argument, int token, int thread) {
     int first = tile_start(job, tile), count = tile_start(job, tile + 1) - first;
     void *to = blocks_of(job, first);
     if (!w->input_scales) return quantise(w->kind, x, size, (Block *)to + token - first, count);
-    Run *run = (Run *)to + token - first;
-    for (int at = 0; at < size; at += w->run, run += count)
-        prepare_run(x + at, w->input_scales + at, w->run, run);
+    Codes *span = (Codes *)to + token - first;
+    for (int at = 0; at < size; at += w->run)
+        span = prepare_run(w->kind, x + at, w->input_scales + at, w->run, span, count);
 }
 
 // A segment's tokens times some rows of its a.
@@ -102,11 +103,14 @@ static void multiply_panel(const Product *job, int panel, const Matrix *followin
     for (int n = 0; n < tiles; n++, o.ahead += o.ahead_step * w->inputs) {
         int first = tile_start(job, n), count = tile_start(job, n + 1) - first;
         Sums sums;
-        memset(sums, 0, sizeof sums);
+        clear(sums);
         o.x = (p->norm ? job->normed : job->x) + first * o.x_step;
         for (int r = 0; r < count; r++) {  // logits and a prefill's outputs are not in the cache
-            float *y = job->y + (int64_t)(first + r) * p->width + panel * outputs;
-            for (int at = 0; at < outputs; at += 16) __builtin_prefetch(y + at, 1, 2);
+            int64_t start = (int64_t)(first + r) * p->width + panel * outputs;
+            for (int64_t at = start; at < start + outputs; at += 16) {
+                __builtin_prefetch(job->y + at, 1, 2);
+                if (job->add) __builtin_prefetch(job->add + at, 0, 2);
+            }
         }
         if (w->input_scales)
             accumulate_runs(w->kind, count, w->run, o, blocks_of(job, first), sums);

@@ -19,6 +19,14 @@ typedef struct {
 
 typedef floats Sums[TILE][2];
 
+// With whole vectors. `memset` and `memcpy` may store halves, and loading those back stalls.
+INLINE void clear(Sums sums) {
+    floats zero = {0};
+    __asm__("" : "+m"(zero));
+#pragma GCC unroll 12
+    for (int r = 0; r < TILE; r++) sums[r][0] = sums[r][1] = zero;
+}
+
 INLINE void prefetch(const char *ahead, const void *weights, int64_t lead, const int bytes) {
     for (int at = 0; at < bytes; at += 64) {
         __builtin_prefetch((const char *)weights + lead + at, 0, 3);

@@ -144,7 +144,7 @@ INLINE void sum_block(const int kind, const int rows, const words *w, const Bloc
 }
 
 INLINE floats block_total(const int kind, ints sum, const Block *x) {
-    if (kind == INT4) sum = total_of_nibbles(sum);
+    if (kind == INT4) sum = widened(sum, 1);
     return __builtin_convertvector(sum + x->offset, floats);
 }
 

@@ -6,42 +6,54 @@
 #pragma once
 #include "quantised.h"
 
-enum { LONGEST_RUN = 256, SMALLEST_ROTATION = 16 };
+enum { LONGEST_RUN = 256 };
+enum { UNROLLED = TILE < 12 ? 2 : 1 };  // words in a turn of the inner loop: a small tile needs two
 
-// One run of one token's activations. A tile of them is stored [run][token].
+// The most activations that share a scale. In 16-bit sums, more would need coarser codes.
+#ifdef ADDS_PAIRS
+enum { LONGEST_SPAN = 128 };
+#else
+enum { LONGEST_SPAN = LONGEST_RUN };
+#endif
+
+// One token's activations in a run, or in half of one. A tile of them is stored [span][token].
 typedef struct {
     float scale;
     int32_t offset;  // cancels what was added to the weights to make them unsigned
     union {
-        int8_t bytes[LONGEST_RUN];
-        uint32_t words[LONGEST_RUN / 4];
+        int8_t bytes[LONGEST_SPAN];
+        uint32_t words[LONGEST_SPAN / 4];
     };
-} Run;
+} Codes;
 
-// Writes `x * scales`, times Sylvester's Hadamard matrix of size `count`. The smallest rotations
-// are plain products, since they would otherwise move values between the lanes of a vector.
-INLINE void rotate(const float *x, const float *scales, const int count, float *restrict to) {
-    float scaled[LONGEST_RUN];
-    for (int at = 0; at < count; at++) scaled[at] = x[at] * scales[at];
-    for (int first = 0; first < SMALLEST_ROTATION; first += LANES) {
-        floats sums[LONGEST_RUN / SMALLEST_ROTATION] = {0};
+INLINE int span_of(int run) { return least(run, LONGEST_SPAN); }
+
+// One stage of the rotation, between lanes that are `step` apart.
+INLINE floats rotate_lanes(floats v, const int step) {
+    floats partners, signs;
 #pragma GCC unroll 16
-        for (int row = 0; row < SMALLEST_ROTATION; row++) {
-            floats signs;
-            for (int lane = 0; lane < LANES; lane++)
-                signs[lane] = __builtin_parity(row & (first + lane)) ? -1 : 1;
-            for (int n = 0; n < count / SMALLEST_ROTATION; n++)
-                sums[n] += signs * scaled[n * SMALLEST_ROTATION + row];
+    for (int lane = 0; lane < LANES; lane++)
+        partners[lane] = v[lane ^ step], signs[lane] = lane & step ? -1 : 1;
+    return add_product(partners, signs, v);
+}
+
+// Writes `x * scales`, times Sylvester's Hadamard matrix of size `count`.
+INLINE void rotate(const float *x, const float *scales, const int count, float *restrict to) {
+    floats *v = (floats *)to;
+    for (int n = 0; n < count / LANES; n++) {
+        floats own = load(x + n * LANES) * load(scales + n * LANES);
+#pragma GCC unroll 4
+        for (int step = 1; step < LANES; step *= 2) own = rotate_lanes(own, step);
+        v[n] = own;
+    }
+#pragma GCC unroll 6
+    for (int step = 1; step < count / LANES; step *= 2) {
+#pragma GCC unroll 32
+        for (int n = 0; n < count / LANES; n++) {
+            if (n & step) continue;
+            floats one = v[n], other = v[n + step];
+            v[n] = one + other, v[n + step] = one - other;
         }
-        for (int step = 1; step < count / SMALLEST_ROTATION; step *= 2) {
-            for (int n = 0; n < count / SMALLEST_ROTATION; n++) {
-                if (n & step) continue;
-                floats one = sums[n], other = sums[n + step];
-                sums[n] = one + other, sums[n + step] = one - other;
-            }
-        }
-        for (int n = 0; n < count / SMALLEST_ROTATION; n++)
-            store(to + n * SMALLEST_ROTATION + first, sums[n], LANES);
     }
 }
 
@@ -51,71 +63,122 @@ static void rotate_run(const float *x, const float *scales, int run, float *to) 
     else rotate(x, scales, 64, to);
 }
 
-INLINE void quantise_run(const float *x, const int count, Run *to) {
-    float peak = peak_of(INT8, x, count), factor = peak > 1e-30f ? 127 / peak : 0;
-    to->offset = -round_to_bytes(x, count, factor, to->bytes) * BYTE_OFFSET;
+#ifdef ADDS_PAIRS
+// The scale also keeps each half of a lane within 16 bits, whatever the weights. The margin is for
+// the rounding of codes and of products.
+INLINE float peak_of_span(const float *x, const int count) {
+    enum { MOST_CODES = 32768 * RUN_UNIT / 128 - LONGEST_SPAN / 4 - 16 };
+    floats sizes = {0};
+    float halves[2] = {0}, peak = peak_of(INT8, x, count);
+    for (int k = 0; k < count; k += LANES) sizes += (floats)((words)load(x + k) & INT32_MAX);
+    for (int lane = 0; lane < LANES; lane++) halves[lane / 2 % 2] += sizes[lane];
+    float needed = largest_of(halves, 2) * (127.0f / MOST_CODES);
+    return needed > peak ? needed : peak;
+}
+
+// For each half of a lane. It also gives back what `dot_run` rounds off on average: less for two
+// codes that end in zero bits, since their products do too.
+INLINE int32_t offset_of_span(const Codes *span, const int count, int sum, int zero) {
+    typedef int16_t shorts __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+    shorts sums = {0}, lost = {0};
+    for (int k = 0; k < count; k += 4 * LANES) {
+        shorts pairs = *(const shorts *)(span->bytes + k), bits = pairs | pairs >> 8 | RUN_UNIT;
+        sums += (pairs << 8 >> 8) + (pairs >> 8);
+        lost += RUN_UNIT - (bits & -bits);  // twice the average
+    }
+    int halves[2] = {RUN_UNIT, RUN_UNIT};
+    for (int lane = 0; lane < 2 * LANES; lane++)
+        halves[lane % 2] += lost[lane] - 2 * zero * sums[lane];
+    uint32_t low = halves[0] >> (RUN_SHIFT + 1), high = halves[1] >> (RUN_SHIFT + 1);
+    return high << 16 | (low & 0xffff);
+}
+#else
+INLINE float peak_of_span(const float *x, const int count) { return largest_of(x, count); }
+INLINE int32_t offset_of_span(const Codes *span, int count, int sum, int zero) { return -sum * zero; }
+#endif
+
+INLINE void quantise_span(const float *x, const int count, int zero, Codes *to) {
+    float peak = peak_of_span(x, count), factor = peak > 1e-30f ? 127 / peak : 0;
+    to->offset = offset_of_span(to, count, round_to_bytes(x, count, factor, to->bytes), zero);
     to->scale = peak / 127;
 }
 
-// Rotates and quantises one run of activations.
-static void prepare_run(const float *x, const float *scales, int run, Run *to) {
+// Rotates and quantises one run of activations, into every `step`-th span. Returns the next one.
+static Codes *prepare_run(int kind, const float *x, const float *scales, int run, Codes *to, int step) {
     float rotated[LONGEST_RUN];
+    int zero = BYTE_OFFSET + (kind == INT4_RUNS);  // what the kernel adds to a weight
     rotate_run(x, scales, run, rotated);
-    if (run == 256) quantise_run(rotated, 256, to);
-    else if (run == 128) quantise_run(rotated, 128, to);
-    else quantise_run(rotated, 64, to);
+    for (int at = 0; at < run; at += LONGEST_SPAN, to += step) {
+        if (run >= LONGEST_SPAN) quantise_span(rotated + at, LONGEST_SPAN, zero, to);
+        else if (run == 128) quantise_span(rotated, 128, zero, to);
+        else quantise_span(rotated, 64, zero, to);
+    }
+    return to;
+}
+
+// Adds the products of two vectors of weights with word `at` of every token's span.
+INLINE void add_word(const int rows, ints s[TILE][2], const Codes *x, words one, words other,
+                     int at) {
+#pragma GCC unroll 12
+    for (int r = 0; r < rows; r++) dot_run(s[r], one, other, x[r].words + at);
 }
 
 // A run of a panel has a word of two bf16 scales for each lane, and then its weights. In int4, a
 // word for each output comes between them, with a signed step for each block of the run. A weight
-// is its nibble less 8, times that step, which fits a byte.
-INLINE void accumulate_tile(const int kind, const int rows, int run, Operands o, const Run *x,
+// is its nibble less 8, times that step, which fits a byte. It gets 129 added and not 128, or an
+// even step would make all products even, and `dot_run` would round off less than is given back.
+INLINE void accumulate_tile(const int kind, const int rows, int run, Operands o, const Codes *x,
                             Sums sums) {
     static const uint32_t nibbles[] = {[0 ... LANES - 1] = 0x0f0f0f0f};
-    const words *w = (const words *)o.weights;
-    for (int k = 0; k < o.inputs; k += run, x += rows) {
-        const words *scales = w;
-        w += kind == INT4_RUNS ? 3 : 1;
+    const words *w = (const words *)o.weights, *scales = w;
+    for (int k = 0, span = span_of(run); k < o.inputs; k += span, x += rows) {
+        if (span == run || !(k & span)) {
+            scales = w, w += kind == INT4_RUNS ? 3 : 1;
+            prefetch(o.ahead, scales, o.lead, (w - scales) * sizeof *w);
+            o.ahead += (kind == INT4_RUNS ? 8 : 2) * o.ahead_step;
+        }
         ints s[TILE][2];
 #pragma GCC unroll 12
         for (int r = 0; r < rows; r++) s[r][0] = s[r][1] = x[r].offset + (ints){0};
-        prefetch(o.ahead, scales, o.lead, (w - scales) * sizeof *w);
-        o.ahead += (kind == INT4_RUNS ? 8 : 2) * o.ahead_step;
-        const int groups = kind == INT8_RUNS ? run / 4 : 0;
-        const int blocks = kind == INT4_RUNS ? run / BLOCK : 0;
+        const int groups = kind == INT8_RUNS ? span / 4 : 0;
+        const int blocks = kind == INT4_RUNS ? span / BLOCK : 0;
 #pragma GCC unroll 1
-        for (int n = 0; n < groups; n++, w += 2) {
-            prefetch(o.ahead, w, o.lead, 8 * LANES), o.ahead += 4 * o.ahead_step;
-            EACH_ROW(dot_bytes, stored_bytes(w[0]), stored_bytes(w[1]), n);
+        for (int first = 0; first < groups; first += UNROLLED) {
+#pragma GCC unroll 2
+            for (int n = first; n < first + UNROLLED; n++, w += 2) {
+                prefetch(o.ahead, w, o.lead, 8 * LANES), o.ahead += 4 * o.ahead_step;
+                add_word(rows, s, x, stored_bytes(w[0]), stored_bytes(w[1]), n);
+            }
         }
 #pragma GCC unroll 1
         for (int block = 0; block < blocks; block++) {
             words steps[2], zeros[2];
             for (int n = 0; n < 2; n++) {
                 steps[n] = (words)((ints)(scales[1 + n] << (24 - 8 * block)) >> 24);
-                zeros[n] = 0x80808080 - 0x08080808 * steps[n];
+                zeros[n] = 0x81818181 - 0x08080808 * steps[n];
             }
 #define BYTES(n, shift) stored_bytes(masked(w[n] >> shift, nibbles) * steps[n] + zeros[n])
 #pragma GCC unroll 1
             for (int n = block * GROUPS; n < (block + 1) * GROUPS; n += 2, w += 2) {
                 prefetch(o.ahead, w, o.lead, 8 * LANES), o.ahead += 8 * o.ahead_step;
-                EACH_ROW(dot_bytes, BYTES(0, 0), BYTES(1, 0), n);
-                EACH_ROW(dot_bytes, BYTES(0, 4), BYTES(1, 4), n + 1);
+                add_word(rows, s, x, BYTES(0, 0), BYTES(1, 0), n);
+                add_word(rows, s, x, BYTES(0, 4), BYTES(1, 4), n + 1);
             }
 #undef BYTES
         }
         floats low = (floats)(*scales << 16), high = high_halves(*scales);
 #pragma GCC unroll 12
         for (int r = 0; r < rows; r++) {
-            floats one = __builtin_convertvector(s[r][0], floats);
-            floats other = __builtin_convertvector(s[r][1], floats);
+            __asm__("" : "+m"(sums[r]));  // or GCC moves the sums between two places on the stack
+            floats one = __builtin_convertvector(widened(s[r][0], RUN_UNIT), floats);
+            floats other = __builtin_convertvector(widened(s[r][1], RUN_UNIT), floats);
             sums[r][0] = add_product(sums[r][0], one, low * x[r].scale);
             sums[r][1] = add_product(sums[r][1], other, high * x[r].scale);
         }
     }
 }
 
-static void accumulate_runs(int kind, int rows, int run, Operands o, const Run *x, Sums sums) {
+static void accumulate_runs(int kind, int rows, int run, Operands o, const Codes *x, Sums sums) {
 #define CASE(n)                                                                \
     case n:                                                                    \
         if (n > TILE) break;                                                   \
