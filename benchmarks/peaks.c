@@ -1,25 +1,26 @@
 // The most that one core can do, with the instructions that the kernels use.
 #include "dots.h"
 
-enum { CHAINS = 2 * TILE };
+#ifdef __aarch64__
+#define IN_A_REGISTER "+w"
+#else
+#define IN_A_REGISTER "+v"
+#endif
 
 // Each returns a value that depends on all its work, and counts a multiply and an add as two.
 int32_t integer_work(int64_t rounds, int64_t *operations) {
-    ints sums[CHAINS] = {0};
+    ints sums[TILE][2] = {0};
+    uint32_t input = rounds;
     words x = splat_word(rounds);
     for (int64_t round = 0; round < rounds; round++) {
-#pragma GCC unroll 24
-        for (int n = 0; n < CHAINS; n++) {
-            sums[n] = dot_bytes(sums[n], x, x);
-#ifdef __aarch64__
-            __asm__ volatile("" : "+w"(sums[n]));
-#else
-            __asm__ volatile("" : "+v"(sums[n]));
-#endif
+#pragma GCC unroll 12
+        for (int r = 0; r < TILE; r++) {
+            dot_run(sums[r], x, x, &input);
+            __asm__ volatile("" : IN_A_REGISTER(sums[r][0]), IN_A_REGISTER(sums[r][1]));
         }
     }
-    *operations = rounds * CHAINS * LANES * 8;
-    return sums[0][0];
+    *operations = rounds * TILE * PANEL * 8;
+    return sums[0][0][0];
 }
 
 int32_t memory_work(const words *memory, int64_t bytes) {

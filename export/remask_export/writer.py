@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 # Raise this whenever the same recipe gives other bytes, so that cached bundles are exported again.
 # tests/export/test_versions.py fails until you do.
-EXPORTER_VERSION = 10
+EXPORTER_VERSION = 11
 
 
 @dataclass(frozen=True)
@@ -82,17 +82,16 @@ def write_model(
     measures: Measures | None,
     folder: Path,
 ) -> None:
-    """int4 is written twice: the first bundle runs, to show which inputs need finer weights."""
-    a, squares = checkpoint.architecture, None
-    if recipe.precision == "int4" and measures and not (a.experts or checkpoint.weights.is_gguf):
+    """int8 and int4 are written twice: the first runs, to show which inputs need finer weights."""
+    is_rounded, squares = PRECISIONS[recipe.precision].bits and not checkpoint.weights.is_gguf, None
+    if is_rounded and measures and not checkpoint.architecture.experts:
         _write_files(recipe, checkpoint, adapter, Fp8Plan(), None, folder)
         squares = measures.input_squares(Bundle.open(folder, verify=False))
         for path in folder.iterdir():
             path.unlink()
     plan = calibrate() if recipe.precision == "fp8" else Fp8Plan()
     _write_files(recipe, checkpoint, adapter, plan, squares, folder)
-    may_pass = PRECISIONS[recipe.precision].bits and not checkpoint.weights.is_gguf
-    if may_pass and measures and measures.passes_int8_cache(Bundle.open(folder, verify=False)):
+    if is_rounded and measures and measures.passes_int8_cache(Bundle.open(folder, verify=False)):
         _write_manifest(
             folder, read_json(folder / bundle.MANIFEST_FILE) | {"passed_int8_cache": True}
         )

@@ -98,6 +98,13 @@ def test_the_head_is_fetched_once_and_named_in_the_banner(publish, fake_hub, mon
     assert not warnings_in(caplog)
 
 
+def test_an_export_suggests_an_adapter_only_if_no_drafter_is_published(publish, tiny_model, capfd):
+    for heads, suggests in (([], True), (["someone/head"], False)):
+        publish(tiny_model, *heads)
+        main(["export", str(tiny_model)])
+        assert ("remask adapt" in capfd.readouterr().err) == suggests
+
+
 def test_a_head_that_cannot_be_fetched_gives_way_to_the_mtp_layer(publish, monkeypatch, caplog):
     def offline(*_, **__):
         raise huggingface_hub.errors.OfflineModeIsEnabled

@@ -35,6 +35,7 @@ OUTPUT_DIGESTS = {
     8: "86cf04a038d8b272",
     9: "58145c013f9c01be",
     10: "5094ecddf901b047",
+    11: "5dc683a490cfbfc1",
 }
 
 

@@ -138,6 +138,22 @@ def test_rotated_products_survive_an_outlier_and_are_the_same_in_any_batch(
     assert np.isnan(product(x)).all(1).tolist() == [n == 3 for n in range(len(x))]
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_massive_activation_on_a_massive_weight_overflows_no_sum(processor, bits):
+    """Once rotated, both have the largest code at every input, and all products have one sign."""
+    multiply, lanes, _ = processor
+    run, places = run_length(512, bits), [0, 1, 2, 3, 5, 130, 255, 511]
+    w = np.eye(512, dtype=np.float32)[places]
+    x, scales = np.concatenate([3000 * w, -3000 * w]), input_scales(512)
+    rows = rotated(w, scales, run)
+    codes, factors, *steps = (
+        quantise(rows, 8, run=run) if bits == 8 else quantise_in_steps(rows, run)
+    )
+    packed = packing.pack_integers(codes, factors, lanes, *steps)
+    found = multiply(packed, x, len(w), run, scales.tobytes())
+    np.testing.assert_allclose(found, x @ w.T, atol=3000 * (0.015 if bits == 8 else 0.1))
+
+
 @pytest.mark.parametrize(("bits", "largest"), [(8, 127), (4, -8)])
 def test_weights_round_better_than_by_the_largest_value_alone(bits, largest):
     w = np.random.default_rng(0).normal(size=(500, INPUTS)).astype(np.float32)

@@ -57,15 +57,16 @@ def test_both_cpu_runtimes_undo_the_rotation(model, precision, most):
     assert np.std(ours - graph) < 0.04 * np.std(graph)
 
 
-def test_calibration_spends_int4s_precision_on_the_large_inputs(tmp_path):
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_calibration_spends_the_precision_on_the_large_inputs(tmp_path, precision):
     def with_large_inputs(name, tensor):
         if "layernorm" in name:
             tensor[:] /= 4
             tensor[::32] *= 20
 
     model = changed(tmp_path, with_large_inputs)
-    calibrated = prepare_bundle(model, precision="int4")
-    plain = export(model, precision="int4", output=tmp_path / "plain")
+    calibrated = prepare_bundle(model, precision=precision)
+    plain = export(model, precision=precision, output=tmp_path / "plain")
     errors = [error_of(logits_of(native_runtime(each)), model) for each in (calibrated, plain)]
     assert errors[0] < 0.85 * errors[1]
 

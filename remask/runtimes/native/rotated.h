@@ -31,9 +31,15 @@ INLINE int span_of(int run) { return least(run, LONGEST_SPAN); }
 // One stage of the rotation, between lanes that are `step` apart.
 INLINE floats rotate_lanes(floats v, const int step) {
     floats partners, signs;
+    ints lanes;
 #pragma GCC unroll 16
     for (int lane = 0; lane < LANES; lane++)
-        partners[lane] = v[lane ^ step], signs[lane] = lane & step ? -1 : 1;
+        lanes[lane] = lane ^ step, signs[lane] = lane & step ? -1 : 1;
+#ifdef __clang__
+    for (int lane = 0; lane < LANES; lane++) partners[lane] = v[lanes[lane]];
+#else
+    partners = __builtin_shuffle(v, lanes);
+#endif
     return add_product(partners, signs, v);
 }
 
@@ -94,7 +100,9 @@ INLINE int32_t offset_of_span(const Codes *span, const int count, int sum, int z
 }
 #else
 INLINE float peak_of_span(const float *x, const int count) { return largest_of(x, count); }
-INLINE int32_t offset_of_span(const Codes *span, int count, int sum, int zero) { return -sum * zero; }
+INLINE int32_t offset_of_span(const Codes *span, int count, int sum, int zero) {
+    return -sum * zero;
+}
 #endif
 
 INLINE void quantise_span(const float *x, const int count, int zero, Codes *to) {
@@ -104,7 +112,8 @@ INLINE void quantise_span(const float *x, const int count, int zero, Codes *to) 
 }
 
 // Rotates and quantises one run of activations, into every `step`-th span. Returns the next one.
-static Codes *prepare_run(int kind, const float *x, const float *scales, int run, Codes *to, int step) {
+static Codes *prepare_run(int kind, const float *x, const float *scales, int run, Codes *to,
+                          int step) {
     float rotated[LONGEST_RUN];
     int zero = BYTE_OFFSET + (kind == INT4_RUNS);  // what the kernel adds to a weight
     rotate_run(x, scales, run, rotated);
@@ -144,6 +153,7 @@ INLINE void accumulate_tile(const int kind, const int rows, int run, Operands o,
         const int blocks = kind == INT4_RUNS ? span / BLOCK : 0;
 #pragma GCC unroll 1
         for (int first = 0; first < groups; first += UNROLLED) {
+            if (UNROLLED > 1) __builtin_prefetch((const char *)(x + rows) + 32 * first);
 #pragma GCC unroll 2
             for (int n = first; n < first + UNROLLED; n++, w += 2) {
                 prefetch(o.ahead, w, o.lead, 8 * LANES), o.ahead += 4 * o.ahead_step;
