@@ -30,17 +30,15 @@ INLINE int span_of(int run) { return least(run, LONGEST_SPAN); }
 
 // One stage of the rotation, between lanes that are `step` apart.
 INLINE floats rotate_lanes(floats v, const int step) {
-    floats partners, signs;
-    ints lanes;
-#pragma GCC unroll 16
-    for (int lane = 0; lane < LANES; lane++)
-        lanes[lane] = lane ^ step, signs[lane] = lane & step ? -1 : 1;
+    static const uint32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    words lanes = *(const words *)numbers;
 #ifdef __clang__
-    for (int lane = 0; lane < LANES; lane++) partners[lane] = v[lanes[lane]];
+    floats partners;
+    for (int lane = 0; lane < LANES; lane++) partners[lane] = v[lane ^ step];
 #else
-    partners = __builtin_shuffle(v, lanes);
+    floats partners = __builtin_shuffle(v, lanes ^ step);
 #endif
-    return add_product(partners, signs, v);
+    return add_product(partners, choose((lanes & step) != 0, splat(-1), splat(1)), v);
 }
 
 // Writes `x * scales`, times Sylvester's Hadamard matrix of size `count`.
