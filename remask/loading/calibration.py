@@ -26,7 +26,11 @@ _MOST_ADDED = 1.0
 
 
 def input_squares(bundle: Bundle) -> dict[str, np.ndarray]:
-    """On the model's own answers. Only the ratios within a matrix matter."""
+    """On the model's own answers. Only the ratios within a matrix matter.
+
+    The answers run one at a time. In a batch, their drafts would depend on when each arrived, and
+    two replicas would export different weights.
+    """
     if not _can_run():
         return {}
     limits, runtime = _open(bundle, "auto")
@@ -73,7 +77,7 @@ def _can_run() -> bool:
 
 def _open(bundle: Bundle, cache_dtype: str) -> tuple[Limits, NativeRuntime]:
     context = min(_CONTEXT, bundle.architecture.max_positions)
-    limits = Limits(context, len(TASKS), 0, 0, usable_cores(), kv_cache_dtype=cache_dtype)
+    limits = Limits(context, 1, 0, 0, usable_cores(), kv_cache_dtype=cache_dtype)
     return limits, NativeRuntime(
         bundle, limits.for_runtime(bundle, CPU.token_budget), limits.threads
     )

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 from benchmarks import cpu_kernels
 from remask import Engine
 from remask.config import SettingError
+from remask.engine.core import EngineCore
 from remask.forward import draft_layout
 from remask.loading import calibration
 from remask.loading.models import prepare_bundle
@@ -69,6 +71,13 @@ def test_calibration_spends_the_precision_on_the_large_inputs(tmp_path, precisio
     plain = export(model, precision=precision, output=tmp_path / "plain")
     errors = [error_of(logits_of(native_runtime(each)), model) for each in (calibrated, plain)]
     assert errors[0] < 0.85 * errors[1]
+
+
+def test_a_calibration_is_the_same_whenever_its_requests_arrive(model, monkeypatch):
+    bundle, submit = prepare_bundle(model, precision="int8"), EngineCore.submit
+    at_once = calibration.input_squares(bundle)
+    monkeypatch.setattr(EngineCore, "submit", lambda *given: (submit(*given), time.sleep(0.02))[0])
+    np.testing.assert_equal(calibration.input_squares(bundle), at_once)
 
 
 @pytest.mark.parametrize("flags", [None, "-O1"])
