@@ -107,7 +107,8 @@ class WeightsWriter:
         (outputs, inputs), scales, squares = self._weights.shapes[name], list[np.ndarray](), None
         bits = PRECISIONS[self._precision].bits_of(name)
         if name in self._input_squares:
-            columns = np.sum([np.square(rows).sum(0) for rows in self._weights.pieces(name)], 0)
+            pieces = self._weights.pieces(name)  # in fp64, their layout changes no code
+            columns = np.sum([np.square(rows).sum(0, np.float64) for rows in pieces], 0)
             squares = self._input_squares[name], columns
         factors, run = input_scales(inputs, squares), run_length(inputs, bits)
         steps: list[np.ndarray] = []
