@@ -145,8 +145,7 @@ static void attend(const void *argument, int task, int thread) {
                         a->q_cos, a->q_sin, queries + r * size);
         for (int at = 0; at < size; at++) queries[r * size + at] *= scale;
         for (int at = 0; is_int8 && at < size; at += run)
-            prepare_run(INT8_RUNS, queries + r * size + at, KEY_SIGNS, run,
-                        spans + at / run * count + r, 1);
+            prepare_run(queries + r * size + at, KEY_SIGNS, run, spans + at / run * count + r, 1);
         mixed[r] = job->step->out + (token * a->heads + head) * size;
         visible[r] = visible_to(batch, token, a);
         begin = least(begin, visible[r].from), end = greatest(end, visible[r].end);

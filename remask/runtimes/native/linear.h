@@ -30,7 +30,7 @@ INLINE int64_t blocks_for(int inputs) { return 2 * parts(inputs, BLOCK); }
 
 INLINE void *blocks_of(const Product *job, int first) {
     const Matrix *w = &job->linear->weights;
-    if (w->input_scales)
+    if (!takes_blocks(w))
         return (Codes *)job->blocks + (int64_t)first * (w->inputs / span_of(w->run));
     return job->blocks + (int64_t)first * parts(w->inputs, BLOCK);
 }
@@ -52,8 +52,16 @@ static void prepare(const void *argument, int token, int thread) {
     void *to = blocks_of(job, first);
     if (!w->input_scales) return quantise(w->kind, x, size, (Block *)to + token - first, count);
     Codes *span = (Codes *)to + token - first;
-    for (int at = 0; at < size; at += w->run)
-        span = prepare_run(w->kind, x + at, w->input_scales + at, w->run, span, count);
+    for (int at = 0; at < size; at += w->run) {
+        if (takes_blocks(w)) {
+            float rotated[LONGEST_RUN];
+            Block *blocks = (Block *)to + at / BLOCK * count + token - first;
+            rotate_run(x + at, w->input_scales + at, w->run, rotated);
+            quantise(INT4, rotated, w->run, blocks, count);
+        } else {
+            span = prepare_run(x + at, w->input_scales + at, w->run, span, count);
+        }
+    }
 }
 
 // A segment's tokens times some rows of its a.
@@ -112,8 +120,10 @@ static void multiply_panel(const Product *job, int panel, const Matrix *followin
                 if (job->add) __builtin_prefetch(job->add + at, 0, 2);
             }
         }
-        if (w->input_scales)
+        if (!takes_blocks(w))
             accumulate_runs(w->kind, count, w->run, o, blocks_of(job, first), sums);
+        else if (w->kind == INT4_RUNS)
+            accumulate_nibbles(count, w->run, o, blocks_of(job, first), sums);
         else if (is_quantised(w->kind))
             accumulate_quantised(w->kind, count, o, blocks_of(job, first), sums);
         else if (is_from_checkpoint(w->kind)) accumulate_codes(w, count, o, sums);

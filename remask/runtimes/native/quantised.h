@@ -148,6 +148,15 @@ INLINE floats block_total(const int kind, ints sum, const Block *x) {
     return __builtin_convertvector(sum + x->offset, floats);
 }
 
+INLINE void add_block(const int kind, const int rows, ints s[TILE][2], const Block *x, floats low,
+                      floats high, Sums sums) {
+#pragma GCC unroll 12
+    for (int r = 0; r < rows; r++) {
+        sums[r][0] = add_product(sums[r][0], block_total(kind, s[r][0], x + r), low * x[r].scale);
+        sums[r][1] = add_product(sums[r][1], block_total(kind, s[r][1], x + r), high * x[r].scale);
+    }
+}
+
 INLINE void accumulate_integers(const int kind, const int rows, Operands o, const Block *x,
                                 Sums sums) {
     for (int k = 0; k < o.inputs; k += BLOCK) {
@@ -158,13 +167,7 @@ INLINE void accumulate_integers(const int kind, const int rows, Operands o, cons
         floats low = (floats)(*w << 16), high = high_halves(*w);
         if (o.fp16_scales)
             low = from_fp16((const uint16_t *)w), high = from_fp16((const uint16_t *)w + LANES);
-#pragma GCC unroll 12
-        for (int r = 0; r < rows; r++) {
-            sums[r][0] =
-                add_product(sums[r][0], block_total(kind, s[r][0], x + r), low * x[r].scale);
-            sums[r][1] =
-                add_product(sums[r][1], block_total(kind, s[r][1], x + r), high * x[r].scale);
-        }
+        add_block(kind, rows, s, x, low, high, sums);
         o.weights += block_bytes(kind), o.ahead += BLOCK * o.ahead_step, x += rows;
     }
 }

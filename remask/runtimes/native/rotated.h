@@ -82,7 +82,7 @@ INLINE float peak_of_span(const float *x, const int count) {
 
 // For each half of a lane. It also gives back what `dot_run` rounds off on average: less for two
 // codes that end in zero bits, since their products do too.
-INLINE int32_t offset_of_span(const Codes *span, const int count, int sum, int zero) {
+INLINE int32_t offset_of_span(const Codes *span, const int count, int sum) {
     typedef int16_t shorts __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
     shorts sums = {0}, lost = {0};
     for (int k = 0; k < count; k += 4 * LANES) {
@@ -92,33 +92,29 @@ INLINE int32_t offset_of_span(const Codes *span, const int count, int sum, int z
     }
     int halves[2] = {RUN_UNIT, RUN_UNIT};
     for (int lane = 0; lane < 2 * LANES; lane++)
-        halves[lane % 2] += lost[lane] - 2 * zero * sums[lane];
+        halves[lane % 2] += lost[lane] - 2 * BYTE_OFFSET * sums[lane];
     uint32_t low = halves[0] >> (RUN_SHIFT + 1), high = halves[1] >> (RUN_SHIFT + 1);
     return high << 16 | (low & 0xffff);
 }
 #else
 INLINE float peak_of_span(const float *x, const int count) { return largest_of(x, count); }
-INLINE int32_t offset_of_span(const Codes *span, int count, int sum, int zero) {
-    return -sum * zero;
-}
+INLINE int32_t offset_of_span(const Codes *span, int count, int sum) { return -sum * BYTE_OFFSET; }
 #endif
 
-INLINE void quantise_span(const float *x, const int count, int zero, Codes *to) {
+INLINE void quantise_span(const float *x, const int count, Codes *to) {
     float peak = peak_of_span(x, count), factor = peak > 1e-30f ? 127 / peak : 0;
-    to->offset = offset_of_span(to, count, round_to_bytes(x, count, factor, to->bytes), zero);
+    to->offset = offset_of_span(to, count, round_to_bytes(x, count, factor, to->bytes));
     to->scale = peak / 127;
 }
 
 // Rotates and quantises one run of activations, into every `step`-th span. Returns the next one.
-static Codes *prepare_run(int kind, const float *x, const float *scales, int run, Codes *to,
-                          int step) {
+static Codes *prepare_run(const float *x, const float *scales, int run, Codes *to, int step) {
     float rotated[LONGEST_RUN];
-    int zero = BYTE_OFFSET + (kind == INT4_RUNS);  // what the kernel adds to a weight
     rotate_run(x, scales, run, rotated);
     for (int at = 0; at < run; at += LONGEST_SPAN, to += step) {
-        if (run >= LONGEST_SPAN) quantise_span(rotated + at, LONGEST_SPAN, zero, to);
-        else if (run == 128) quantise_span(rotated, 128, zero, to);
-        else quantise_span(rotated, 64, zero, to);
+        if (run >= LONGEST_SPAN) quantise_span(rotated + at, LONGEST_SPAN, to);
+        else if (run == 128) quantise_span(rotated, 128, to);
+        else quantise_span(rotated, 64, to);
     }
     return to;
 }
@@ -130,10 +126,11 @@ INLINE void add_word(const int rows, ints s[TILE][2], const Codes *x, words one,
     for (int r = 0; r < rows; r++) dot_run(s[r], one, other, x[r].words + at);
 }
 
+INLINE ints step_of(words steps, int block) { return (ints)(steps << (24 - 8 * block)) >> 24; }
+
 // A run of a panel has a word of two bf16 scales for each lane, and then its weights. In int4, a
 // word for each output comes between them, with a signed step for each block of the run. A weight
-// is its nibble less 8, times that step, which fits a byte. It gets 129 added and not 128, or an
-// even step would make all products even, and `dot_run` would round off less than is given back.
+// is its nibble less 8, times that step, which fits a byte.
 INLINE void accumulate_tile(const int kind, const int rows, int run, Operands o, const Codes *x,
                             Sums sums) {
     static const uint32_t nibbles[] = {[0 ... LANES - 1] = 0x0f0f0f0f};
@@ -162,8 +159,8 @@ INLINE void accumulate_tile(const int kind, const int rows, int run, Operands o,
         for (int block = 0; block < blocks; block++) {
             words steps[2], zeros[2];
             for (int n = 0; n < 2; n++) {
-                steps[n] = (words)((ints)(scales[1 + n] << (24 - 8 * block)) >> 24);
-                zeros[n] = 0x81818181 - 0x08080808 * steps[n];
+                steps[n] = (words)step_of(scales[1 + n], block);
+                zeros[n] = 0x80808080 - 0x08080808 * steps[n];
             }
 #define BYTES(n, shift) stored_bytes(masked(w[n] >> shift, nibbles) * steps[n] + zeros[n])
 #pragma GCC unroll 1
@@ -192,6 +189,40 @@ static void accumulate_runs(int kind, int rows, int run, Operands o, const Codes
         if (n > TILE) break;                                                   \
         if (kind == INT8_RUNS) accumulate_tile(INT8_RUNS, n, run, o, x, sums); \
         else accumulate_tile(INT4_RUNS, n, run, o, x, sums);                   \
+        break;
+    switch (rows) { EACH_TILE_SIZE }
+#undef CASE
+}
+
+// Without VNNI, products of nibbles are cheaper than those of bytes. So int4 keeps its nibbles, and
+// its rotated inputs are quantised in blocks, as in quantised.h.
+INLINE int takes_blocks(const Matrix *m) {
+#ifdef ADDS_PAIRS
+    if (m->kind == INT4_RUNS) return 1;
+#endif
+    return !m->input_scales;
+}
+
+INLINE void accumulate_steps(const int rows, int run, Operands o, const Block *x, Sums sums) {
+    const words *w = (const words *)o.weights;
+    for (int k = 0; k < o.inputs; k += run) {
+        const words *scales = w;
+        prefetch(o.ahead, w, o.lead, 3 * sizeof *w), w += 3;
+        for (int block = 0; block < run / BLOCK; block++, w += GROUPS, x += rows) {
+            ints s[TILE][2];
+            sum_block(INT4, rows, w, x, o.ahead, o.lead, s), o.ahead += BLOCK * o.ahead_step;
+            floats factors[] = {(floats)(*scales << 16), high_halves(*scales)};
+            for (int n = 0; n < 2; n++)
+                factors[n] *= __builtin_convertvector(step_of(scales[1 + n], block), floats);
+            add_block(INT4, rows, s, x, factors[0], factors[1], sums);
+        }
+    }
+}
+
+static void accumulate_nibbles(int rows, int run, Operands o, const Block *x, Sums sums) {
+#define CASE(n)                                              \
+    case n:                                                  \
+        if (n <= TILE) accumulate_steps(n, run, o, x, sums); \
         break;
     switch (rows) { EACH_TILE_SIZE }
 #undef CASE
